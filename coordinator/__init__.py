@@ -1,0 +1,1 @@
+"""Admission, placement, handoff and failover, behind the HTTP API."""

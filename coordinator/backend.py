@@ -1,0 +1,51 @@
+"""The boundary between the API and the rest of the coordinator. Only token ids cross it."""
+
+from typing import Any, Protocol
+
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Token
+
+
+class ServingError(Exception):
+    """A request that was valid but could not be served."""
+
+
+class OverloadedError(ServingError):
+    """The queue is full: HTTP 429."""
+
+
+class UnavailableError(ServingError):
+    """No node can take the request: HTTP 503."""
+
+
+class Generation(Protocol):
+    """One admitted sequence."""
+
+    @property
+    def cached_tokens(self) -> int:
+        """Prompt tokens that a prefix cache supplied. Known from the first token on."""
+
+    async def read(self) -> list[Token]:
+        """Wait for the tokens that have come since the last call: at least one.
+
+        The last of the sequence has a finish reason. Raises `ServingError` if the sequence failed.
+        """
+
+    def close(self) -> None:
+        """Stop the work if it is still going, and forget the sequence. Safe to repeat."""
+
+
+class Backend(Protocol):
+    @property
+    def ready(self) -> bool:
+        """Whether any node is ready to serve."""
+
+    @property
+    def max_model_len(self) -> int:
+        """Most tokens of prompt plus output: the model's limit, or the smallest pool's if that is less."""
+
+    async def submit(self, prompt: list[int], params: SamplingParams) -> Generation:
+        """Admit a sequence or raise `ServingError`. `params` is complete, except perhaps for its seed."""
+
+    def describe(self) -> dict[str, Any]:
+        """The body of `GET /cluster`."""

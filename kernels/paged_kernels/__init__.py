@@ -1,0 +1,1 @@
+"""Kernels for paged inference behind one interface."""

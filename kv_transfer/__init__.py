@@ -1,0 +1,1 @@
+"""How messages and KV blocks travel between processes."""

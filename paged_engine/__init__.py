@@ -1,0 +1,1 @@
+"""Models, the sampler and the runner that executes a step."""

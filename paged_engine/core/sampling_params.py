@@ -1,0 +1,64 @@
+"""How one sequence picks its tokens and when it ends."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+MAX_LOGPROBS = 20
+
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class SamplingParams(BaseModel):
+    """Sampling settings, with vLLM's names and meanings.
+
+    The text layer completes them before a node sees them: `max_tokens` becomes a number,
+    `stop_token_ids` gains the model's end-of-sequence ids unless `ignore_eos` is set, and `seed` is filled
+    in. Nodes never read the fields that concern text.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    temperature: float = Field(1.0, ge=0)
+    """0 is greedy."""
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    """0 or -1 keeps every token."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from the logit of every token already in the output."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted once for each time that a token is in the output."""
+    repetition_penalty: float = Field(1.0, gt=0)
+    """Divides positive logits, and multiplies negative ones, of tokens in the prompt or the output."""
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    max_tokens: int | None = Field(16, ge=1)
+    """None runs to the context limit."""
+    min_tokens: int = Field(0, ge=0)
+    """No stop applies, and no stop id is sampled, until the output has this many tokens."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop_token_ids: tuple[TokenId, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    """Report each token's log-probability under the unfiltered model, and this many of the likeliest."""
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_several(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _null_is_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
+        return self

@@ -1,0 +1,60 @@
+"""A sequence: its parameters, the tokens that are known, and how many of them have KV on this node."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from paged_engine.core.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+class Token(NamedTuple):
+    """One generated token. The log-probabilities are there only if the request asked for them."""
+
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+    """(id, logprob) pairs, likeliest first."""
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """Everything else about a sequence is rebuilt from `params` and `tokens`, so any node can continue it."""
+
+    id: int
+    admission: int
+    """Its age: lower numbers get blocks first. It survives every retry."""
+    params: SamplingParams
+    tokens: list[int]
+    """The prompt, then the output so far."""
+    prompt_len: int
+    choice: int = 0
+    """Which of a request's choices this is. It selects the sampling noise, with the seed."""
+    computed: int = 0
+    """Positions below this have their KV in `block_table`."""
+    block_table: list[int] = field(default_factory=list)
+    """Position p lives in block `block_table[p // block_size]`."""
+    block_hashes: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """Prompt tokens that the prefix cache supplied when the sequence was first given blocks."""
+    receiving: bool = False
+    """A peer is filling its blocks, so no step may run it."""
+
+    @property
+    def output_len(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+    @property
+    def pending(self) -> int:
+        """Tokens known and not yet computed: 1 while decoding, more while reading a prompt."""
+        return len(self.tokens) - self.computed
+
+    def append(self, token: Token) -> Token:
+        """Add a sampled token, and return it marked with the reason to end, if there is one."""
+        self.tokens.append(token.id)
+        if token.id in self.params.stop_token_ids:
+            return token._replace(finish_reason="stop")
+        if self.output_len == self.params.max_tokens:
+            return token._replace(finish_reason="length")
+        return token

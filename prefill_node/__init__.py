@@ -1,0 +1,1 @@
+"""The policy of a node that reads prompts."""
