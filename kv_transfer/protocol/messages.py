@@ -1,0 +1,268 @@
+"""Every message that crosses between processes.
+
+Control messages go between a node and the coordinator, inside an `Envelope`. Notices go from a sender to a
+receiver on their *link*, in order and behind the KV data. An *attempt* is one placement of a sequence; only
+the coordinator mints attempts and links, and no number is used twice.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Sequence, Token
+
+PROTOCOL_VERSION = "1"
+
+Role = Literal["prefill", "decode", "mixed"]
+TransportName = Literal["shm", "zmq"]
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceSpec:
+    """All that a node needs to continue a sequence."""
+
+    admission: int
+    params: SamplingParams
+    tokens: list[NonNegativeInt]
+    prompt_len: PositiveInt
+
+    def start(self, attempt: int) -> Sequence:
+        return Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """What stays the same for the life of a node's process."""
+
+    role: Role
+    pid: int
+    host: str
+    """Equal for nodes that can share memory."""
+    addresses: dict[TransportName, str]
+    revision: dict[str, str]
+    """KV crosses only between nodes that agree on all of this."""
+    blocks: PositiveInt
+    block_size: PositiveInt
+    max_model_len: PositiveInt
+    max_num_seqs: PositiveInt
+    max_num_batched_tokens: PositiveInt
+
+
+@dataclass(frozen=True, slots=True)
+class BlockCounts:
+    total: int
+    free: int
+    cached: int
+    in_use: int
+    quarantined: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStats:
+    """A node's entry in `/cluster`. Counters run from the start of its process."""
+
+    blocks: BlockCounts
+    running: int
+    waiting: int
+    backlog_tokens: int
+    prompt_tokens_computed: int
+    tokens_generated: int
+    preemptions: int
+    kv_bytes_sent: int
+    kv_bytes_received: int
+
+
+class Emitted(NamedTuple):
+    attempt: int
+    position: int
+    """In the output, from 0. The coordinator drops repeats by it."""
+    token: Token
+    cached_tokens: int
+
+
+# From a node to the coordinator.
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    """Asks what to load. Answered by `Offer`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Join:
+    info: NodeInfo
+    previous: str | None
+    """The incarnation under which this process was last a member."""
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    attempts: list[int]
+    stats: NodeStats
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """Everything that one step generated."""
+
+    rows: list[Emitted]
+
+
+@dataclass(frozen=True, slots=True)
+class Granted:
+    """The receiver has the sequence's blocks below `first_block`. The others go into `blocks`."""
+
+    attempt: int
+    first_block: NonNegativeInt
+    blocks: list[NonNegativeInt]
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    """The node has given up an attempt that needed a transfer."""
+
+    attempt: int
+    reason: Literal["evicted", "transfer_failed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Revoke:
+    """From a receiver, by way of the coordinator, to its sender. Always answered by `Stopped`."""
+
+    link: int
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class LinkUp:
+    link: int
+    gigabytes_per_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class LinkDown:
+    link: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    reason: str
+
+
+# From the coordinator to a node.
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    options: dict[str, Any]
+    """Engine options. A node's own flags override them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Welcome:
+    node_id: str
+    timeout_s: float
+    """How long a silence means that the other side is gone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Evicted:
+    """This incarnation is not a member: drop everything and join again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ping:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Continue:
+    """Run this sequence to its end. What the cache lacks comes over `link`, or is computed if it is None."""
+
+    attempt: int
+    spec: SequenceSpec
+    link: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Push:
+    """Compute this sequence up to its next token, and fill the grant at the other end of `link`."""
+
+    spec: SequenceSpec
+    link: int
+    grant: Granted
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class OpenLink:
+    link: int
+    transport: TransportName
+    address: str
+
+
+@dataclass(frozen=True, slots=True)
+class CloseLink:
+    link: int
+
+
+# Notices: from a sender to a receiver, on their link.
+
+
+@dataclass(frozen=True, slots=True)
+class Landed:
+    """Blocks `start` to `stop` of the grant have been written."""
+
+    attempt: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """Nothing more will be written for this attempt, and `token` is its next token."""
+
+    attempt: int
+    token: Token
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped:
+    """Nothing more will be written for this attempt."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Working:
+    """The sender still holds these attempts: a long queue is not a dead peer."""
+
+    attempts: list[int]
+
+
+Notice = Landed | Done | Stopped | Working
+FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Leave
+ToNode = Offer | Welcome | Refused | Evicted | Ping | Continue | Push | Cancel | Revoke | OpenLink | CloseLink
+Control = FromNode | ToNode
+
+
+class Envelope(NamedTuple):
+    sender: str
+    receiver: str
+    """Both are incarnations. A node takes a new one each time that it joins."""
+    serial: int
+    """Counts from 1 within a session. 0 marks a message outside any session."""
+    message: Control

@@ -1,0 +1,161 @@
+"""The step scheduler: which sequences hold blocks, and what the next step computes.
+
+There are no phases. A sequence has tokens known and tokens computed, and a step spends its budget on the
+difference. Blocks go to the oldest sequence first, which is what keeps nodes from waiting on each other.
+"""
+
+import bisect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from paged_engine.core.block_pool import BlockPool, hash_block
+from paged_engine.core.policy import Policy
+from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.step import Chunk
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    granted: list[Sequence] = field(default_factory=list)
+    """Receiving sequences that now have blocks for a peer to fill."""
+    evicted: list[Sequence] = field(default_factory=list)
+    """Sequences that lost their blocks to an older one. They wait here, and compute again."""
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, policy: Policy, *, max_num_seqs: int, max_tokens: int) -> None:
+        self.pool = pool
+        self.policy = policy
+        self.max_num_seqs = max_num_seqs
+        self.max_tokens = max_tokens
+        self.sequences: list[Sequence] = []  # oldest first
+        self.prompt_tokens_computed = 0
+        self.tokens_generated = 0
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.sequences, sequence, key=attrgetter("admission"))
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence and release its blocks. Safe to repeat."""
+        if sequence in self.sequences:
+            self.sequences.remove(sequence)
+        self._release(sequence)
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        behind: list[Sequence] = []
+        backlog = 0
+        most_sequences = min(self.max_num_seqs, self.max_tokens)
+        short_of_blocks = False
+        for sequence in self.sequences:
+            if len(plan.chunks) + len(behind) == most_sequences:
+                break
+            if sequence.block_table:
+                placed = self._extend(sequence, plan)
+            elif short_of_blocks or plan.evicted or (backlog >= self.max_tokens and not sequence.receiving):
+                # Taking blocks only when its turn is near lets a prompt reuse those computed just before it.
+                continue
+            else:
+                placed = self._admit(sequence, plan)
+            if not placed:
+                short_of_blocks = True
+            elif sequence.receiving:
+                continue
+            elif sequence.pending == 1:
+                plan.chunks.append(Chunk(sequence, sequence.computed, sequence.computed + 1))
+            else:
+                behind.append(sequence)
+                backlog += sequence.pending
+        if behind:
+            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, self.max_tokens - len(plan.chunks))
+        return plan
+
+    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> list[tuple[Sequence, Token]]:
+        """Record a step that has run. Sequences that it finished are removed."""
+        tokens = iter(sampled)
+        generated = []
+        for chunk in chunks:
+            sequence, start, stop = chunk
+            if start < sequence.prompt_len:
+                self.prompt_tokens_computed += min(stop, sequence.prompt_len) - start
+            self.advance(sequence, stop)
+            if chunk.samples:
+                token = sequence.append(next(tokens))
+                generated.append((sequence, token))
+                if token.finish_reason:
+                    self.remove(sequence)
+        self.tokens_generated += len(generated)
+        return generated
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Note that the KV below `computed` is there. This is the only way into the prefix cache."""
+        size = self.pool.block_size
+        if self.pool.caching:
+            for index in range(sequence.computed // size, computed // size):
+                self.pool.publish(sequence.block_table[index], self._hash(sequence, index))
+        sequence.computed = computed
+
+    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+        """Give a sequence its cached prefix and blocks for the rest, or leave it as it is."""
+        pool = self.pool
+        # The peer of a receiving sequence supplies one more token. The last token is always computed,
+        # because the cache holds no logits.
+        length = len(sequence.tokens) + sequence.receiving
+        prefix = pool.match(self._hashes(sequence, (length - 1) // pool.block_size))
+        fresh = pool.blocks_for(length) - len(prefix)
+        needed = fresh + self.policy.headroom(len(plan.chunks))
+        if not self._make_room(sequence, needed, prefix, plan):
+            return False
+        pool.retain(prefix)
+        sequence.block_table = prefix + pool.allocate(fresh)
+        sequence.computed = len(prefix) * pool.block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
+        if sequence.receiving:
+            plan.granted.append(sequence)
+        return True
+
+    def _extend(self, sequence: Sequence, plan: Plan) -> bool:
+        """Cover the newest token. A sequence that cannot get a block keeps its others, and waits."""
+        if len(sequence.tokens) <= len(sequence.block_table) * self.pool.block_size:
+            return True
+        if not self._make_room(sequence, 1, [], plan):
+            return False
+        sequence.block_table += self.pool.allocate(1)
+        return True
+
+    def _make_room(self, sequence: Sequence, needed: int, prefix: list[int], plan: Plan) -> bool:
+        """Evict younger holders, youngest first, until `needed` blocks are available beside `prefix`."""
+
+        def shortfall() -> int:
+            return needed + sum(map(self.pool.is_cached, prefix)) - self.pool.available
+
+        if shortfall() <= 0:
+            return True
+        victims = [s for s in self.sequences if s.admission > sequence.admission and s.block_table]
+        if shortfall() > sum(len(victim.block_table) for victim in victims):
+            return False
+        while victims and shortfall() > 0:
+            victim = victims.pop()
+            self._release(victim)
+            plan.evicted.append(victim)
+            self.preemptions += 1
+        return shortfall() <= 0
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.block_table)
+        sequence.block_table = []
+        sequence.computed = 0
+
+    def _hashes(self, sequence: Sequence, count: int) -> Iterator[bytes]:
+        return (self._hash(sequence, index) for index in range(count if self.pool.caching else 0))
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        hashes, size = sequence.block_hashes, self.pool.block_size
+        while len(hashes) <= index:
+            start = len(hashes) * size
+            hashes.append(hash_block(hashes[-1] if hashes else b"", sequence.tokens[start : start + size]))
+        return hashes[index]

@@ -1,0 +1,25 @@
+"""Read prompts oldest first, in chunks as large as a step allows."""
+
+from paged_engine.core.cost_model import CostModel
+from paged_engine.core.policy import LONGEST_STEP_S, fill_step
+from paged_engine.core.sequence import Sequence
+from paged_engine.core.step import Chunk
+
+
+class PrefillPolicy:
+    def __init__(self, cost: CostModel, block_size: int) -> None:
+        self._cost = cost
+        self._block_size = block_size
+
+    def headroom(self, decoding: int) -> int:
+        """None: a sequence leaves this node with its first token, so nothing here grows."""
+        return 0
+
+    def prompt_chunks(self, decodes: list[Chunk], behind: list[Sequence], tokens: int) -> list[Chunk]:
+        chunks = fill_step(behind, tokens, LONGEST_STEP_S - self._cost.seconds(decodes), self._cost)
+        return [self._end_on_block(chunk) for chunk in chunks]
+
+    def _end_on_block(self, chunk: Chunk) -> Chunk:
+        """Only full blocks are pushed, so this lets all of a chunk travel while the next is computed."""
+        edge = chunk.stop - chunk.stop % self._block_size
+        return chunk._replace(stop=edge) if edge > chunk.start and not chunk.samples else chunk

@@ -1,0 +1,91 @@
+"""A loaded model, its KV pool and its scheduler: what a node and `LLM` both run."""
+
+import mmap
+import time
+from collections.abc import Callable
+
+from decode_node.policy import DecodePolicy
+from kv_transfer.protocol.messages import Role
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.core.block_pool import BlockPool
+from paged_engine.core.cost_model import CostModel
+from paged_engine.core.policy import Policy
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.scheduler import Scheduler
+from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.step import Chunk
+from paged_engine.loader import load_runner
+from paged_engine.options import EngineOptions
+from prefill_node.policy import PrefillPolicy
+from splitserve.pool_size import format_bytes, model_len, size_pool
+
+Allocator = Callable[[int, int], memoryview]
+"""Given a block count and a block's bytes, the pool's memory."""
+
+
+def private_memory(blocks: int, block_bytes: int) -> memoryview:
+    return memoryview(mmap.mmap(-1, blocks * block_bytes, flags=mmap.MAP_PRIVATE))
+
+
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        report: Callable[[str], None],
+        *,
+        role: Role = "mixed",
+        allocate: Allocator = private_memory,
+        nodes_on_host: int = 1,
+    ) -> None:
+        longest = model_len(options, checkpoint.config.max_position_embeddings)
+        self.options = options
+        self.runner = load_runner(checkpoint, options, report)
+        try:
+            block_bytes = self.runner.block_bytes
+            blocks, self.max_model_len = size_pool(options, longest, block_bytes, nodes_on_host)
+            self.runner.attach(allocate(blocks, block_bytes))
+            report(f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * block_bytes)}")
+            self.runner.warm_up()
+            self.cost = self._calibrate()
+        except BaseException:
+            self.runner.close()
+            raise
+        self.scheduler = Scheduler(
+            BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
+            self._policy(role),
+            max_num_seqs=options.max_num_seqs,
+            max_tokens=options.max_num_batched_tokens,
+        )
+
+    def run(self, chunks: list[Chunk]) -> list[Token]:
+        started = time.perf_counter()
+        sampled = self.runner.run(chunks)
+        self.cost.observe(chunks, time.perf_counter() - started)
+        return sampled
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _policy(self, role: Role) -> Policy:
+        if role == "prefill":
+            return PrefillPolicy(self.cost, self.options.block_size)
+        return DecodePolicy(self.cost) if role == "decode" else DecodePolicy.mixed(self.cost)
+
+    def _calibrate(self) -> CostModel:
+        """A first estimate from three steps. `run` corrects it from then on."""
+        tokens = min(32, self.options.max_num_batched_tokens, self.max_model_len - 1)
+        context = min(1024, self.max_model_len - 1 - tokens)
+        one_s, many_s = self._time_chunk(0, 1), self._time_chunk(0, tokens)
+        deep_s = self._time_chunk(context, context + tokens)
+        # The floors keep noise from making a term zero, from where no correction could raise it.
+        token_s = max(many_s - one_s, many_s / 2) / tokens
+        pair_s = max(deep_s - many_s, deep_s / 20) / (tokens * max(context, 1))
+        return CostModel(one_s, token_s, pair_s)
+
+    def _time_chunk(self, start: int, stop: int) -> float:
+        sequence = Sequence(0, 0, SamplingParams(temperature=0, seed=0), [0] * (stop + 1), stop + 1)
+        sequence.block_table = [0] * (stop // self.options.block_size + 1)
+        started = time.perf_counter()
+        self.runner.run([Chunk(sequence, start, stop)])
+        return time.perf_counter() - started

@@ -1,0 +1,64 @@
+"""How many KV blocks an engine gets, and how long a sequence they allow."""
+
+from typing import NamedTuple
+
+from paged_engine.core.errors import SetupError
+from paged_engine.memory import available_bytes
+from paged_engine.options import EngineOptions
+
+_SHARE_OF_FREE_MEMORY = 0.3
+"""Of a host's free memory, for all of its nodes together. Pages are touched only as blocks are used."""
+
+
+class PoolSize(NamedTuple):
+    blocks: int
+    max_model_len: int
+
+
+def model_len(options: EngineOptions, max_position_embeddings: int) -> int:
+    """The longest sequence before any pool limits it."""
+    if options.max_model_len is None:
+        return max_position_embeddings
+    if options.max_model_len > max_position_embeddings:
+        raise SetupError(
+            f"--max-model-len {options.max_model_len} is more than the {max_position_embeddings} "
+            f"positions that {options.model} has."
+        )
+    return options.max_model_len
+
+
+def size_pool(options: EngineOptions, longest: int, block_bytes: int, nodes_on_host: int = 1) -> PoolSize:
+    free_bytes = available_bytes()
+    if options.num_gpu_blocks_override is not None:
+        flag, blocks = "--num-gpu-blocks-override", options.num_gpu_blocks_override
+    elif options.kv_cache_memory_bytes is not None:
+        flag, blocks = "--kv-cache-memory-bytes", options.kv_cache_memory_bytes // block_bytes
+    else:
+        flag = "--kv-cache-memory-bytes"
+        share = int(free_bytes * _SHARE_OF_FREE_MEMORY / nodes_on_host) // block_bytes
+        blocks = min(share, options.max_num_seqs * -(-longest // options.block_size))
+    if blocks * block_bytes * nodes_on_host > free_bytes:
+        pools = "A KV pool" if nodes_on_host == 1 else f"{nodes_on_host} KV pools"
+        raise SetupError(
+            f"Too little memory: {pools} of {format_bytes(blocks * block_bytes)} cannot fit in the "
+            f"{format_bytes(free_bytes)} that are free. Lower {flag}."
+        )
+    if blocks == 0:
+        raise SetupError(
+            f"Too little memory: the KV pool has no room for one block of {format_bytes(block_bytes)}. "
+            f"Free some memory, or raise {flag}."
+        )
+    tokens = blocks * options.block_size
+    if options.max_model_len is not None and tokens < longest:
+        raise SetupError(
+            f"The KV pool holds {tokens:,} tokens, fewer than --max-model-len {longest}. "
+            f"Lower that, or raise {flag}."
+        )
+    return PoolSize(blocks, min(longest, tokens))
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1024:.1f} KiB"
