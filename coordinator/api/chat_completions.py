@@ -1,0 +1,62 @@
+"""The adapter for `POST /v1/chat/completions`."""
+
+from typing import Any
+
+from pydantic import Field
+
+from coordinator.api.chat_template import Conversation
+from coordinator.api.errors import RequestError
+from coordinator.api.openai_reply import OpenAIReply, finite
+from coordinator.api.openai_request import OpenAIRequest
+from coordinator.api.pipeline import Job
+from coordinator.api.served_model import ServedModel
+from coordinator.api.text_stream import Delta
+from paged_engine.core.sampling_params import MAX_LOGPROBS
+
+
+class ChatRequest(OpenAIRequest, Conversation):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+
+def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
+    request = ChatRequest.parse(body, model)
+    chosen = request.chosen_sampling()
+    if request.logprobs:
+        chosen["logprobs"] = request.top_logprobs
+    elif request.top_logprobs:
+        raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
+    prompt = model.encode_chat(request, max_model_len)
+    params = model.complete_params(chosen, room=max_model_len - len(prompt), default_max_tokens=None)
+    return Job(prompt, params, request.stream, ChatReply(request, model, prompt, params))
+
+
+class ChatReply(OpenAIReply):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _whole_text(self, text: str) -> dict[str, Any]:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _chunk_text(self, text: str, *, first: bool) -> dict[str, Any]:
+        # The role rides on the first token: a chunk of its own would pass for a token in benchmarks.
+        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+
+    def _logprobs(self, deltas: list[Delta]) -> dict[str, Any]:
+        content = [
+            self._entry(delta.token.id, delta.token.logprob)
+            | {"top_logprobs": [self._entry(*rival) for rival in delta.token.top_logprobs]}
+            for delta in deltas
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
+        return {
+            "token": self._tokenizer.label(token_id),
+            "logprob": finite(logprob),
+            "bytes": list(self._tokenizer.piece(token_id)),
+        }
+
+    def _add_prompt_ids(self, envelope: dict[str, Any]) -> None:
+        envelope["prompt_token_ids"] = self._prompt

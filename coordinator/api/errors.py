@@ -1,0 +1,53 @@
+"""Refusals and failures, in the shape of OpenAI's error object."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from coordinator.backend import OverloadedError, ServingError, UnavailableError
+
+
+class ApiError(Exception):
+    """An answer other than 200. `param` names the field at fault, and `code` is for programs to match."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        if self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+class RequestError(ApiError, ValueError):
+    """A request that can never be served as it stands. Callers of `LLM` know it as a `ValueError`."""
+
+
+def invalid_field(error: ValidationError) -> RequestError:
+    """Name the first field that failed validation. Its value is left out, since it may be huge."""
+    first = error.errors(include_url=False, include_input=False)[0]
+    reason = first["msg"].removeprefix("Value error, ")
+    if not first["loc"]:
+        return RequestError(f"{reason}.")
+    path = ".".join(str(part)[:64] for part in first["loc"])
+    return RequestError(f"Invalid '{path}': {reason}.", param=str(first["loc"][0]))
+
+
+def unsupported(field: str, what: str | None = None) -> RequestError:
+    message = f"{what or repr(field)} is not supported by this server."
+    return RequestError(message, param=field, code="unsupported_parameter")
+
+
+def serving_failure(error: ServingError) -> ApiError:
+    if isinstance(error, OverloadedError):
+        return ApiError(str(error), status=429, code="overloaded")
+    if isinstance(error, UnavailableError):
+        return ApiError(str(error), status=503, code="unavailable")
+    return ApiError(str(error), status=500)

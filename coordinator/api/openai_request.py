@@ -1,0 +1,122 @@
+"""What the bodies of OpenAI's two generation routes have in common."""
+
+from typing import Any, Self
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.errors import RequestError, invalid_field, unsupported
+from coordinator.api.served_model import ServedModel
+
+UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "prompt_logprobs": (),
+    "prompt_embeds": (),
+    "truncate_prompt_tokens": (),
+    "return_tokens_as_token_ids": (False,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "web_search_options": (),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "logits_processors": ([],),
+    "chat_template": (),
+    "documents": ([],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "modalities": (["text"],),
+    "audio": (),
+    "cache_salt": (),
+}
+"""Fields that it would be wrong to ignore, each with the values, besides null, that ask for nothing."""
+
+
+class StreamOptions(NullIsAbsent):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(NullIsAbsent):
+    """The fields that pass to `SamplingParams` as they are. It checks their ranges."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class OpenAIRequest(SamplingFields):
+    model: str | None = None
+    max_completion_tokens: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, body: bytes, model: ServedModel) -> Self:
+        try:
+            fields = from_json(body, allow_inf_nan=False)
+        except ValueError as error:
+            raise RequestError(f"The request's body is not valid JSON: {error}.") from None
+        if not isinstance(fields, dict):
+            raise RequestError("The request's body must be a JSON object.")
+        try:
+            request = cls.model_validate(fields)
+        except ValidationError as error:
+            raise invalid_field(error) from None
+        if request.model and request.model != model.name:
+            raise unknown_model(request.model, model)
+        for name, neutral in UNSUPPORTED_FIELDS.items():
+            if fields.get(name) is not None and fields[name] not in neutral:
+                raise unsupported(name, f"This value of '{name}'" if neutral else None)
+        return request
+
+    def chosen_sampling(self) -> dict[str, Any]:
+        """The `SamplingParams` fields that the client set."""
+        chosen = {
+            name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()
+        }
+        if self.max_completion_tokens is not None:
+            if self.max_completion_tokens < 1:
+                raise RequestError(
+                    "'max_completion_tokens' must be at least 1.", param="max_completion_tokens"
+                )
+            chosen["max_tokens"] = self.max_completion_tokens
+        if self.stop == "":  # What forms send when their stop box is left blank.
+            del chosen["stop"]
+        return chosen
+
+
+def unknown_model(name: str, model: ServedModel) -> RequestError:
+    return RequestError(
+        f"The model `{name:.200}` does not exist. This server has `{model.name}`.",
+        status=404,
+        param="model",
+        code="model_not_found",
+    )

@@ -1,0 +1,185 @@
+"""The model as text sees it: how a request becomes prompt ids and complete sampling parameters."""
+
+import json
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from coordinator.api.chat_template import ChatTemplate, Conversation
+from coordinator.api.errors import RequestError, invalid_field
+from coordinator.api.tokenizer import Tokenizer, load_pretrained
+from paged_engine.core.errors import SetupError
+from paged_engine.core.sampling_params import SamplingParams
+
+COMPLETION_MAX_TOKENS = 16
+"""OpenAI's default for a plain prompt. A chat has none."""
+
+# Every token is checked against every stop, so these bound what one request can cost the others.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Nodes trust what they are sent, so every id and length is checked here. Refusals are `RequestError`s."""
+
+    name: str
+    """What clients call it."""
+    root: str
+    """The hub id or folder that it came from."""
+    vocab_size: int
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    eos_ids: tuple[int, ...]
+    sampling_defaults: Mapping[str, Any]
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def load(
+        cls,
+        *,
+        name: str,
+        root: str,
+        folder: Path,
+        tokenizer_folder: Path,
+        vocab_size: int,
+        chat_template: str | None = None,
+        generation_config: str = "auto",
+    ) -> Self:
+        """Blocks, and raises `SetupError`.
+
+        `chat_template` is a template or its path. `generation_config` says where sampling defaults come
+        from: "auto" is the model's generation_config.json, "vllm" is nowhere, and anything else is a folder.
+        """
+        defaults = _sampling_defaults(folder, generation_config)
+        pretrained = load_pretrained(tokenizer_folder)
+        named = [pretrained.eos_token_id]
+        for file in ("config.json", "generation_config.json"):
+            ids = _read_config(folder / file).get("eos_token_id")
+            named += ids if isinstance(ids, list) else [ids]
+        return cls(
+            name=name,
+            root=root,
+            vocab_size=vocab_size,
+            tokenizer=Tokenizer(pretrained),
+            template=ChatTemplate(pretrained, chat_template),
+            eos_ids=tuple(sorted({i for i in named if isinstance(i, int) and 0 <= i < vocab_size})),
+            sampling_defaults=defaults,
+        )
+
+    def encode_prompt(
+        self, prompt: str | list[int], max_model_len: int, *, add_special_tokens: bool = True
+    ) -> list[int]:
+        """Token ids pass unchanged."""
+        return self._encode(prompt, "prompt", max_model_len, add_special_tokens)
+
+    def encode_chat(self, conversation: Conversation, max_model_len: int) -> list[int]:
+        text = self.template.render(conversation)
+        return self._encode(text, "messages", max_model_len, conversation.add_special_tokens)
+
+    def complete_params(
+        self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None
+    ) -> SamplingParams:
+        """Fill in around the fields that the caller chose. `room` is the context that the prompt leaves."""
+        try:
+            params = SamplingParams(**{"max_tokens": default_max_tokens, **self.sampling_defaults, **chosen})
+        except ValidationError as error:
+            raise invalid_field(error) from None
+        _check_stop_limits(params)
+        self._check_ids(params.logit_bias, "logit_bias")
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)}
+        if params.min_tokens and len(stop_ids) >= min(self.vocab_size, self.tokenizer.size):
+            raise RequestError("'stop_token_ids' leaves no token for 'min_tokens'.", param="stop_token_ids")
+        max_tokens = min(params.max_tokens or room, room)
+        return params.model_copy(
+            update={
+                "max_tokens": max_tokens,
+                "min_tokens": min(params.min_tokens, max_tokens),
+                "stop_token_ids": tuple(sorted(stop_ids)),
+            }
+        )
+
+    def _encode(self, prompt: str | list[int], param: str, limit: int, add_special_tokens: bool) -> list[int]:
+        if prompt and isinstance(prompt, str):
+            # Tokenising megabytes takes seconds, so text that cannot fit is refused by its length.
+            fewest = len(prompt) // self.tokenizer.longest_token
+            if fewest >= limit:
+                raise _too_long(f"at least {fewest}", limit, param)
+            try:
+                prompt.encode()
+            except UnicodeEncodeError:
+                raise RequestError(f"'{param}' holds a lone surrogate.", param=param) from None
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        if not prompt or isinstance(prompt, str):
+            raise RequestError(f"'{param}' is empty.", param=param)
+        if len(prompt) >= limit:
+            raise _too_long(str(len(prompt)), limit, param)
+        self._check_ids(prompt, param)
+        return prompt
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        for token_id in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token_id < self.vocab_size:
+                raise RequestError(
+                    f"'{param}' holds token id {token_id}, but this model's ids run from 0 to "
+                    f"{self.vocab_size - 1}.",
+                    param=param,
+                )
+
+
+def _too_long(count: str, limit: int, param: str) -> RequestError:
+    # Gateways match the first sentence and the code to fall back to a model with a longer context.
+    return RequestError(
+        f"This model's maximum context length is {limit} tokens. However, your request has {count} input "
+        f"tokens, which leaves no room for output. Please shorten '{param}'.",
+        param=param,
+        code="context_length_exceeded",
+    )
+
+
+def _check_stop_limits(params: SamplingParams) -> None:
+    if len(params.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
+        raise RequestError(
+            f"'stop' takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.", param="stop"
+        )
+    if len(params.stop_token_ids) > MAX_STOP_TOKEN_IDS:
+        raise RequestError(
+            f"'stop_token_ids' takes at most {MAX_STOP_TOKEN_IDS} ids.", param="stop_token_ids"
+        )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise SetupError(f"{path} does not hold a JSON object.")
+    return config
+
+
+def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
+    if source == "vllm":
+        return {}
+    path = (folder if source == "auto" else Path(source)) / "generation_config.json"
+    if source != "auto" and not path.is_file():
+        raise SetupError(
+            f"--generation-config is auto, vllm or a folder with a generation_config.json, not {source!r}."
+        )
+    config = _read_config(path)
+    config["max_tokens"] = config.get("max_new_tokens")
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens")
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except ValidationError as error:
+        raise SetupError(f"{path}: {invalid_field(error)} Skip it with --generation-config vllm.") from None
+    return defaults

@@ -1,0 +1,58 @@
+"""One sequence's tokens as the text that its reader sees. The server and `LLM` both read through this."""
+
+from typing import NamedTuple
+
+from coordinator.api.detokenizer import Detokenizer
+from coordinator.api.served_model import ServedModel
+from coordinator.api.stop_strings import StopMatcher
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import FinishReason, Token
+
+
+class Delta(NamedTuple):
+    """What one token adds to the answer."""
+
+    token: Token
+    text: str
+    """Empty if the token is special, is part of a character, or may be the start of a stop string."""
+    offset: int
+    """Characters decoded before this token."""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    """The stop string or stop id that ended the answer. None for the model's own end-of-sequence ids."""
+
+
+class TextStream:
+    """Takes one token at a time, so nothing can depend on how tokens were grouped on their way here."""
+
+    __slots__ = ("_decoded", "_detokenizer", "_eos_ids", "_params", "_stops", "token_count")
+
+    def __init__(self, model: ServedModel, params: SamplingParams) -> None:
+        self._params = params
+        self._eos_ids = () if params.ignore_eos else model.eos_ids
+        self._detokenizer = Detokenizer(model.tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._stops = (
+            StopMatcher(params.stop, include_stop=params.include_stop_str_in_output) if params.stop else None
+        )
+        self._decoded = 0
+        self.token_count = 0
+
+    def push(self, token: Token) -> Delta:
+        """Once a delta has a finish reason, the caller ends the sequence and drops any later tokens."""
+        self.token_count += 1
+        finish_reason = token.finish_reason
+        text = self._detokenizer.push(token.id) if finish_reason is None else self._last_text(token)
+        offset = self._decoded
+        self._decoded += len(text)
+        if self._stops is not None:
+            text = self._stops.push(text, armed=self.token_count > self._params.min_tokens)
+            if self._stops.matched is not None:
+                return Delta(token, text, offset, "stop", self._stops.matched)
+            if finish_reason is not None:
+                text += self._stops.flush()
+        stop_id = token.id if finish_reason == "stop" and token.id not in self._eos_ids else None
+        return Delta(token, text, offset, finish_reason, stop_id)
+
+    def _last_text(self, token: Token) -> str:
+        hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        return ("" if hidden else self._detokenizer.push(token.id)) + self._detokenizer.flush()

@@ -1,0 +1,127 @@
+"""A `Backend` that emits chosen token ids, and the real HTTP server around it in a thread."""
+
+import asyncio
+import itertools
+import queue
+import socket
+import threading
+from collections.abc import Iterable
+
+import uvloop
+
+from coordinator.api.server import serve_http
+from paged_engine.core.sequence import Sequence, Token
+
+WAIT_S = 20
+"""How long a test waits for something that should happen at once."""
+
+
+class Gate:
+    """A step of a script that holds the generation until the test opens it."""
+
+    def __init__(self):
+        self.reached = threading.Event()
+        self._opened = threading.Event()
+
+    def open(self):
+        self._opened.set()
+
+    async def wait(self):
+        self.reached.set()
+        while not self._opened.is_set():
+            await asyncio.sleep(0.002)
+
+
+class ScriptedGeneration:
+    """Plays a script. A step is an id or `Token`, a list of them for one `read()`, a `Gate`, or an error.
+
+    The engine's own `Sequence` decides when it ends, so stop ids and limits act as they do on a node.
+    """
+
+    def __init__(self, prompt, params, script: Iterable, cached_tokens):
+        self.prompt = list(prompt)
+        self.params = params
+        self.cached_tokens = cached_tokens
+        self.closed = threading.Event()
+        self._script = iter(script)
+        self._sequence = Sequence(0, 0, params, list(prompt), len(prompt))
+
+    async def read(self):
+        assert not self.closed.is_set(), "read after close"
+        await asyncio.sleep(0)
+        step = next(self._script, None)
+        while isinstance(step, Gate):
+            await step.wait()
+            step = next(self._script, None)
+        assert step is not None, "the script ran out before the sequence ended"
+        if isinstance(step, Exception):
+            raise step
+        tokens = []
+        for item in step if isinstance(step, list) else [step]:
+            tokens.append(self._sequence.append(item if isinstance(item, Token) else Token(item)))
+            if tokens[-1].finish_reason:
+                break
+        return tokens
+
+    def close(self):
+        self.closed.set()
+
+
+class ScriptedBackend:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.ready = True
+        self.max_model_len = 256
+        self.cached_tokens = 0
+        self.cluster = {"nodes": [], "links": [], "queued": 0, "requests": 0}
+        self.script: Iterable = itertools.repeat(100)
+        """What each new generation plays."""
+        self.refusal: Exception | None = None
+        self.generations: list[ScriptedGeneration] = []
+
+    @property
+    def last(self) -> ScriptedGeneration:
+        return self.generations[-1]
+
+    async def submit(self, prompt, params):
+        if self.refusal is not None:
+            raise self.refusal
+        self.generations.append(ScriptedGeneration(prompt, params, self.script, self.cached_tokens))
+        return self.last
+
+    def describe(self):
+        return self.cluster
+
+
+class ApiServer:
+    """`serve_http` on a loopback port, for the length of a `with` block."""
+
+    def __init__(self, model, backend):
+        self.model = model
+        self.backend = backend
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._started = queue.SimpleQueue()
+        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), daemon=True)
+
+    async def _serve(self):
+        stop = asyncio.Event()
+        self._started.put((asyncio.get_running_loop(), stop))
+        await serve_http(self.model, self.backend, self._listener, stop)
+
+    def __enter__(self):
+        self._thread.start()
+        self._loop, self._stop = self._started.get(timeout=WAIT_S)
+        return self
+
+    def stop(self):
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._stop.set)
+            self._thread.join(WAIT_S)
+        assert not self._thread.is_alive(), "the server did not shut down"
+
+    def __exit__(self, *exception):
+        self.stop()
