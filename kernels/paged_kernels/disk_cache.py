@@ -1,0 +1,43 @@
+"""Results that are slow to make, kept between runs. A missing, damaged or read-only cache only costs time."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "splitserve"
+
+
+def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """Return what `make` returned for this key before, or call it. `key` must name all that it depends on."""
+    path = cache_folder() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == _checksum(path, stored[_DIGEST_BYTES:]):
+            return stored[_DIGEST_BYTES:]
+    content = make()
+    with contextlib.suppress(OSError):
+        _write_atomically(path, _checksum(path, content) + content)
+    return content
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    # Private, because some entries are machine code that this user's processes will run.
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

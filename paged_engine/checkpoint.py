@@ -1,0 +1,98 @@
+"""A model's files, fetched and checked. Imports neither torch nor transformers, so it fails fast."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from paged_engine.config import ModelConfig, read_config
+from paged_engine.core.errors import SetupError
+from paged_engine.hub import Source
+from paged_engine.memory import available_bytes
+from paged_engine.options import EngineOptions
+from paged_engine.weight_files import StoredTensor, index_tensors, weight_file_names
+
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    tokenizer_folder: Path
+    tokenizer_fingerprint: str
+    tokenizer_size: int
+    """One more than the highest token id. A model's head may be padded beyond it."""
+    tensors: dict[str, StoredTensor]
+    """Empty when opened without weights."""
+
+    @staticmethod
+    def open(options: EngineOptions, *, weights: bool = True) -> "Checkpoint":
+        """Fetch and check the model, the cheapest checks first. Whatever is wrong raises `SetupError`."""
+        model = Source.find(options.model, options.revision, "config.json")
+        config = read_config(model.folder / "config.json", options.model)
+        _check_length(config, options)
+        weight_files = weight_file_names(model)
+        model.fetch(["generation_config.json"])
+
+        tokenizer = Source.find(options.tokenizer, None, "tokenizer.json") if options.tokenizer else model
+        if "tokenizer.json" not in tokenizer.files:
+            raise SetupError(f"{options.model} has no tokenizer.json. Name one that has with --tokenizer.")
+        tokenizer.fetch(_TOKENIZER_FILES)
+        fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
+
+        tensors = {}
+        if weights:
+            # The stored type is unknown until the download ends, but it is at least 16 bits wide.
+            _check_memory(config, options.model, options.dtype)
+            model.fetch(weight_files)
+            tensors = index_tensors([model.folder / name for name in weight_files], config)
+        checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
+        if weights and options.dtype == "auto":
+            _check_memory(config, options.model, checkpoint.stored_dtype)
+        return checkpoint
+
+    @property
+    def stored_dtype(self) -> str:
+        """The narrowest type that holds every matrix exactly."""
+        dtypes = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) == 2}
+        return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+
+def _check_length(config: ModelConfig, options: EngineOptions) -> None:
+    limit = config.max_position_embeddings
+    if config.rope.rope_type == "dynamic" and (options.max_model_len or limit) > limit:
+        raise SetupError(
+            f"Beyond {limit} tokens, the dynamic RoPE of {options.model} changes with a sequence's length, "
+            f"so its KV cannot be cached. Set --max-model-len to {limit} or less."
+        )
+
+
+def _check_memory(config: ModelConfig, model: str, dtype: str) -> None:
+    parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+    needed, free = parameters * (4 if dtype == "float32" else 2), available_bytes()
+    if needed > free:
+        narrower = ", pass --dtype bfloat16" if dtype == "float32" else ""
+        raise SetupError(
+            f"The weights of {model} need {needed / 2**30:.2f} GiB of memory, and {free / 2**30:.2f} GiB "
+            f"is free. Free some memory{narrower} or choose a smaller model."
+        )
+
+
+def _read_tokenizer(path: Path) -> tuple[str, int]:
+    """Return the tokenizer's fingerprint and size."""
+    try:
+        content = path.read_bytes()
+        size = max(Tokenizer.from_buffer(content).get_vocab().values()) + 1
+    except Exception as error:  # tokenizers raises plain Exception
+        raise SetupError(f"{path} is damaged or unreadable ({error}). Download or copy it again.") from error
+    return hashlib.sha256(content).hexdigest()[:16], size

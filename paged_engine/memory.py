@@ -1,0 +1,46 @@
+"""How much memory this process can still take."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# The files that hold a group's limit and its usage, and the statistics that count its page cache.
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
+_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file"))
+
+
+def available_bytes(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """Free memory, within the limit of this process's cgroup and of every group above it."""
+    return max(0, min([int(psutil.virtual_memory().available), *_cgroup_headrooms(membership, mount)]))
+
+
+def _cgroup_headrooms(membership: Path, mount: Path) -> Iterator[int]:
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, files = (mount / "memory", _V1) if controllers else (mount, _V2)
+        group = Path(name.lstrip("/"))
+        # A container sees its own group at the root, whatever name the host gave it.
+        for folder in (group, *group.parents):
+            headroom = _headroom(root / folder, *files)
+            if headroom is not None:
+                yield headroom
+
+
+def _headroom(folder: Path, limit_file: str, usage_file: str, page_cache: tuple[str, ...]) -> int | None:
+    try:
+        limit = int((folder / limit_file).read_text())  # "max", for no limit, is not a number
+        usage = int((folder / usage_file).read_text())
+        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        # Usage counts files that were only read, which the kernel drops before it kills anything.
+        return limit - usage + sum(int(statistics.get(name, 0)) for name in page_cache)
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,100 @@
+"""Finding, checking and fingerprinting a checkpoint's safetensors files, without loading them."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from paged_engine.config import ModelConfig, read_json
+from paged_engine.core.errors import SetupError
+from paged_engine.hub import Source
+from paged_kernels.disk_cache import cached
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+
+class StoredTensor(NamedTuple):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+def weight_file_names(source: Source) -> list[str]:
+    """The files that hold the model's weights. Only the index of a sharded model is fetched."""
+    if SINGLE_FILE in source.files:
+        return [SINGLE_FILE]
+    if INDEX_FILE in source.files:
+        return _shard_names(source)
+    if any(name.endswith((".bin", ".pt", ".pth", ".ckpt")) for name in source.files):
+        raise SetupError(
+            f"{source.name} has only pickled weights, which can run code when loaded. "
+            "Convert them to safetensors."
+        )
+    where = " in the local cache, and the hub cannot be reached" if source.cache_only else ""
+    raise SetupError(f"{source.name} has no weights{where}: expected {SINGLE_FILE} or {INDEX_FILE}.")
+
+
+def _shard_names(source: Source) -> list[str]:
+    source.fetch([INDEX_FILE])
+    weight_map = read_json(source.folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise SetupError(f"{source.folder / INDEX_FILE} has no weight_map. Download or export it again.")
+    names = sorted({str(name) for name in weight_map.values()})
+    for name in names:
+        if name not in source.files:
+            raise SetupError(f"{source.name} lacks {name}, which {INDEX_FILE} lists.")
+    return names
+
+
+def index_tensors(files: list[Path], config: ModelConfig) -> dict[str, StoredTensor]:
+    """Say where each tensor that the model needs is, having checked its shape and type."""
+    found = {name: tensor for file in files for name, tensor in _read_header(file).items()}
+    tensors = {}
+    for name, shape in config.tensor_shapes().items():
+        if name not in found:
+            raise SetupError(f"The weights in {files[0].parent} lack {name}, which config.json calls for.")
+        file, dtype, stored_shape = found[name]
+        if stored_shape != shape:
+            raise SetupError(
+                f"{name} in {file} has the shape {list(stored_shape)}, but config.json implies {list(shape)}."
+            )
+        if dtype not in _DTYPES:
+            raise SetupError(f"{name} in {file} has the type {dtype}. Supported: {', '.join(_DTYPES)}.")
+        tensors[name] = StoredTensor(file, _DTYPES[dtype], shape)
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {
+                name: StoredTensor(path, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()
+            }
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"{path} is damaged or unreadable ({error}). Download or copy it again.") from error
+
+
+def fingerprint(files: Iterable[Path]) -> str:
+    """A digest of the files' contents, wherever they are and whatever they are called."""
+    return hashlib.sha256("".join(sorted(_sha256(file.resolve()) for file in files)).encode()).hexdigest()[
+        :16
+    ]
+
+
+def _sha256(path: Path) -> str:
+    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
+        return path.name  # the hub's cache names a large file by its SHA-256
+
+    def read_it_all() -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    stat = path.stat()
+    identity = f"{path} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    return cached("fingerprints", identity, read_it_all).hex()
