@@ -1,1 +1,46 @@
-"""A disaggregated LLM server."""
+"""A disaggregated LLM server. The names here are the whole of its public Python interface.
+
+They load on first use, so that the command starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from paged_engine.core.errors import SetupError
+    from paged_engine.core.sampling_params import SamplingParams
+    from splitserve.llm import LLM
+    from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
+
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "SetupError",
+    "__version__",
+]
+
+_HOMES = {
+    "LLM": "splitserve.llm",
+    "CompletionOutput": "splitserve.outputs",
+    "Logprob": "splitserve.outputs",
+    "RequestOutput": "splitserve.outputs",
+    "SamplingParams": "paged_engine.core.sampling_params",
+    "SetupError": "paged_engine.core.errors",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("splitserve")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

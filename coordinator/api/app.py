@@ -10,20 +10,32 @@ from starlette.requests import ClientDisconnect
 
 from coordinator.api.chat_completions import prepare_chat
 from coordinator.api.completions import prepare_completion
-from coordinator.api.errors import ApiError
+from coordinator.api.errors import ApiError, internal_failure
 from coordinator.api.openai_request import unknown_model
-from coordinator.api.pipeline import Exchange, Pipeline, error_response
+from coordinator.api.pipeline import Adapter, Exchange, Pipeline, error_response
+from coordinator.api.served_model import ServedModel
+from coordinator.backend import Backend
 
 MAX_BODY_BYTES = 8 * 2**20
 
 
 def build_app(pipeline: Pipeline) -> FastAPI:
-    model, backend = pipeline.model, pipeline.backend
-    release = version("splitserve")
-    app = FastAPI(title="Splitserve", version=release, openapi_url=None)
+    app = FastAPI(title="Splitserve", version=version("splitserve"), openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_error_object)
+    _add_generation_route(app, pipeline, "/v1/chat/completions", prepare_chat)
+    _add_generation_route(app, pipeline, "/v1/completions", prepare_completion)
+    _add_information_routes(app, pipeline.model, pipeline.backend)
+    return app
 
+
+def _add_generation_route(app: FastAPI, pipeline: Pipeline, path: str, adapter: Adapter) -> None:
+    @app.post(path)
+    async def generate(request: Request) -> Response:
+        return Exchange(pipeline, adapter, await _read_body(request))
+
+
+def _add_information_routes(app: FastAPI, model: ServedModel, backend: Backend) -> None:
     def model_card() -> dict[str, Any]:
         return {
             "id": model.name,
@@ -33,14 +45,6 @@ def build_app(pipeline: Pipeline) -> FastAPI:
             "root": model.root,
             "max_model_len": backend.max_model_len,
         }
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return Exchange(pipeline, prepare_chat, await _read_body(request))
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return Exchange(pipeline, prepare_completion, await _read_body(request))
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -62,13 +66,11 @@ def build_app(pipeline: Pipeline) -> FastAPI:
 
     @app.get("/version")
     async def show_version() -> Response:
-        return JSONResponse({"version": release})
+        return JSONResponse({"version": app.version})
 
     @app.get("/cluster")
     async def cluster() -> Response:
         return JSONResponse(backend.describe())
-
-    return app
 
 
 async def _read_body(request: Request) -> bytes:
@@ -97,4 +99,4 @@ async def _as_error_object(request: Request, error: Exception) -> Response:
         response = error_response(ApiError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
-    return error_response(ApiError("The server failed on this request. Its log has the cause.", status=500))
+    return error_response(internal_failure())

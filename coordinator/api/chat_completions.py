@@ -26,7 +26,7 @@ def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
         chosen["logprobs"] = request.top_logprobs
     elif request.top_logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
-    prompt = model.encode_chat(request, max_model_len)
+    _, prompt = model.encode_chat(request, max_model_len)
     params = model.complete_params(chosen, room=max_model_len - len(prompt), default_max_tokens=None)
     return Job(prompt, params, request.stream, ChatReply(request, model, prompt, params))
 

@@ -51,3 +51,7 @@ def serving_failure(error: ServingError) -> ApiError:
     if isinstance(error, UnavailableError):
         return ApiError(str(error), status=503, code="unavailable")
     return ApiError(str(error), status=500)
+
+
+def internal_failure() -> ApiError:
+    return ApiError("The server failed on this request. Its log has the cause.", status=500)

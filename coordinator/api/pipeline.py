@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from coordinator.api.errors import ApiError, serving_failure
+from coordinator.api.errors import ApiError, internal_failure, serving_failure
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta, TextStream
 from coordinator.backend import Backend, Generation, ServingError
@@ -131,7 +131,7 @@ class Exchange(Response):
             return serving_failure(error)
         except Exception:
             logger.exception("A request failed")
-            return ApiError("The server failed on this request. Its log has the cause.", status=500)
+            return internal_failure()
         return None
 
     async def _stream(self, reply: Reply, reader: "_Reader", send: Send) -> None:

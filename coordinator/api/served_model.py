@@ -26,7 +26,7 @@ MAX_STOP_TOKEN_IDS = 1024
 
 @dataclass(frozen=True)
 class ServedModel:
-    """Nodes trust what they are sent, so every id and length is checked here. Refusals are `RequestError`s."""
+    """Nodes trust what they are sent, so every id and length is checked here, raising `RequestError`."""
 
     name: str
     """What clients call it."""
@@ -78,9 +78,10 @@ class ServedModel:
         """Token ids pass unchanged."""
         return self._encode(prompt, "prompt", max_model_len, add_special_tokens)
 
-    def encode_chat(self, conversation: Conversation, max_model_len: int) -> list[int]:
+    def encode_chat(self, conversation: Conversation, max_model_len: int) -> tuple[str, list[int]]:
+        """The prompt as text, and as ids."""
         text = self.template.render(conversation)
-        return self._encode(text, "messages", max_model_len, conversation.add_special_tokens)
+        return text, self._encode(text, "messages", max_model_len, conversation.add_special_tokens)
 
     def complete_params(
         self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None

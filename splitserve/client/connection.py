@@ -1,0 +1,95 @@
+"""Requests to a server, with every failure as one clear `SetupError`."""
+
+import json
+import unicodedata
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPResponse
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlsplit
+from urllib.request import ProxyHandler, Request, build_opener
+
+from paged_engine.core.errors import SetupError
+
+QUERY_TIMEOUT_S = 10
+TOKEN_TIMEOUT_S = 600
+"""Long enough to wait in a queue and then for a long prompt to be read."""
+
+
+class RefusedError(SetupError):
+    """The server is there, and answered with an error."""
+
+
+def printable(text: str) -> str:
+    """Drop control characters, with which text from a server could drive the terminal."""
+    return "".join(c for c in text if c in "\n\t" or unicodedata.category(c) not in ("Cc", "Cs"))
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        """`url` may lack its scheme, and may end in /v1."""
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            parts = urlsplit(self.url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
+            raise SetupError(f"{url!r} is not a server's address, such as http://127.0.0.1:8000.")
+        # A proxy named in the environment cannot reach this machine's loopback.
+        local = parts.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+        self._opener = build_opener(ProxyHandler({} if local else None))
+
+    def get(self, path: str) -> Any:
+        with self._open(Request(self.url + path), QUERY_TIMEOUT_S) as response:
+            return json.load(response)
+
+    def events(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
+        """Post a request and yield its server-sent events. Closing the generator hangs up."""
+        request = Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        with self._open(request, TOKEN_TIMEOUT_S) as response:
+            for line in response:
+                if not line.startswith(b"data:"):
+                    continue
+                data = line.removeprefix(b"data:").strip()
+                if data == b"[DONE]":
+                    return
+                event = json.loads(data)
+                if isinstance(event, dict) and "error" in event:
+                    raise RefusedError(f"The reply failed: {_error_message(data) or 'no reason given'}")
+                yield event
+        raise SetupError(f"{self.url} hung up before the reply ended.")
+
+    def unexpected(self) -> SetupError:
+        return SetupError(f"{self.url} answers, but not as a Splitserve server does. Check --url.")
+
+    @contextmanager
+    def _open(self, request: Request, timeout_s: float) -> Iterator[HTTPResponse]:
+        try:
+            response = self._opener.open(request, timeout=timeout_s)
+        except HTTPError as error:
+            with error:
+                reason = _error_message(error.read()) or printable(str(error.reason))
+            raise RefusedError(f"{request.full_url} answered {error.code}: {reason}") from None
+        except OSError as error:
+            raise SetupError(
+                f"Nothing answers at {self.url} ({getattr(error, 'reason', error)}). "
+                "Start a server with `splitserve serve`, or name another with --url."
+            ) from None
+        except (HTTPException, ValueError):
+            raise self.unexpected() from None
+        try:
+            with response:
+                yield response
+        except (OSError, HTTPException):
+            raise SetupError(f"{self.url} hung up before the reply ended.") from None
+        except ValueError:
+            raise self.unexpected() from None
+
+
+def _error_message(body: bytes) -> str | None:
+    try:
+        return printable(str(json.loads(body)["error"]["message"]))
+    except (ValueError, LookupError, TypeError):
+        return None
