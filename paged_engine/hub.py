@@ -52,13 +52,12 @@ def _list_folder(folder: Path) -> frozenset[str]:
 def _find_on_hub(name: str, revision: str | None, first_file: str) -> Source:
     # Imported here because it is slow to import, and a folder does not need it.
     import huggingface_hub
+    from huggingface_hub.errors import HFValidationError
 
     try:
-        huggingface_hub.utils.validate_repo_id(name)  # type: ignore[attr-defined]
-    except ValueError as error:
-        raise SetupError(f"{name!r} is neither a folder nor a Hugging Face model id.") from error
-    try:
         info = huggingface_hub.model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S)
+    except HFValidationError as error:
+        raise SetupError(f"{name!r} is neither a folder nor a Hugging Face model id.") from error
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between its versions
         cached = huggingface_hub.try_to_load_from_cache(name, first_file, revision=revision)
         if not isinstance(cached, str):

@@ -1,0 +1,138 @@
+"""What a model may ask of a back end.
+
+Operations write into buffers that outlive the step, and learn how many rows are live from a tensor, never
+from a Python number. A forward pass is therefore the same list of calls at every step, which a back end can
+capture once and replay without Python.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from paged_kernels.sampling import Samples, SamplingBatch
+
+
+class UnsupportedMachineError(Exception):
+    """This back end cannot run here. The message says what is missing."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The step's tokens, one chunk after another. All int32, at full capacity, and refilled in place."""
+
+    num_tokens: Tensor  # [1]
+    num_chunks: Tensor  # [1]
+    num_samples: Tensor  # [1]
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], consecutive within a chunk
+    chunk_of_token: Tensor  # [tokens]
+    chunk_starts: Tensor  # [chunks + 1]: chunk c has rows chunk_starts[c] to chunk_starts[c + 1]
+    block_tables: Tensor  # [chunks, blocks]
+    sample_rows: Tensor  # [chunks]: the rows whose logits are wanted
+
+    @staticmethod
+    def allocate(max_tokens: int, max_chunks: int, max_blocks: int) -> "Batch":
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32)
+
+        return Batch(
+            num_tokens=zeros(1),
+            num_chunks=zeros(1),
+            num_samples=zeros(1),
+            token_ids=zeros(max_tokens),
+            positions=zeros(max_tokens),
+            chunk_of_token=zeros(max_tokens),
+            chunk_starts=zeros(max_chunks + 1),
+            block_tables=zeros(max_chunks, max_blocks),
+            sample_rows=zeros(max_chunks),
+        )
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of attention. A row of `qkv` is the query heads, then the keys, then the values."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+
+    @property
+    def query_width(self) -> int:
+        return self.query_heads * self.head_dim
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query_heads + 2 * self.kv_heads) * self.head_dim
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, in the layout of the back end that packed them."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    gated: bool
+
+
+class Kernels(Protocol):
+    """`rows` is a one-element int32 tensor: only that many leading rows of the buffers are touched.
+
+    `cache` is one layer's view of the pool: [block, kv head, `head_elements`].
+    """
+
+    name: str
+    version: str
+    """Differs between any two releases that could give different bits."""
+    layout: str
+    """Names the order of the elements within one head of one block."""
+    default_kv_dtype: torch.dtype
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        """Allocate room for activations."""
+
+    def head_elements(self, heads: Heads) -> int:
+        """How many elements the keys and values of one head take in one block."""
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Prepare a [outputs, inputs] matrix. If `gated`, it is a gate matrix on top of an up matrix."""
+
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+        """out = table[token_ids]. The table is packed, so that a tied head can share it."""
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
+    ) -> None:
+        """out = x / sqrt(mean(x^2) + eps) * weight, of the rows x[select] if given. `weight` is float32."""
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix. With `add`, out += that."""
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+    ) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to the cache.
+
+        `rotations` is float32 [position, head_dim]: cosines, then sines. Values too large for the cache's
+        type saturate.
+        """
+
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch, out: Tensor) -> None:
+        """Causal attention of each query over the cache. Slots that were never written may hold NaN."""
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
+        """Pick a token from each leading row of `logits`, as `paged_kernels.sampling` defines it.
+
+        It runs at once and cannot be captured, because its inputs have no fixed size.
+        """
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Return a faster equivalent of `forward`, which must do nothing but call the operations above."""
+
+    def close(self) -> None:
+        """Stop any threads."""

@@ -1,0 +1,143 @@
+"""The operations in plain torch: slow, easy to read, and what the other back ends are tested against.
+
+Its bits do change with the batch, because torch's do.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from paged_kernels.interface import Batch, Heads, Matrix
+from paged_kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Samples, SamplingBatch, mix
+
+
+class ReferenceKernels:
+    name = "reference"
+    version = "1"
+    layout = "[key or value, token, dim]"
+    default_kv_dtype = torch.float16
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32)
+
+    def head_elements(self, heads: Heads) -> int:
+        return 2 * heads.block_size * heads.head_dim
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        outputs = len(weight) // 2 if gated else len(weight)
+        return Matrix(weight.clone(), None if bias is None else bias.float(), outputs, weight.shape[1], gated)
+
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+        out[: int(rows)] = table.data[token_ids[: int(rows)]]
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
+    ) -> None:
+        x = x[: int(rows)] if select is None else x[select[: int(rows)]]
+        out[: int(rows)] = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        y = functional.linear(x[: int(rows)], matrix.data.float(), matrix.bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = functional.silu(gate) * up
+        out[: int(rows)] = out[: int(rows)] + y if add else y
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+    ) -> None:
+        rows = int(batch.num_tokens)
+        positions = batch.positions[:rows]
+        cos, sin = rotations[positions, None].chunk(2, dim=-1)
+        q, k, v = _split_heads(qkv[:rows], heads)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        q.copy_(rotate(q))
+        limit = torch.finfo(cache.dtype).max
+        entries = torch.stack([rotate(k), v], dim=2).clamp(-limit, limit).to(cache.dtype)
+        blocks = batch.block_tables[batch.chunk_of_token[:rows], positions // heads.block_size]
+        _slots(cache, heads)[blocks, positions % heads.block_size] = entries
+
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch, out: Tensor) -> None:
+        for chunk in range(int(batch.num_chunks)):
+            rows = slice(*batch.chunk_starts[chunk : chunk + 2].tolist())
+            positions = batch.positions[rows]
+            context = torch.arange(int(positions[-1]) + 1)
+            blocks = batch.block_tables[chunk, context // heads.block_size]
+            entries = _slots(cache, heads)[blocks, context % heads.block_size].float()
+            k, v = entries.repeat_interleave(heads.query_heads // heads.kv_heads, dim=1).unbind(2)
+            q, _, _ = _split_heads(qkv[rows], heads)
+            scores = torch.einsum("qhd,khd->hqk", q, k) * heads.head_dim**-0.5
+            weights = scores.masked_fill(context > positions[:, None], -torch.inf).softmax(-1)
+            out[rows] = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
+        samples = np.zeros(len(batch.settings), SAMPLE)
+        for row, settings in enumerate(batch.settings):
+            finite = logits[row].nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+            edits = batch.edits[settings["first_edit"] :][: settings["num_edits"]]
+            token_id = _pick(_edit(finite, edits, float(settings["repetition_penalty"])), settings)
+            samples["token_id"][row] = token_id
+            if (count := int(settings["logprobs"])) >= 0:
+                logprobs = finite.log_softmax(-1)
+                top = finite.argsort(descending=True, stable=True)[:count]
+                samples["logprob"][row] = float(logprobs[token_id])
+                samples["top_ids"][row, :count] = top.numpy()
+                samples["top_logprobs"][row, :count] = logprobs[top].numpy()
+        return samples
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return forward
+
+    def close(self) -> None:
+        """There are no threads to stop."""
+
+
+def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    """Views of q, k and v, each [token, head, dim]."""
+    counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
+    return tuple(qkv.unflatten(1, (-1, heads.head_dim)).split(counts, dim=1))
+
+
+def _slots(cache: Tensor, heads: Heads) -> Tensor:
+    """A view of the cache as [block, token, kv head, key or value, dim]."""
+    return cache.unflatten(2, (2, heads.block_size, heads.head_dim)).permute(0, 3, 1, 2, 4)
+
+
+def _edit(logits: Tensor, edits: NDArray[np.void], repetition_penalty: float) -> Tensor:
+    ids, repeated, offsets = (
+        torch.tensor(edits[name].tolist()) for name in ("token_id", "repeated", "offset")
+    )
+    old = logits[ids.long()]
+    penalised = torch.where(old > 0, old / repetition_penalty, old * repetition_penalty)
+    new = torch.where(repeated.bool(), penalised, old).clamp(-LOGIT_LIMIT, LOGIT_LIMIT) + offsets
+    return logits.index_put((ids.long(),), new)
+
+
+def _pick(scores: Tensor, settings: np.void) -> int:
+    if settings["temperature"] == 0 or scores.max() == -torch.inf:
+        return int(scores.argmax())
+    scaled = (scores - scores.max()).double() / float(settings["temperature"])
+    scaled[scaled.exp() < float(settings["min_p"])] = -torch.inf
+    if 0 < settings["top_k"] < len(scaled):
+        scaled[scaled < scaled.topk(int(settings["top_k"])).values[-1]] = -torch.inf
+    if settings["top_p"] < 1:
+        ranked = scaled.sort(descending=True).values
+        short = int((ranked.softmax(-1).cumsum(-1)[:-1] < float(settings["top_p"])).sum())
+        scaled[scaled < ranked[short]] = -torch.inf
+    return int((scaled + gumbel_noise(settings, len(scaled))).argmax())
+
+
+def gumbel_noise(settings: np.void, vocabulary: int) -> Tensor:
+    keys = np.array(SALTS, np.uint32)
+    for name in ("seed_low", "seed_high", "choice", "position"):
+        keys = mix(keys + settings[name])
+    bits = mix(mix(np.arange(vocabulary, dtype=np.uint32) + keys[0]) ^ keys[1])
+    return torch.from_numpy(-np.log(-np.log(((bits >> 9) + 0.5) / 2**23)))

@@ -1,0 +1,79 @@
+"""Builds a runner from a checkpoint."""
+
+import json
+import os
+from collections.abc import Callable
+
+import torch
+
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.config import ModelConfig
+from paged_engine.core.errors import SetupError
+from paged_engine.models.layers import Model, Workspace
+from paged_engine.models.llama import Llama
+from paged_engine.models.weights import Weights
+from paged_engine.options import EngineOptions
+from paged_engine.rope import rotation_table
+from paged_engine.runner import ModelRunner
+from paged_engine.weight_files import fingerprint
+from paged_kernels.interface import Batch, Heads, Kernels, UnsupportedMachineError
+from paged_kernels.reference import ReferenceKernels
+
+FAMILIES: dict[str, Callable[[ModelConfig, Weights], Model]] = {"llama": Llama}
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels | None = None,
+) -> ModelRunner:
+    """Load the weights, on the kernels that `options` names unless others are given."""
+    if not checkpoint.tensors:
+        raise ValueError("the checkpoint was opened without its weights")
+    config = checkpoint.config
+    kernels = kernels or _open_kernels(options, report)
+    dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
+    auto_kv = options.kv_cache_dtype == "auto"
+    kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
+
+    report(f"Loading {config.num_hidden_layers} layers of {dtype} weights")
+    # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
+    torch.set_num_threads(1)
+    model = FAMILIES[config.model_type](config, Weights(checkpoint.tensors, getattr(torch, dtype), kernels))
+    revision = {
+        "weights": fingerprint({tensor.file for tensor in checkpoint.tensors.values()}),
+        "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
+        "rope": json.dumps(config.rope.model_dump(exclude_defaults=True)),
+        "tokenizer": checkpoint.tokenizer_fingerprint,
+        "kernels": kernels.name,
+        "kernel_version": kernels.version,
+        "dtype": dtype,
+        "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
+        "block_size": str(options.block_size),
+        "layout": kernels.layout,
+    }
+    return ModelRunner(
+        model,
+        _workspace(config, options, kernels),
+        layers=config.num_hidden_layers,
+        kv_dtype=kv_dtype,
+        tokenizer_size=checkpoint.tokenizer_size,
+        revision=revision,
+    )
+
+
+def _open_kernels(options: EngineOptions, report: Callable[[str], None]) -> Kernels:
+    return ReferenceKernels()
+
+
+def _workspace(config: ModelConfig, options: EngineOptions, kernels: Kernels) -> Workspace:
+    max_len = options.max_model_len or config.max_position_embeddings
+    heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, options.block_size)
+    batch = Batch.allocate(
+        max_tokens=options.max_num_batched_tokens,
+        max_chunks=min(options.max_num_seqs, options.max_num_batched_tokens),
+        max_blocks=-(-max_len // options.block_size),
+    )
+    rotations = torch.from_numpy(rotation_table(config.rope, config.head_dim, max_len))
+    return Workspace(kernels, config, heads, batch, rotations)

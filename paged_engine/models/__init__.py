@@ -1,0 +1,1 @@
+"""One file for each family of models, built from the shared layers."""

@@ -1,0 +1,95 @@
+"""The layers that families of models share. They own weights; a `Workspace` owns everything that changes."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from paged_engine.config import ModelConfig
+from paged_kernels.interface import Batch, Heads, Kernels, Matrix
+
+
+class Workspace:
+    """The batch, and a buffer for each activation. Every layer and every step reuses them."""
+
+    def __init__(
+        self, kernels: Kernels, config: ModelConfig, heads: Heads, batch: Batch, rotations: Tensor
+    ) -> None:
+        self.kernels = kernels
+        self.heads = heads
+        self.batch = batch
+        self.rotations = rotations
+        tokens, samples = len(batch.token_ids), len(batch.sample_rows)
+        self.residual = kernels.buffer(tokens, config.hidden_size)
+        self.normed = kernels.buffer(tokens, config.hidden_size)
+        self.qkv = kernels.buffer(tokens, heads.qkv_width)
+        self.attended = kernels.buffer(tokens, heads.query_width)
+        self.inner = kernels.buffer(tokens, config.intermediate_size)
+        self.logits = kernels.buffer(samples, config.vocab_size)
+
+
+class Model(Protocol):
+    def forward(self, work: Workspace, pool: Tensor) -> None:
+        """Write the batch's KV to `pool`, [block, layer, kv head, ...], and fill `work.logits`."""
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Matrix
+
+    def __call__(self, work: Workspace) -> Tensor:
+        work.kernels.embed(self.table, work.batch.token_ids, work.residual, work.batch.num_tokens)
+        return work.residual
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    weight: Tensor
+    eps: float
+
+    def __call__(self, work: Workspace, x: Tensor) -> Tensor:
+        work.kernels.rms_norm(x, self.weight, self.eps, work.normed, work.batch.num_tokens)
+        return work.normed
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Grouped-query attention with rotary positions."""
+
+    qkv: Matrix
+    output: Matrix
+
+    def __call__(self, work: Workspace, x: Tensor, cache: Tensor, *, add_to: Tensor) -> None:
+        kernels, batch = work.kernels, work.batch
+        kernels.linear(x, self.qkv, work.qkv, batch.num_tokens)  # [tokens, (heads + 2 kv heads) * dim]
+        kernels.rope_and_cache(work.qkv, work.rotations, cache, work.heads, batch)
+        kernels.attention(work.qkv, cache, work.heads, batch, work.attended)  # [tokens, heads * dim]
+        kernels.linear(work.attended, self.output, add_to, batch.num_tokens, add=True)  # [tokens, hidden]
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """down(silu(gate(x)) * up(x))"""
+
+    gate_up: Matrix
+    down: Matrix
+
+    def __call__(self, work: Workspace, x: Tensor, *, add_to: Tensor) -> None:
+        kernels, batch = work.kernels, work.batch
+        kernels.linear(x, self.gate_up, work.inner, batch.num_tokens)  # [tokens, intermediate]
+        kernels.linear(work.inner, self.down, add_to, batch.num_tokens, add=True)  # [tokens, hidden]
+
+
+@dataclass(frozen=True)
+class Head:
+    """The last norm and the projection onto the vocabulary, for only the rows that sample."""
+
+    norm: RMSNorm
+    projection: Matrix
+
+    def __call__(self, work: Workspace, x: Tensor) -> None:
+        kernels, batch = work.kernels, work.batch
+        kernels.rms_norm(
+            x, self.norm.weight, self.norm.eps, work.normed, batch.num_samples, batch.sample_rows
+        )
+        kernels.linear(work.normed, self.projection, work.logits, batch.num_samples)  # [samples, vocabulary]

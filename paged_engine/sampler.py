@@ -1,0 +1,94 @@
+"""Turns sequences into the sampling kernel's inputs, and its outputs into tokens. It keeps no state."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Sequence, Token
+from paged_kernels.interface import Kernels
+from paged_kernels.sampling import EDIT, SETTINGS, SamplingBatch
+
+GREEDY_BELOW = 1e-5
+"""A lower temperature counts as 0, as in vLLM."""
+
+_LIMIT = 1e37
+"""Settings are kept between this and its reciprocal, so that float32 rounds none to zero or infinity."""
+
+
+def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
+    """Pick each sequence's next token from its row of `logits`, which has a column for each real token."""
+    vocabulary = logits.shape[1]
+    settings, edits, first_edit = [], [np.empty(0, EDIT)], 0
+    for sequence in sequences:
+        num_edits = 0
+        if _has_edits(sequence):
+            edits.append(_edits(sequence, vocabulary))
+            num_edits = len(edits[-1])
+        settings.append((*_settings(sequence, vocabulary), first_edit, num_edits))
+        first_edit += num_edits
+    batch = SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits) if first_edit else edits[0])
+    samples = kernels.sample(logits, batch)
+
+    tokens = [Token(token_id) for token_id in samples["token_id"].tolist()]
+    for row, count in enumerate(batch.settings["logprobs"].tolist()):
+        if count >= 0:
+            _, logprob, top_ids, top_logprobs = samples[row].item()
+            top = zip(top_ids[:count].tolist(), top_logprobs[:count].tolist(), strict=True)
+            tokens[row] = Token(tokens[row].id, logprob, tuple(top))
+    return tokens
+
+
+def _is_greedy(params: SamplingParams, vocabulary: int) -> bool:
+    # The likeliest token has at least an even share, so it alone fills a top_p that is smaller still.
+    return params.temperature < GREEDY_BELOW or params.top_k == 1 or params.top_p * vocabulary <= 1
+
+
+def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, ...]:
+    """The fields of SETTINGS that come before the edits."""
+    params = sequence.params
+    seed_high, seed_low = divmod((params.seed or 0) % 2**64, 2**32)
+    return (
+        0.0 if _is_greedy(params, vocabulary) else min(params.temperature, _LIMIT),
+        params.top_k if 0 < params.top_k < vocabulary else 0,
+        params.top_p,
+        params.min_p,
+        min(max(params.repetition_penalty, 1 / _LIMIT), _LIMIT),
+        seed_low,
+        seed_high,
+        sequence.choice,
+        len(sequence.tokens),
+        -1 if params.logprobs is None else min(params.logprobs, vocabulary),
+    )
+
+
+def _has_edits(sequence: Sequence) -> bool:
+    params = sequence.params
+    return bool(
+        params.repetition_penalty != 1
+        or params.presence_penalty
+        or params.frequency_penalty
+        or params.logit_bias
+        or sequence.output_len < params.min_tokens
+    )
+
+
+def _edits(sequence: Sequence, vocabulary: int) -> NDArray[np.void]:
+    """The penalties, `logit_bias` and `min_tokens`, as one edit for each token that any of them touches."""
+    params = sequence.params
+    counting = params.presence_penalty or params.frequency_penalty
+    repeated = np.array(sequence.tokens if params.repetition_penalty != 1 else (), np.int64)
+    output = np.array(sequence.tokens[sequence.prompt_len :] if counting else (), np.int64)
+    biased = np.array(list(params.logit_bias), np.int64)
+    masked = np.array(params.stop_token_ids if sequence.output_len < params.min_tokens else (), np.int64)
+
+    ids = np.unique(np.concatenate([repeated, output, biased, masked]))
+    counts = np.bincount(ids.searchsorted(output), minlength=len(ids))
+    offsets = -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+    offsets[ids.searchsorted(biased)] += list(params.logit_bias.values())
+    offsets[ids.searchsorted(masked)] = -np.inf
+
+    edits = np.zeros(len(ids), EDIT)
+    edits["token_id"], edits["offset"] = ids, offsets
+    edits["repeated"][ids.searchsorted(repeated)] = 1
+    return edits[ids < vocabulary]
