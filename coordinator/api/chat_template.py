@@ -32,8 +32,8 @@ class Message(NullIsAbsent):
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Any = Field(None, exclude=True)
-    function_call: Any = Field(None, exclude=True)
+    tool_calls: Any = Field(default=None, exclude=True)
+    function_call: Any = Field(default=None, exclude=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -69,7 +69,7 @@ def _text_of_part(part: Any) -> str:
 class Conversation(NullIsAbsent):
     """Everything that decides a chat's prompt."""
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}

@@ -21,6 +21,9 @@ from paged_engine.core.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
+_LONG_ANSWER_TOKENS = 256
+"""Formatting the log-probabilities of more tokens than this on the event loop would stall every stream."""
+
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -151,6 +154,7 @@ class _Reader:
         self._prompt_tokens = len(job.prompt)
         self._generation = generation
         self._text = text
+        self._cached_tokens = 0
         self.finished = False
 
     async def read(self) -> list[Delta]:
@@ -159,6 +163,7 @@ class _Reader:
             delta = self._text.push(token)
             deltas.append(delta)
             if delta.finish_reason is not None:
+                self._cached_tokens = self._generation.cached_tokens
                 # Nodes know nothing of stop strings, and must not keep working while a slow client reads.
                 self._generation.close()
                 self.finished = True
@@ -166,14 +171,16 @@ class _Reader:
         return deltas
 
     def usage(self) -> Usage:
-        return Usage(self._prompt_tokens, self._generation.cached_tokens, self._text.token_count)
+        return Usage(self._prompt_tokens, self._cached_tokens, self._text.token_count)
 
 
 async def _collect(reply: Reply, reader: _Reader) -> bytes:
     deltas: list[Delta] = []
     while not reader.finished:
         deltas += await reader.read()
-    return reply.whole(deltas, reader.usage())
+    if len(deltas) < _LONG_ANSWER_TOKENS:
+        return reply.whole(deltas, reader.usage())
+    return await asyncio.to_thread(reply.whole, deltas, reader.usage())
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -9,11 +9,28 @@ from collections.abc import Iterable
 
 import uvloop
 
+from coordinator.api.served_model import ServedModel
 from coordinator.api.server import serve_http
+from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.sequence import Sequence, Token
+from paged_engine.options import EngineOptions
 
 WAIT_S = 20
 """How long a test waits for something that should happen at once."""
+
+
+def load_served_model(model=None, **settings) -> ServedModel:
+    """The text side of a checkpoint, served as "m". The default is SmolLM2."""
+    options = EngineOptions() if model is None else EngineOptions(model=str(model))
+    checkpoint = Checkpoint.open(options)
+    return ServedModel.load(
+        name="m",
+        root=options.model,
+        folder=checkpoint.folder,
+        tokenizer_folder=checkpoint.tokenizer_folder,
+        vocab_size=checkpoint.config.vocab_size,
+        **settings,
+    )
 
 
 class Gate:
@@ -80,6 +97,9 @@ class ScriptedBackend:
         """What each new generation plays."""
         self.refusal: Exception | None = None
         self.generations: list[ScriptedGeneration] = []
+
+    def play(self, *steps):
+        self.script = steps
 
     @property
     def last(self) -> ScriptedGeneration:

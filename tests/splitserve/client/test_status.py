@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from paged_engine.core.errors import SetupError
+from splitserve.client.status import show_status
+
+NODE = {
+    "id": "node-0",
+    "role": "prefill",
+    "state": "ready",
+    "pid": 4242,
+    "running": 3,
+    "waiting": 1,
+    "blocks": {"total": 4096, "free": 3990, "cached": 96, "in_use": 10, "quarantined": 0},
+    "prompt_tokens_computed": 1536,
+    "tokens_generated": 6,
+    "kv_bytes_sent": 35389440,
+    "kv_bytes_received": 0,
+}
+LINK = {"from": "node-0", "to": "[red]b", "transport": "shm", "state": "up", "gigabytes_per_s": 3.8}
+CLUSTER = {
+    "nodes": [NODE, NODE | {"id": "[red]b\x1b"}],
+    "links": [LINK, LINK | {"transport": "zmq", "state": "down", "gigabytes_per_s": None}],
+    "queued": 2,
+    "requests": 5,
+}
+
+
+def test_tables_show_every_figure_in_80_columns(server, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    server.backend.cluster = CLUSTER
+    show_status(server.url, as_json=False)
+    shown = capsys.readouterr().out
+    rows = [" ".join(line.split()) for line in shown.splitlines()]
+    assert rows[0] == f"{server.url}: 5 requests, 2 queued"
+    assert "node-0 prefill ready 4242 3 1 1,536 6" in rows
+    assert "node-0 4,096 10 96 3,990 0 35.4 MB 0 bytes" in rows
+    assert "node-0 [red]b shm up 3.80" in rows
+    assert "node-0 [red]b zmq down -" in rows
+    assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("form", ["http://{}", "http://{}/v1", "http://{}/v1/", "{}"])
+def test_json_is_the_servers_own(server, capsys, form):
+    server.backend.cluster = CLUSTER
+    show_status(form.format(f"127.0.0.1:{server.port}"), as_json=True)
+    assert json.loads(capsys.readouterr().out) == CLUSTER
+
+
+def test_an_empty_cluster_says_so(server, capsys):
+    show_status(server.url, as_json=False)
+    assert "No node has joined" in capsys.readouterr().out
+
+
+def test_failures_get_one_message(server, dead_url):
+    with pytest.raises(SetupError, match=f"Nothing answers at {dead_url}"):
+        show_status(dead_url, as_json=False)
+    for url in ("", "file:///tmp", "http://127.0.0.1:port"):
+        with pytest.raises(SetupError, match="not a server's address"):
+            show_status(url, as_json=False)
+    with pytest.raises(SetupError, match="answered 404"):
+        show_status(server.url + "/wrong", as_json=False)
+    server.backend.cluster = {"something": "else"}
+    with pytest.raises(SetupError, match="not as a Splitserve server"):
+        show_status(server.url, as_json=False)
+
+
+def test_the_clients_load_no_heavy_package():
+    program = (
+        "import sys, splitserve.client.status, splitserve.client.chat\n"
+        "assert not {'torch', 'transformers', 'openai', 'pydantic'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
