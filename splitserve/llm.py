@@ -143,7 +143,7 @@ class LLM:
         given: SamplingParams | Iterable[SamplingParams] | None,
         default_max_tokens: int | None,
     ) -> list[_Request]:
-        given = SamplingParams() if given is None else given
+        given = SamplingParams.model_validate({}) if given is None else given
         each = [given] * len(encoded) if isinstance(given, SamplingParams) else list(given)
         if len(each) != len(encoded) or not all(isinstance(params, SamplingParams) for params in each):
             raise ValueError(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import FailFast, ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from coordinator.api.chat_template import NullIsAbsent
@@ -64,8 +64,8 @@ class SamplingFields(NullIsAbsent):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Annotated[list[str], FailFast()] | str | None = None
-    stop_token_ids: Annotated[list[int], FailFast()] | None = None
+    stop: Annotated[list[str], Field(fail_fast=True)] | str | None = None
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
