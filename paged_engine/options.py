@@ -14,23 +14,31 @@ class EngineOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: str = Field(DEFAULT_MODEL, description="A Hugging Face model id, or a folder.")
-    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
-    tokenizer: str | None = Field(None, description="A model id or folder, if not the model's own.")
-    dtype: Dtype = Field("auto", description="The weights' type. auto keeps the checkpoint's.")
-    kv_cache_dtype: Dtype = Field("auto", description="The KV cache's type. auto is 16-bit.")
+    model: str = Field(default=DEFAULT_MODEL, description="A Hugging Face model id, or a folder.")
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    tokenizer: str | None = Field(default=None, description="A model id or folder, if not the model's own.")
+    dtype: Dtype = Field(default="auto", description="The weights' type. auto keeps the checkpoint's.")
+    kv_cache_dtype: Dtype = Field(default="auto", description="The KV cache's type. auto is 16-bit.")
     kernels: Literal["auto", "cpu", "reference"] = Field(
-        "auto", description="The kernel back end. reference is plain torch, for checking."
+        default="auto", description="The kernel back end. reference is plain torch, for checking."
     )
-    threads: int | None = Field(None, ge=1, le=1024, description="CPU threads of a node. Default: its cores.")
+    threads: int | None = Field(
+        default=None, ge=1, le=1024, description="CPU threads of a node. Default: its cores."
+    )
     max_model_len: int | None = Field(
-        None, ge=2, description="Most tokens of prompt plus output. Default: what the model and pool allow."
+        default=None,
+        ge=2,
+        description="Most tokens of prompt plus output. Default: what the model and pool allow.",
     )
-    block_size: Literal[16, 32, 64, 128] = Field(16, description="Tokens in a KV block.")
+    block_size: Literal[16, 32, 64, 128] = Field(default=16, description="Tokens in a KV block.")
     kv_cache_memory_bytes: int | None = Field(
-        None, ge=1, description="Size of a node's KV pool. Default: a share of free memory."
+        default=None, ge=1, description="Size of a node's KV pool. Default: a share of free memory."
     )
-    num_gpu_blocks_override: int | None = Field(None, ge=1, description="Size of a node's KV pool in blocks.")
-    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prompts' common beginnings.")
-    max_num_seqs: int = Field(256, ge=1, le=4096, description="Most sequences on a node at once.")
-    max_num_batched_tokens: int = Field(512, ge=1, le=65536, description="Most tokens in one step.")
+    num_gpu_blocks_override: int | None = Field(
+        default=None, ge=1, description="Size of a node's KV pool in blocks."
+    )
+    enable_prefix_caching: bool = Field(
+        default=True, description="Reuse the KV of prompts' common beginnings."
+    )
+    max_num_seqs: int = Field(default=256, ge=1, le=4096, description="Most sequences on a node at once.")
+    max_num_batched_tokens: int = Field(default=512, ge=1, le=65536, description="Most tokens in one step.")

@@ -36,6 +36,8 @@ class SequenceSpec:
 class NodeInfo:
     """What stays the same for the life of a node's process."""
 
+    name: str | None
+    """The id that it would like."""
     role: Role
     pid: int
     host: str

@@ -19,28 +19,28 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """0 is greedy."""
-    top_k: int = Field(0, ge=-1, lt=2**31)
+    top_k: int = Field(default=0, ge=-1, lt=2**31)
     """0 or -1 keeps every token."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     """Subtracted from the logit of every token already in the output."""
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     """Subtracted once for each time that a token is in the output."""
-    repetition_penalty: float = Field(1.0, gt=0)
+    repetition_penalty: float = Field(default=1.0, gt=0)
     """Divides positive logits, and multiplies negative ones, of tokens in the prompt or the output."""
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = {}
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    max_tokens: int | None = Field(16, ge=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    max_tokens: int | None = Field(default=16, ge=1)
     """None runs to the context limit."""
-    min_tokens: int = Field(0, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
     """No stop applies, and no stop id is sampled, until the output has this many tokens."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[TokenId, ...] = ()
     ignore_eos: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     """Report each token's log-probability under the unfiltered model, and this many of the likeliest."""
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

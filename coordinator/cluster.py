@@ -1,0 +1,160 @@
+"""Everything that the coordinator decides, with none of what it does.
+
+A driver feeds it envelopes, requests and the time, calls `dispatcher.dispatch`, and acts on `effects`.
+"""
+
+import itertools
+import logging
+
+from coordinator.dispatcher import Dispatcher
+from coordinator.effects import Effects
+from coordinator.links import Link, Links
+from coordinator.registry import Member, Registry
+from coordinator.settings import ClusterOptions
+from kv_transfer.protocol.messages import (
+    PROTOCOL_VERSION,
+    Control,
+    Envelope,
+    Evicted,
+    Granted,
+    Heartbeat,
+    Hello,
+    Join,
+    Leave,
+    LinkDown,
+    LinkUp,
+    Offer,
+    Ping,
+    Refused,
+    Returned,
+    Revoke,
+    Tokens,
+)
+from kv_transfer.protocol.session import SessionBrokenError
+
+log = logging.getLogger(__name__)
+
+_PEER_ALIVE_S = 1.0
+"""A peer heard from this long after a link failed was alive when it failed."""
+
+
+class Cluster:
+    def __init__(
+        self, first_id: int, options: ClusterOptions, offer: Offer, revision: dict[str, str]
+    ) -> None:
+        """`first_id` starts the numbering of attempts and links. It must be far from any earlier one's."""
+        ids = itertools.count(first_id)
+        self._offer = offer
+        self.effects = Effects()
+        revision = {"protocol": PROTOCOL_VERSION, **revision}
+        self.registry = Registry(f"coordinator-{first_id:x}", revision, options.node_timeout_s, self.effects)
+        self.links = Links(self.registry, options.transport, ids)
+        self.dispatcher = Dispatcher(self.registry, self.links, ids, self.effects)
+
+    def receive(self, envelope: Envelope, now: float) -> None:
+        sender, message = envelope.sender, envelope.message
+        member = self.registry.members.get(sender)
+        if member is not None:
+            try:
+                if member.session.accept(envelope, now):
+                    self._on_message(member, message, now)
+            except SessionBrokenError as error:
+                self._evict(member, str(error), now, crashed=False)
+        elif isinstance(message, Hello):
+            self.registry.answer(sender, self._offer)
+        elif isinstance(message, Join):
+            if earlier := self.registry.members.get(message.previous or ""):
+                self._evict(earlier, "it has started again", now, crashed=False)
+            self.registry.admit(sender, message.info, now, rejoined=message.previous is not None)
+        else:
+            self.registry.answer(sender, Evicted())
+
+    def has_formed(self, nodes: int) -> bool:
+        """Whether that many nodes are ready, with every link between them tried."""
+        opening = any(link.state == "opening" for link in self.links.by_id.values())
+        return len(self.registry.ready()) >= nodes and not opening
+
+    def on_unreachable(self, incarnation: str, now: float) -> None:
+        if member := self.registry.members.get(incarnation):
+            self._evict(member, "its connection is gone", now, crashed=True)
+
+    def tick(self, now: float) -> None:
+        """Call once every `HEARTBEAT_S`."""
+        for member in self.registry.silent(now):
+            self.effects.silent_nodes.append(member.info)
+            self._evict(member, f"it was silent for {now - member.session.heard_at:.0f} s", now, crashed=True)
+        self.links.tick(now)
+        for member in list(self.registry.members.values()):
+            self.registry.send(member, Ping())
+            self._check_ready(member, now)
+        self.dispatcher.expire(now)
+
+    def _on_message(self, member: Member, message: Control, now: float) -> None:
+        match message:
+            case Tokens():
+                self.dispatcher.on_tokens(member, message.rows)
+            case Heartbeat():
+                self._on_heartbeat(member, message, now)
+            case Granted():
+                self.dispatcher.on_granted(member, message)
+            case Returned(reason="evicted"):
+                self.dispatcher.on_evicted_grant(message.attempt)
+            case Returned():
+                if link := self.dispatcher.link_of(message.attempt):
+                    self._fail_link(link, "a transfer failed", now)
+            case Leave():
+                self._evict(member, message.reason, now, crashed=False)
+            case Revoke() | LinkUp() | LinkDown():
+                if link := self.links.by_id.get(message.link):
+                    self._on_link_message(link, message, now)
+
+    def _on_heartbeat(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
+        first, member.stats = member.stats is None, heartbeat.stats
+        if first:
+            self.links.add_member(member, now)
+            self._check_ready(member, now)
+        self.dispatcher.on_held(member, heartbeat.attempts)
+
+    def _on_link_message(self, link: Link, message: Revoke | LinkUp | LinkDown, now: float) -> None:
+        if isinstance(message, Revoke):
+            self.registry.send(link.source, message)
+        elif isinstance(message, LinkDown):
+            self._fail_link(link, message.reason, now)
+        else:
+            self.links.mark_up(link, message.gigabytes_per_s, now)
+            self._check_ready(link.source, now)
+            self._check_ready(link.target, now)
+
+    def _fail_link(self, link: Link, reason: str, now: float) -> None:
+        if link.state != "down":
+            log.warning("%s to %s is down: %s", link.source.id, link.target.id, reason)
+        self.links.fail(link, reason, now)
+        self.dispatcher.on_link_failed(link)
+
+    def _check_ready(self, member: Member, now: float) -> None:
+        """A node is ready once a test block has crossed, if it has a peer to exchange one with.
+
+        A newcomer that can reach none of its live peers is refused. One that has served before is kept: it
+        can still serve by itself until its links heal.
+        """
+        if member.ready or member.stats is None:
+            return
+        links = self.links.of(member)
+        cut_off = all(link.state == "down" for link in links)
+        if not links or any(link.state == "up" for link in links) or (cut_off and member.rejoined):
+            member.ready = True
+            log.info("%s (%s) is ready", member.id, member.info.role)
+        elif cut_off and all(_both_alive(link) for link in links):
+            reason = f"no KV can cross from {links[0].source.id} to {links[0].target.id}: {links[0].failure}"
+            self.registry.answer(member.session.remote, Refused(reason))
+            self._evict(member, reason, now, crashed=False)
+
+    def _evict(self, member: Member, reason: str, now: float, *, crashed: bool) -> None:
+        log.warning("%s is out: %s", member.id, reason)
+        self.registry.remove(member)
+        self.dispatcher.on_node_lost(member, crashed=crashed)
+        self.links.remove_member(member, now)
+
+
+def _both_alive(link: Link) -> bool:
+    return min(link.source.session.heard_at, link.target.session.heard_at) > link.since + _PEER_ALIVE_S

@@ -1,0 +1,176 @@
+"""The life of a request: queued, placed as an attempt, handed off, and placed again if the attempt fails."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+
+from coordinator.effects import Delivery, Effects, Failure
+from coordinator.links import Link, Links
+from coordinator.placement import Placement, fits, place
+from coordinator.registry import Member, Registry
+from coordinator.request import Request
+from kv_transfer.protocol.messages import Cancel, Continue, Emitted, Granted, Push
+from paged_engine.core.sampling_params import SamplingParams
+
+MOST_CRASHES = 3
+"""A request may be what kills its nodes, so it is failed once this many died with no token in between."""
+
+UNSERVABLE_S = 30.0
+"""How long a request waits while no node could take it: long enough for one to restart."""
+
+
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    id: int
+    request: Request
+    target: Member
+    link: Link | None
+    """None once the target has the sequence to itself."""
+    reader: Member
+    backlog_tokens: int
+
+    def involves(self, node: Member) -> bool:
+        return node is self.target or (self.link is not None and node is self.link.source)
+
+
+class Dispatcher:
+    def __init__(self, registry: Registry, links: Links, ids: Iterator[int], effects: Effects) -> None:
+        self._registry = registry
+        self._links = links
+        self._ids = ids
+        self._effects = effects
+        self._admissions = itertools.count()
+        self._attempts: dict[int, _Attempt] = {}
+        self._attempt_of: dict[int, _Attempt] = {}  # by admission number
+        self.queue: list[Request] = []  # oldest first
+        self.failed_transfers = 0
+        self.failovers = 0
+
+    @property
+    def requests(self) -> int:
+        return len(self.queue) + len(self._attempts)
+
+    def submit(self, prompt: list[int], params: SamplingParams) -> int:
+        """Queue a request whose parameters are complete. Its admission number is its id."""
+        if params.max_tokens is None or params.seed is None:
+            raise ValueError("a request needs its max_tokens and its seed before it is queued")
+        admission = next(self._admissions)
+        self.queue.append(
+            Request(admission, params, list(prompt), len(prompt), len(prompt) + params.max_tokens)
+        )
+        return admission
+
+    def cancel(self, admission: int) -> None:
+        if attempt := self._attempt_of.get(admission):
+            self._withdraw(attempt)
+            return
+        index = bisect.bisect_left(self.queue, admission, key=attrgetter("admission"))
+        if index < len(self.queue) and self.queue[index].admission == admission:
+            del self.queue[index]
+
+    def dispatch(self) -> None:
+        """Place waiting requests, strictly in order."""
+        ready = self._registry.ready() if self.queue else []
+        while self.queue and (placement := place(self.queue[0], ready, self._links)):
+            self._begin(self.queue.pop(0), placement)
+
+    def expire(self, now: float) -> None:
+        ready = self._registry.ready()
+        for request in list(self.queue):
+            if any(fits(request, node) for node in ready):
+                request.unservable_since = None
+            elif request.unservable_since is None:
+                request.unservable_since = now
+            elif now - request.unservable_since > UNSERVABLE_S:
+                self.queue.remove(request)
+                self._fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.")
+
+    def on_granted(self, node: Member, grant: Granted) -> None:
+        attempt = self._attempts.get(grant.attempt)
+        if attempt and attempt.target is node and attempt.link:
+            self._registry.send(attempt.link.source, Push(attempt.request.spec(), attempt.link.id, grant))
+
+    def on_tokens(self, node: Member, rows: list[Emitted]) -> None:
+        for attempt_id, position, token, cached_tokens in rows:
+            attempt = self._attempts.get(attempt_id)
+            if attempt is None or not attempt.involves(node):
+                continue
+            request = attempt.request
+            if node is attempt.target:
+                attempt.link = None
+            if position != len(request.tokens) - request.prompt_len:
+                continue  # both ends of a handoff report its token
+            if attempt.backlog_tokens:
+                self._clear_backlog(attempt)
+            request.tokens.append(token.id)
+            request.crashes = 0
+            attempt.target.load.tokens += 1
+            self._effects.deliveries.append(Delivery(request.admission, token, cached_tokens))
+            if token.finish_reason:
+                self._end(attempt)
+
+    def on_held(self, node: Member, attempts: list[int]) -> None:
+        for attempt in attempts:
+            if attempt not in self._attempts:
+                self._registry.send(node, Cancel(attempt))
+
+    def link_of(self, attempt_id: int) -> Link | None:
+        attempt = self._attempts.get(attempt_id)
+        return attempt.link if attempt else None
+
+    def on_evicted_grant(self, attempt_id: int) -> None:
+        if attempt := self._attempts.get(attempt_id):
+            self._requeue(attempt)
+
+    def on_link_failed(self, link: Link) -> None:
+        for attempt in [attempt for attempt in self._attempts.values() if attempt.link is link]:
+            self.failed_transfers += 1
+            attempt.request.recompute_on = attempt.target
+            self._requeue(attempt)
+
+    def on_node_lost(self, node: Member, *, crashed: bool) -> None:
+        for attempt in [attempt for attempt in self._attempts.values() if attempt.involves(node)]:
+            attempt.request.crashes += crashed
+            if attempt.request.crashes < MOST_CRASHES:
+                self.failovers += 1
+                self._requeue(attempt)
+            else:
+                self._withdraw(attempt)
+                self._fail(
+                    attempt.request, f"{MOST_CRASHES} nodes in a row failed while serving the request."
+                )
+
+    def _begin(self, request: Request, placement: Placement) -> None:
+        target, link = placement
+        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, len(request.tokens))
+        self._attempts[attempt.id] = self._attempt_of[request.admission] = attempt
+        request.recompute_on = None
+        target.load.sequences += 1
+        target.load.tokens += len(request.tokens)
+        attempt.reader.load.backlog_tokens += attempt.backlog_tokens
+        self._registry.send(target, Continue(attempt.id, request.spec(), link.id if link else None))
+
+    def _clear_backlog(self, attempt: _Attempt) -> None:
+        attempt.reader.load.backlog_tokens -= attempt.backlog_tokens
+        attempt.backlog_tokens = 0
+
+    def _end(self, attempt: _Attempt) -> None:
+        del self._attempts[attempt.id], self._attempt_of[attempt.request.admission]
+        self._clear_backlog(attempt)
+        attempt.target.load.sequences -= 1
+        attempt.target.load.tokens -= len(attempt.request.tokens)
+
+    def _withdraw(self, attempt: _Attempt) -> None:
+        self._end(attempt)
+        self._registry.send(attempt.target, Cancel(attempt.id))
+        if attempt.link:
+            self._registry.send(attempt.link.source, Cancel(attempt.id))
+
+    def _requeue(self, attempt: _Attempt) -> None:
+        self._withdraw(attempt)
+        bisect.insort(self.queue, attempt.request, key=attrgetter("admission"))
+
+    def _fail(self, request: Request, reason: str) -> None:
+        self._effects.failures.append(Failure(request.admission, reason))

@@ -1,0 +1,29 @@
+"""What the coordinator's decisions ask of whoever drives them."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kv_transfer.protocol.messages import Envelope, NodeInfo
+from paged_engine.core.sequence import Token
+
+
+class Delivery(NamedTuple):
+    request: int
+    token: Token
+    cached_tokens: int
+
+
+class Failure(NamedTuple):
+    request: int
+    reason: str
+
+
+@dataclass(slots=True)
+class Effects:
+    """The driver empties each list as it acts on it."""
+
+    envelopes: list[Envelope] = field(default_factory=list)
+    deliveries: list[Delivery] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    silent_nodes: list[NodeInfo] = field(default_factory=list)
+    """Evicted for silence. Whoever launched them should kill them, which ends their peers' quarantines."""

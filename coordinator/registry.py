@@ -1,0 +1,89 @@
+"""Which nodes are members of the cluster."""
+
+import itertools
+from dataclasses import dataclass
+
+from coordinator.effects import Effects
+from kv_transfer.protocol.messages import Envelope, NodeInfo, NodeStats, Refused, ToNode, Welcome
+from kv_transfer.protocol.session import Session
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    """What has been placed on a node. The coordinator counts this itself, so it is never out of date."""
+
+    sequences: int = 0
+    tokens: int = 0
+    """Of those sequences: prompts, and outputs so far."""
+    backlog_tokens: int = 0
+    """Prompt tokens that the node has still to read, for itself or for a peer."""
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    id: str
+    info: NodeInfo
+    session: Session
+    load: Load
+    rejoined: bool
+    stats: NodeStats | None = None
+    """From its last heartbeat. The first proves that its `Join` was not an old message."""
+    ready: bool = False
+
+
+class Registry:
+    def __init__(
+        self, incarnation: str, revision: dict[str, str], timeout_s: float, effects: Effects
+    ) -> None:
+        """`revision` holds the fields on which a node must also agree with the coordinator."""
+        self._incarnation = incarnation
+        self._revision = revision
+        self._timeout_s = timeout_s
+        self._effects = effects
+        self.members: dict[str, Member] = {}
+        """By incarnation."""
+
+    def admit(self, incarnation: str, info: NodeInfo, now: float, *, rejoined: bool) -> None:
+        if reason := self._mismatch(info):
+            self.answer(incarnation, Refused(reason))
+            return
+        session = Session(self._incarnation, incarnation, now)
+        member = Member(self._unused_id(info.name), info, session, Load(), rejoined)
+        self.members[incarnation] = member
+        self.send(member, Welcome(member.id, self._timeout_s))
+
+    def remove(self, member: Member) -> None:
+        member.ready = False
+        del self.members[member.session.remote]
+
+    def ready(self) -> list[Member]:
+        return [member for member in self.members.values() if member.ready]
+
+    def silent(self, now: float) -> list[Member]:
+        return [m for m in self.members.values() if now - m.session.heard_at > self._timeout_s]
+
+    def send(self, member: Member, message: ToNode) -> None:
+        if member.session.remote in self.members:
+            self._effects.envelopes.append(member.session.wrap(message))
+
+    def answer(self, incarnation: str, message: ToNode) -> None:
+        """Send outside any session."""
+        self._effects.envelopes.append(Envelope(self._incarnation, incarnation, 0, message))
+
+    def _mismatch(self, info: NodeInfo) -> str | None:
+        references = [("the coordinator", self._revision)]
+        references += [(m.id, m.info.revision) for m in itertools.islice(self.members.values(), 1)]
+        for name, revision in references:
+            differences = [
+                f"{field} is {info.revision.get(field)} here and {value} on {name}"
+                for field, value in revision.items()
+                if info.revision.get(field) != value
+            ]
+            if differences:
+                return "; ".join(differences)
+        return None
+
+    def _unused_id(self, wanted: str | None) -> str:
+        taken = {member.id for member in self.members.values()}
+        numbered = (f"node-{number}" for number in itertools.count())
+        return next(name for name in itertools.chain([wanted], numbered) if name and name not in taken)

@@ -1,0 +1,134 @@
+"""Drives the coordinator's decisions from an event loop, and is the API's `Backend`."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import zmq
+
+from coordinator.backend import Generation, OverloadedError, UnavailableError
+from coordinator.cluster import Cluster
+from coordinator.description import describe_cluster
+from coordinator.settings import ClusterOptions
+from coordinator.token_stream import TokenStream
+from kv_transfer.channel import CoordinatorChannel
+from kv_transfer.protocol.messages import NodeInfo
+from kv_transfer.protocol.session import HEARTBEAT_S
+from paged_engine.core.sampling_params import SamplingParams
+
+
+class CoordinatorService:
+    def __init__(
+        self,
+        cluster: Cluster,
+        channel: CoordinatorChannel,
+        options: ClusterOptions,
+        *,
+        max_model_len: int,
+        min_nodes: int,
+        on_silent_node: Callable[[NodeInfo], None],
+    ) -> None:
+        self._cluster = cluster
+        self._channel = channel
+        self._options = options
+        self._max_model_len = max_model_len
+        self._min_nodes = min_nodes
+        self._on_silent_node = on_silent_node
+        self._seeds = random.Random(options.seed)
+        self._streams: dict[int, TokenStream] = {}
+        self._loop = asyncio.get_running_loop()
+        self._turn_scheduled = False
+        self._running = False
+        self.started = asyncio.Event()
+        """Set once `min_nodes` nodes are ready and linked."""
+
+    @property
+    def ready(self) -> bool:
+        return self.started.is_set() and any(m.ready for m in self._cluster.registry.members.values())
+
+    @property
+    def max_model_len(self) -> int:
+        return min([self._max_model_len, *(m.info.max_model_len for m in self._cluster.registry.ready())])
+
+    async def submit(self, prompt: list[int], params: SamplingParams) -> Generation:
+        dispatcher = self._cluster.dispatcher
+        if not self.ready:
+            raise UnavailableError("No node is ready to serve. Try again shortly.")
+        if len(dispatcher.queue) >= self._options.max_queued_requests:
+            raise OverloadedError(f"{len(dispatcher.queue)} requests are already waiting. Try again later.")
+        if params.seed is None:
+            params = params.model_copy(update={"seed": self._seeds.getrandbits(63)})
+        request = dispatcher.submit(prompt, params)
+        stream = self._streams[request] = TokenStream(partial(self._cancel, request))
+        dispatcher.dispatch()  # now, so that a burst counts as queued only if it really has to wait
+        self._schedule_turn()
+        return stream
+
+    def describe(self) -> dict[str, Any]:
+        return describe_cluster(self._cluster) | {"control_address": self._channel.address}
+
+    async def run(self) -> None:
+        """Serve the nodes until cancelled."""
+        descriptor = int(self._channel.socket.get(zmq.FD))
+        self._loop.add_reader(descriptor, self._turn)
+        self._running = True
+        try:
+            while True:
+                self._turn()  # first, so that a pause of this process is not taken for the nodes' silence
+                self._cluster.tick(time.monotonic())
+                self._turn()
+                await asyncio.sleep(HEARTBEAT_S)
+        finally:
+            self._running = False
+            self._loop.remove_reader(descriptor)
+
+    def _cancel(self, request: int) -> None:
+        if self._streams.pop(request, None):
+            self._cluster.dispatcher.cancel(request)
+            self._schedule_turn()
+
+    def _schedule_turn(self) -> None:
+        if not self._turn_scheduled:
+            self._turn_scheduled = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        """Take what the nodes sent, decide, and act."""
+        self._turn_scheduled = False
+        if not self._running:
+            return
+        cluster, now = self._cluster, time.monotonic()
+        for envelope in self._channel.receive():
+            cluster.receive(envelope, now)
+        cluster.dispatcher.dispatch()
+        self._send(now)
+        self._deliver()
+        if not self.started.is_set() and cluster.has_formed(self._min_nodes):
+            self.started.set()
+        # ZeroMQ signals its descriptor only on a change, and a send can swallow that signal.
+        if self._channel.readable:
+            self._schedule_turn()
+
+    def _send(self, now: float) -> None:
+        effects = self._cluster.effects
+        while effects.envelopes:
+            envelopes, effects.envelopes = effects.envelopes, []
+            for envelope in envelopes:
+                if not self._channel.send(envelope):
+                    self._cluster.on_unreachable(envelope.receiver, now)
+                    self._schedule_turn()
+
+    def _deliver(self) -> None:
+        effects, streams = self._cluster.effects, self._streams
+        for request, token, cached_tokens in effects.deliveries:
+            if stream := streams.get(request):
+                stream.put(token, cached_tokens)
+        for request, reason in effects.failures:
+            if stream := streams.get(request):
+                stream.fail(UnavailableError(reason))
+        for node in effects.silent_nodes:
+            self._on_silent_node(node)
+        effects.deliveries, effects.failures, effects.silent_nodes = [], [], []

@@ -1,0 +1,47 @@
+"""Which blocks incoming data may enter, for transports in which the receiver does the copying."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kv_transfer.protocol.effects import OpenGate
+
+
+@dataclass(slots=True)
+class _Gate:
+    link: int
+    blocks: list[int]
+    filled: int = 0
+
+
+class Gates:
+    """Closing a gate waits for the copy under way, so its blocks can be given out again at once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._gates: dict[int, _Gate] = {}
+
+    def open(self, command: OpenGate) -> None:
+        with self._lock:
+            self._gates[command.attempt] = _Gate(command.link, command.blocks)
+
+    def close(self, attempt: int) -> None:
+        with self._lock:
+            self._gates.pop(attempt, None)
+
+    @contextmanager
+    def entering(self, link: int, attempt: int, index: int) -> Iterator[int | None]:
+        """The block for piece `index` of a grant, or None unless that is the piece it waits for."""
+        with self._lock:
+            gate = self._gates.get(attempt)
+            if gate is None or gate.link != link or index != gate.filled or index == len(gate.blocks):
+                yield None
+            else:
+                yield gate.blocks[index]
+                gate.filled += 1
+
+    def filled(self, attempt: int) -> int:
+        with self._lock:
+            gate = self._gates.get(attempt)
+            return gate.filled if gate else 0

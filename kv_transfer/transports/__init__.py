@@ -1,0 +1,1 @@
+"""The ways that KV blocks cross between nodes, one file each."""

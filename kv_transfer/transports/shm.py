@@ -1,0 +1,164 @@
+"""Between nodes on one host: the sender maps the receiver's pool and copies straight into it.
+
+A Unix socket carries the pool's descriptor one way and the notices the other. The thread that copies is the
+only one that closes it, so the end of the socket proves that the sender will write no more. For the same
+reason the receiver never hangs up on a sender.
+"""
+
+import contextlib
+import logging
+import mmap
+import os
+import secrets
+import selectors
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from kv_transfer.pool_memory import PoolMemory
+from kv_transfer.protocol.codec import Codec, MalformedMessageError
+from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Write
+from kv_transfer.protocol.messages import Landed, Notice
+from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
+
+log = logging.getLogger(__name__)
+
+_LONGEST_NOTICE_BYTES = 1 << 17
+
+
+def host_id() -> str:
+    """Equal for processes that can reach each other's sockets here: one kernel, network and user."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
+    except OSError:
+        return socket.gethostname()
+
+
+class ShmTransport:
+    def __init__(self, memory: PoolMemory, post: Post) -> None:
+        self._memory = memory
+        self._post = post
+        self._codec = Codec(Notice | Accepted)
+        self.address = f"splitserve-{secrets.token_hex(8)}"
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._listener.bind(f"\0{self.address}")  # an abstract name: no file to leave behind
+        self._listener.listen()
+        self._stop, self._stopped = socket.socketpair()
+        self._thread = threading.Thread(target=self._listen, name="shm-receiver", daemon=True)
+        self._thread.start()
+
+    def connect(self, link: int, address: str) -> "ShmConnection":
+        return ShmConnection(self._memory, self._codec, link, address)
+
+    def close(self) -> None:
+        self._stop.close()
+        self._thread.join()
+
+    def _listen(self) -> None:
+        links: dict[socket.socket, int | None] = {}
+        with selectors.DefaultSelector() as selector, self._listener, self._stopped:
+            selector.register(self._listener, selectors.EVENT_READ, self._listener)
+            selector.register(self._stopped, selectors.EVENT_READ, self._stopped)
+            while self._stopped not in (ready := [key.data for key, _ in selector.select()]):
+                for peer in ready:
+                    if peer is not self._listener:
+                        self._read(peer, links, selector)
+                    elif accepted := self._accept():
+                        links[accepted] = None
+                        selector.register(accepted, selectors.EVENT_READ, accepted)
+        for peer in links:
+            peer.close()
+
+    def _accept(self) -> socket.socket | None:
+        peer, _ = self._listener.accept()
+        # An abstract socket has no file permissions, and the pool holds users' prompts.
+        _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if user == os.geteuid() and self._memory.descriptor is not None:
+            with contextlib.suppress(OSError):
+                socket.send_fds(peer, [b"pool"], [self._memory.descriptor])
+                return peer
+        peer.close()
+        return None
+
+    def _read(
+        self, peer: socket.socket, links: dict[socket.socket, int | None], selector: selectors.BaseSelector
+    ) -> None:
+        link = links[peer]
+        try:
+            data = peer.recv(_LONGEST_NOTICE_BYTES)
+        except ConnectionError:
+            data = b""
+        if not data:
+            selector.unregister(peer)
+            peer.close()
+            del links[peer]
+            if link is not None:
+                self._post(Drained(link))
+            return
+        try:
+            (message,) = self._codec.decode(data)
+        except MalformedMessageError as error:
+            log.warning("dropped a malformed notice: %s", error)
+            return
+        if isinstance(message, Accepted):
+            links[peer] = message.link
+            self._post(Accepted(message.link, message.gigabytes_per_s, one_sided=True))
+        elif link is not None:
+            self._post(Arrived(link, message))
+
+
+class ShmConnection:
+    def __init__(self, memory: PoolMemory, codec: Codec, link: int, address: str) -> None:
+        self._memory = memory
+        self._codec = codec
+        self._link = link
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.settimeout(LINK_TIMEOUT_S)
+        try:
+            self._socket.connect(f"\0{address}")
+            _, descriptors, _, _ = socket.recv_fds(self._socket, 16, 1)
+            if not descriptors:
+                raise ConnectionRefusedError("the receiver did not share its pool")
+            with open(descriptors[0], "r+b", buffering=0) as pool:
+                mapping = mmap.mmap(pool.fileno(), 0)
+        except OSError:
+            self._socket.close()
+            raise
+        self._peer_rows = np.frombuffer(mapping, np.uint8).reshape(-1, memory.block_bytes)
+
+    def write_test_blocks(self, count: int) -> None:
+        for _ in range(count):
+            self._peer_rows[-1] = self._memory.rows[self._memory.test_block]
+
+    def announce(self, gigabytes_per_s: float) -> None:
+        self._socket.send(self._codec.encode(Accepted(self._link, gigabytes_per_s, one_sided=True)))
+
+    def write(self, write: Write) -> None:
+        if max(write.targets) >= len(self._peer_rows) - 1:
+            raise OSError(f"block {max(write.targets)} is outside the receiver's pool")
+        for source, target, count in _runs(write.sources, write.targets):
+            self._peer_rows[target : target + count] = self._memory.rows[source : source + count]
+        self.notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
+
+    def notify(self, notice: Notice) -> None:
+        self._socket.send(self._codec.encode(notice))
+
+    def close(self) -> None:
+        del self._peer_rows  # unmaps the pool, whose memory would otherwise outlive its node
+        self._socket.close()
+
+
+def _runs(sources: list[int], targets: list[int]) -> Iterator[tuple[int, int, int]]:
+    """(source, target, count) for each stretch of blocks that are neighbours in both pools."""
+    first = 0
+    for index in range(1, len(sources) + 1):
+        count = index - first
+        following = (sources[first] + count, targets[first] + count)
+        if index == len(sources) or (sources[index], targets[index]) != following:
+            yield sources[first], targets[first], count
+            first = index

@@ -1,0 +1,1 @@
+"""The `splitserve` command. Heavy modules are imported only by the subcommand that needs them."""

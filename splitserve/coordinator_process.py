@@ -1,0 +1,100 @@
+"""The coordinator's process: the control channel and the API on one event loop."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import signal
+from pathlib import Path
+from typing import Any
+
+import uvloop
+
+from coordinator.api.served_model import ServedModel
+from coordinator.api.server import serve_http
+from coordinator.cluster import Cluster
+from coordinator.service import CoordinatorService
+from coordinator.settings import ClusterOptions
+from kv_transfer.channel import CoordinatorChannel
+from kv_transfer.protocol.messages import NodeInfo, Offer
+from kv_transfer.transports.shm import host_id
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.options import EngineOptions
+from splitserve.launch.launcher_link import LauncherLink
+from splitserve.listeners import Listeners
+from splitserve.pool_size import model_len
+from splitserve.ready_message import ready_message
+from splitserve.server_options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+
+def run_coordinator(
+    listeners: Listeners,
+    server: ServerOptions,
+    options: ClusterOptions,
+    engine: EngineOptions,
+    min_nodes: int,
+    launcher: LauncherLink | None,
+) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    checkpoint = Checkpoint.open(engine, weights=False)
+    max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
+    model = ServedModel.load(
+        name=server.served_model_name or engine.model,
+        root=engine.model,
+        folder=checkpoint.folder,
+        tokenizer_folder=checkpoint.tokenizer_folder,
+        vocab_size=checkpoint.config.vocab_size,
+        chat_template=server.chat_template,
+        generation_config=server.generation_config,
+    )
+    revision = {"tokenizer": checkpoint.tokenizer_fingerprint}
+    cluster = Cluster(secrets.randbits(62), options, Offer(_for_nodes(engine)), revision)
+    url = listeners.url
+    if launcher is None:
+        join = f"splitserve node --role prefill|decode|mixed --coordinator {listeners.control_address}"
+        log.info("listening on %s; start nodes with: %s", url, join)
+
+    def on_silent_node(node: NodeInfo) -> None:
+        if launcher and node.host == host_id():
+            launcher.tell("silent_node", node.pid)
+
+    async def announce(service: CoordinatorService) -> None:
+        await service.started.wait()
+        if service.max_model_len < max_model_len:
+            log.warning("the smallest KV pool limits a request to %s tokens", f"{service.max_model_len:,}")
+        if launcher:
+            launcher.tell("ready")
+        else:
+            print(ready_message(url, server.served_model_name or engine.model), flush=True)
+
+    async def serve(channel: CoordinatorChannel) -> None:
+        service = CoordinatorService(
+            cluster,
+            channel,
+            options,
+            max_model_len=max_model_len,
+            min_nodes=min_nodes,
+            on_silent_node=on_silent_node,
+        )
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        async with asyncio.TaskGroup() as group:
+            background = [group.create_task(service.run()), group.create_task(announce(service))]
+            await serve_http(model, service, listeners.http, stop)
+            for task in background:
+                task.cancel()
+
+    with contextlib.closing(CoordinatorChannel(listeners.control)) as channel:
+        uvloop.run(serve(channel))
+
+
+def _for_nodes(engine: EngineOptions) -> dict[str, Any]:
+    """The options that were given, with folders spelt so that they hold in any working directory."""
+    options = engine.model_dump(exclude_unset=True)
+    for name in ("model", "tokenizer"):
+        if options.get(name) and Path(options[name]).is_dir():
+            options[name] = str(Path(options[name]).resolve())
+    return options

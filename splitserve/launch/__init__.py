@@ -1,0 +1,1 @@
+"""`splitserve serve`: starts the coordinator and the nodes, and keeps them running."""

@@ -1,0 +1,78 @@
+"""One process that the launcher keeps running."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from typing import Any
+
+_FIRST_BACK_OFF_S = 0.25
+_LONGEST_BACK_OFF_S = 30.0
+_HEALTHY_AFTER_S = 60.0
+
+
+class Child:
+    def __init__(self, name: str, arguments: list[str], descriptors: tuple[int, ...] = ()) -> None:
+        self.name = name
+        self._arguments = arguments
+        self._descriptors = descriptors
+        self._back_off_s = _FIRST_BACK_OFF_S
+        self.restart_at: float | None = None
+        self.start()
+
+    def start(self) -> None:
+        self.link, theirs = socket.socketpair()
+        self._unread = b""
+        self._started_at = time.monotonic()
+        self.restart_at = None
+        with theirs:
+            # -P keeps the working directory's modules from shadowing ours. In its own process group, the
+            # child does not see the terminal's Ctrl-C, so the launcher decides the order of stopping.
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "splitserve",
+                    *self._arguments,
+                    f"--launcher-fd={theirs.fileno()}",
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), *self._descriptors),
+                start_new_session=True,
+            )
+
+    def read_news(self) -> list[tuple[str, Any]] | None:
+        """None when the process has ended."""
+        data = self.link.recv(1 << 16)
+        if not data:
+            return None
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [tuple(json.loads(line)) for line in lines]
+
+    def reap(self) -> str:
+        """Wait for a process that has closed its link, and say how it ended."""
+        self.link.close()
+        code = self.process.wait()
+        if code == -signal.SIGKILL:
+            return "was killed (by the system, if memory ran out)"
+        return f"ended with {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+    def schedule_restart(self) -> float:
+        """The wait doubles for as long as the process keeps failing."""
+        now = time.monotonic()
+        if now - self._started_at > _HEALTHY_AFTER_S:
+            self._back_off_s = _FIRST_BACK_OFF_S
+        wait_s, self._back_off_s = self._back_off_s, min(2 * self._back_off_s, _LONGEST_BACK_OFF_S)
+        self.restart_at = now + wait_s
+        return wait_s
+
+    def stop(self, deadline: float) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()

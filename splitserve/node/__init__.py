@@ -1,0 +1,1 @@
+"""The node process. Its role is only the policy that its scheduler runs."""

@@ -1,0 +1,62 @@
+"""Puts a node together from its engine, its transports and its state machine."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kv_transfer.channel import NodeChannel
+from kv_transfer.data_plane import DataPlane
+from kv_transfer.pool_memory import PoolMemory
+from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
+from kv_transfer.protocol.node_machine import NodeMachine
+from kv_transfer.transports.shm import host_id
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.options import EngineOptions
+from splitserve.engine import Engine
+from splitserve.node.loop import NodeLoop
+
+log = logging.getLogger(__name__)
+
+
+class Node(NamedTuple):
+    loop: NodeLoop
+    machine: NodeMachine
+    engine: Engine
+    memory: PoolMemory
+
+
+@contextlib.contextmanager
+def assemble_node(
+    channel: NodeChannel, role: Role, options: EngineOptions, name: str | None = None, nodes_on_host: int = 1
+) -> Iterator[Node]:
+    with contextlib.ExitStack() as stack:
+        pools: list[PoolMemory] = []
+
+        def allocate(blocks: int, block_bytes: int) -> memoryview:
+            pools.append(stack.enter_context(contextlib.closing(PoolMemory(blocks, block_bytes))))
+            return pools[0].for_runner
+
+        checkpoint = Checkpoint.open(options)
+        engine = Engine(
+            checkpoint, options, log.info, role=role, allocate=allocate, nodes_on_host=nodes_on_host
+        )
+        stack.callback(engine.close)
+        (memory,) = pools
+        data = stack.enter_context(contextlib.closing(DataPlane(memory)))
+        info = NodeInfo(
+            name=name,
+            role=role,
+            pid=os.getpid(),
+            host=host_id(),
+            addresses=data.addresses,
+            revision={"protocol": PROTOCOL_VERSION, **engine.runner.revision},
+            blocks=memory.blocks,
+            block_size=options.block_size,
+            max_model_len=engine.max_model_len,
+            max_num_seqs=options.max_num_seqs,
+            max_num_batched_tokens=options.max_num_batched_tokens,
+        )
+        machine = NodeMachine(channel.process, info, engine.scheduler, memory.block_bytes)
+        yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)

@@ -1,0 +1,48 @@
+"""`splitserve node`: ask the coordinator what to load, load it, and serve until told to stop."""
+
+import contextlib
+import logging
+import re
+import signal
+import time
+
+from kv_transfer.channel import NodeChannel
+from kv_transfer.protocol.messages import Envelope, Hello, Offer, Role
+from kv_transfer.protocol.session import incarnation_of
+from paged_engine.core.errors import SetupError
+from paged_engine.options import EngineOptions
+from splitserve.node.assembly import assemble_node
+
+log = logging.getLogger(__name__)
+
+_REMARK_AFTER_S = 5.0
+_GIVE_UP_AFTER_S = 120.0
+
+
+def run_node(role: Role, coordinator: str, own: EngineOptions, name: str | None, nodes_on_host: int) -> None:
+    match = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", coordinator, re.ASCII)
+    if match is None or not 0 < int(match[1]) < 65536:
+        raise SetupError(f"--coordinator {coordinator} is not HOST:PORT, as in 127.0.0.1:8100.")
+    with contextlib.closing(NodeChannel(coordinator)) as channel:
+        offered = _ask_what_to_load(channel, coordinator).options
+        options = EngineOptions(**offered | own.model_dump(exclude_unset=True))
+        with assemble_node(channel, role, options, name, nodes_on_host) as node:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: node.loop.stop())
+            node.loop.run()
+            log.info("left the cluster: %s", node.machine.left_because)
+
+
+def _ask_what_to_load(channel: NodeChannel, coordinator: str) -> Offer:
+    hint = "The port to give is the coordinator's --control-port, not the API's."
+    started, remarked = time.monotonic(), False
+    while (waited_s := time.monotonic() - started) < _GIVE_UP_AFTER_S:
+        if waited_s > _REMARK_AFTER_S and not remarked:
+            log.info("waiting for a coordinator at %s. %s", coordinator, hint)
+            remarked = True
+        channel.send(Envelope(incarnation_of(channel.process, 0), "", 0, Hello()))
+        channel.socket.poll(100)
+        for envelope in channel.receive():
+            if isinstance(envelope.message, Offer):
+                return envelope.message
+    raise SetupError(f"No coordinator answered at {coordinator} in {_GIVE_UP_AFTER_S:g} s. {hint}")

@@ -1,0 +1,13 @@
+"""What is printed once the server can answer."""
+
+import json
+import shlex
+
+
+def ready_message(url: str, model: str) -> str:
+    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    return (
+        f"\nSplitserve is ready at {url}/v1\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"    -d {shlex.quote(body)}\n"
+    )
