@@ -16,6 +16,7 @@ from paged_engine.options import EngineOptions
 from paged_engine.rope import rotation_table
 from paged_engine.runner import ModelRunner
 from paged_engine.weight_files import fingerprint
+from paged_kernels.cpu.backend import CpuKernels
 from paged_kernels.interface import Batch, Heads, Kernels, UnsupportedMachineError
 from paged_kernels.reference import ReferenceKernels
 
@@ -64,7 +65,12 @@ def load_runner(
 
 
 def _open_kernels(options: EngineOptions, report: Callable[[str], None]) -> Kernels:
-    return ReferenceKernels()
+    if options.kernels == "reference":
+        return ReferenceKernels()
+    try:
+        return CpuKernels(options.threads or len(os.sched_getaffinity(0)), report)
+    except UnsupportedMachineError as error:
+        raise SetupError(f"The CPU kernels cannot run: {error}. --kernels reference can, slowly.") from error
 
 
 def _workspace(config: ModelConfig, options: EngineOptions, kernels: Kernels) -> Workspace:

@@ -1,0 +1,178 @@
+"""The kernel interface on the CPU: each call becomes an `Operation`, which is run at once or recorded."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paged_kernels.cpu import packing, records
+from paged_kernels.cpu.compiler import Library
+from paged_kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
+from paged_kernels.cpu.target import Target, Tiling
+from paged_kernels.cpu.team import Operation, Program, Team
+from paged_kernels.interface import Batch, Heads, Matrix
+from paged_kernels.sampling import SAMPLE, Samples, SamplingBatch
+
+_BLOCK_BYTES = 256 << 10
+"""A product takes this much of its input at a time, so that it stays in the L2 cache while panels go by."""
+_LEAST_BLOCK_ROWS = 8 * TILE_ROWS
+"""With fewer rows than this to a block, fetching the weights again costs more than the cache saves."""
+_ATTENTION_QUERIES = 8 * TILE_ROWS
+"""Queries that share one pass over the keys and values."""
+_LIGHT_ROWS = 8
+"""Rows in a task of the operations that do little to each."""
+
+
+class CpuKernels:
+    """See `interface.Kernels`. A token's results depend on nothing but its own sequence, bit for bit."""
+
+    name = "cpu"
+    layout = f"[tile of {LANES} tokens, keys [dim, token] then values [dim / {LANES}, token, dim % {LANES}]]"
+    # Three more bits of precision than bfloat16, and one instruction widens it.
+    default_kv_dtype = torch.float16
+
+    def __init__(
+        self, threads: int, report: Callable[[str], None] = lambda _: None, tiling: Tiling | None = None
+    ) -> None:
+        target = Target.host()
+        self._tiling = tiling or target.tiling
+        self._library = Library(target, report)
+        self._team = Team(self._library, threads)
+        self._arena = packing.Arena()
+        self._recorded: list[Operation] | None = None
+        self.version = self._library.version
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        # Rows begin on cache lines, an odd number apart so that the rows of a tile fall in different sets.
+        return torch.empty(rows, (math.ceil(width / LANES) | 1) * LANES, dtype=torch.float32)[:, :width]
+
+    def head_elements(self, heads: Heads) -> int:
+        if heads.block_size % LANES:
+            raise ValueError(f"the block size must be a multiple of {LANES}")
+        return heads.block_size * (heads.head_dim + round_up(heads.head_dim, LANES))
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return packing.pack(weight, bias, gated, self._tiling, self._arena)
+
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+        kernel = self._library.address("linear.embed", _dtype_name(table.data), self._tiling)
+        fields = {"table": table.data, "token_ids": token_ids, "width": table.inputs}
+        self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
+    ) -> None:
+        width = len(weight)
+        fields = _rows_of("x", x, width) | _rows_of("out", out, width)
+        fields |= {"select": select, "weight": weight, "width": width, "eps": eps}
+        self._submit(self._library.address("norm.rms_norm"), records.RMS_NORM, fields, rows, _LIGHT_ROWS)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        kernel = self._library.address("linear.linear", _dtype_name(matrix.data), self._tiling)
+        fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
+        fields |= {"panels": matrix.data, "bias": matrix.bias, "gated": matrix.gated, "add": add}
+        fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs}
+        block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (4 * matrix.inputs))
+        sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
+        self._submit(kernel, records.LINEAR, fields, rows, block_rows, len(matrix.data), sums_bytes)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+    ) -> None:
+        kernel = self._library.address("attention.rope_and_cache", _dtype_name(cache))
+        fields = self._paged_fields(qkv, cache, heads, batch) | {"rotations": rotations}
+        self._submit(kernel, records.ROPE_AND_CACHE, fields, batch.num_tokens, _LIGHT_ROWS)
+
+    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch, out: Tensor) -> None:
+        kernel = self._library.address("attention.attention", _dtype_name(cache), self._tiling)
+        group = heads.query_heads // heads.kv_heads
+        tile_tokens = max(1, _ATTENTION_QUERIES // group)
+        fields = self._paged_fields(qkv, cache, heads, batch) | _rows_of("out", out, heads.query_width)
+        fields |= {"chunk_starts": batch.chunk_starts, "tile_tokens": tile_tokens}
+        fields["scale"] = math.log2(math.e) / math.sqrt(heads.head_dim)  # the softmax is in base 2
+        scratch_bytes = attention_scratch_bytes(tile_tokens * group, heads.head_dim)
+        self._submit(kernel, records.ATTENTION, fields, batch.num_tokens, 1, heads.kv_heads, scratch_bytes)
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
+        count, vocabulary = len(batch.settings), logits.shape[1]
+        samples, rows = np.zeros(count, SAMPLE), np.array(count, np.int32)
+        addresses = (array.ctypes.data for array in (batch.settings, batch.edits, samples))
+        arguments = np.array(
+            (logits.data_ptr(), 4 * logits.stride(0), vocabulary, *addresses), records.SAMPLING
+        )
+        kernel = self._library.address("sampling.sample")
+        scratch_bytes = 3 * 4 * (vocabulary + 2 * LANES)  # gaps, ids and weights
+        operation = Operation(kernel, arguments, rows.ctypes.data, 1, 1, scratch_bytes, None)
+        self._team.run(Program([operation]), most_tasks=count)
+        return samples
+
+    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+        self._recorded = []
+        try:
+            forward()
+            return partial(self._team.run, Program(self._recorded))
+        finally:
+            self._recorded = None
+
+    def close(self) -> None:
+        self._team.close()
+
+    def _paged_fields(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> dict[str, object]:
+        elements = self.head_elements(heads)
+        if cache.shape[1:] != (heads.kv_heads, elements) or cache.stride(2) != 1:
+            raise ValueError(f"a cache of shape {tuple(cache.shape)} does not suit {heads}")
+        return {
+            **_rows_of("qkv", qkv, heads.qkv_width),
+            **vars(heads),
+            "positions": batch.positions,
+            "chunk_of_token": batch.chunk_of_token,
+            "cache": cache,
+            "block_stride": cache.stride(0) * cache.itemsize,
+            "head_stride": cache.stride(1) * cache.itemsize,
+            "tile_bytes": elements * LANES // heads.block_size * cache.itemsize,
+            "block_tables": batch.block_tables,
+            "table_stride": 4 * batch.block_tables.stride(0),
+        }
+
+    def _submit(
+        self,
+        kernel: int,
+        record: np.dtype[np.void],
+        fields: dict[str, object],
+        rows: Tensor,
+        block_rows: int,
+        columns: int = 1,
+        scratch_bytes: int = 0,
+    ) -> None:
+        values = (fields[name] for name in record.names or ())
+        arguments = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), record)
+        operation = Operation(
+            kernel, arguments, rows.data_ptr(), block_rows, columns, scratch_bytes, (fields, rows)
+        )
+        if self._recorded is None:
+            self._team.run(Program([operation]))
+        else:
+            self._recorded.append(operation)
+
+
+def attention_scratch_bytes(queries: int, head_dim: int) -> int:
+    """Two lists of tiles, the scores and sums of one register tile, and a running state for each query."""
+    width = round_up(head_dim, LANES)
+    return (
+        16 * SPAN // LANES
+        + 4 * TILE_ROWS * (SPAN + width + 3 * LANES)
+        + 4 * queries * (3 * LANES + 2 * width)
+    )
+
+
+def _rows_of(name: str, buffer: Tensor, width: int) -> dict[str, object]:
+    if buffer.dtype != torch.float32 or buffer.shape[1] != width or buffer.stride(1) != 1:
+        raise ValueError(f"{name} must have contiguous rows of {width} float32 numbers")
+    return {name: buffer, f"{name}_stride": 4 * buffer.stride(0)}
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

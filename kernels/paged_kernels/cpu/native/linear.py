@@ -1,0 +1,66 @@
+"""The kernels that read packed matrices; `packing.py` describes the layout."""
+
+from typing import Any
+
+from paged_kernels.cpu import records
+from paged_kernels.cpu.native.elementary import LOG2_E, exp2
+from paged_kernels.cpu.native.elements import element_reader
+from paged_kernels.cpu.native.language import Record, floats_at, ints_at, kernel
+from paged_kernels.cpu.native.tiles import panel_product
+from paged_kernels.cpu.native.vectors import load, load_first, minimum, splat, store_first
+from paged_kernels.cpu.records import ITEM_BYTES, LANES, TILE_ROWS
+from paged_kernels.cpu.target import Tiling
+
+
+def linear(dtype: str, tiling: Tiling) -> Any:
+    """A task is one panel for one block of rows."""
+    product, strip = panel_product(dtype, tiling), tiling.strip
+    step_bytes = 2 * strip * ITEM_BYTES[dtype]
+
+    def task(op: Record, first_row: int, end_row: int, column: int, sums: int) -> None:
+        panel_bytes = op.inputs * step_bytes
+        panel = op.panels + column * panel_bytes
+        width = strip if op.gated else 2 * strip
+        live = min(width, op.outputs - column * width)
+        tiles = (end_row - first_row + TILE_ROWS - 1) // TILE_ROWS
+        # Each tile fetches its share of the next panel, so that memory is busy for as long as arithmetic is.
+        share = (step_bytes + tiles - 1) // tiles
+        row = first_row
+        for tile in range(tiles):
+            rows = (end_row - row) // (tiles - tile)  # even tiles, because a tile of few rows is slow
+            ahead = panel + panel_bytes + tile * share * op.inputs
+            product(rows, op.x + row * op.x_stride, op.x_stride, panel, op.inputs, sums, ahead, share)
+            for index in range(rows):
+                for offset in range(0, live, LANES):
+                    source = sums + 4 * (index * 2 * strip + offset)
+                    bias = op.bias + 4 * (column * 2 * strip + offset)
+                    y = load(source) + load(bias) if op.bias else load(source)
+                    if op.gated:
+                        up = load(source + 4 * strip)
+                        up = up + load(bias + 4 * strip) if op.bias else up
+                        y = y / (exp2(minimum(y * -LOG2_E, splat(100.0))) + 1.0) * up
+                    out = op.out + (row + index) * op.out_stride + 4 * (column * width + offset)
+                    if op.add:
+                        y = y + load_first(out, live - offset)
+                    store_first(out, y, live - offset)
+            row += rows
+
+    return kernel(records.LINEAR, task)
+
+
+def embed(dtype: str, tiling: Tiling) -> Any:
+    read, size = element_reader(dtype), ITEM_BYTES[dtype]
+    strip, lanes, paired = tiling.strip, tiling.lanes, dtype == "bfloat16"
+
+    def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
+        for row in range(first_row, end_row):
+            token_id = ints_at(op.token_ids)[row]
+            place = token_id % strip
+            if paired:
+                place = place % lanes * 2 + place // lanes
+            source = op.table + (token_id // strip * op.width * strip + place) * size
+            out = floats_at(op.out + row * op.out_stride)
+            for index in range(op.width):
+                out[index] = read(source + index * strip * size)
+
+    return kernel(records.EMBED, task)

@@ -1,0 +1,29 @@
+"""RMSNorm."""
+
+from typing import Any
+
+import numpy as np
+
+from paged_kernels.cpu import records
+from paged_kernels.cpu.native.elementary import sqrt
+from paged_kernels.cpu.native.language import Record, ints_at, kernel
+from paged_kernels.cpu.native.vectors import fma, lane_sum, load_first, splat, store_first
+from paged_kernels.cpu.records import LANES
+
+
+def rms_norm() -> Any:
+    def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
+        width = op.width
+        for row in range(first_row, end_row):
+            x = op.x + (ints_at(op.select)[row] if op.select else row) * op.x_stride
+            out = op.out + row * op.out_stride
+            squares = splat(0.0)
+            for i in range(0, width, LANES):
+                values = load_first(x + 4 * i, width - i)
+                squares = fma(values, values, squares)
+            scale = np.float32(1) / sqrt(lane_sum(squares) / np.float32(width) + op.eps)
+            for i in range(0, width, LANES):
+                values = load_first(x + 4 * i, width - i) * scale * load_first(op.weight + 4 * i, width - i)
+                store_first(out + 4 * i, values, width - i)
+
+    return kernel(records.RMS_NORM, task)

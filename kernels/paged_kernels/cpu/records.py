@@ -1,0 +1,43 @@
+"""The memory layouts that Python and the native code share. Arrays are given by address, strides in bytes."""
+
+import numpy as np
+
+LANES = 16
+"""Floats in a logical vector. Sums run over this many lanes whatever the hardware has, so it fixes the bits."""
+SPAN = 256
+"""Attention's softmax advances over this many keys at a time, counted from position 0. It fixes the bits."""
+TILE_ROWS = 6
+"""Most rows in a register tile."""
+CACHE_LINE = 64
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+OPERATION = _record("kernel arguments rows block_rows columns")
+"""`rows` points at the int32 count of live rows. They are cut into even blocks of at most `block_rows`, and
+each block makes `columns` tasks."""
+
+EMBED = _record("table token_ids out out_stride width")
+RMS_NORM = _record("x x_stride select weight out out_stride width", "eps")
+LINEAR = _record("x x_stride panels bias out out_stride inputs outputs gated add")
+
+_PAGED = (
+    "qkv qkv_stride query_heads kv_heads head_dim positions chunk_of_token "
+    "cache block_stride head_stride tile_bytes block_size block_tables table_stride "
+)
+ROPE_AND_CACHE = _record(_PAGED + "rotations")
+ATTENTION = _record(_PAGED + "chunk_starts tile_tokens out out_stride", "scale")
+SAMPLING = _record("logits logits_stride vocabulary settings edits samples")
+
+TEAM = _record("threads semaphore closed signals scratch scratch_stride operations num_operations current")
+"""`signals` points at the words that threads contend for, each in a slot of its own:"""
+EPOCH, RUNNING, UNFINISHED, QUEUES = range(4)
+SIGNAL_BYTES = 2 * CACHE_LINE  # processors fetch lines in pairs
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
