@@ -164,7 +164,9 @@ def _rope_fields(fields: dict[str, Any], model: str) -> dict[str, Any]:
     given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
     if not isinstance(given, dict):
         raise SetupError(f"The RoPE settings in the config.json of {model} should be a JSON object.")
-    rope = {name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields}
+    rope: dict[str, Any] = {
+        name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields
+    }
     rope |= _without_nulls(given)
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
     if kind not in ROPE_TYPES:

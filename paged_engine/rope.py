@@ -17,11 +17,11 @@ def rotation_table(rope: RopeConfig, head_dim: int, positions: int) -> Floats:
     taken in float64 and then rounded, because their float32 versions differ between processors.
     """
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    frequencies = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies: Floats = np.reciprocal((rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32))
     stretched = _stretched_share(rope, frequencies)
     frequencies = (stretched * frequencies / rope.factor + (1 - stretched) * frequencies).astype(np.float32)
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-    return (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * _magnitude(rope)).astype(np.float32)
+    return np.array(np.hstack([np.cos(angles), np.sin(angles)]) * _magnitude(rope), np.float32)
 
 
 def _stretched_share(rope: RopeConfig, frequencies: Floats) -> Floats:

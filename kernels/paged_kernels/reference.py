@@ -108,7 +108,7 @@ def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
 
 def _slots(cache: Tensor, heads: Heads) -> Tensor:
     """A view of the cache as [block, token, kv head, key or value, dim]."""
-    return cache.unflatten(2, (2, heads.block_size, heads.head_dim)).permute(0, 3, 1, 2, 4)
+    return torch.unflatten(cache, 2, (2, heads.block_size, heads.head_dim)).permute(0, 3, 1, 2, 4)
 
 
 def _edit(logits: Tensor, edits: NDArray[np.void], repetition_penalty: float) -> Tensor:

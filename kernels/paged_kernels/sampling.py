@@ -1,6 +1,6 @@
 """The definition of sampling that every back end follows.
 
-1. Logits are made finite: clamped to +-LOGIT_LIMIT, with NaN at the bottom. Log-probabilities come from these.
+1. Logits are made finite: clamped to +-LOGIT_LIMIT, with NaN at the bottom. Log-probabilities use these.
 2. Each edit applies the repetition penalty if it says so, clamps again, and adds its offset.
 3. At temperature 0 the best score wins. Otherwise scores are divided by the temperature, and filtered by
    min-p, then top-k, then top-p over what is left. Tokens that tie with the last one kept are kept too.

@@ -2,8 +2,8 @@
 
 A matrix is a run of panels, and a panel is two strips of `Tiling.strip` outputs, each stored [input, output].
 In a gated matrix, a panel's first strip is of the gate and its second is the matching strip of the up matrix.
-Outputs are padded with zeros to a whole panel. In bfloat16, the two halves of a strip's outputs are interleaved,
-so that a shift widens one half and a mask the other.
+Outputs are padded with zeros to a whole panel. In bfloat16, the two halves of a strip's outputs are
+interleaved, so that a shift widens one half and a mask the other.
 """
 
 import contextlib
@@ -53,5 +53,5 @@ def _in_strips(weight: Tensor, gated: bool, strip: int) -> Tensor:
     if padding := -parts.shape[1] % (strip if gated else 2 * strip):
         parts = functional.pad(parts, (0, 0, 0, padding))
     if gated:
-        return parts.unflatten(1, (-1, strip)).transpose(0, 1)
-    return parts[0].unflatten(0, (-1, 2, strip))
+        return torch.unflatten(parts, 1, (-1, strip)).transpose(0, 1)
+    return torch.unflatten(parts[0], 0, (-1, 2, strip))

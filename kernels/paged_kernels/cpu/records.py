@@ -3,7 +3,7 @@
 import numpy as np
 
 LANES = 16
-"""Floats in a logical vector. Sums run over this many lanes whatever the hardware has, so it fixes the bits."""
+"""Floats in a logical vector. Sums run over this many lanes on any hardware, so it fixes the bits."""
 SPAN = 256
 """Attention's softmax advances over this many keys at a time, counted from position 0. It fixes the bits."""
 TILE_ROWS = 6

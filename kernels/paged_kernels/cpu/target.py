@@ -12,8 +12,13 @@ class Tiling(NamedTuple):
     """How products are cut up to fill the registers. Every tiling gives the same bits on every machine."""
 
     lanes: int
-    """Floats in one accumulator."""
-    accumulators: int
+    """Floats in one register."""
+    registers: int
+
+    @property
+    def accumulators(self) -> int:
+        """Most registers that a tile fills with sums."""
+        return self.registers * 3 // 4
 
     @property
     def strip(self) -> int:
@@ -21,9 +26,9 @@ class Tiling(NamedTuple):
         return 2 * self.lanes
 
 
-NARROW = Tiling(lanes=8, accumulators=12)
-"""For AVX2's 16 registers of 8 floats, and NEON's 32 of 4."""
-WIDE = Tiling(lanes=16, accumulators=24)
+NARROW = Tiling(lanes=8, registers=16)
+"""For AVX2's 16 registers of 8 floats, and NEON's 32 of 4 taken in pairs."""
+WIDE = Tiling(lanes=16, registers=32)
 """For AVX-512's 32 registers of 16 floats."""
 
 

@@ -1,7 +1,7 @@
 """The kernels that touch the paged cache.
 
-One head of one block is a run of tiles, each holding `LANES` tokens: first their keys as [dim, token], then their
-values as [group of `LANES` dims, token, dim in the group]. Either product thus reads memory in order, and
+One head of one block is a run of tiles, each holding `LANES` tokens: first their keys as [dim, token], then
+their values as [group of `LANES` dims, token, dim in the group]. Both products thus read memory in order, and
 neither sums across lanes: lanes are keys in the first and dims in the second.
 """
 
@@ -53,7 +53,7 @@ def rope_and_cache(dtype: str) -> Any:
     def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
         dims, half = op.head_dim, op.head_dim // 2
         for row in range(first_row, end_row):
-            position = np.int64(ints_at(op.positions)[row])
+            position = ints_at(op.positions)[row]
             qkv, rotation = op.qkv + row * op.qkv_stride, op.rotations + 4 * position * dims
             for i in range(0, half, LANES):
                 cos, sin = (
@@ -68,7 +68,7 @@ def rope_and_cache(dtype: str) -> Any:
 
             slot = position % LANES
             for head in range(op.kv_heads):
-                tile = _tile_address(op, np.int64(ints_at(op.chunk_of_token)[row]), head, position)
+                tile = _tile_address(op, ints_at(op.chunk_of_token)[row], head, position)
                 key = floats_at(qkv + 4 * (op.query_heads + head) * dims)
                 value = floats_at(qkv + 4 * (op.query_heads + op.kv_heads + head) * dims)
                 for i in range(dims):
@@ -88,8 +88,8 @@ def _list_tiles(op: Record, chunk: int, head: int, start: int, stop: int, table:
 def _weigh(scores: int, visible: int, tiles: int, state: int) -> None:
     """One step of online softmax: turn a query's scores for a span into weights, in place.
 
-    Keys that the query cannot see weigh exactly zero, and leave its state exactly as it was. It therefore does
-    not matter how far later queries of the same tile make the span reach.
+    Keys that the query cannot see weigh exactly zero, and leave its state exactly as it was. So it does not
+    matter how far later queries of the same tile make the span reach.
     """
     for index in range(max(visible, 0) // LANES, tiles):
         address = scores + index * VECTOR_BYTES
@@ -134,14 +134,14 @@ def _merge(mixed: int, state: int, width: int) -> None:
 
 
 def attention(dtype: str, tiling: Tiling) -> Any:
-    """A task is one KV head for up to `tile_tokens` tokens of a chunk, with all the query heads that share it.
+    """A task is one KV head for up to `tile_tokens` tokens of a chunk, with the query heads that share it.
 
     There is a task for every token, and those that do not begin such a run do nothing.
     """
     score, mix, size = key_product(dtype, tiling), value_product(dtype, tiling), ITEM_BYTES[dtype]
 
     def task(op: Record, first_row: int, _end_row: int, head: int, scratch: int) -> None:
-        chunk = np.int64(ints_at(op.chunk_of_token)[first_row])
+        chunk = ints_at(op.chunk_of_token)[first_row]
         if (first_row - ints_at(op.chunk_starts)[chunk]) % op.tile_tokens:
             return
         tokens = min(op.tile_tokens, ints_at(op.chunk_starts)[chunk + 1] - first_row)
@@ -159,7 +159,7 @@ def attention(dtype: str, tiling: Tiling) -> Any:
         for q in range(queries):
             query = op.qkv + (first_row + q // group) * op.qkv_stride + 4 * (head * group + q % group) * dims
             _start_query(op, query, states + q * stride, width)
-        _list_tiles(op, chunk, head, np.int64(0), context, next_tiles)
+        _list_tiles(op, chunk, head, 0, context, next_tiles)
         for start in range(0, context, SPAN):
             tiles, next_tiles = next_tiles, tiles
             more = start + SPAN < context  # if not, the next task is likely to be the next head

@@ -25,7 +25,7 @@ def emit_widen(builder: Any, dtype: str, address: Value, lanes: int) -> Value:
 
 
 def emit_widen_pairs(builder: Any, address: Value, lanes: int, half: int) -> Value:
-    """Load the even (0) or odd (1) half of consecutive bfloat16 numbers. A shift or a mask is all it takes."""
+    """Load the even (0) or odd (1) half of consecutive bfloat16 numbers, with only a shift or a mask."""
     pairs = builder.load(builder.inttoptr(address, ir.VectorType(I32, lanes).as_pointer()), align=2)
     operation, operand = (builder.and_, -1 << 16) if half else (builder.shl, 16)
     return builder.bitcast(

@@ -1,11 +1,11 @@
 """Runs a table of operations on a team of threads, in one native call.
 
 An operation's tasks are dealt into one queue a thread. A thread empties its own queue, then takes from the
-others. Whoever finishes the last task deals the next operation. Nobody waits for a particular thread, so one that
-is late or has lost its core delays the step by at most the task that it holds.
+others. Whoever finishes the last task deals the next operation. Nobody waits for a particular thread, so one
+that is late or has lost its core delays the step by at most the task that it holds.
 
-A thread learns the current operation only after it has claimed a task. The operation cannot change while a task
-is unfinished, so even a thread that slept through several steps can never act on a stale one.
+A thread learns the current operation only after it has claimed a task. The operation cannot change while a
+task is unfinished, so even a thread that slept through several steps can never act on a stale one.
 """
 
 from typing import Any
@@ -146,12 +146,12 @@ def _work(team: Record, thread: int) -> None:
 
 
 def take_part() -> Any:
-    """Thread 0 wakes `helpers` others and returns when the run ends. The others return when the team closes."""
+    """Thread 0 wakes `helpers` others and returns when the run ends. The rest stay until the team closes."""
 
     def body(team: Record, thread: int, helpers: int) -> None:
         if thread == 0:
             _release(team.signals + RUNNING * SIGNAL_BYTES, 1)
-            _deal(team, thread)
+            _deal(team, 0)
             for _ in range(helpers):
                 _sem_post(team.semaphore)
         while True:

@@ -38,7 +38,7 @@ def linear(dtype: str, tiling: Tiling) -> Any:
                     if op.gated:
                         up = load(source + 4 * strip)
                         up = up + load(bias + 4 * strip) if op.bias else up
-                        y = y / (exp2(minimum(y * -LOG2_E, splat(100.0))) + 1.0) * up
+                        y = y / (exp2(minimum(y * -LOG2_E, splat(128.0))) + 1.0) * up
                     out = op.out + (row + index) * op.out_stride + 4 * (column * width + offset)
                     if op.add:
                         y = y + load_first(out, live - offset)

@@ -1,7 +1,7 @@
 """Sampling, as `paged_kernels.sampling` defines it. A task is one row.
 
-Candidates are three arrays, in order of id and padded to whole vectors: each one's gap below the best score, its
-id and a weight. Every filter comes down to a widest allowed gap, which is found by bisection with no sort.
+Candidates are three arrays, in order of id and padded to whole vectors: each one's gap below the best score,
+its id and a weight. Every filter comes down to a *reach*, the widest gap allowed, found by bisection.
 """
 
 from typing import Any

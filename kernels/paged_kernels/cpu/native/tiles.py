@@ -1,6 +1,6 @@
 """The inner loops of all three products: with weights, with keys and with values.
 
-Each computes `sums[row, column] += x[row, k] * strip[k, column]` for k in order, with every sum in a register.
+Each computes `sums[row, column] += x[row, k] * strip[k, column]` for k in order, with the sums in registers.
 A sum is one chain of FMAs whatever tile it is in, so a row has the same bits alone and in a batch.
 These loops are emitted as LLVM instructions, because their shape depends on the number of rows.
 """
@@ -18,6 +18,9 @@ from paged_kernels.cpu.native.language import BYTES, F32, I32, I64, Value, call,
 from paged_kernels.cpu.native.vectors import emit_fma, emit_splat
 from paged_kernels.cpu.records import CACHE_LINE, ITEM_BYTES, LANES, SPAN, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
+
+_OPERAND_REGISTERS = 5
+"""Besides its sums, a tile of two strips of weights needs this many registers."""
 
 
 class _Tile:
@@ -82,23 +85,47 @@ def _prefetch(builder: Any, address: Value, size: int) -> None:
 
 @contextmanager
 def _loop(builder: Any, stop: Value, step: int = 1) -> Iterator[Value]:
-    with cgutils.for_range_slice(builder, I64(0), stop, I64(step)) as (index, _):
-        yield index
+    """`for index in range(0, stop, step)`, where `stop` is positive."""
+    entry, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(I64)
+    index.add_incoming(I64(0), entry)
+    yield index
+    following = builder.add(index, I64(step))
+    index.add_incoming(following, builder.block)
+    repeat = builder.cbranch(builder.icmp_signed("<", following, stop), body, after)
+    builder.position_at_end(after)
+
+    # A tile fills the registers, so unrolling it makes them spill. LLVM wants the hint to refer to itself.
+    module = builder.module
+    never_unroll = module.add_metadata(["llvm.loop.unroll.disable"])
+    hint = ir.MDValue(module, [], name=str(len(module.metadata)))
+    hint.operands = (hint, never_unroll)
+    repeat.set_metadata("llvm.loop", hint)
 
 
 def _for_any_rows(arguments: int, emit: Callable[..., None]) -> Any:
-    """Make `product(rows, ...)`, which branches to a copy of `emit` for each number of rows."""
+    """Make `product(rows, ...)`, which calls the function that `emit` writes for that many rows."""
 
     def emit_all(builder: Any, rows: Value, *rest: Value) -> None:
         for count in range(1, TILE_ROWS + 1):
+            signature = ir.FunctionType(ir.VoidType(), [I64] * arguments)
+            function = ir.Function(builder.module, signature, builder.module.get_unique_name(f"tile{count}"))
+            # Inlined side by side, the tiles would share code, and some would lose their registers to it.
+            function.attributes.add("noinline")
+            function.linkage = "internal"
+            inner = ir.IRBuilder(function.append_basic_block())
+            emit(inner, count, *function.args)
+            inner.ret_void()
             with builder.if_then(builder.icmp_signed("==", rows, I64(count))):
-                emit(builder, count, *rest)
+                builder.call(function, rest)
 
     return primitive(types.void, *[types.int64] * (1 + arguments))(emit_all)
 
 
 def panel_product(dtype: str, tiling: Tiling) -> Any:
-    """sums[rows, 2 strips] = x[rows, depth] @ panel, while fetching `ahead_step` bytes from `ahead` a step."""
+    """sums[rows, 2 strips] = x[rows, depth] @ panel, while fetching `ahead_step` bytes of `ahead` a k."""
     lanes, step_bytes = tiling.lanes, tiling.strip * ITEM_BYTES[dtype]
 
     def emit(
@@ -113,7 +140,7 @@ def panel_product(dtype: str, tiling: Tiling) -> Any:
         ahead_step: Value,
     ) -> None:
         # Few rows take both strips at once, to have enough independent sums to keep the FMA units busy.
-        strips = 2 if 4 * rows <= tiling.accumulators else 1
+        strips = 2 if 4 * rows + _OPERAND_REGISTERS <= tiling.registers else 1
         ahead_step = builder.sdiv(ahead_step, I64(2 // strips))
         with _loop(builder, I64(2), strips) as strip:
             tile = _Tile(builder, rows, 2 * strips, lanes)

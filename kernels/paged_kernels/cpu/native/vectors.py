@@ -1,4 +1,4 @@
-"""Vectors of `LANES` floats, words and flags as Numba types. LLVM splits each into the machine's registers."""
+"""Vectors of `LANES` floats, words and flags as Numba types. LLVM splits them to fit the registers."""
 
 import operator
 from collections.abc import Callable
