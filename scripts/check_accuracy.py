@@ -1,0 +1,158 @@
+#!/usr/bin/env python3
+"""Compare the engine's greedy tokens and log-probabilities with those of transformers in float32.
+
+It fails unless, with float32 KV, every token is equal and every log-probability is within 1e-3.
+The same comparison with 16-bit KV is only reported.
+"""
+
+import argparse
+import contextlib
+import mmap
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.step import Chunk
+from paged_engine.loader import load_runner
+from paged_engine.options import DEFAULT_MODEL, Dtype, EngineOptions
+from paged_engine.runner import ModelRunner
+
+TOLERANCE = 1e-3
+TOP_LOGPROBS = 5
+
+_TOWNS = ("Lyon", "Osaka", "Quito", "Tartu", "Perth", "Accra", "Leeds")
+_GOODS = ("apples", "copper wire", "maps", "wool", "lamps")
+_LEDGER = " ".join(
+    f"On day {day}, {day * 37 % 91} crates of {_GOODS[day % 5]} went to {_TOWNS[day % 7]}."
+    for day in range(70)
+)
+_CODE = "".join(f"def scale_{n}(x):\n    return x * {n * n % 17} + {n}\n\n\n" for n in range(60))
+_TABLE = "".join(f"| {n} | {_TOWNS[n % 7]} | {n * 7919 % 1000} |\n" for n in range(150))
+
+CHATS = (
+    "What is the capital of France?",
+    f"{_LEDGER}\n\nSummarise this ledger.",
+    "Write a Python function that reverses a linked list.",
+    "Translate into German: the hedgehog sleeps through the winter.",
+    "Grüße! 雨が降っています 🦔 What languages are these?",
+    "What is 17 times 23? Explain each step.",
+    "Write a short poem about the sea.",
+    'Return a JSON object with the keys "name" and "age".',
+    "Why is the sky blue?",
+    "Hi",
+    f"Explain what this code does:\n\n{_CODE}",
+    "List five things to pack for a hike, one a line.",
+)
+TEXTS = (
+    "The",
+    "Once upon a time, in a village at the edge of the forest,",
+    f"| id | town | amount |\n{_TABLE}",
+    "SELECT name, COUNT(*) FROM orders",
+    "1, 1, 2, 3, 5, 8, 13,",
+    "   \n\n\t#include <stdio.h>\n",
+    "La historia de la ciudad comienza en",
+    _LEDGER,
+)
+
+
+class Expected(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: torch.Tensor  # [token, vocabulary]
+
+
+class Agreement(NamedTuple):
+    kv_cache_dtype: str
+    equal_outputs: int
+    equal_tokens: int
+    largest_difference: float
+    mean_difference: float
+
+
+def encode_prompts(checkpoint: Checkpoint) -> list[list[int]]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder)
+    conversations = [[{"role": "user", "content": chat}] for chat in CHATS]
+    chats = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, return_dict=False)
+    return [*chats, *(tokenizer.encode(text) for text in TEXTS)]
+
+
+def ask_transformers(checkpoint: Checkpoint, prompts: list[list[int]], new_tokens: int) -> list[Expected]:
+    """Plain greedy decoding, which runs on past the end of a reply so that every prompt counts equally."""
+    model: Any = AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
+    model.generation_config = GenerationConfig(
+        max_new_tokens=new_tokens, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    results = []
+    for prompt in prompts:
+        output = model.generate(torch.tensor([prompt]))
+        tokens = output.sequences[0, len(prompt) :].tolist()
+        results.append(Expected(prompt, tokens, torch.cat(output.logits).log_softmax(-1)))
+    return results
+
+
+def follow(runner: ModelRunner, options: EngineOptions, expected: Expected, blocks: int) -> list[Token]:
+    """Decode greedily, but feed back the expected tokens, so that one difference does not hide later ones."""
+    params = SamplingParams(temperature=0, logprobs=TOP_LOGPROBS)
+    sequence = Sequence(0, 0, params, list(expected.prompt), len(expected.prompt))
+    sequence.block_table = list(reversed(range(blocks)))
+    tokens = []
+    for token_id in expected.tokens:
+        while sequence.pending:
+            stop = sequence.computed + min(sequence.pending, options.max_num_batched_tokens)
+            tokens += runner.run([Chunk(sequence, sequence.computed, stop)])
+            sequence.computed = stop
+        sequence.tokens.append(token_id)
+    return tokens
+
+
+def compare(checkpoint: Checkpoint, cases: list[Expected], kv_cache_dtype: Dtype) -> Agreement:
+    options = EngineOptions(kv_cache_dtype=kv_cache_dtype)
+    blocks = max(len(case.prompt) + len(case.tokens) for case in cases) // options.block_size + 1
+    matches, differences = [], []
+    with contextlib.closing(load_runner(checkpoint, options, lambda _: None)) as runner:
+        runner.attach(memoryview(mmap.mmap(-1, blocks * runner.block_bytes)))
+        for case in cases:
+            tokens = follow(runner, options, case, blocks)
+            matches.append([ours.id == theirs for ours, theirs in zip(tokens, case.tokens, strict=True)])
+            for token, row in zip(tokens, case.logprobs, strict=True):
+                differences += [abs(logprob - float(row[index])) for index, logprob in token.top_logprobs]
+    return Agreement(
+        runner.revision["kv_cache_dtype"],
+        equal_outputs=sum(map(all, matches)),
+        equal_tokens=sum(map(sum, matches)),
+        largest_difference=max(differences),
+        mean_difference=sum(differences) / len(differences),
+    )
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--prompts", type=int, default=len(CHATS) + len(TEXTS), help="use only this many")
+    parser.add_argument("--tokens", type=int, default=32, help="tokens to generate for each prompt")
+    settings = parser.parse_args(arguments)
+    if settings.prompts < 1 or settings.tokens < 1:
+        parser.error("--prompts and --tokens must be at least 1")
+
+    checkpoint = Checkpoint.open(EngineOptions(model=settings.model))
+    prompts = encode_prompts(checkpoint)[: settings.prompts]
+    print(f"Prompt lengths: {sorted(map(len, prompts))}", flush=True)
+    cases = ask_transformers(checkpoint, prompts, settings.tokens)
+    exact, default = compare(checkpoint, cases, "float32"), compare(checkpoint, cases, "auto")
+    for result in (exact, default):
+        print(
+            f"{result.kv_cache_dtype} KV: {result.equal_outputs} of {len(cases)} outputs and "
+            f"{result.equal_tokens} of {len(cases) * settings.tokens} tokens equal; the top {TOP_LOGPROBS} "
+            f"logprobs differ by at most {result.largest_difference:.1e}, "
+            f"and by {result.mean_difference:.1e} on average"
+        )
+    return 0 if exact.equal_outputs == len(cases) and exact.largest_difference <= TOLERANCE else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,53 @@
+"""Captured programs, and the threads that run them."""
+
+import threading
+
+import pytest
+import torch
+
+from paged_kernels.cpu.backend import CpuKernels
+
+
+def helper_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("kernels-")}
+
+
+@pytest.mark.parametrize("threads", [1, 2, 9])
+def test_every_task_runs_once_and_in_order_with_the_rows_of_each_replay(threads):
+    kernels = CpuKernels(threads)
+    width = 100
+    # A rotation of the columns makes every task depend on another task of the operation before.
+    rotate = kernels.pack(torch.eye(width).roll(37, 0).bfloat16())
+    start = torch.arange(20.0 * width).view(20, width)
+    a, b, total = start.clone(), torch.zeros(20, width), torch.zeros(20, width)
+    rows, no_rows = torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
+
+    def forward():
+        for _ in range(10):
+            kernels.linear(a, rotate, b, rows)
+            kernels.linear(a, rotate, total, no_rows, add=True)
+            kernels.linear(b, rotate, a, rows)
+        kernels.linear(a, rotate, total, rows, add=True)
+
+    replay = kernels.capture(forward)
+    for step in range(500):
+        live = rows[0] = step % 21
+        a.copy_(start)
+        total.zero_()
+        replay()
+        assert torch.equal(total[:live], start[:live].roll(21 * 37, 1))
+        assert not total[live:].any()
+    kernels.close()
+
+
+def test_closing_stops_the_threads_and_refuses_more_work():
+    before = helper_threads()
+    kernels = CpuKernels(4)
+    replay = kernels.capture(lambda: None)
+    replay()
+    assert len(helper_threads() - before) == 3
+    kernels.close()
+    kernels.close()
+    assert helper_threads() <= before
+    with pytest.raises(RuntimeError, match="closed"):
+        replay()
