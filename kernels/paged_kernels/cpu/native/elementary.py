@@ -21,7 +21,7 @@ sqrt = primitive(types.float32, types.float32)(lambda builder, x: call(builder, 
 
 @helper
 def exp2(x: Vector) -> Vector:
-    """2**x, for x up to 128, where it is infinite. Below -100 it is 0, to keep slow subnormals out of sums."""
+    """2**x, for x up to 128, where it is infinite. Below -100 it is 0, to avoid slow subnormal numbers."""
     shifted = x + _ROUNDER
     f = x - (shifted - _ROUNDER)
     series = fma(fma(fma(splat(_C5), f, splat(_C4)), f, splat(_C3)), f, splat(_C2))
