@@ -1,0 +1,27 @@
+from decode_node.policy import DecodePolicy
+from paged_engine.core.cost_model import CostModel
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Sequence
+from paged_engine.core.step import Chunk
+
+COST = CostModel(step_s=0.02, token_s=0.001, pair_s=1e-12)
+DECODES = [Chunk(None, 10, 11)] * 4
+
+
+def tokens_read(policy, decodes, tokens=512):
+    prompt = Sequence(0, 0, SamplingParams(), [0] * 2000, 2000)
+    return sum(chunk.stop - chunk.start for chunk in policy.prompt_chunks(decodes, [prompt], tokens))
+
+
+def test_prompt_work_is_bounded_by_time_while_streams_decode():
+    assert tokens_read(DecodePolicy(COST), DECODES) == 23
+    assert tokens_read(DecodePolicy.mixed(COST), DECODES) == 75
+    assert tokens_read(DecodePolicy.mixed(COST), []) == 379
+
+
+def test_the_token_budget_binds_too():
+    assert tokens_read(DecodePolicy.mixed(COST), [], tokens=64) == 64
+
+
+def test_a_prompt_advances_however_slow_the_model():
+    assert tokens_read(DecodePolicy(CostModel(0.01, 5.0, 1e-12)), []) == 8

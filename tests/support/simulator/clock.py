@@ -1,0 +1,82 @@
+"""Virtual time, and processes that can be frozen or killed in it."""
+
+import heapq
+import itertools
+from collections import deque
+
+
+class Clock:
+    def __init__(self):
+        self.now = 0.0
+        self._events = []
+        self._order = itertools.count()
+
+    def after(self, seconds, action):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
+
+    def run(self, seconds, until=lambda: False):
+        """Whether `until` came true before the time was up."""
+        end = self.now + seconds
+        while self._events and self._events[0][0] <= end:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+            if until():
+                return True
+        self.now = end
+        return until()
+
+
+class Process:
+    def __init__(self, clock):
+        self.clock = clock
+        self.alive = True
+        self.frozen = False
+        self._postponed = []
+
+    def after(self, seconds, action):
+        self.clock.after(seconds, lambda: self._run(action))
+
+    def thaw(self):
+        self.frozen = False
+        postponed, self._postponed = self._postponed, []
+        for action in postponed:
+            self._run(action)
+
+    def _run(self, action):
+        if self.frozen:
+            self._postponed.append(action)
+        elif self.alive:
+            action()
+
+
+class Pipe:
+    """Runs actions one after another, each after a delay. While it is held they wait."""
+
+    def __init__(self, after, delay):
+        self._after = after
+        self._delay = delay
+        self._actions = deque()
+        self._moving = False
+        self.held = False
+
+    def put(self, action):
+        self._actions.append(action)
+        self._move()
+
+    def clear(self):
+        self._actions.clear()
+
+    def let_go(self):
+        self.held = False
+        self._move()
+
+    def _move(self):
+        if self._actions and not self._moving and not self.held:
+            self._moving = True
+            self._after(self._delay(), self._arrive)
+
+    def _arrive(self):
+        self._moving = False
+        if self._actions and not self.held:
+            self._actions.popleft()()
+        self._move()

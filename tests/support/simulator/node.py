@@ -1,0 +1,149 @@
+"""The real node machine, scheduler and policies, on a fake model and a virtual clock."""
+
+from collections import Counter
+from functools import partial
+
+from decode_node.policy import DecodePolicy
+from kv_transfer.gates import Gates
+from kv_transfer.protocol.effects import CloseGate, OpenGate
+from kv_transfer.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
+from kv_transfer.protocol.node_machine import NodeMachine
+from paged_engine.core.block_pool import BlockPool
+from paged_engine.core.cost_model import CostModel
+from paged_engine.core.errors import SetupError
+from paged_engine.core.scheduler import Scheduler
+from prefill_node.policy import PrefillPolicy
+from tests.support.fake_model import FakeRunner
+from tests.support.simulator.clock import Pipe, Process
+from tests.support.simulator.link import SimulatedLink
+
+BLOCK_SIZE = 2
+
+
+class SimulatedNode(Process):
+    def __init__(self, world, number, role, blocks, *, step_tokens=4, max_num_seqs=8, revision=None):
+        super().__init__(world.clock)
+        self.world = world
+        self.name = f"process-{number}"
+        self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens}
+        self.info = NodeInfo(
+            name=None,
+            role=role,
+            pid=number,
+            host="host",
+            addresses={"shm": self.name, "zmq": self.name},
+            revision={"protocol": PROTOCOL_VERSION, "weights": "w"} | (revision or {}),
+            blocks=blocks,
+            block_size=BLOCK_SIZE,
+            max_model_len=blocks * BLOCK_SIZE,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=step_tokens,
+        )
+        self.cost = CostModel(0.01, 0.002, 1e-5)
+        policy = PrefillPolicy(self.cost, BLOCK_SIZE) if role == "prefill" else DecodePolicy(self.cost)
+        self.pool = BlockPool(blocks, BLOCK_SIZE)
+        self.scheduler = Scheduler(self.pool, policy, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
+        self.machine = NodeMachine(self.name, self.info, self.scheduler, block_bytes=1)
+        self.runner = FakeRunner(blocks, BLOCK_SIZE)
+        self.gates = Gates()
+        self.links = {}
+        self.uplink = Pipe(world.clock.after, world.delay)
+        self.downlink = Pipe(world.clock.after, world.delay)
+        self.cut_off = False
+        self.refusal = None
+        self._events, self._envelopes = [], []
+        self._busy = False
+        self._pulse_at = None
+        self._wake()
+
+    def post(self, event):
+        self._events.append(event)
+        self._wake()
+
+    def deliver(self, envelope):
+        self._envelopes.append(envelope)
+        self._wake()
+
+    def kill(self):
+        self.alive = self.frozen = False
+        for link in self.links.values():
+            link.end("killed")
+
+    def written_by_peer(self, attempt, block, data):
+        receiver = self.machine._receiver
+        holder = receiver._transfers.get(attempt) or receiver._quarantines.get(attempt)
+        assert not self.alive or (holder and block in holder.blocks), (
+            f"block {block} was reused under a write"
+        )
+        self.runner.pool[block] = data
+
+    def audit(self):
+        """Every reference to a block belongs to a sequence, a transfer or a quarantine."""
+        receiver, sender = self.machine._receiver, self.machine._sender
+        holders = [sequence.block_table for sequence in self.scheduler.sequences]
+        holders += [t.blocks or [] for t in (*receiver._transfers.values(), *receiver._quarantines.values())]
+        holders += [write for link in sender._links.values() for write in link.writes]
+        held = Counter(block for blocks in holders for block in blocks)
+        assert held == {block: count for block, count in enumerate(self.pool._references) if count}
+        assert len(held) + self.pool.available == self.pool.total
+
+    @property
+    def clean(self):
+        return not self.scheduler.sequences and self.pool.available == self.pool.total
+
+    def _wake(self):
+        if not self._busy:
+            self._busy = True
+            self.after(0, self._turn)
+
+    def _turn(self):
+        machine, now = self.machine, self.clock.now
+        events, envelopes, self._events, self._envelopes = self._events, self._envelopes, [], []
+        for event in events:
+            machine.on_event(event, now)
+        try:
+            for envelope in envelopes:
+                machine.receive(envelope, now)
+        except SetupError as error:
+            self.refusal = str(error)
+            self.world.on_exit(self)
+            return
+        chunks = machine.plan(now)
+        self._flush()
+        if events or envelopes:
+            self.audit()
+        if machine.left_because:
+            self.world.on_exit(self)
+        elif chunks:
+            self.after(self.cost.seconds(chunks), partial(self._complete, chunks))
+        else:
+            self._busy = False
+            if self._pulse_at != machine.next_pulse_at:
+                self._pulse_at = machine.next_pulse_at
+                self.after(self._pulse_at - now + 1e-6, self._wake)
+
+    def _complete(self, chunks):
+        if self.world.is_poison(chunks):
+            self.world.on_exit(self)
+            return
+        self.machine.complete(chunks, self.runner.run(chunks))
+        self._flush()
+        self._turn()
+
+    def _flush(self):
+        commands, envelopes = self.machine.flush()
+        for command in commands:
+            match command:
+                case OpenLink():
+                    target = self.world.processes[command.address]
+                    self.links[command.link] = SimulatedLink(self.world, command, self, target)
+                case CloseLink():
+                    self.links[command.link].close()
+                case OpenGate():
+                    self.gates.open(command)
+                case CloseGate():
+                    self.gates.close(command.attempt)
+                case _:
+                    self.links[command.link].execute(command)
+        for envelope in envelopes:
+            self.world.to_coordinator(self, envelope)

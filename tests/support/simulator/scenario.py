@@ -1,0 +1,98 @@
+"""One seeded run: a random cluster, random requests and random faults, then healing."""
+
+from functools import partial
+
+from coordinator.dispatcher import MOST_CRASHES
+from tests.support.fake_model import VOCABULARY
+from tests.support.simulator.node import BLOCK_SIZE
+from tests.support.simulator.world import World
+
+_LAYOUTS = (
+    ("prefill", "decode"),
+    ("prefill", "prefill", "decode"),
+    ("prefill", "decode", "decode"),
+    ("prefill", "mixed", "decode"),
+    ("mixed", "mixed"),
+)
+_STORM_S = 2.0
+_FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", f"{MOST_CRASHES} nodes in a row")
+
+
+def run_scenario(seed):
+    """Raises `AssertionError` if a promise is broken. The same seed replays the same run."""
+    world = World(seed, transport="zmq" if seed % 3 == 0 else "shm")
+    pick = world.random
+    blocks = pick.choice((6, 8, 16))
+    world.start(*pick.choice(_LAYOUTS), blocks=blocks, step_tokens=pick.choice((1, 3, 8)))
+    world.fault_rate = pick.choice((0, 0, 0.005, 0.03))
+    stem = [pick.randrange(VOCABULARY) for _ in range(blocks * BLOCK_SIZE)]
+    burst_at = pick.uniform(0, _STORM_S)
+    for _ in range(pick.randint(4, 16)):
+        at = pick.choice((burst_at, pick.uniform(0, _STORM_S)))
+        world.clock.after(at, partial(_request, world, stem))
+    for _ in range(pick.choice((0, 1, 3, 6))):
+        at = pick.choice((min(burst_at + pick.uniform(0, 0.2), _STORM_S), pick.uniform(0, _STORM_S)))
+        world.clock.after(at, partial(pick.choice(_FAULTS), world))
+    world.clock.run(_STORM_S)
+    world.fault_rate = 0
+    world.clock.run(2)  # by then every fault has ended by itself
+    world.settle()
+    for client in world.clients:
+        assert client.ending.startswith(_FAIR_ENDINGS), client.ending
+    return world
+
+
+def _request(world, stem):
+    pick = world.random
+    length = pick.randint(1, len(stem) - 1)
+    shared = pick.randint(0, length)
+    prompt = stem[:shared] + [pick.randrange(VOCABULARY) for _ in range(length - shared)]
+    client = world.submit(
+        prompt, pick.randint(1, len(stem) - length), stop_token_ids=pick.choice(((), (), (0,)))
+    )
+    if pick.random() < 0.25:
+        world.clock.after(pick.uniform(0, 0.2), partial(world.cancel, client))
+
+
+def _for_a_while(world, undo):
+    world.clock.after(world.random.choice((0.05, 0.5, 1.9)), undo)
+
+
+def _crash(world):
+    if world.nodes:
+        world.on_exit(world.random.choice(world.nodes))
+
+
+def _freeze(world):
+    if world.nodes:
+        node = world.random.choice(world.nodes)
+        node.frozen = True
+        _for_a_while(world, node.thaw)
+
+
+def _leave(world):
+    if world.nodes:
+        world.random.choice(world.nodes).machine.leave("it was told to stop")
+
+
+def _partition(world):
+    if world.nodes:
+        node = world.random.choice(world.nodes)
+        node.cut_off = True
+        _for_a_while(world, partial(setattr, node, "cut_off", False))
+
+
+def _cut_links(world):
+    world.links_cut = True
+    _for_a_while(world, partial(setattr, world, "links_cut", False))
+
+
+def _hold_link(world):
+    if links := [link for node in world.nodes for link in node.links.values() if link.open]:
+        link = world.random.choice(links)
+        pipe = world.random.choice((link.thread, link.wire))
+        pipe.held = True
+        _for_a_while(world, pipe.let_go)
+
+
+_FAULTS = (_crash, _freeze, _leave, _partition, _cut_links, _hold_link, _hold_link, World.restart_coordinator)

@@ -1,0 +1,158 @@
+"""The real coordinator and simulated nodes, with the network, the launcher and the clients between them."""
+
+import itertools
+import random
+from dataclasses import dataclass, field
+from functools import partial
+
+from coordinator.cluster import Cluster
+from coordinator.settings import ClusterOptions
+from kv_transfer.protocol.messages import Offer
+from kv_transfer.protocol.session import HEARTBEAT_S, process_of
+from paged_engine.core.sampling_params import SamplingParams
+from tests.support.fake_model import expected_output
+from tests.support.simulator.clock import Clock
+from tests.support.simulator.node import SimulatedNode
+
+NODE_TIMEOUT_S = 1.0
+
+
+@dataclass(eq=False)
+class Client:
+    prompt: list
+    params: SamplingParams
+    request: int
+    output: list = field(default_factory=list)
+    ending: str | None = None
+
+    def take(self, token):
+        self.output.append((token.id, token.logprob))
+        expected = expected_output(self.prompt, self.params)
+        assert self.output == expected[: len(self.output)], "a token is wrong, lost or doubled"
+        assert bool(token.finish_reason) == (len(self.output) == len(expected))
+        self.ending = token.finish_reason
+
+
+class World:
+    def __init__(self, seed=0, transport="shm", *, restarts=True):
+        self.random = random.Random(seed)
+        self.clock = Clock()
+        self.options = ClusterOptions(transport=transport, node_timeout_s=NODE_TIMEOUT_S)
+        self.restarts = restarts
+        self.processes = {}
+        self.clients = []
+        self.fault_rate = 0.0
+        """The share of messages that are lost, repeated or overtaken."""
+        self.links_cut = False
+        self.poison = None
+        """A seed whose sequence crashes any node that runs it."""
+        self._numbers = itertools.count()
+        self._first_ids = itertools.count(1, 10**6)
+        self._open = {}
+        self.restart_coordinator()
+        self._tick()
+
+    @property
+    def nodes(self):
+        return [node for node in self.processes.values() if node.alive]
+
+    def add_node(self, role, blocks=32, **settings):
+        node = SimulatedNode(self, next(self._numbers), role, blocks, **settings)
+        self.processes[node.name] = node
+        return node
+
+    def start(self, *roles, **settings):
+        nodes = [self.add_node(role, **settings) for role in roles]
+        self.wait(lambda: self.cluster.has_formed(len(self.nodes)))
+        return nodes
+
+    def submit(self, prompt, max_tokens=6, **settings):
+        params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | settings)
+        client = Client(list(prompt), params, self.cluster.dispatcher.submit(list(prompt), params))
+        self.clients.append(client)
+        self._open[client.request] = client
+        self._act()
+        return client
+
+    def cancel(self, client):
+        if client.ending is None:
+            client.ending = "cancelled"
+            self.cluster.dispatcher.cancel(client.request)
+            del self._open[client.request]
+            self._act()
+
+    def restart_coordinator(self):
+        for client in self._open.values():
+            client.ending = "the coordinator restarted"
+        self._open = {}
+        self.cluster = Cluster(next(self._first_ids), self.options, Offer({}), {})
+
+    def wait(self, condition, seconds=120):
+        assert self.clock.run(seconds, condition), f"it did not happen in {seconds} simulated seconds"
+
+    def settle(self):
+        """Run until every request has ended and nothing is left of it anywhere."""
+        self.wait(lambda: not self._open and all(node.clean for node in self.nodes))
+        assert self.cluster.dispatcher.requests == 0
+        for member in self.cluster.registry.members.values():
+            assert (member.load.sequences, member.load.tokens, member.load.backlog_tokens) == (0, 0, 0)
+
+    # What the simulated nodes and links call.
+
+    def delay(self):
+        return self.random.expovariate(1 / (0.02 if self.random.random() < 0.1 else 0.001))
+
+    def loses_piece(self):
+        return self.random.random() < self.fault_rate
+
+    loses_notice = loses_piece
+
+    def is_poison(self, chunks):
+        return any(chunk.sequence.params.seed == self.poison for chunk in chunks)
+
+    def on_exit(self, node):
+        if node.alive:
+            node.kill()
+            if self.restarts:
+                self.clock.after(0.5, partial(self.add_node, **node.settings))
+
+    def to_coordinator(self, node, envelope):
+        self._carry(node, node.uplink, partial(self._receive, envelope))
+
+    def _carry(self, node, pipe, arrive):
+        if node.cut_off:
+            return
+        fault = self.random.randrange(3) if self.random.random() < self.fault_rate else None
+        if fault in (None, 0):
+            pipe.put(arrive)
+        if fault in (0, 1):  # a repeat, or the only copy, that later messages overtake
+            self.clock.after(self.random.uniform(0, 2), arrive)
+
+    def _receive(self, envelope):
+        self.cluster.receive(envelope, self.clock.now)
+        self._act()
+
+    def _tick(self):
+        self.cluster.tick(self.clock.now)
+        self._act()
+        self.clock.after(HEARTBEAT_S, self._tick)
+
+    def _act(self):
+        cluster, effects = self.cluster, self.cluster.effects
+        cluster.dispatcher.dispatch()
+        while effects.envelopes:
+            envelope = effects.envelopes.pop(0)
+            node = self.processes[process_of(envelope.receiver)]
+            if node.alive:
+                self._carry(node, node.downlink, partial(node.deliver, envelope))
+            else:
+                cluster.on_unreachable(envelope.receiver, self.clock.now)
+        for request, token, _ in effects.deliveries:
+            self._open[request].take(token)
+            if token.finish_reason:
+                del self._open[request]
+        for request, reason in effects.failures:
+            self._open.pop(request).ending = reason
+        for info in effects.silent_nodes if self.restarts else ():
+            self.on_exit(self.processes[info.addresses["shm"]])
+        effects.deliveries, effects.failures, effects.silent_nodes = [], [], []
