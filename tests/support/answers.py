@@ -1,0 +1,89 @@
+"""Asking a server and the oracle the same thing, in forms that compare bit for bit."""
+
+import json
+import random
+import socket
+import urllib.request
+from typing import NamedTuple
+
+from openai import OpenAI
+
+from splitserve import SamplingParams
+from tests.support.tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
+from tests.support.waiting import eventually
+
+USUAL = {"max_tokens": 12, "temperature": 0.9, "seed": 7, "ignore_eos": True, "logprobs": 0}
+
+
+class Answer(NamedTuple):
+    token_ids: list
+    logprobs: list
+    text: str
+    finish_reason: str
+
+
+def random_prompt(length, seed):
+    return random.Random(seed).choices(range(len(SPECIAL_TOKENS), TOKENIZER_SIZE), k=length)
+
+
+def answer_alone(llm, prompt, **settings):
+    (result,) = llm.generate([prompt], SamplingParams(**USUAL | settings), use_tqdm=False)
+    (output,) = result.outputs
+    logprobs = [best[token].logprob for token, best in zip(output.token_ids, output.logprobs, strict=True)]
+    return Answer(list(output.token_ids), logprobs, output.text, output.finish_reason)
+
+
+class Client:
+    """A user of a running cluster."""
+
+    def __init__(self, url):
+        self.url = url
+        self.openai = OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, timeout=60)
+
+    def create(self, prompt, *, stream=False, headers=None, **settings):
+        body = USUAL | settings | {"return_token_ids": True}
+        return self.openai.completions.create(
+            model="m", prompt=prompt, stream=stream, extra_body=body, extra_headers=headers
+        )
+
+    def answer(self, prompt, **settings):
+        reply = self.create(prompt, **settings)
+        assert reply.usage.completion_tokens == len(reply.choices[0].token_ids)
+        return join_chunks([reply])
+
+    def send_and_keep_open(self, prompt, **settings):
+        """The socket of a request whose answer nobody reads."""
+        body = json.dumps(USUAL | settings | {"prompt": prompt}).encode()
+        link = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])))
+        link.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
+        return link
+
+    def cluster(self):
+        with urllib.request.urlopen(f"{self.url}/cluster", timeout=30) as response:
+            return json.load(response)
+
+    def node(self, role):
+        return next(node for node in self.cluster()["nodes"] if node["role"] == role)
+
+    def wait_until_clean(self):
+        def clean():
+            cluster = self.cluster()
+            held = [
+                (n["running"], n["waiting"], n["blocks"]["in_use"], n["blocks"]["quarantined"])
+                for n in cluster["nodes"]
+            ]
+            return cluster["requests"] == 0 and not any(map(any, held))
+
+        eventually(clean)
+
+
+def join_chunks(chunks):
+    choices = [chunk.choices[0] for chunk in chunks]
+    return Answer(
+        [token for choice in choices for token in choice.token_ids],
+        [logprob for choice in choices for logprob in choice.logprobs.token_logprobs],
+        "".join(choice.text for choice in choices),
+        choices[-1].finish_reason,
+    )
