@@ -1,0 +1,42 @@
+"""Measure what a comparison with other servers cannot show: python -m scripts.measure [NAME ...]
+
+Run it from the root of the checkout, on a quiet machine. Each measurement prints one line of JSON.
+"""
+
+import argparse
+import json
+
+from paged_engine.options import DEFAULT_MODEL
+from scripts.measure import relay, servers, steps
+
+MEASUREMENTS = {
+    "handoff": servers.handoff,
+    "host-time": steps.host_time,
+    "coordinator": relay.coordinator_rate,
+    "start": servers.start,
+    "memory": servers.memory,
+    "context": steps.context_scaling,
+    "scheduler": steps.scheduler_scaling,
+    "targets": steps.targets,
+}
+
+
+def main() -> None:
+    listing = "\n".join(
+        f"  {name:12} {(run.__doc__ or '').splitlines()[0]}" for name, run in MEASUREMENTS.items()
+    )
+    parser = argparse.ArgumentParser(
+        description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(MEASUREMENTS):
+        parser.error(f"no such measurement: {', '.join(sorted(unknown))}")
+    for name in arguments.names or MEASUREMENTS:
+        figures = json.dumps({"measurement": name} | MEASUREMENTS[name](arguments.model))
+        print(json.dumps(json.loads(figures, parse_float=lambda text: round(float(text), 3))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Measurements of single steps."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import multiprocessing
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from decode_node.policy import DecodePolicy
+from kv_transfer.channel import NodeChannel
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.core.block_pool import BlockPool
+from paged_engine.core.cost_model import CostModel
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.scheduler import Scheduler
+from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.step import Chunk
+from paged_engine.options import EngineOptions
+from paged_kernels.cpu.team import Team
+from scripts.measure.running import free_port, fresh_prompt, running
+from splitserve.engine import Engine
+from splitserve.node.assembly import assemble_node
+from splitserve.offline_engine import OfflineEngine
+
+GREEDY = SamplingParams(temperature=0, seed=0, max_tokens=None)
+
+
+@dataclass
+class _Step:
+    began: float
+    is_16_decodes: bool
+    native_s: float = 0.0
+
+
+def host_time(model: str) -> dict[str, Any]:
+    """The share of a real node's loop that is outside native code, with 16 sequences decoding."""
+    steps = [_Step(0.0, False)]
+    run_step, run_native = Engine.run, Team.run
+
+    def timed_step(engine: Engine, chunks: list[Chunk]) -> list[Token]:
+        steps.append(_Step(time.perf_counter(), [stop - start for _, start, stop in chunks] == [1] * 16))
+        return run_step(engine, chunks)
+
+    def timed_native(*arguments: Any, **keywords: Any) -> None:
+        started = time.perf_counter()
+        run_native(*arguments, **keywords)
+        steps[-1].native_s += time.perf_counter() - started
+
+    with mock.patch.object(Engine, "run", timed_step), mock.patch.object(Team, "run", timed_native):
+        _serve_16_streams(model)
+    times = [(later.began - s.began, s.native_s) for s, later in itertools.pairwise(steps) if s.is_16_decodes]
+    return {
+        "steps": len(times),
+        "step_ms": 1e3 * statistics.median(whole for whole, _ in times),
+        "host_share": 1 - sum(native for _, native in times) / sum(whole for whole, _ in times),
+    }
+
+
+def _serve_16_streams(model: str) -> None:
+    """The node runs in this process, and the coordinator in its own."""
+    port = free_port()
+    with contextlib.ExitStack() as stack:
+        channel = stack.enter_context(contextlib.closing(NodeChannel(f"127.0.0.1:{port}")))
+        node = stack.enter_context(assemble_node(channel, "mixed", EngineOptions(model=model)))
+        threads = stack.enter_context(ThreadPoolExecutor(17))
+        threads.submit(node.loop.run)
+        stack.callback(node.loop.stop)
+        server = stack.enter_context(running("coordinator", model, f"--control-port={port}"))
+        list(threads.map(lambda _: server.token_times(fresh_prompt(128), 160), range(16)))
+
+
+def context_scaling(model: str) -> dict[str, Any]:
+    """Milliseconds for one sequence's decode step, by the length of its context."""
+    with contextlib.closing(_engine(model)) as engine:
+        sequence = engine.add(fresh_prompt(8000), GREEDY)
+        while not engine.step():
+            pass
+        times: dict[int, list[float]] = {length: [] for length in (800, 2000, 4000, 8000)}
+        for _ in range(30):
+            for length, seconds in times.items():
+                shorter = Sequence(
+                    0, 0, GREEDY, sequence.tokens[:length], length, block_table=sequence.block_table
+                )
+                started = time.perf_counter()
+                engine.runner.run([Chunk(shorter, length - 1, length)])
+                seconds.append(time.perf_counter() - started)
+    return {str(length): 1e3 * statistics.median(seconds) for length, seconds in times.items()}
+
+
+def scheduler_scaling(model: str) -> dict[str, Any]:
+    """Microseconds to plan and record a decode step, by the number of sequences. No model runs."""
+    figures = {}
+    for count in (25, 50, 100, 250):
+        policy = DecodePolicy.mixed(CostModel(1e-3, 1e-9, 1e-12))
+        scheduler = Scheduler(BlockPool(65536, 16), policy, max_num_seqs=256, max_tokens=65536)
+        for number in range(count):
+            scheduler.add(Sequence(number, number, GREEDY, fresh_prompt(500 + number), 500 + number))
+        sampled, seconds = [Token(5)] * count, []
+        for _ in range(500):
+            started = time.perf_counter()
+            scheduler.complete(scheduler.plan().chunks, sampled)
+            seconds.append(time.perf_counter() - started)
+        figures[str(count)] = 1e6 * statistics.median(seconds)
+    return figures
+
+
+def targets(model: str) -> dict[str, Any]:
+    """This processor's build beside one for plain AVX2: a hash of the output's bits, and tokens a second."""
+    runs: dict[str, list[tuple[str, float, float]]] = {"native": [], "haswell": []}
+    for _ in range(3):
+        for target, results in runs.items():
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+                results.append(fresh_process.submit(_run_on_target, model, target).result())
+    return {
+        target: {
+            "bits": sorted({bits for bits, _, _ in results}),
+            "prefill": statistics.median(prefill for _, prefill, _ in results),
+            "decode": statistics.median(decode for _, _, decode in results),
+        }
+        for target, results in runs.items()
+    }
+
+
+def _run_on_target(model: str, target: str) -> tuple[str, float, float]:
+    if target != "native":
+        os.environ["NUMBA_CPU_NAME"] = target
+    with contextlib.closing(_engine(model)) as engine:
+        engine.add(list(range(1000, 1512)), SamplingParams(seed=0, max_tokens=65, logprobs=5))
+        tokens, times = [], [time.perf_counter()]
+        while engine.busy:
+            for _, token in engine.step():
+                tokens.append(token)
+                times.append(time.perf_counter())
+    bits = hashlib.sha256(repr(tokens).encode()).hexdigest()[:12]
+    return bits, 512 / (times[1] - times[0]), 64 / (times[-1] - times[1])
+
+
+def _engine(model: str) -> OfflineEngine:
+    options = EngineOptions(model=model)
+    return OfflineEngine(Checkpoint.open(options), options, logging.getLogger(__name__).info)
