@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import secrets
 import signal
@@ -62,6 +63,7 @@ def run_coordinator(
 
     async def announce(service: CoordinatorService) -> None:
         await service.started.wait()
+        gc.freeze()  # or a full collection would walk all of transformers, and stall every stream
         if service.max_model_len < max_model_len:
             log.warning("the smallest KV pool limits a request to %s tokens", f"{service.max_model_len:,}")
         if launcher:

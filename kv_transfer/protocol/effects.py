@@ -1,6 +1,6 @@
 """What passes between a node's state machines and its transports: commands out, events in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kv_transfer.protocol.messages import CloseLink, Notice, OpenLink
 
@@ -17,6 +17,8 @@ class Write:
     start: int
     sources: list[int]
     targets: list[int]
+    upcoming: list[int] = field(default_factory=list)
+    """The peer's blocks that the next write will probably fill, for a transport that can prepare them."""
 
 
 @dataclass(frozen=True, slots=True)

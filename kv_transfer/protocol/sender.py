@@ -122,7 +122,8 @@ class Sender:
         self._pool.retain(sources)
         self._links[transfer.link].writes.append(sources)
         targets = grant.blocks[start : transfer.pushed]
-        self._outbox.commands.append(Write(transfer.link, grant.attempt, start, sources, targets))
+        upcoming = grant.blocks[transfer.pushed :][: len(sources)] if transfer.sequence.pending > 1 else []
+        self._outbox.commands.append(Write(transfer.link, grant.attempt, start, sources, targets, upcoming))
 
     def _is_open(self, link: int) -> bool:
         return link in self._links and not self._links[link].closing

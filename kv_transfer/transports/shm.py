@@ -139,11 +139,15 @@ class ShmConnection:
         self._socket.send(self._codec.encode(Accepted(self._link, gigabytes_per_s, one_sided=True)))
 
     def write(self, write: Write) -> None:
-        if max(write.targets) >= len(self._peer_rows) - 1:
-            raise OSError(f"block {max(write.targets)} is outside the receiver's pool")
+        if (highest := max(write.targets + write.upcoming)) >= len(self._peer_rows) - 1:
+            raise OSError(f"block {highest} is outside the receiver's pool")
         for source, target, count in _runs(write.sources, write.targets):
             self._peer_rows[target : target + count] = self._memory.rows[source : source + count]
         self.notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
+        # A page's first use costs several times its copy. Reading it now pays that while the next chunk is
+        # computed, instead of between the first token and the second.
+        for block in write.upcoming:
+            self._peer_rows[block, :: mmap.PAGESIZE].max()
 
     def notify(self, notice: Notice) -> None:
         self._socket.send(self._codec.encode(notice))

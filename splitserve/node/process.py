@@ -1,6 +1,7 @@
 """`splitserve node`: ask the coordinator what to load, load it, and serve until told to stop."""
 
 import contextlib
+import gc
 import logging
 import re
 import signal
@@ -29,6 +30,7 @@ def run_node(role: Role, coordinator: str, own: EngineOptions, name: str | None,
         with assemble_node(channel, role, options, name, nodes_on_host) as node:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: node.loop.stop())
+            gc.freeze()  # or a full collection would walk all of torch between two tokens
             node.loop.run()
             log.info("left the cluster: %s", node.machine.left_because)
 
