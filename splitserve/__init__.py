@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from paged_engine.core.sampling_params import SamplingParams
     from splitserve.llm import LLM
     from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
+    from splitserve.tuning.benchmark import bench
 
     __version__: str
 
@@ -22,6 +23,7 @@ __all__ = [
     "SamplingParams",
     "SetupError",
     "__version__",
+    "bench",
 ]
 
 _HOMES = {
@@ -31,6 +33,7 @@ _HOMES = {
     "RequestOutput": "splitserve.outputs",
     "SamplingParams": "paged_engine.core.sampling_params",
     "SetupError": "paged_engine.core.errors",
+    "bench": "splitserve.tuning.benchmark",
 }
 
 

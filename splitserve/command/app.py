@@ -8,6 +8,7 @@ import splitserve
 from coordinator.settings import ClusterOptions
 from kv_transfer.protocol.messages import Role
 from paged_engine.options import DEFAULT_MODEL, EngineOptions
+from splitserve.command.bench import BenchCommand, bench
 from splitserve.command.flags import flags_from
 from splitserve.launch.launcher_link import launcher_link
 from splitserve.server_options import ServerOptions
@@ -144,3 +145,6 @@ def chat(
     from splitserve.client.chat import run_chat
 
     run_chat(url, model_name, system_prompt, quick)
+
+
+app.command(cls=BenchCommand)(bench)

@@ -1,0 +1,74 @@
+"""`splitserve bench`, which reads the command lines of `vllm bench serve`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from splitserve.command.flags import flags_from
+from splitserve.tuning.options import LIMITS, METRICS, BenchOptions
+
+REQUESTS_FAILED = 3
+"""The exit code of a run in which any request failed."""
+
+_LISTS = ("--goodput", "--header", "--metadata")
+_ALIASES = {"--input-len": "--random-input-len", "--output-len": "--random-output-len"}
+
+
+class BenchCommand(TyperCommand):
+    """Accepts a leading `serve`, and several values after one flag, neither of which Typer can declare."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        rewritten: list[str] = []
+        open_list = None
+        for word in args[1:] if args[:1] == ["serve"] else args:
+            if word.startswith("-"):
+                flag, equals, value = word.partition("=")
+                spelling = flag.replace("_", "-")
+                open_list = spelling if spelling in _LISTS else None
+                rewritten.append(_ALIASES.get(spelling, spelling) + equals + value)
+            elif open_list and rewritten[-1] != open_list:
+                rewritten += [open_list, word]
+            else:
+                rewritten.append(word)
+        return super().parse_args(ctx, rewritten)
+
+
+def _pairs(help_text: str, metavar: str = "KEY=VALUE ...") -> Any:
+    return typer.Option(metavar=metavar, help=help_text)
+
+
+@flags_from(options=BenchOptions)
+def bench(
+    options: BenchOptions,
+    goodput: Annotated[
+        list[str] | None,
+        _pairs(f"Limits on each request: {', '.join(LIMITS)}. itl is its longest gap.", "NAME:MS ..."),
+    ] = None,
+    percentile_metrics: Annotated[
+        str | None, typer.Option(metavar="A,B", help=f"The latencies to print, of {', '.join(METRICS)}.")
+    ] = None,
+    metric_percentiles: Annotated[
+        str | None, typer.Option(metavar="P,Q", help="The percentiles to report. Default: 99.")
+    ] = None,
+    header: Annotated[list[str] | None, _pairs("Headers for every request.")] = None,
+    metadata: Annotated[list[str] | None, _pairs("Notes to keep in the result.")] = None,
+    extra_body: Annotated[
+        str | None, typer.Option(metavar="JSON", help="An object to merge into every request.")
+    ] = None,
+    # These choose how vLLM loads a tokenizer. Here it is always tokenizer.json, which runs no code.
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", hidden=True)] = False,
+    tokenizer_mode: Annotated[str | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Measure the latency and throughput of any OpenAI-compatible server. Exits with 3 if a request fails."""
+    from splitserve.tuning.benchmark import run_benchmark
+    from splitserve.tuning.report import format_result
+    from splitserve.tuning.result_file import save
+
+    result = run_benchmark(options)
+    print(format_result(result, options), flush=True)
+    for path in save(result, options):
+        print(f"Saved {path}", file=sys.stderr)
+    if result["failed"]:
+        raise typer.Exit(REQUESTS_FAILED)

@@ -1,0 +1,1 @@
+"""Measuring a server from outside. Nothing here imports torch."""
