@@ -14,9 +14,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "splitserve"
 
 
+def entry_path(kind: str, key: str) -> Path:
+    return cache_folder() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+
+
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """Return what `make` returned for this key before, or call it. `key` must name all that it depends on."""
-    path = cache_folder() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
+    path = entry_path(kind, key)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == _checksum(path, stored[_DIGEST_BYTES:]):
