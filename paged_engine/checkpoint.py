@@ -53,12 +53,12 @@ class Checkpoint:
         tensors = {}
         if weights:
             # The stored type is unknown until the download ends, but it is at least 16 bits wide.
-            _check_memory(config, options.model, options.dtype)
+            _check_memory(config, options, options.dtype)
             model.fetch(weight_files)
             tensors = index_tensors([model.folder / name for name in weight_files], config)
         checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
         if weights and options.dtype == "auto":
-            _check_memory(config, options.model, checkpoint.stored_dtype)
+            _check_memory(config, options, checkpoint.stored_dtype)
         return checkpoint
 
     @property
@@ -77,14 +77,16 @@ def _check_length(config: ModelConfig, options: EngineOptions) -> None:
         )
 
 
-def _check_memory(config: ModelConfig, model: str, dtype: str) -> None:
+def _check_memory(config: ModelConfig, options: EngineOptions, dtype: str) -> None:
     parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
-    needed, free = parameters * (4 if dtype == "float32" else 2), available_bytes()
+    weight_bytes = 1.04 if options.quantization else 4 if dtype == "float32" else 2  # int8 has scales too
+    needed, free = parameters * weight_bytes, available_bytes()
     if needed > free:
-        narrower = ", pass --dtype bfloat16" if dtype == "float32" else ""
+        narrower = ", pass --dtype bfloat16" if dtype == "float32" else ", pass --quantization int8"
+        narrower = "" if options.quantization else narrower
         raise SetupError(
-            f"The weights of {model} need {needed / 2**30:.2f} GiB of memory, and {free / 2**30:.2f} GiB "
-            f"is free. Free some memory{narrower} or choose a smaller model."
+            f"The weights of {options.model} need {needed / 2**30:.2f} GiB of memory, and "
+            f"{free / 2**30:.2f} GiB is free. Free some memory{narrower} or choose a smaller model."
         )
 
 

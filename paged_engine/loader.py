@@ -11,13 +11,15 @@ from paged_engine.config import ModelConfig
 from paged_engine.core.errors import SetupError
 from paged_engine.models.layers import Model, Workspace
 from paged_engine.models.llama import Llama
-from paged_engine.models.weights import Weights
+from paged_engine.models.weights import LoadedWeights, Survey, Weights
 from paged_engine.options import EngineOptions
+from paged_engine.packed_weights import shared_matrices
 from paged_engine.rope import rotation_table
 from paged_engine.runner import ModelRunner
 from paged_engine.weight_files import fingerprint
 from paged_kernels.cpu.backend import CpuKernels
 from paged_kernels.interface import Batch, Heads, Kernels, UnsupportedMachineError
+from paged_kernels.quantization import SCHEME
 from paged_kernels.reference import ReferenceKernels
 
 FAMILIES: dict[str, Callable[[ModelConfig, Weights], Model]] = {"llama": Llama}
@@ -38,10 +40,6 @@ def load_runner(
     auto_kv = options.kv_cache_dtype == "auto"
     kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
 
-    report(f"Loading {config.num_hidden_layers} layers of {dtype} weights")
-    # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
-    torch.set_num_threads(1)
-    model = FAMILIES[config.model_type](config, Weights(checkpoint.tensors, getattr(torch, dtype), kernels))
     revision = {
         "weights": fingerprint({tensor.file for tensor in checkpoint.tensors.values()}),
         "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
@@ -50,12 +48,25 @@ def load_runner(
         "kernels": kernels.name,
         "kernel_version": kernels.version,
         "dtype": dtype,
+        "quantization": SCHEME if options.quantization else "none",
         "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
         "block_size": str(options.block_size),
         "layout": kernels.layout,
     }
+
+    report(f"Loading {config.num_hidden_layers} layers of {options.quantization or dtype} weights")
+    # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
+    torch.set_num_threads(1)
+    family = FAMILIES[config.model_type]
+    survey = Survey(checkpoint.tensors, getattr(torch, dtype), options.quantization is not None, kernels)
+    family(config, survey)
+    if kernels.packed_layout is None:
+        matrices = {name: pack() for name, pack in survey.packers.items()}
+    else:
+        sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
+        matrices = shared_matrices(f"{sources} {kernels.packed_layout}", survey.packers, report)
     return ModelRunner(
-        model,
+        family(config, LoadedWeights(checkpoint.tensors, matrices)),
         _workspace(config, options, kernels),
         layers=config.num_hidden_layers,
         kv_dtype=kv_dtype,

@@ -18,6 +18,9 @@ class EngineOptions(BaseModel):
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
     tokenizer: str | None = Field(default=None, description="A model id or folder, if not the model's own.")
     dtype: Dtype = Field(default="auto", description="The weights' type. auto keeps the checkpoint's.")
+    quantization: Literal["int8"] | None = Field(
+        default=None, description="Round the weights to 8 bits at load: half the memory, and faster decoding."
+    )
     kv_cache_dtype: Dtype = Field(default="auto", description="The KV cache's type. auto is 16-bit.")
     kernels: Literal["auto", "cpu", "reference"] = Field(
         default="auto", description="The kernel back end. reference is plain torch, for checking."

@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import Samples, SamplingBatch
 
 
@@ -78,6 +79,8 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool
+    scales: Tensor | None = None
+    """Those of quantised weights, unless the back end keeps them within `data`."""
 
 
 class Kernels(Protocol):
@@ -91,6 +94,8 @@ class Kernels(Protocol):
     """Differs between any two releases that could give different bits."""
     layout: str
     """Names the order of the elements within one head of one block."""
+    packed_layout: str | None
+    """Names all that `pack` does, so that its results can be mapped from disk. None if they cannot be."""
     default_kv_dtype: torch.dtype
 
     def buffer(self, rows: int, width: int) -> Tensor:
@@ -99,7 +104,7 @@ class Kernels(Protocol):
     def head_elements(self, heads: Heads) -> int:
         """How many elements the keys and values of one head take in one block."""
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Prepare a [outputs, inputs] matrix. If `gated`, it is a gate matrix on top of an up matrix."""
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from paged_kernels.interface import Batch, Heads, Matrix
+from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Samples, SamplingBatch, mix
 
 
@@ -19,6 +20,7 @@ class ReferenceKernels:
     name = "reference"
     version = "1"
     layout = "[key or value, token, dim]"
+    packed_layout: str | None = None
     default_kv_dtype = torch.float16
 
     def buffer(self, rows: int, width: int) -> Tensor:
@@ -27,12 +29,13 @@ class ReferenceKernels:
     def head_elements(self, heads: Heads) -> int:
         return 2 * heads.block_size * heads.head_dim
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        outputs = len(weight) // 2 if gated else len(weight)
-        return Matrix(weight.clone(), None if bias is None else bias.float(), outputs, weight.shape[1], gated)
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        data, scales = weight if isinstance(weight, Quantized) else (weight.clone(), None)
+        outputs = len(data) // 2 if gated else len(data)
+        return Matrix(data, None if bias is None else bias.float(), outputs, data.shape[1], gated, scales)
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
-        out[: int(rows)] = table.data[token_ids[: int(rows)]]
+        out[: int(rows)] = _weights(table, token_ids[: int(rows)])
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
@@ -41,7 +44,7 @@ class ReferenceKernels:
         out[: int(rows)] = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
-        y = functional.linear(x[: int(rows)], matrix.data.float(), matrix.bias)
+        y = functional.linear(x[: int(rows)], _weights(matrix, slice(None)), matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = functional.silu(gate) * up
@@ -98,6 +101,12 @@ class ReferenceKernels:
 
     def close(self) -> None:
         """There are no threads to stop."""
+
+
+def _weights(matrix: Matrix, outputs: Tensor | slice) -> Tensor:
+    if matrix.scales is None:
+        return matrix.data[outputs].float()
+    return Quantized(matrix.data[outputs], matrix.scales[outputs]).dequantize()
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

@@ -1,31 +1,76 @@
 """Reads a checkpoint's tensors in the form that the kernels want."""
 
+from functools import partial
+from typing import Protocol
+
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from paged_engine.packed_weights import Packers
 from paged_engine.weight_files import StoredTensor
 from paged_kernels.interface import Kernels, Matrix
+from paged_kernels.quantization import quantize
 
 
-class Weights:
-    def __init__(self, tensors: dict[str, StoredTensor], dtype: torch.dtype, kernels: Kernels) -> None:
-        self._tensors = tensors
-        self._dtype = dtype
-        self._kernels = kernels
+class Weights(Protocol):
+    """What a model is built from. It is built twice: once to learn which matrices it wants."""
 
     def vector(self, name: str) -> Tensor:
-        return self._read(f"{name}.weight").to(torch.float32, copy=True)
+        """A float32 copy."""
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
         """Stack linear layers that read the same input, so that one product computes them all."""
-        parts = [self._read(f"{name}.weight").to(self._dtype) for name in names]
-        biases = [self._read(f"{name}.bias") for name in names if f"{name}.bias" in self._tensors]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return self._kernels.pack(weight, torch.cat(biases) if biases else None, gated=gated)
 
-    def _read(self, name: str) -> Tensor:
-        # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
-        with safe_open(self._tensors[name].file, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor
+
+class Survey:
+    """Weights that are empty, and that note in `packers` how to make each matrix that is asked for."""
+
+    def __init__(
+        self, tensors: dict[str, StoredTensor], dtype: torch.dtype, quantized: bool, kernels: Kernels
+    ) -> None:
+        self._tensors = tensors
+        self._dtype = dtype
+        self._quantized = quantized
+        self._kernels = kernels
+        self.packers: Packers = {}
+
+    def vector(self, name: str) -> Tensor:
+        return torch.empty(0)
+
+    def matrix(self, *names: str, gated: bool = False) -> Matrix:
+        self.packers[_matrix_name(names, gated)] = partial(self._pack, names, gated)
+        return Matrix(torch.empty(0), None, 0, 0, gated)
+
+    def _pack(self, names: tuple[str, ...], gated: bool) -> Matrix:
+        tensors = self._tensors
+        parts = [_read(tensors, f"{name}.weight").to(self._dtype) for name in names]
+        biases = [_read(tensors, f"{name}.bias") for name in names if f"{name}.bias" in tensors]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
+        bias = torch.cat(biases) if biases else None
+        return self._kernels.pack(quantize(weight) if self._quantized else weight, bias, gated=gated)
+
+
+class LoadedWeights:
+    """The results of a `Survey`'s packers, and the checkpoint's vectors."""
+
+    def __init__(self, tensors: dict[str, StoredTensor], matrices: dict[str, Matrix]) -> None:
+        self._tensors = tensors
+        self._matrices = matrices
+
+    def vector(self, name: str) -> Tensor:
+        return _read(self._tensors, f"{name}.weight").to(torch.float32, copy=True)
+
+    def matrix(self, *names: str, gated: bool = False) -> Matrix:
+        return self._matrices[_matrix_name(names, gated)]
+
+
+def _matrix_name(names: tuple[str, ...], gated: bool) -> str:
+    return (" gating " if gated else " on ").join(names)
+
+
+def _read(tensors: dict[str, StoredTensor], name: str) -> Tensor:
+    # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
+    with safe_open(tensors[name].file, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(name)
+    return tensor

@@ -3,16 +3,21 @@
 import pytest
 import torch
 
+from paged_kernels.quantization import quantize
 from paged_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.int8]
 UNTOUCHED = 7.0
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def stored(weight, dtype):
+    return quantize(weight) if dtype == torch.int8 else weight.to(dtype)
 
 
 def count(rows):
@@ -39,14 +44,21 @@ def test_linear_matches_the_reference(both_tilings, dtype, biased, gated, add):
     shapes = [(rows, 37, 75) for rows in range(1, 14)] + [(1, 1, 1), (5, 64, 128), (101, 1500, 33)]
     for rows, inputs, outputs in shapes:
         x, weight = torch.randn(rows, inputs), torch.randn(outputs * (1 + gated), inputs) / inputs**0.5
-        arguments = x, weight.to(dtype), torch.randn(len(weight)) if biased else None, bool(gated), bool(add)
+        arguments = (
+            x,
+            stored(weight, dtype),
+            torch.randn(len(weight)) if biased else None,
+            bool(gated),
+            bool(add),
+        )
         narrow, wide = (linear(kernels, *arguments) for kernels in both_tilings)
         torch.testing.assert_close(narrow, linear(REFERENCE, *arguments), atol=3e-5, rtol=1e-5)
         assert torch.equal(narrow, wide)
 
 
-def test_a_row_has_the_same_bits_in_any_batch(cpu):
-    x, weight = torch.randn(60, 1400), torch.randn(100, 1400).bfloat16()
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_a_row_has_the_same_bits_in_any_batch(cpu, dtype):
+    x, weight = torch.randn(60, 1400), stored(torch.randn(100, 1400), dtype)
     alone = torch.cat([linear(cpu, row[None], weight, gated=True) for row in x])
     for rows in (2, 3, 4, 5, 6, 7, 16, 60):
         assert torch.equal(linear(cpu, x[:rows], weight, gated=True), alone[:rows])
@@ -63,10 +75,11 @@ def test_the_activation_is_accurate_over_its_whole_range(cpu):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embedding_reads_rows_back_from_a_packed_matrix(both_tilings, dtype):
-    table, ids = torch.randn(131, 21).to(dtype), torch.randperm(131, dtype=torch.int32)
-    for kernels in both_tilings:
-        out = guarded(131, 21, lambda out, k=kernels: k.embed(k.pack(table), ids, out, count(131)))
-        assert torch.equal(out, table[ids].float())
+    table, ids = stored(torch.randn(131, 85), dtype), torch.randperm(131, dtype=torch.int32)
+    expected = table.dequantize() if dtype == torch.int8 else table.float()
+    for kernels in (*both_tilings, REFERENCE):
+        out = guarded(131, 85, lambda out, k=kernels: k.embed(k.pack(table), ids, out, count(131)))
+        assert torch.equal(out, expected[ids])
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 17, 576, 1001])

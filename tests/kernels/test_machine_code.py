@@ -24,7 +24,8 @@ def product_loops(assembly):
     ("cpu", "tiling", "register"), [("haswell", NARROW, "%ymm"), ("skylake-avx512", WIDE, "%zmm")]
 )
 @pytest.mark.parametrize(
-    ("kernel", "dtype"), [("linear.linear", "bfloat16"), ("attention.attention", "float16")]
+    ("kernel", "dtype"),
+    [("linear.linear", "bfloat16"), ("linear.linear", "int8"), ("attention.attention", "float16")],
 )
 def test_tiles_fill_the_registers_without_spilling(cpu, tiling, register, kernel, dtype):
     machine = target_machine(Target(Target.host().triple, cpu, ""))

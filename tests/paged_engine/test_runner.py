@@ -103,17 +103,45 @@ def test_logprobs_match_transformers(tmp_path, name):
 @pytest.mark.parametrize(
     ("threads", "tiling", "block_size"), [(1, NARROW, 16), (2, NARROW, 32), (5, WIDE, 16), (2, WIDE, 128)]
 )
-def test_bits_do_not_depend_on_batch_chunks_threads_tiles_or_blocks(tiny, threads, tiling, block_size):
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_bits_do_not_depend_on_batch_chunks_threads_tiles_or_blocks(
+    tiny, threads, tiling, block_size, quantization
+):
     def requests():
         return make_sequences(
             [1, 15, 16, 33, 250, 600], max_tokens=12, logprobs=5, top_p=0.9, frequency_penalty=1
         )
 
-    with running(tiny, threads=1) as (runner, _):
+    with running(tiny, threads=1, quantization=quantization) as (runner, _):
         alone = generate(runner, requests())
-    with running(tiny, CpuKernels(threads, tiling=tiling), block_size=block_size) as (runner, _):
+    with running(
+        tiny, CpuKernels(threads, tiling=tiling), block_size=block_size, quantization=quantization
+    ) as (runner, _):
         for seed in range(3):
             assert generate(runner, requests(), random.Random(seed)) == alone
+
+
+def test_int8_agrees_between_back_ends_and_is_close_to_the_stored_weights(tiny):
+    def logprobs(**options):
+        with running(tiny, kv_cache_dtype="float32", **options) as (runner, _):
+            outputs = generate(runner, make_sequences([1, 17, 90], max_tokens=1, logprobs=5))
+        return [logprob for [token] in outputs for _, logprob in token.top_logprobs]
+
+    stored, int8 = logprobs(), logprobs(quantization="int8")
+    assert int8 == pytest.approx(logprobs(quantization="int8", kernels="reference"), abs=2e-4)
+    assert int8 == pytest.approx(stored, abs=0.2)
+    assert int8 != pytest.approx(stored, abs=2e-4)
+
+
+def test_cached_weights_are_not_used_for_a_checkpoint_that_changed(tmp_path):
+    for seed in (0, 1):
+        write_tiny_llama(tmp_path, seed=seed)
+        with running(tmp_path) as (cached, _), running(tmp_path, kernels="reference") as (fresh, _):
+            ours, expected = (
+                generate(runner, make_sequences([9], max_tokens=1, logprobs=0, temperature=0))[0][0]
+                for runner in (cached, fresh)
+            )
+        assert ours.logprob == pytest.approx(expected.logprob, abs=1e-2)
 
 
 def test_a_sequence_continues_from_copied_blocks_and_depends_on_them(tiny):
@@ -160,6 +188,7 @@ def test_the_revision_names_exactly_what_differs(tiny, tmp_path):
     assert differences(write_tiny_llama(tmp_path / "seed", seed=1)) == {"weights"}
     assert differences(write_tiny_llama(tmp_path / "rope", **rope("default"))) == {"rope"}
     assert differences(write_tiny_llama(tmp_path / "eps", rms_norm_eps=0.1)) == {"config"}
+    assert differences(tiny, quantization="int8") == {"quantization"}
     assert differences(tiny, dtype="float16") == {"dtype"}
     assert differences(tiny, kv_cache_dtype="bfloat16", block_size=32) == {"kv_cache_dtype", "block_size"}
     assert differences(tiny, kernels="reference") == {"kernels", "kernel_version", "layout"}

@@ -14,6 +14,7 @@ from paged_kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
 from paged_kernels.cpu.target import Target, Tiling
 from paged_kernels.cpu.team import Operation, Program, Team
 from paged_kernels.interface import Batch, Heads, Matrix
+from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import SAMPLE, Samples, SamplingBatch
 
 _BLOCK_BYTES = 256 << 10
@@ -41,9 +42,9 @@ class CpuKernels:
         self._tiling = tiling or target.tiling
         self._library = Library(target, report)
         self._team = Team(self._library, threads)
-        self._arena = packing.Arena()
         self._recorded: list[Operation] | None = None
         self.version = self._library.version
+        self.packed_layout: str | None = packing.layout_name(self._tiling)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         # Rows begin on cache lines, an odd number apart so that the rows of a tile fall in different sets.
@@ -54,12 +55,13 @@ class CpuKernels:
             raise ValueError(f"the block size must be a multiple of {LANES}")
         return heads.block_size * (heads.head_dim + round_up(heads.head_dim, LANES))
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        return packing.pack(weight, bias, gated, self._tiling, self._arena)
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return packing.pack(weight, bias, gated, self._tiling)
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         kernel = self._library.address("linear.embed", _dtype_name(table.data), self._tiling)
         fields = {"table": table.data, "token_ids": token_ids, "width": table.inputs}
+        fields["strip_bytes"] = table.data[0, 0].nbytes
         self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
 
     def rms_norm(
@@ -74,7 +76,7 @@ class CpuKernels:
         kernel = self._library.address("linear.linear", _dtype_name(matrix.data), self._tiling)
         fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
         fields |= {"panels": matrix.data, "bias": matrix.bias, "gated": matrix.gated, "add": add}
-        fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs}
+        fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs, "panel_bytes": matrix.data[0].nbytes}
         block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (4 * matrix.inputs))
         sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
         self._submit(kernel, records.LINEAR, fields, rows, block_rows, len(matrix.data), sums_bytes)

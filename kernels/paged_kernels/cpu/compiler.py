@@ -20,7 +20,7 @@ _C_LIBRARY = frozenset({"memcpy", "memmove", "memset", "sched_yield", "sem_post"
 def source_digest() -> str:
     """Covers every file that the machine code depends on."""
     folder = Path(__file__).parent
-    files = [*sorted(folder.rglob("*.py")), folder.parent / "sampling.py"]
+    files = [*sorted(folder.rglob("*.py")), folder.parent / "sampling.py", folder.parent / "quantization.py"]
     return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 

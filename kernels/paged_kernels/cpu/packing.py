@@ -3,49 +3,51 @@
 A matrix is a run of panels, and a panel is two strips of `Tiling.strip` outputs, each stored [input, output].
 In a gated matrix, a panel's first strip is of the gate and its second is the matching strip of the up matrix.
 Outputs are padded with zeros to a whole panel. In bfloat16, the two halves of a strip's outputs are
-interleaved, so that a shift widens one half and a mask the other.
+interleaved, so that a shift widens one half and a mask the other. In int8, a strip is a run of groups, each
+its outputs' bfloat16 scales and then [input, output]; inputs are padded with zeros to a whole group.
 """
 
-import contextlib
-import mmap
+import hashlib
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from paged_kernels.cpu.records import CACHE_LINE, round_up
 from paged_kernels.cpu.target import Tiling
 from paged_kernels.interface import Matrix
-
-_SLAB_BYTES = 256 << 20
-
-
-class Arena:
-    """Hands out consecutive memory in huge pages, so that a step reads its weights as one long stream."""
-
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-
-    def take(self, size: int) -> Tensor:
-        if size > len(self._free):
-            slab = mmap.mmap(-1, max(size, _SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError, AttributeError):  # not every system has huge pages
-                slab.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(slab, dtype=torch.uint8)
-        taken, self._free = self._free[:size], self._free[round_up(size, CACHE_LINE) :]
-        return taken
+from paged_kernels.quantization import GROUP, Quantized
 
 
-def pack(weight: Tensor, bias: Tensor | None, gated: bool, tiling: Tiling, arena: Arena) -> Matrix:
-    strips = _in_strips(weight, gated, tiling.strip)  # [panel, strip, output, input]
-    if weight.dtype == torch.bfloat16:
-        ordered = strips.unflatten(2, (2, tiling.lanes)).permute(0, 1, 4, 3, 2)
+def layout_name(tiling: Tiling) -> str:
+    return f"{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:16]} {tiling.lanes} {tiling.strip}"
+
+
+def pack(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, tiling: Tiling) -> Matrix:
+    if isinstance(weight, Quantized):
+        (rows, inputs), data = weight.values.shape, _pack_groups(weight, gated, tiling.strip)
     else:
-        ordered = strips.permute(0, 1, 3, 2)
-    data = arena.take(ordered.numel() * weight.itemsize).view(weight.dtype).view(ordered.shape).copy_(ordered)
+        (rows, inputs), data = weight.shape, _pack_floats(weight, gated, tiling)
     if bias is not None:
         bias = _in_strips(bias.float()[:, None], gated, tiling.strip).flatten().clone()
-    return Matrix(data, bias, len(weight) // 2 if gated else len(weight), weight.shape[1], gated)
+    return Matrix(data, bias, rows // 2 if gated else rows, inputs, gated)
+
+
+def _pack_floats(weight: Tensor, gated: bool, tiling: Tiling) -> Tensor:
+    strips = _in_strips(weight, gated, tiling.strip)  # [panel, strip, output, input]
+    if weight.dtype == torch.bfloat16:
+        ordered = torch.unflatten(strips, 2, (2, tiling.lanes)).permute(0, 1, 4, 3, 2)
+    else:
+        ordered = strips.permute(0, 1, 3, 2)
+    return ordered.clone(memory_format=torch.contiguous_format)
+
+
+def _pack_groups(weight: Quantized, gated: bool, strip: int) -> Tensor:
+    padded = functional.pad(weight.values, (0, -weight.values.shape[1] % GROUP))
+    values = _in_strips(padded, gated, strip).transpose(2, 3)  # [panel, strip, input, output]
+    scales = _in_strips(weight.scales, gated, strip).transpose(2, 3)  # [panel, strip, group, output]
+    scale_bytes = scales.clone(memory_format=torch.contiguous_format).view(torch.int8)
+    return torch.cat([scale_bytes, torch.unflatten(values, 2, (-1, GROUP)).flatten(3)], dim=3).contiguous()
 
 
 def _in_strips(weight: Tensor, gated: bool, strip: int) -> Tensor:

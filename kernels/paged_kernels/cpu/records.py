@@ -9,7 +9,7 @@ SPAN = 256
 TILE_ROWS = 6
 """Most rows in a register tile."""
 CACHE_LINE = 64
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+ITEM_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
@@ -21,9 +21,9 @@ OPERATION = _record("kernel arguments rows block_rows columns")
 """`rows` points at the int32 count of live rows. They are cut into even blocks of at most `block_rows`, and
 each block makes `columns` tasks."""
 
-EMBED = _record("table token_ids out out_stride width")
+EMBED = _record("table strip_bytes token_ids out out_stride width")
 RMS_NORM = _record("x x_stride select weight out out_stride width", "eps")
-LINEAR = _record("x x_stride panels bias out out_stride inputs outputs gated add")
+LINEAR = _record("x x_stride panels panel_bytes bias out out_stride inputs outputs gated add")
 
 _PAGED = (
     "qkv qkv_stride query_heads kv_heads head_dim positions chunk_of_token "

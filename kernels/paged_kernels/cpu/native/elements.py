@@ -9,7 +9,7 @@ from paged_kernels.cpu.native.language import F32, I32, Value, primitive
 from paged_kernels.cpu.native.vectors import emit_splat
 
 _I16 = ir.IntType(16)
-_STORAGE = {"bfloat16": _I16, "float16": ir.HalfType(), "float32": F32}
+_STORAGE = {"int8": ir.IntType(8), "bfloat16": _I16, "float16": ir.HalfType(), "float32": F32}
 _LARGEST = {"bfloat16": (2 - 2**-7) * 2.0**127, "float16": 65504.0, "float32": (2 - 2**-23) * 2.0**127}
 
 
@@ -17,8 +17,10 @@ def emit_widen(builder: Any, dtype: str, address: Value, lanes: int) -> Value:
     """Load consecutive elements as a vector of float32."""
     floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
     stored = builder.load(
-        builder.inttoptr(address, ir.VectorType(_STORAGE[dtype], lanes).as_pointer()), align=2
+        builder.inttoptr(address, ir.VectorType(_STORAGE[dtype], lanes).as_pointer()), align=1
     )
+    if dtype == "int8":
+        return builder.sitofp(builder.sext(stored, words), floats)
     if dtype == "bfloat16":
         return builder.bitcast(builder.shl(builder.zext(stored, words), words([16] * lanes)), floats)
     return builder.fpext(stored, floats) if dtype == "float16" else stored

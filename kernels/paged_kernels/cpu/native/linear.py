@@ -6,25 +6,26 @@ from paged_kernels.cpu import records
 from paged_kernels.cpu.native.elementary import LOG2_E, exp2
 from paged_kernels.cpu.native.elements import element_reader
 from paged_kernels.cpu.native.language import Record, floats_at, ints_at, kernel
-from paged_kernels.cpu.native.tiles import panel_product
+from paged_kernels.cpu.native.tiles import panel_product, quantized_panel_product
 from paged_kernels.cpu.native.vectors import load, load_first, minimum, splat, store_first
 from paged_kernels.cpu.records import ITEM_BYTES, LANES, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
+from paged_kernels.quantization import GROUP
 
 
 def linear(dtype: str, tiling: Tiling) -> Any:
     """A task is one panel for one block of rows."""
-    product, strip = panel_product(dtype, tiling), tiling.strip
-    step_bytes = 2 * strip * ITEM_BYTES[dtype]
+    product = quantized_panel_product(tiling) if dtype == "int8" else panel_product(dtype, tiling)
+    strip = tiling.strip
 
     def task(op: Record, first_row: int, end_row: int, column: int, sums: int) -> None:
-        panel_bytes = op.inputs * step_bytes
+        panel_bytes = op.panel_bytes
         panel = op.panels + column * panel_bytes
         width = strip if op.gated else 2 * strip
         live = min(width, op.outputs - column * width)
         tiles = (end_row - first_row + TILE_ROWS - 1) // TILE_ROWS
         # Each tile fetches its share of the next panel, so that memory is busy for as long as arithmetic is.
-        share = (step_bytes + tiles - 1) // tiles
+        share = (panel_bytes + tiles * op.inputs - 1) // (tiles * op.inputs)
         row = first_row
         for tile in range(tiles):
             rows = (end_row - row) // (tiles - tile)  # even tiles, because a tile of few rows is slow
@@ -51,6 +52,7 @@ def linear(dtype: str, tiling: Tiling) -> Any:
 def embed(dtype: str, tiling: Tiling) -> Any:
     read, size = element_reader(dtype), ITEM_BYTES[dtype]
     strip, lanes, paired = tiling.strip, tiling.lanes, dtype == "bfloat16"
+    read_scale, quantized = element_reader("bfloat16"), dtype == "int8"
 
     def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
         for row in range(first_row, end_row):
@@ -58,9 +60,14 @@ def embed(dtype: str, tiling: Tiling) -> Any:
             place = token_id % strip
             if paired:
                 place = place % lanes * 2 + place // lanes
-            source = op.table + (token_id // strip * op.width * strip + place) * size
+            source = op.table + token_id // strip * op.strip_bytes
             out = floats_at(op.out + row * op.out_stride)
             for index in range(op.width):
-                out[index] = read(source + index * strip * size)
+                if quantized:
+                    group = source + index // GROUP * (2 + GROUP) * strip
+                    value = read(group + (2 + index % GROUP) * strip + place)
+                    out[index] = value * read_scale(group + 2 * place)
+                else:
+                    out[index] = read(source + (index * strip + place) * size)
 
     return kernel(records.EMBED, task)

@@ -18,6 +18,7 @@ from paged_kernels.cpu.native.language import BYTES, F32, I32, I64, Value, call,
 from paged_kernels.cpu.native.vectors import emit_fma, emit_splat
 from paged_kernels.cpu.records import CACHE_LINE, ITEM_BYTES, LANES, SPAN, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
+from paged_kernels.quantization import GROUP
 
 _OPERAND_REGISTERS = 5
 """Besides its sums, a tile of two strips of weights needs this many registers."""
@@ -61,6 +62,20 @@ class _Tile:
             for vector, total in enumerate(sums):
                 address = _at(builder, _at(builder, out, out_stride, row), vector, 4 * self._lanes)
                 builder.store(builder.load(total), builder.inttoptr(address, total.type), align=4)
+
+    def add_scaled(self, out: Value, out_stride: int, load_scale: Callable[[int], Value]) -> None:
+        """out += sums * scale, with a scale for each column."""
+        builder = self._builder
+        for vector, column in enumerate(zip(*self._sums, strict=True)):
+            scale = load_scale(vector)
+            for row, total in enumerate(column):
+                address = _at(builder, out, row * out_stride + vector * 4 * self._lanes)
+                pointer = builder.inttoptr(address, total.type)
+                builder.store(
+                    emit_fma(builder, builder.load(total), scale, builder.load(pointer, align=4)),
+                    pointer,
+                    align=4,
+                )
 
 
 def _at(builder: Any, base: Value, stride: Value | int, index: Value | int = 1) -> Value:
@@ -158,6 +173,50 @@ def panel_product(dtype: str, tiling: Tiling) -> Any:
 
                 tile.accumulate(_at(builder, x, 4, k), x_stride, load_vector)
             tile.store(_at(builder, sums, 4 * tiling.strip, strip), 8 * tiling.strip)
+
+    return _for_any_rows(7, emit)
+
+
+def quantized_panel_product(tiling: Tiling) -> Any:
+    """`panel_product` for int8. A group's products are summed unscaled, which spares a multiply a weight."""
+    lanes, strip_width = tiling.lanes, tiling.strip
+    group_bytes = (2 + GROUP) * strip_width
+
+    def emit(
+        builder: Any,
+        rows: int,
+        x: Value,
+        x_stride: Value,
+        panel: Value,
+        depth: Value,
+        sums: Value,
+        ahead: Value,
+        ahead_step: Value,
+    ) -> None:
+        strips = 2 if 4 * rows + _OPERAND_REGISTERS <= tiling.registers else 1
+        ahead_step = builder.sdiv(ahead_step, I64(2 // strips))
+        groups = builder.udiv(builder.add(depth, I64(GROUP - 1)), I64(GROUP))
+        _Tile(builder, rows, 4, lanes).store(sums, 8 * strip_width)
+        with _loop(builder, I64(2), strips) as strip, _loop(builder, groups) as group:
+            first = builder.mul(group, I64(GROUP))
+            scales = _at(builder, panel, group_bytes, _at(builder, group, strip, groups))
+            starts = [_at(builder, scales, groups, index * group_bytes) for index in range(strips)]
+            tile = _Tile(builder, rows, 2 * strips, lanes)
+            with _loop(builder, _least(builder, builder.sub(depth, first), I64(GROUP))) as k:
+                step = _at(builder, builder.add(first, k), strip, depth)
+                _prefetch(builder, _at(builder, ahead, ahead_step, step), strips * strip_width)
+
+                def load_vector(vector: int) -> Value:
+                    values = _at(builder, starts[vector // 2], 2 * strip_width + vector % 2 * lanes)
+                    return emit_widen(builder, "int8", _at(builder, values, strip_width, k), lanes)
+
+                tile.accumulate(_at(builder, x, 4, builder.add(first, k)), x_stride, load_vector)
+
+            def load_scale(vector: int) -> Value:
+                address = _at(builder, starts[vector // 2], vector % 2 * 2 * lanes)
+                return emit_widen(builder, "bfloat16", address, lanes)
+
+            tile.add_scaled(_at(builder, sums, 4 * strip_width, strip), 8 * strip_width, load_scale)
 
     return _for_any_rows(7, emit)
 
