@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from tokenizers import Tokenizer
 
@@ -11,7 +12,7 @@ from paged_engine.hub import Source
 
 _WORD = re.compile(r"[Ġ▁ ]([A-Za-z]{2,})")
 """A vocabulary entry that starts a word, in byte-level or SentencePiece spelling."""
-_FEWEST_WORDS = 16
+_FEWEST_WORDS, _MOST_WORDS = 16, 4096
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -55,8 +56,9 @@ class PromptMaker:
 
 def _single_token_words(tokenizer: Tokenizer) -> dict[str, int]:
     """The words that are one token both at the start of a text and after a space, with the latter's id."""
-    entries = sorted(tokenizer.get_vocab(with_added_tokens=False).items())
-    words = {match[1]: token for entry, token in entries if (match := _WORD.fullmatch(entry))}
+    entries = ((tokenizer.id_to_token(token) or "", token) for token in range(tokenizer.get_vocab_size()))
+    found = ((match[1], token) for entry, token in entries if (match := _WORD.fullmatch(entry)))
+    words = dict(islice(found, _MOST_WORDS))  # low ids are the common words
     twice = tokenizer.encode_batch([f"{word} {word}" for word in words], add_special_tokens=False)
     kept = {
         word: token

@@ -1,0 +1,125 @@
+"""The saved record of a comparison, and its summary."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from peers.ceilings import Ceilings
+from peers.contestants import CONTESTANTS
+from peers.roofline import ModelShape, limit
+from peers.workloads import WORKLOADS
+from splitserve import SetupError
+
+VERSION = 1
+Record = dict[str, Any]
+
+_IDLE_CORES = 0.05
+"""More use than this by the servers that wait their turn is worth a warning."""
+OUTSIDE_CORES = 0.1
+"""The same for other programs. Threads that spin at barriers lose far more than the time taken from them."""
+
+
+def summarise(record: Record) -> Record:
+    """By workload and contestant: each figure's median and range, and for ours, ratios and share."""
+    summary: Record = {}
+    for workload in WORKLOADS:
+        rows = {}
+        for name in CONTESTANTS:
+            turns = [
+                t["figures"] for t in record["turns"] if (t["workload"], t["contestant"]) == (workload, name)
+            ]
+            if turns:
+                rows[name] = {figure: _spread([turn[figure] for turn in turns]) for figure in turns[0]}
+        if rows:
+            summary[workload] = {
+                name: {"figures": figures} | _standing(record, workload, name, rows)
+                for name, figures in rows.items()
+            }
+    return summary
+
+
+def _spread(values: list[float]) -> Record:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values), "runs": len(values)}
+
+
+def _standing(record: Record, workload: str, name: str, rows: Record) -> Record:
+    engine, bits, _ = CONTESTANTS[name]
+    if engine != "splitserve":
+        return {}
+    most = limit(workload, ModelShape(**record["shape"]), bits, Ceilings(**record["ceilings"]))
+    if most is None:
+        return {}
+    speeds = {other: figures["tokens_per_s"]["median"] for other, figures in rows.items()}
+    # Like against like: 8-bit weights meet only 8-bit weights.
+    rivals = [
+        other
+        for other in speeds
+        if CONTESTANTS[other].engine != engine and (CONTESTANTS[other].bits == 8) == (bits == 8)
+    ]
+    return {
+        "ratios": {other: speeds[name] / speeds[other] for other in rivals},
+        "limit_tokens_per_s": most,
+        "share_of_limit": speeds[name] / most,
+    }
+
+
+def describe_machine(record: Record) -> str:
+    ceilings = Ceilings(**record["ceilings"])
+    return (
+        f"{record['cpu']}, {record['threads']} cores: {ceilings.read_bytes_per_s / 1e9:.1f} GB/s read, "
+        f"{ceilings.flop_per_s / 1e9:.0f} GFLOP/s"
+    )
+
+
+def format_summary(record: Record) -> str:
+    lines = [record["model"], describe_machine(record), "Medians, with the range and the number of runs."]
+    for workload, rows in summarise(record).items():
+        figures = next(iter(rows.values()))["figures"]
+        lines += ["", f"{workload:<18}" + "".join(f"{figure:<32}" for figure in figures)]
+        for name, row in rows.items():
+            cells = "".join(f"{_cell(spread):<32}" for spread in row["figures"].values())
+            notes = [f"{ratio:.2f}x {other}" for other, ratio in row.get("ratios", {}).items()]
+            if "share_of_limit" in row:
+                notes.append(f"{row['share_of_limit']:.0%} of the limit of {row['limit_tokens_per_s']:.0f}")
+            lines.append(f"  {name:<16}{cells}{', '.join(notes)}")
+    idle = max((turn["idle_cores"] for turn in record["turns"]), default=0.0)
+    warning = " That is enough to slow the contestant being timed." if idle > _IDLE_CORES else ""
+    lines += ["", f"Waiting servers used at most {idle:.1%} of a core.{warning}"]
+    lines += [
+        f"DISTURBED: {t['contestant']} on {t['workload']}: other programs used {t['outside_cores']:.1f} cores"
+        for t in record["turns"]
+        if t["outside_cores"] > OUTSIDE_CORES
+    ]
+    lines += [f"FAILED: {f['contestant']} on {f['workload']}: {f['error']}" for f in record["failures"]]
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _cell(spread: Record) -> str:
+    return (
+        f"{number(spread['median'])} ({number(spread['min'])} to {number(spread['max'])}, {spread['runs']})"
+    )
+
+
+def save(record: Record, path: Path) -> None:
+    """By a rename, so that an interruption leaves the previous figures whole."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps(record | {"summary": summarise(record)}, indent=2, allow_nan=False) + "\n")
+    partial.replace(path)
+
+
+def load(path: Path) -> Record:
+    try:
+        record: Record = json.loads(path.read_text())
+        if record["version"] != VERSION:
+            raise SetupError(f"{path} is of version {record['version']}, and this script reads {VERSION}.")
+        format_summary(record)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, LookupError, TypeError):
+        raise SetupError(f"{path} was not written by this script's --output.") from None
+    return record

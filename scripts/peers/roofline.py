@@ -1,0 +1,53 @@
+"""The speed that the machine's ceilings allow a model on each workload."""
+
+import json
+from typing import NamedTuple
+
+from paged_engine.hub import Source
+from peers.ceilings import Ceilings
+from peers.workloads import BATCH, LONG_PROMPT, SHORT_PROMPT, SHORT_REPLY
+
+_KV_BYTES = 2
+
+
+class ModelShape(NamedTuple):
+    layer_weights: int
+    """In the matrices of all layers together."""
+    head_weights: int
+    query_width: int
+    """Heads x their size x layers."""
+    kv_width: int
+
+    @staticmethod
+    def load(model: str) -> "ModelShape":
+        config = json.loads((Source.find(model, None, "config.json").folder / "config.json").read_text())
+        hidden, layers, heads = (
+            config[k] for k in ("hidden_size", "num_hidden_layers", "num_attention_heads")
+        )
+        size = config.get("head_dim") or hidden // heads
+        queries, keys = heads * size, (config.get("num_key_value_heads") or heads) * size
+        layer = hidden * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
+        return ModelShape(layers * layer, hidden * config["vocab_size"], layers * queries, layers * keys)
+
+
+def limit(workload: str, shape: ModelShape, bits: int, ceilings: Ceilings) -> float | None:
+    """Tokens a second, if each step took only the longer of its reading and its multiplying."""
+
+    def step_s(sequences: int, new: int, past: int) -> float:
+        pairs = new * past + new * (new + 1) / 2
+        products = new * shape.layer_weights + shape.head_weights + 2 * pairs * shape.query_width
+        weights = (shape.layer_weights + shape.head_weights) * bits / 8
+        read = weights + sequences * past * 2 * shape.kv_width * _KV_BYTES
+        return max(read / ceilings.read_bytes_per_s, 2 * sequences * products / ceilings.flop_per_s)
+
+    def decode_s(sequences: int) -> float:
+        return sum(step_s(sequences, 1, SHORT_PROMPT + done) for done in range(SHORT_REPLY - 1))
+
+    match workload:
+        case "single":
+            return (SHORT_REPLY - 1) / decode_s(1)
+        case "prefill":
+            return LONG_PROMPT / step_s(1, LONG_PROMPT, 0)
+        case "batch":
+            return BATCH * SHORT_REPLY / (step_s(BATCH, SHORT_PROMPT, 0) + decode_s(BATCH))
+    return None
