@@ -65,6 +65,8 @@ class Cluster:
         elif isinstance(message, Join):
             if earlier := self.registry.members.get(message.previous or ""):
                 self._evict(earlier, "it has started again", now, crashed=False)
+            if not self.registry.members and not self.dispatcher.requests:
+                self.registry.forget_revision()
             self.registry.admit(sender, message.info, now, rejoined=message.previous is not None)
         else:
             self.registry.answer(sender, Evicted())

@@ -71,10 +71,17 @@ class Dispatcher:
             del self.queue[index]
 
     def dispatch(self) -> None:
-        """Place waiting requests, strictly in order."""
+        """Place waiting requests in order. Only one that no node could ever hold is passed over."""
         ready = self._registry.ready() if self.queue else []
-        while self.queue and (placement := place(self.queue[0], ready, self._links)):
-            self._begin(self.queue.pop(0), placement)
+        index = 0
+        while ready and index < len(self.queue):
+            request = self.queue[index]
+            if placement := place(request, ready, self._links):
+                self._begin(self.queue.pop(index), placement)
+            elif any(fits(request, node) for node in ready):
+                break
+            else:
+                index += 1
 
     def expire(self, now: float) -> None:
         ready = self._registry.ready()

@@ -38,6 +38,7 @@ class Registry:
         """`revision` holds the fields on which a node must also agree with the coordinator."""
         self._incarnation = incarnation
         self._revision = revision
+        self._nodes_revision: dict[str, str] = {}
         self._timeout_s = timeout_s
         self._effects = effects
         self.members: dict[str, Member] = {}
@@ -47,6 +48,7 @@ class Registry:
         if reason := self._mismatch(info):
             self.answer(incarnation, Refused(reason))
             return
+        self._nodes_revision = info.revision
         session = Session(self._incarnation, incarnation, now)
         member = Member(self._unused_id(info.name), info, session, Load(), rejoined)
         self.members[incarnation] = member
@@ -55,6 +57,10 @@ class Registry:
     def remove(self, member: Member) -> None:
         member.ready = False
         del self.members[member.session.remote]
+
+    def forget_revision(self) -> None:
+        """Let the next node set the revision. No node and no request of the present one may be left."""
+        self._nodes_revision = {}
 
     def ready(self) -> list[Member]:
         return [member for member in self.members.values() if member.ready]
@@ -71,9 +77,10 @@ class Registry:
         self._effects.envelopes.append(Envelope(self._incarnation, incarnation, 0, message))
 
     def _mismatch(self, info: NodeInfo) -> str | None:
-        references = [("the coordinator", self._revision)]
-        references += [(m.id, m.info.revision) for m in itertools.islice(self.members.values(), 1)]
-        for name, revision in references:
+        for name, revision in (
+            ("the coordinator", self._revision),
+            ("the other nodes", self._nodes_revision),
+        ):
             differences = [
                 f"{field} is {info.revision.get(field)} here and {value} on {name}"
                 for field, value in revision.items()

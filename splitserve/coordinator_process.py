@@ -6,8 +6,6 @@ import gc
 import logging
 import secrets
 import signal
-from pathlib import Path
-from typing import Any
 
 import uvloop
 
@@ -17,12 +15,13 @@ from coordinator.cluster import Cluster
 from coordinator.service import CoordinatorService
 from coordinator.settings import ClusterOptions
 from kv_transfer.channel import CoordinatorChannel
-from kv_transfer.protocol.messages import NodeInfo, Offer
+from kv_transfer.protocol.messages import NodeInfo
 from kv_transfer.transports.shm import host_id
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.options import EngineOptions
 from splitserve.launch.launcher_link import LauncherLink
 from splitserve.listeners import Listeners
+from splitserve.offer import offer_of, served_revision
 from splitserve.pool_size import model_len
 from splitserve.ready_message import ready_message
 from splitserve.server_options import ServerOptions
@@ -50,8 +49,8 @@ def run_coordinator(
         chat_template=server.chat_template,
         generation_config=server.generation_config,
     )
-    revision = {"tokenizer": checkpoint.tokenizer_fingerprint}
-    cluster = Cluster(secrets.randbits(62), options, Offer(_for_nodes(engine)), revision)
+    revision = served_revision(engine) | {"tokenizer": checkpoint.tokenizer_fingerprint}
+    cluster = Cluster(secrets.randbits(62), options, offer_of(engine), revision)
     url = listeners.url
     if launcher is None:
         join = f"splitserve node --role prefill|decode|mixed --coordinator {listeners.control_address}"
@@ -91,12 +90,3 @@ def run_coordinator(
 
     with contextlib.closing(CoordinatorChannel(listeners.control)) as channel:
         uvloop.run(serve(channel))
-
-
-def _for_nodes(engine: EngineOptions) -> dict[str, Any]:
-    """The options that were given, with folders spelt so that they hold in any working directory."""
-    options = engine.model_dump(exclude_unset=True)
-    for name in ("model", "tokenizer"):
-        if options.get(name) and Path(options[name]).is_dir():
-            options[name] = str(Path(options[name]).resolve())
-    return options

@@ -9,5 +9,6 @@ def ready_message(url: str, model: str) -> str:
     return (
         f"\nSplitserve is ready at {url}/v1\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(body)}\n"
+        f"    -d {shlex.quote(body)}\n\n"
+        f"Or run `splitserve chat` or `splitserve status`, with --url {url}\n"
     )

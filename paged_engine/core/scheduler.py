@@ -136,7 +136,11 @@ class Scheduler:
         if shortfall() <= 0:
             return True
         victims = [s for s in self.sequences if s.admission > sequence.admission and s.block_table]
-        if shortfall() > sum(len(victim.block_table) for victim in victims):
+        theirs = {block for victim in victims for block in victim.block_table}
+        if shortfall() <= len(theirs):
+            others = (s.block_table for s in self.sequences if s.admission <= sequence.admission)
+            theirs.difference_update(prefix, *others)
+        if shortfall() > len(theirs):
             return False
         while victims and shortfall() > 0:
             victim = victims.pop()

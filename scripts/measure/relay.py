@@ -24,6 +24,7 @@ from paged_engine.core.step import Chunk
 from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, free_port, fresh_prompt, request_body, running
 from splitserve.node.loop import NodeLoop
+from splitserve.offer import served_revision
 
 STREAMS, TOKENS, BLOCKS = 256, 400, 16384
 STEP_S = 0.008
@@ -43,13 +44,15 @@ class ScriptedRunner:
 def coordinator_rate(model: str) -> dict[str, Any]:
     """Tokens a second through a coordinator pinned to one core, over 256 streams."""
     own, *others = sorted(os.sched_getaffinity(0))
-    tokenizer = Checkpoint.open(EngineOptions(model=model), weights=False).tokenizer_fingerprint
+    options = EngineOptions(model=model)
+    tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
+    revision = served_revision(options) | {"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer}
     port = free_port()
     with contextlib.ExitStack() as stack:
         os.sched_setaffinity(0, {own})  # the coordinator inherits this
         stack.callback(os.sched_setaffinity, 0, {own, *others})
         for role in ("prefill", "decode"):
-            arguments = (role, f"127.0.0.1:{port}", tokenizer, others)
+            arguments = (role, f"127.0.0.1:{port}", revision, others)
             node = multiprocessing.get_context("spawn").Process(target=_scripted_node, args=arguments)
             node.start()
             stack.callback(node.kill)
@@ -93,7 +96,7 @@ def _stream_all(server: Server) -> dict[str, float]:
     }
 
 
-def _scripted_node(role: Role, coordinator: str, tokenizer: str, cores: list[int]) -> None:
+def _scripted_node(role: Role, coordinator: str, revision: dict[str, str], cores: list[int]) -> None:
     os.sched_setaffinity(0, cores)
     channel, memory = NodeChannel(coordinator), PoolMemory(BLOCKS, 64)
     data = DataPlane(memory)
@@ -103,7 +106,7 @@ def _scripted_node(role: Role, coordinator: str, tokenizer: str, cores: list[int
         pid=os.getpid(),
         host="scripted",
         addresses=data.addresses,
-        revision={"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer},
+        revision=revision,
         blocks=BLOCKS,
         block_size=16,
         max_model_len=2048,

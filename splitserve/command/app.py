@@ -115,10 +115,10 @@ def node(
     launcher_fd: Descriptor = None,
 ) -> None:
     """Start one node and join it to a coordinator, whose engine flags it takes unless given its own."""
-    with launcher_link(launcher_fd, node_id or f"{role} node"):
+    with launcher_link(launcher_fd, node_id or f"{role} node") as launcher:
         from splitserve.node.process import run_node
 
-        run_node(role, coordinator, engine, node_id, nodes_on_host)
+        run_node(role, coordinator, engine, node_id, nodes_on_host, launcher)
 
 
 @app.command()

@@ -20,6 +20,8 @@ class Child:
         self._descriptors = descriptors
         self._back_off_s = _FIRST_BACK_OFF_S
         self.restart_at: float | None = None
+        self.restart_flags: list[str] = []
+        """What the process has asked to be started with next time."""
         self.start()
 
     def start(self) -> None:
@@ -37,6 +39,7 @@ class Child:
                     "-m",
                     "splitserve",
                     *self._arguments,
+                    *self.restart_flags,
                     f"--launcher-fd={theirs.fileno()}",
                 ],
                 stdin=subprocess.DEVNULL,

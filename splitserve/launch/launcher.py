@@ -101,6 +101,8 @@ class _Supervisor:
             if not self._ready:
                 raise SetupError(detail)
             log.error("%s: %s", child.name, detail)
+        elif kind == "restart_with":
+            child.restart_flags = detail
         elif kind == "silent_node":
             for node in self._children:
                 if node.process.pid == detail:

@@ -11,7 +11,7 @@ from typing import Literal
 from paged_engine.core.errors import SetupError
 from splitserve.logs import log_to_stderr
 
-News = Literal["ready", "error", "silent_node"]
+News = Literal["ready", "error", "silent_node", "restart_with"]
 
 
 class LauncherLink:
@@ -19,7 +19,7 @@ class LauncherLink:
         self._socket = socket.socket(fileno=descriptor)
         threading.Thread(target=self._exit_with_launcher, name="launcher-watch", daemon=True).start()
 
-    def tell(self, news: News, detail: str | int | None = None) -> None:
+    def tell(self, news: News, detail: str | int | list[str] | None = None) -> None:
         with contextlib.suppress(OSError):  # the launcher is gone, and this process is about to follow
             self._socket.sendall(json.dumps([news, detail]).encode() + b"\n")
 

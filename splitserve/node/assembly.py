@@ -29,8 +29,14 @@ class Node(NamedTuple):
 
 @contextlib.contextmanager
 def assemble_node(
-    channel: NodeChannel, role: Role, options: EngineOptions, name: str | None = None, nodes_on_host: int = 1
+    channel: NodeChannel,
+    role: Role,
+    options: EngineOptions,
+    name: str | None = None,
+    nodes_on_host: int = 1,
+    served: dict[str, str] | None = None,
 ) -> Iterator[Node]:
+    """`served` names the model that the coordinator asked for. It joins the node's revision."""
     with contextlib.ExitStack() as stack:
         pools: list[PoolMemory] = []
 
@@ -51,7 +57,7 @@ def assemble_node(
             pid=os.getpid(),
             host=host_id(),
             addresses=data.addresses,
-            revision={"protocol": PROTOCOL_VERSION, **engine.runner.revision},
+            revision={"protocol": PROTOCOL_VERSION, **(served or {}), **engine.runner.revision},
             blocks=memory.blocks,
             block_size=options.block_size,
             max_model_len=engine.max_model_len,

@@ -22,11 +22,11 @@ class NodeLoop:
         self._poller = zmq.Poller()
         self._poller.register(channel.socket, zmq.POLLIN)
         self._poller.register(data.wake_descriptor, zmq.POLLIN)
-        self._stopping = False
+        self.stopping = False
 
     def stop(self) -> None:
         """Leave the cluster after the step under way. Safe in a signal handler or another thread."""
-        self._stopping = True
+        self.stopping = True
 
     def run(self) -> None:
         machine = self._machine
@@ -36,7 +36,7 @@ class NodeLoop:
                 machine.on_event(event, now)
             for envelope in self._channel.receive():
                 machine.receive(envelope, now)
-            if self._stopping:
+            if self.stopping:
                 machine.leave("it was told to stop")
             chunks = machine.plan(now)
             self._flush()

@@ -12,7 +12,9 @@ from kv_transfer.protocol.messages import Envelope, Hello, Offer, Role
 from kv_transfer.protocol.session import incarnation_of
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
+from splitserve.launch.launcher_link import LauncherLink
 from splitserve.node.assembly import assemble_node
+from splitserve.offer import served_revision
 
 log = logging.getLogger(__name__)
 
@@ -20,19 +22,32 @@ _REMARK_AFTER_S = 5.0
 _GIVE_UP_AFTER_S = 120.0
 
 
-def run_node(role: Role, coordinator: str, own: EngineOptions, name: str | None, nodes_on_host: int) -> None:
+def run_node(
+    role: Role,
+    coordinator: str,
+    own: EngineOptions,
+    name: str | None,
+    nodes_on_host: int,
+    launcher: LauncherLink | None,
+) -> None:
     match = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", coordinator, re.ASCII)
     if match is None or not 0 < int(match[1]) < 65536:
         raise SetupError(f"--coordinator {coordinator} is not HOST:PORT, as in 127.0.0.1:8100.")
     with contextlib.closing(NodeChannel(coordinator)) as channel:
         offered = _ask_what_to_load(channel, coordinator).options
         options = EngineOptions(**offered | own.model_dump(exclude_unset=True))
-        with assemble_node(channel, role, options, name, nodes_on_host) as node:
+        served = served_revision(EngineOptions(**offered))
+        with assemble_node(channel, role, options, name, nodes_on_host, served) as node:
+            if launcher:
+                # Less memory will be free by then, and a smaller pool could not hold its own requests.
+                pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
+                launcher.tell("restart_with", pool)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: node.loop.stop())
             gc.freeze()  # or a full collection would walk all of torch between two tokens
             node.loop.run()
-            log.info("left the cluster: %s", node.machine.left_because)
+            if not node.loop.stopping:
+                raise SetupError(f"The node left the cluster: {node.machine.left_because}. Start it again.")
 
 
 def _ask_what_to_load(channel: NodeChannel, coordinator: str) -> Offer:

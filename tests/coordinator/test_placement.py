@@ -52,3 +52,14 @@ def test_a_request_goes_only_to_a_node_that_can_hold_all_of_it():
     load(world, 3)
     world.settle()
     assert (small.scheduler.tokens_generated, large.scheduler.tokens_generated) == (0, 60)
+
+
+def test_a_request_that_no_node_can_hold_does_not_hold_up_the_others():
+    world = World(restarts=False)
+    (large,), _ = world.start("mixed", blocks=64), world.start("mixed", blocks=8)
+    (stranded,) = load(world, 1)
+    large.kill()
+    world.wait(lambda: world.cluster.dispatcher.queue)
+    small = world.submit([1, 2])
+    world.wait(lambda: small.ending == "length", seconds=1)
+    assert stranded.ending is None

@@ -29,7 +29,7 @@ def test_a_real_model_streams_a_chat_across_two_nodes():
             chunk.choices[0] for chunk in client.openai.chat.completions.create(stream=True, **request)
         ]
         prefill, decode = client.cluster()["nodes"]
-        pasted = subprocess.run(server.output[server.output.index("curl") :], shell=True, capture_output=True)
+        pasted = subprocess.run(server.wait_for(r"curl .*\n.*")[0], shell=True, capture_output=True)
         assert len({server.process.pid, prefill["pid"], decode["pid"]}) == 3
         assert len(server.process.children()) == 3
     with LLM() as llm:
@@ -69,18 +69,31 @@ def test_a_lost_node_is_restarted_and_its_stream_is_the_same(tmp_path, number):
     # Large enough that the stream is still running when the signal comes.
     model = write_tiny_llama(tmp_path, hidden_size=256, intermediate_size=1024, num_hidden_layers=16)
     prompt = random_prompt(20, 0)
-    with serve(model, *SPLIT, "--node-timeout-s=2") as server:
+    with serve(model, *SPLIT[:2], "--node-timeout-s=2") as server:
         client = server.wait_until_ready()
         undisturbed = client.answer(prompt, max_tokens=1000)
-        old = client.node("decode")["pid"]
+        old = client.node("decode")
         stream = client.create(prompt, stream=True, max_tokens=1000)
         chunks = [next(stream), next(stream)]
-        os.kill(old, number)
+        os.kill(old["pid"], number)
         assert join_chunks([*chunks, *stream]) == undisturbed
         assert client.cluster()["failovers"] == 1
         eventually(lambda: [link["state"] for link in client.cluster()["links"]] == ["up"], seconds=60)
-        assert client.node("decode")["pid"] != old
+        assert client.node("decode")["pid"] != old["pid"]
+        assert client.node("decode")["blocks"]["total"] == old["blocks"]["total"]
         client.wait_until_clean()
+
+
+def test_a_node_does_not_rejoin_a_coordinator_of_another_model(tiny_model, tmp_path):
+    port, other = free_port(), write_tiny_llama(tmp_path, seed=1)
+    flags = ("--port=0", f"--control-port={port}", "--num-gpu-blocks-override=64")
+    with Command("node", "--role=mixed", f"--coordinator=127.0.0.1:{port}") as node:
+        for _ in range(2):
+            with Command("coordinator", tiny_model, *flags) as coordinator:
+                assert coordinator.wait_until_ready().node("mixed")["pid"] == node.process.pid
+        with Command("coordinator", other, *flags):
+            assert node.process.wait(60) == 1
+        assert f"model is {tiny_model} here and {other} on the coordinator" in node.output
 
 
 def processes_mentioning(text):

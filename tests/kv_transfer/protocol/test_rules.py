@@ -237,7 +237,19 @@ def test_a_node_of_another_revision_is_refused_with_the_field_and_both_values():
     world.start("prefill")
     stranger = world.add_node("decode", revision={"weights": "other"})
     world.wait(lambda: stranger.refusal)
-    assert "weights is other here and w on node-0" in stranger.refusal
+    assert "weights is other here and w on the other nodes" in stranger.refusal
+
+
+def test_a_request_is_never_continued_on_another_revision():
+    world = World(restarts=False)
+    (node,) = world.start("mixed")
+    client = world.submit(PROMPT)
+    node.kill()
+    world.wait(lambda: not world.cluster.registry.members)
+    stranger = world.add_node("mixed", revision={"weights": "other"})
+    world.wait(lambda: stranger.refusal)
+    world.cancel(client)
+    world.start("mixed", revision={"weights": "other"})
 
 
 def test_a_node_is_not_ready_until_a_test_block_has_crossed():

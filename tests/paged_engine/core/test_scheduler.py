@@ -113,3 +113,14 @@ def test_a_small_prompt_does_not_pass_an_older_one_that_waits_for_blocks():
     bench.step()
     assert (large.block_table, small.block_table) == ([], [])
     bench.finish()
+
+
+def test_blocks_shared_with_an_older_sequence_do_not_count_towards_an_eviction():
+    bench = Bench(blocks=8)
+    bench.add([1] * 7, max_tokens=4, admission=0)
+    bench.step()
+    bench.add([1] * 7, max_tokens=4, admission=2)
+    bench.step()
+    bench.add([3] * 7, admission=1)
+    assert bench.step().evicted == []
+    bench.finish()

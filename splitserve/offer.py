@@ -1,0 +1,23 @@
+"""What a coordinator tells its nodes to load."""
+
+from pathlib import Path
+
+from kv_transfer.protocol.messages import Offer
+from paged_engine.options import EngineOptions
+
+
+def offer_of(engine: EngineOptions) -> Offer:
+    """The options that were given."""
+    options = engine.model_dump(exclude_unset=True)
+    sources = {name: _anywhere(options[name]) for name in ("model", "tokenizer") if options.get(name)}
+    return Offer(options | sources)
+
+
+def served_revision(offered: EngineOptions) -> dict[str, str]:
+    """Keeps a node that loaded for an earlier coordinator from answering under another model's name."""
+    return {"model": _anywhere(offered.model) + (f"@{offered.revision}" if offered.revision else "")}
+
+
+def _anywhere(source: str) -> str:
+    """A hub id, or a folder spelt so that it holds in any working directory."""
+    return str(Path(source).resolve()) if Path(source).is_dir() else source
