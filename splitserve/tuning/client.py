@@ -19,6 +19,8 @@ from splitserve.tuning.stream import StreamReader, error_text
 
 _QUERY_TIMEOUT_S = 10
 _RETRY_S = 0.25
+_SLACK = 0.01
+"""The share by which a timeout may be late, so that its timer need not be set again for every token."""
 _LONGEST_DETAIL = 300
 _SHORTEST_SECRET = 6
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -46,11 +48,10 @@ class Client:
         reuse: dict[str, Any] = (
             {"keepalive_timeout": 2} if self._base.scheme == "https" else {"force_close": True}
         )
-        silence = self._options.request_timeout_sec
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=not self._options.insecure, **reuse),
             headers=self._headers,
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=silence, sock_read=silence),
+            timeout=aiohttp.ClientTimeout(total=None),
             trust_env=self._base.host not in _LOOPBACK,
         )
         return self
@@ -88,13 +89,16 @@ class Client:
 
     async def send(self, request: Request) -> Reply:
         """A failure is recorded in the reply, never raised."""
-        body, reader = self._body(request), StreamReader()
+        body, reader, silence_s = self._body(request), StreamReader(), self._options.request_timeout_sec
         reply = Reply(sent=time.perf_counter())
         try:
-            async with self._session.post(self._url, data=body, allow_redirects=False) as response:
-                await _read(response, reader)
+            async with (
+                asyncio.timeout(silence_s * (1 + _SLACK)) as timeout,
+                self._session.post(self._url, data=body, allow_redirects=False) as response,
+            ):
+                await _read(response, reader, timeout, silence_s)
         except TimeoutError:
-            silence = f"nothing came for {self._options.request_timeout_sec:g} s"
+            silence = f"nothing came for {silence_s:g} s"
             reader.failure = reader.failure or Failure("timeout", silence)
         except (aiohttp.ClientError, OSError) as error:
             reason = "no connection" if isinstance(error, aiohttp.ClientConnectorError) else "cut off"
@@ -122,7 +126,9 @@ class Client:
         return " ".join(printable(text[:_LONGEST_DETAIL]).split())
 
 
-async def _read(response: aiohttp.ClientResponse, reader: StreamReader) -> None:
+async def _read(
+    response: aiohttp.ClientResponse, reader: StreamReader, timeout: asyncio.Timeout, silence_s: float
+) -> None:
     if response.status != 200:
         text = await response.text(errors="replace")
         try:
@@ -133,10 +139,13 @@ async def _read(response: aiohttp.ClientResponse, reader: StreamReader) -> None:
     elif response.content_type in ("application/json", "text/html"):
         reader.failure = Failure("not streamed", f"the answer was {response.content_type}")
     else:
-        async for data in response.content.iter_any():
-            reader.feed(data, time.perf_counter())
-            if reader.failure:
-                return
+        renew_at = 0.0
+        while not reader.failure and (data := await response.content.readany()):
+            now = time.perf_counter()
+            reader.feed(data, now)
+            if now > renew_at:
+                renew_at = now + silence_s * _SLACK
+                timeout.reschedule(asyncio.get_running_loop().time() + silence_s * (1 + _SLACK))
 
 
 def _describe(error: Exception) -> str:
