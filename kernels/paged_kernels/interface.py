@@ -110,10 +110,11 @@ class Kernels(Protocol):
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         """out = table[token_ids]. The table is packed, so that a tied head can share it."""
 
-    def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
-    ) -> None:
-        """out = x / sqrt(mean(x^2) + eps) * weight, of the rows x[select] if given. `weight` is float32."""
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
+        """out = x[select]"""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
+        """out = x / sqrt(mean(x^2) + eps) * weight. `weight` is float32."""
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
         """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix. With `add`, out += that."""
@@ -127,8 +128,20 @@ class Kernels(Protocol):
         type saturate.
         """
 
-    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch, out: Tensor) -> None:
-        """Causal attention of each query over the cache. Slots that were never written may hold NaN."""
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        out: Tensor,
+        *,
+        samples_only: bool = False,
+    ) -> None:
+        """Causal attention of each query over the cache. Slots that were never written may hold NaN.
+
+        With `samples_only`, row i of `out` is that of `batch.sample_rows[i]`, and no others are written.
+        """
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         """Pick a token from each leading row of `logits`, as `paged_kernels.sampling` defines it.

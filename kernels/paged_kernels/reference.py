@@ -37,10 +37,11 @@ class ReferenceKernels:
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         out[: int(rows)] = _weights(table, token_ids[: int(rows)])
 
-    def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
-    ) -> None:
-        x = x[: int(rows)] if select is None else x[select[: int(rows)]]
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
+        out[: int(rows)] = x[select[: int(rows)]]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
+        x = x[: int(rows)]
         out[: int(rows)] = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
@@ -68,7 +69,17 @@ class ReferenceKernels:
         blocks = batch.block_tables[batch.chunk_of_token[:rows], positions // heads.block_size]
         _slots(cache, heads)[blocks, positions % heads.block_size] = entries
 
-    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch, out: Tensor) -> None:
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        out: Tensor,
+        *,
+        samples_only: bool = False,
+    ) -> None:
+        attended = torch.empty(int(batch.num_tokens), heads.query_width)
         for chunk in range(int(batch.num_chunks)):
             rows = slice(*batch.chunk_starts[chunk : chunk + 2].tolist())
             positions = batch.positions[rows]
@@ -79,7 +90,9 @@ class ReferenceKernels:
             q, _, _ = _split_heads(qkv[rows], heads)
             scores = torch.einsum("qhd,khd->hqk", q, k) * heads.head_dim**-0.5
             weights = scores.masked_fill(context > positions[:, None], -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+            attended[rows] = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
+        wanted = attended[batch.sample_rows[: int(batch.num_samples)]] if samples_only else attended
+        out[: len(wanted)] = wanted
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         samples = np.zeros(len(batch.settings), SAMPLE)

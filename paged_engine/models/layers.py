@@ -21,6 +21,7 @@ class Workspace:
         self.rotations = rotations
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
         self.residual = kernels.buffer(tokens, config.hidden_size)
+        self.sampled_residual = kernels.buffer(samples, config.hidden_size)
         self.normed = kernels.buffer(tokens, config.hidden_size)
         self.qkv = kernels.buffer(tokens, heads.qkv_width)
         self.attended = kernels.buffer(tokens, heads.query_width)
@@ -47,8 +48,8 @@ class RMSNorm:
     weight: Tensor
     eps: float
 
-    def __call__(self, work: Workspace, x: Tensor) -> Tensor:
-        work.kernels.rms_norm(x, self.weight, self.eps, work.normed, work.batch.num_tokens)
+    def __call__(self, work: Workspace, x: Tensor, rows: Tensor) -> Tensor:
+        work.kernels.rms_norm(x, self.weight, self.eps, work.normed, rows)
         return work.normed
 
 
@@ -59,12 +60,16 @@ class Attention:
     qkv: Matrix
     output: Matrix
 
-    def __call__(self, work: Workspace, x: Tensor, cache: Tensor, *, add_to: Tensor) -> None:
+    def __call__(
+        self, work: Workspace, x: Tensor, cache: Tensor, *, add_to: Tensor, samples_only: bool
+    ) -> None:
+        """Every row of `x` is cached. With `samples_only`, `add_to` holds only the rows that sample."""
         kernels, batch = work.kernels, work.batch
         kernels.linear(x, self.qkv, work.qkv, batch.num_tokens)  # [tokens, (heads + 2 kv heads) * dim]
         kernels.rope_and_cache(work.qkv, work.rotations, cache, work.heads, batch)
-        kernels.attention(work.qkv, cache, work.heads, batch, work.attended)  # [tokens, heads * dim]
-        kernels.linear(work.attended, self.output, add_to, batch.num_tokens, add=True)  # [tokens, hidden]
+        kernels.attention(work.qkv, cache, work.heads, batch, work.attended, samples_only=samples_only)
+        rows = batch.num_samples if samples_only else batch.num_tokens
+        kernels.linear(work.attended, self.output, add_to, rows, add=True)  # [rows, hidden]
 
 
 @dataclass(frozen=True)
@@ -74,22 +79,24 @@ class SwiGLU:
     gate_up: Matrix
     down: Matrix
 
-    def __call__(self, work: Workspace, x: Tensor, *, add_to: Tensor) -> None:
-        kernels, batch = work.kernels, work.batch
-        kernels.linear(x, self.gate_up, work.inner, batch.num_tokens)  # [tokens, intermediate]
-        kernels.linear(work.inner, self.down, add_to, batch.num_tokens, add=True)  # [tokens, hidden]
+    def __call__(self, work: Workspace, x: Tensor, rows: Tensor, *, add_to: Tensor) -> None:
+        work.kernels.linear(x, self.gate_up, work.inner, rows)  # [rows, intermediate]
+        work.kernels.linear(work.inner, self.down, add_to, rows, add=True)  # [rows, hidden]
 
 
 @dataclass(frozen=True)
 class Head:
-    """The last norm and the projection onto the vocabulary, for only the rows that sample."""
+    """The last norm and the projection onto the vocabulary. Its input is the rows that sample."""
 
     norm: RMSNorm
     projection: Matrix
 
     def __call__(self, work: Workspace, x: Tensor) -> None:
-        kernels, batch = work.kernels, work.batch
-        kernels.rms_norm(
-            x, self.norm.weight, self.norm.eps, work.normed, batch.num_samples, batch.sample_rows
-        )
-        kernels.linear(work.normed, self.projection, work.logits, batch.num_samples)  # [samples, vocabulary]
+        rows = work.batch.num_samples
+        work.kernels.linear(self.norm(work, x, rows), self.projection, work.logits, rows)  # [samples, vocab]
+
+
+def keep_samples(work: Workspace, x: Tensor) -> Tensor:
+    """The rows that sample. Once the last layer has its keys and values, nothing reads the others."""
+    work.kernels.gather(x, work.batch.sample_rows, work.sampled_residual, work.batch.num_samples)
+    return work.sampled_residual

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from paged_engine.config import ModelConfig
-from paged_engine.models.layers import Attention, Embedding, Head, RMSNorm, SwiGLU, Workspace
+from paged_engine.models.layers import Attention, Embedding, Head, RMSNorm, SwiGLU, Workspace, keep_samples
 from paged_engine.models.weights import Weights
 
 
@@ -20,9 +20,14 @@ class LlamaLayer:
             down=weights.matrix(f"{name}.mlp.down_proj"),
         )
 
-    def __call__(self, work: Workspace, x: Tensor, cache: Tensor) -> None:
-        self.attention(work, self.attention_norm(work, x), cache, add_to=x)  # x += attention(norm(x))
-        self.mlp(work, self.mlp_norm(work, x), add_to=x)  # x += mlp(norm(x))
+    def __call__(self, work: Workspace, x: Tensor, cache: Tensor, *, last: bool) -> Tensor:
+        rows = work.batch.num_tokens
+        normed = self.attention_norm(work, x, rows)
+        if last:
+            x, rows = keep_samples(work, x), work.batch.num_samples
+        self.attention(work, normed, cache, add_to=x, samples_only=last)  # x += attention(norm(x))
+        self.mlp(work, self.mlp_norm(work, x, rows), rows, add_to=x)  # x += mlp(norm(x))
+        return x
 
 
 class Llama:
@@ -39,5 +44,5 @@ class Llama:
     def forward(self, work: Workspace, pool: Tensor) -> None:
         x = self.embedding(work)  # [tokens, hidden]
         for index, layer in enumerate(self.layers):
-            layer(work, x, pool[:, index])
+            x = layer(work, x, pool[:, index], last=layer is self.layers[-1])
         self.head(work, x)  # [samples, vocabulary]

@@ -42,7 +42,7 @@ class Scene:
         assert pool[self.spare].isnan().all()
         return torch.cat(list(itertools.chain(*outputs)))
 
-    def _step(self, kernels, cache, chunks):
+    def _step(self, kernels, cache, chunks, sample_rows=()):
         sizes = [stop - start for _, start, stop in chunks]
         batch = Batch.allocate(sum(sizes), len(chunks), max(map(len, self.tables)))
         batch.num_tokens[0], batch.num_chunks[0] = sum(sizes), len(chunks)
@@ -54,7 +54,9 @@ class Scene:
         qkv = torch.cat([self.qkv[index][start:stop] for index, start, stop in chunks])
         out = torch.full((sum(sizes), self.heads.query_width), torch.nan)
         kernels.rope_and_cache(qkv, self.rotations, cache, self.heads, batch)
-        kernels.attention(qkv, cache, self.heads, batch, out)
+        batch.num_samples[0] = len(sample_rows)
+        batch.sample_rows[: len(sample_rows)] = torch.tensor(sample_rows)
+        kernels.attention(qkv, cache, self.heads, batch, out, samples_only=bool(sample_rows))
         return out.split(sizes)
 
 
@@ -88,6 +90,18 @@ def test_attention_matches_the_reference_with_the_same_bits_however_it_is_cut(bo
 def test_decoding_gives_the_bits_of_prefill(cpu):
     scene = Scene(Heads(6, 2, 32, 16), [520], torch.float16)
     assert torch.equal(scene.attend(cpu, lambda: 1), scene.attend(cpu, lambda: 520))
+
+
+def test_the_rows_that_sample_have_the_same_bits_without_the_others(cpu):
+    heads, lengths = Heads(6, 2, 32, 16), [40, 1, 300, 17]
+    scene = Scene(heads, lengths, torch.float16)
+    chunks = [(index, 0, length) for index, length in enumerate(lengths)]
+    for kernels in (cpu, ReferenceKernels()):
+        cache = torch.full((30, 2, kernels.head_elements(heads)), torch.nan, dtype=torch.float16)
+        every = torch.cat(scene._step(kernels, cache, chunks))
+        some = torch.cat(scene._step(kernels, cache, chunks, sample_rows=[39, 40, 340]))
+        assert torch.equal(some[:3], every[[39, 40, 340]])
+        assert some[3:].isnan().all()
 
 
 def test_values_too_large_for_the_cache_saturate(cpu):

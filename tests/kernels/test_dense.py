@@ -83,14 +83,18 @@ def test_embedding_reads_rows_back_from_a_packed_matrix(both_tilings, dtype):
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 17, 576, 1001])
-@pytest.mark.parametrize("select", [None, torch.tensor([18, 0, 7] * 6, dtype=torch.int32)])
-def test_norm_matches_the_reference(cpu, width, select):
+def test_norm_matches_the_reference(cpu, width):
     x, weight = torch.randn(19, width) * torch.logspace(-4, 4, 19)[:, None], torch.randn(width)
     ours, expected = (
-        guarded(18, width, lambda out, k=kernels: k.rms_norm(x, weight, 1e-5, out, count(18), select))
+        guarded(18, width, lambda out, k=kernels: k.rms_norm(x, weight, 1e-5, out, count(18)))
         for kernels in (cpu, REFERENCE)
     )
     torch.testing.assert_close(ours, expected)
+
+
+def test_gather_copies_the_rows_that_it_is_given(cpu):
+    x, select = torch.randn(19, 37), torch.tensor([18, 0, 7] * 6, dtype=torch.int32)
+    assert torch.equal(guarded(17, 37, lambda out: cpu.gather(x, select, out, count(17))), x[select[:17]])
 
 
 def test_a_buffer_of_the_wrong_width_is_refused(cpu):

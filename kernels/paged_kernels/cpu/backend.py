@@ -12,7 +12,7 @@ from paged_kernels.cpu import packing, records
 from paged_kernels.cpu.compiler import Library
 from paged_kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
 from paged_kernels.cpu.target import Target, Tiling
-from paged_kernels.cpu.team import Operation, Program, Team
+from paged_kernels.cpu.team import Operation, Panels, Program, Team
 from paged_kernels.interface import Batch, Heads, Matrix
 from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import SAMPLE, Samples, SamplingBatch
@@ -64,12 +64,15 @@ class CpuKernels:
         fields["strip_bytes"] = table.data[0, 0].nbytes
         self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
 
-    def rms_norm(
-        self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor, select: Tensor | None = None
-    ) -> None:
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
+        width = x.shape[1]
+        fields = _rows_of("x", x, width) | _rows_of("out", out, width) | {"select": select, "width": width}
+        self._submit(self._library.address("norm.gather"), records.GATHER, fields, rows, _LIGHT_ROWS)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
         width = len(weight)
         fields = _rows_of("x", x, width) | _rows_of("out", out, width)
-        fields |= {"select": select, "weight": weight, "width": width, "eps": eps}
+        fields |= {"weight": weight, "width": width, "eps": eps}
         self._submit(self._library.address("norm.rms_norm"), records.RMS_NORM, fields, rows, _LIGHT_ROWS)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
@@ -77,6 +80,8 @@ class CpuKernels:
         fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
         fields |= {"panels": matrix.data, "bias": matrix.bias, "gated": matrix.gated, "add": add}
         fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs, "panel_bytes": matrix.data[0].nbytes}
+        fields |= {"columns": len(matrix.data), "threads": self._team.threads}
+        fields |= {"next_panels": 0, "next_panel_bytes": 0, "next_columns": 0}
         block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (4 * matrix.inputs))
         sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
         self._submit(kernel, records.LINEAR, fields, rows, block_rows, len(matrix.data), sums_bytes)
@@ -88,7 +93,16 @@ class CpuKernels:
         fields = self._paged_fields(qkv, cache, heads, batch) | {"rotations": rotations}
         self._submit(kernel, records.ROPE_AND_CACHE, fields, batch.num_tokens, _LIGHT_ROWS)
 
-    def attention(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch, out: Tensor) -> None:
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        out: Tensor,
+        *,
+        samples_only: bool = False,
+    ) -> None:
         kernel = self._library.address("attention.attention", _dtype_name(cache), self._tiling)
         group = heads.query_heads // heads.kv_heads
         tile_tokens = max(1, _ATTENTION_QUERIES // group)
@@ -96,7 +110,9 @@ class CpuKernels:
         fields |= {"chunk_starts": batch.chunk_starts, "tile_tokens": tile_tokens}
         fields["scale"] = math.log2(math.e) / math.sqrt(heads.head_dim)  # the softmax is in base 2
         scratch_bytes = attention_scratch_bytes(tile_tokens * group, heads.head_dim)
-        self._submit(kernel, records.ATTENTION, fields, batch.num_tokens, 1, heads.kv_heads, scratch_bytes)
+        fields["select"] = batch.sample_rows if samples_only else None
+        rows = batch.num_samples if samples_only else batch.num_tokens
+        self._submit(kernel, records.ATTENTION, fields, rows, 1, heads.kv_heads, scratch_bytes)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         count, vocabulary = len(batch.settings), logits.shape[1]
@@ -115,7 +131,7 @@ class CpuKernels:
         self._recorded = []
         try:
             forward()
-            return partial(self._team.run, Program(self._recorded))
+            return partial(self._team.run, Program(_with_lookahead(self._recorded)))
         finally:
             self._recorded = None
 
@@ -158,6 +174,18 @@ class CpuKernels:
             self._team.run(Program([operation]))
         else:
             self._recorded.append(operation)
+
+
+def _with_lookahead(operations: list[Operation]) -> list[Operation]:
+    """Tell each operation which matrix comes after it, so that memory is kept busy between products."""
+    linked, upcoming = [], Panels()
+    for operation in reversed(operations):
+        linked.append(operation._replace(upcoming=upcoming))
+        if operation.arguments.dtype == records.LINEAR:
+            fields = operation.arguments
+            fields["next_panels"], fields["next_panel_bytes"], fields["next_columns"] = upcoming
+            upcoming = Panels(int(fields["panels"]), int(fields["panel_bytes"]), operation.columns)
+    return linked[::-1]
 
 
 def attention_scratch_bytes(queries: int, head_dim: int) -> int:

@@ -28,8 +28,6 @@ class Library:
     """The kernels that this process has loaded. Their addresses are valid for as long as it lives."""
 
     def __init__(self, target: Target, report: Callable[[str], None]) -> None:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
         self.version = source_digest()
         self._target = target
         self._report = report
@@ -54,6 +52,8 @@ class Library:
 
 
 def target_machine(target: Target) -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     return binding.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, jit=True
     )

@@ -17,20 +17,24 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
     return np.dtype(fields, align=True)
 
 
-OPERATION = _record("kernel arguments rows block_rows columns")
+OPERATION = _record("kernel arguments rows block_rows columns next_panels next_panel_bytes next_columns")
 """`rows` points at the int32 count of live rows. They are cut into even blocks of at most `block_rows`, and
-each block makes `columns` tasks."""
+each block makes `columns` tasks. The rest locates the next matrix to be read, if there is one."""
 
 EMBED = _record("table strip_bytes token_ids out out_stride width")
-RMS_NORM = _record("x x_stride select weight out out_stride width", "eps")
-LINEAR = _record("x x_stride panels panel_bytes bias out out_stride inputs outputs gated add")
+GATHER = _record("x x_stride select out out_stride width")
+RMS_NORM = _record("x x_stride weight out out_stride width", "eps")
+LINEAR = _record(
+    "x x_stride panels panel_bytes bias out out_stride inputs outputs gated add "
+    "columns threads next_panels next_panel_bytes next_columns"
+)
 
 _PAGED = (
     "qkv qkv_stride query_heads kv_heads head_dim positions chunk_of_token "
     "cache block_stride head_stride tile_bytes block_size block_tables table_stride "
 )
 ROPE_AND_CACHE = _record(_PAGED + "rotations")
-ATTENTION = _record(_PAGED + "chunk_starts tile_tokens out out_stride", "scale")
+ATTENTION = _record(_PAGED + "chunk_starts select tile_tokens out out_stride", "scale")
 SAMPLING = _record("logits logits_stride vocabulary settings edits samples")
 
 TEAM = _record("threads semaphore closed signals scratch scratch_stride operations num_operations current")

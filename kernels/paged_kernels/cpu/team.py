@@ -14,6 +14,14 @@ from paged_kernels.cpu.records import QUEUES, SIGNAL_BYTES, round_up
 from paged_kernels.interface import UnsupportedMachineError
 
 
+class Panels(NamedTuple):
+    """Where a packed matrix lies."""
+
+    address: int = 0
+    panel_bytes: int = 0
+    columns: int = 0
+
+
 class Operation(NamedTuple):
     """One call of a kernel; `records.OPERATION` explains the numbers."""
 
@@ -25,6 +33,7 @@ class Operation(NamedTuple):
     scratch_bytes: int
     keep_alive: object
     """Whatever owns the memory that the addresses point into."""
+    upcoming: Panels = Panels()
 
 
 class Program:
@@ -34,7 +43,8 @@ class Program:
         self.operations = operations
         self.scratch_bytes = max((op.scratch_bytes for op in operations), default=0)
         rows = [
-            (op.kernel, op.arguments.ctypes.data, op.rows, op.block_rows, op.columns) for op in operations
+            (op.kernel, op.arguments.ctypes.data, op.rows, op.block_rows, op.columns, *op.upcoming)
+            for op in operations
         ]
         self.table = np.array(rows, records.OPERATION)
 
@@ -50,7 +60,7 @@ class Team:
     def __init__(self, library: Library, threads: int) -> None:
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         self._take_part = prototype(library.address("executor.take_part"))  # ctypes releases the GIL
-        self._threads = threads
+        self.threads = threads
         self._one_at_a_time = threading.Lock()
         self._scratch = _aligned_zeros(0)
         signals, semaphore = _aligned_zeros((QUEUES + threads) * SIGNAL_BYTES), _aligned_zeros(SIGNAL_BYTES)
@@ -75,13 +85,13 @@ class Team:
         with self._one_at_a_time:
             if not self._stop.alive:
                 raise RuntimeError("the kernels have been closed")
-            if program.scratch_bytes * self._threads > len(self._scratch):
+            if program.scratch_bytes * self.threads > len(self._scratch):
                 stride = round_up(program.scratch_bytes, SIGNAL_BYTES)
-                self._scratch = _aligned_zeros(stride * self._threads)
+                self._scratch = _aligned_zeros(stride * self.threads)
                 self._state["scratch"], self._state["scratch_stride"] = self._scratch.ctypes.data, stride
             self._state["operations"] = program.table.ctypes.data
             self._state["num_operations"] = len(program.table)
-            self._take_part(self._address, 0, min(self._threads, most_tasks or self._threads) - 1)
+            self._take_part(self._address, 0, min(self.threads, most_tasks or self.threads) - 1)
 
     def close(self) -> None:
         with self._one_at_a_time:

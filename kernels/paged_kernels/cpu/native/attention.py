@@ -140,11 +140,12 @@ def attention(dtype: str, tiling: Tiling) -> Any:
     """
     score, mix, size = key_product(dtype, tiling), value_product(dtype, tiling), ITEM_BYTES[dtype]
 
-    def task(op: Record, first_row: int, _end_row: int, head: int, scratch: int) -> None:
+    def task(op: Record, out_row: int, _end_row: int, head: int, scratch: int) -> None:
+        first_row = ints_at(op.select)[out_row] if op.select else out_row
         chunk = ints_at(op.chunk_of_token)[first_row]
-        if (first_row - ints_at(op.chunk_starts)[chunk]) % op.tile_tokens:
+        if not op.select and (first_row - ints_at(op.chunk_starts)[chunk]) % op.tile_tokens:
             return
-        tokens = min(op.tile_tokens, ints_at(op.chunk_starts)[chunk + 1] - first_row)
+        tokens = 1 if op.select else min(op.tile_tokens, ints_at(op.chunk_starts)[chunk + 1] - first_row)
         position = ints_at(op.positions)[first_row]
         dims, group = op.head_dim, op.query_heads // op.kv_heads
         queries, context = tokens * group, position + tokens
@@ -178,7 +179,7 @@ def attention(dtype: str, tiling: Tiling) -> Any:
                 for r in range(rows):
                     _merge(mixed + r * mixed_stride, state + r * stride, width)
         for q in range(queries):
-            out = op.out + (first_row + q // group) * op.out_stride + 4 * (head * group + q % group) * dims
+            out = op.out + (out_row + q // group) * op.out_stride + 4 * (head * group + q % group) * dims
             _finish_query(op, states + q * stride, out)
 
     return kernel(records.ATTENTION, task)

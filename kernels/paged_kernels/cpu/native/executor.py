@@ -25,12 +25,18 @@ from paged_kernels.cpu.native.language import (
     entry_point,
     helper,
     ints_at,
+    prefetch,
     primitive,
     record_reader,
 )
-from paged_kernels.cpu.records import EPOCH, QUEUES, RUNNING, SIGNAL_BYTES, UNFINISHED
+from paged_kernels.cpu.records import CACHE_LINE, EPOCH, QUEUES, RUNNING, SIGNAL_BYTES, UNFINISHED
 
 _SPINS_BEFORE_YIELDING = 200
+_LOOKAHEAD_BYTES = 192 << 10
+"""How much of the next matrix a waiting thread fetches. It must fit in the L2 cache."""
+_LOOKAHEAD_STEP = 8 * CACHE_LINE
+_UPCOMING = 8
+"""Where, in the slot of a thread's queue, it is told the address of its share of the next matrix."""
 _operation_at = record_reader(records.OPERATION)
 
 
@@ -81,6 +87,12 @@ _sem_post = primitive(types.int32, types.int64)(
 
 
 @helper
+def first_task(tasks: int, thread: int, threads: int) -> int:
+    """Where a thread's queue begins, and so where the one before it ends."""
+    return (tasks * thread + threads - 1) // threads
+
+
+@helper
 def _deal(team: Record, index: int) -> None:
     """Start the first operation from `index` on that has any rows, or end the run."""
     while index < team.num_operations and ints_at(_operation_at(team.operations, index).rows)[0] == 0:
@@ -94,10 +106,10 @@ def _deal(team: Record, index: int) -> None:
         team.current = index
         _release(signals + UNFINISHED * SIGNAL_BYTES, tasks)
         for thread in range(threads):
-            first, end = (
-                (tasks * thread + threads - 1) // threads,
-                (tasks * (thread + 1) + threads - 1) // threads,
-            )
+            share = op.next_panels + first_task(op.next_columns, thread, threads) * op.next_panel_bytes
+            _release(signals + (QUEUES + thread) * SIGNAL_BYTES + _UPCOMING, share)
+        for thread in range(threads):
+            first, end = first_task(tasks, thread, threads), first_task(tasks, thread + 1, threads)
             # An empty queue is left alone: once the last task is out, the next dealer may be filling it.
             if first < end:
                 _release(signals + (QUEUES + thread) * SIGNAL_BYTES, end << 32 | first)
@@ -126,11 +138,14 @@ def _drain(team: Record, owner: int, thread: int) -> int:
 @helper
 def _work(team: Record, thread: int) -> None:
     """Take part until the run ends."""
-    signals = team.signals
+    signals, upcoming, fetched = team.signals, 0, 0
     while True:
         epoch = _acquire(signals + EPOCH * SIGNAL_BYTES)
         if not _acquire(signals + RUNNING * SIGNAL_BYTES):
             return
+        share = _acquire(signals + (QUEUES + thread) * SIGNAL_BYTES + _UPCOMING)
+        if share != upcoming:
+            upcoming, fetched = share, 0
         done = 0
         for offset in range(team.threads):
             done += _drain(team, (thread + offset) % team.threads, thread)
@@ -138,6 +153,11 @@ def _work(team: Record, thread: int) -> None:
             _deal(team, team.current + 1)
         spins = 0
         while _acquire(signals + EPOCH * SIGNAL_BYTES) == epoch:
+            if upcoming and fetched < _LOOKAHEAD_BYTES:
+                for offset in range(fetched, fetched + _LOOKAHEAD_STEP, CACHE_LINE):
+                    prefetch(upcoming + offset)
+                fetched += _LOOKAHEAD_STEP
+                continue
             spins += 1
             if spins < _SPINS_BEFORE_YIELDING:
                 _pause()

@@ -72,6 +72,15 @@ def call(builder: Any, name: str, result: Any, *arguments: Value) -> Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
+def emit_prefetch(builder: Any, address: Value) -> None:
+    """Ask for a cache line. Any address will do, mapped or not."""
+    line = builder.inttoptr(address, BYTES)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, L2, data
+
+
+prefetch = primitive(types.void, types.int64)(emit_prefetch)
+
+
 def _pointer_to(element: Any, llvm_element: Any) -> Any:
     return primitive(types.CPointer(element), types.int64)(
         lambda builder, address: builder.inttoptr(address, llvm_element.as_pointer())

@@ -5,12 +5,25 @@ from typing import Any
 from paged_kernels.cpu import records
 from paged_kernels.cpu.native.elementary import LOG2_E, exp2
 from paged_kernels.cpu.native.elements import element_reader
-from paged_kernels.cpu.native.language import Record, floats_at, ints_at, kernel
+from paged_kernels.cpu.native.executor import first_task
+from paged_kernels.cpu.native.language import Record, floats_at, helper, ints_at, kernel
 from paged_kernels.cpu.native.tiles import panel_product, quantized_panel_product
 from paged_kernels.cpu.native.vectors import load, load_first, minimum, splat, store_first
 from paged_kernels.cpu.records import ITEM_BYTES, LANES, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
 from paged_kernels.quantization import GROUP
+
+_FEW_TILES = 3
+"""With more tiles than this, arithmetic hides the wait for a matrix's first panel."""
+
+
+@helper
+def _following_panel(op: Record, column: int) -> Any:
+    """The panel that the thread dealt this one reads next. After its last, that is in the next matrix."""
+    owner = column * op.threads // op.columns
+    if op.next_columns and column + 1 == first_task(op.columns, owner + 1, op.threads):
+        return op.next_panels + first_task(op.next_columns, owner, op.threads) * op.next_panel_bytes
+    return op.panels + (column + 1) * op.panel_bytes
 
 
 def linear(dtype: str, tiling: Tiling) -> Any:
@@ -26,10 +39,11 @@ def linear(dtype: str, tiling: Tiling) -> Any:
         tiles = (end_row - first_row + TILE_ROWS - 1) // TILE_ROWS
         # Each tile fetches its share of the next panel, so that memory is busy for as long as arithmetic is.
         share = (panel_bytes + tiles * op.inputs - 1) // (tiles * op.inputs)
+        following = _following_panel(op, column) if tiles <= _FEW_TILES else panel + panel_bytes
         row = first_row
         for tile in range(tiles):
             rows = (end_row - row) // (tiles - tile)  # even tiles, because a tile of few rows is slow
-            ahead = panel + panel_bytes + tile * share * op.inputs
+            ahead = following + tile * share * op.inputs
             product(rows, op.x + row * op.x_stride, op.x_stride, panel, op.inputs, sums, ahead, share)
             for index in range(rows):
                 for offset in range(0, live, LANES):

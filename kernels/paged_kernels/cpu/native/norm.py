@@ -1,4 +1,4 @@
-"""RMSNorm."""
+"""The kernels that take one row at a time: RMSNorm, and picking rows."""
 
 from typing import Any
 
@@ -11,11 +11,21 @@ from paged_kernels.cpu.native.vectors import fma, lane_sum, load_first, splat, s
 from paged_kernels.cpu.records import LANES
 
 
+def gather() -> Any:
+    def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
+        for row in range(first_row, end_row):
+            x, out = op.x + ints_at(op.select)[row] * op.x_stride, op.out + row * op.out_stride
+            for i in range(0, op.width, LANES):
+                store_first(out + 4 * i, load_first(x + 4 * i, op.width - i), op.width - i)
+
+    return kernel(records.GATHER, task)
+
+
 def rms_norm() -> Any:
     def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
         width = op.width
         for row in range(first_row, end_row):
-            x = op.x + (ints_at(op.select)[row] if op.select else row) * op.x_stride
+            x = op.x + row * op.x_stride
             out = op.out + row * op.out_stride
             squares = splat(0.0)
             for i in range(0, width, LANES):

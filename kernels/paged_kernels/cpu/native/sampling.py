@@ -10,7 +10,7 @@ import numpy as np
 
 from paged_kernels import sampling
 from paged_kernels.cpu import records
-from paged_kernels.cpu.native.elementary import LOG2_E, exp2, log
+from paged_kernels.cpu.native.elementary import LN_2, LOG2_E, exp2, log
 from paged_kernels.cpu.native.language import Record, floats_at, helper, ints_at, kernel, record_reader
 from paged_kernels.cpu.native.vectors import (
     Vector,
@@ -44,6 +44,7 @@ _mix = helper(sampling.mix)
 
 _WIDEST_GAP = np.float32(3 * LOGIT_LIMIT)  # wider than any but a masked token's
 _LEAST_NOISE, _MOST_NOISE = np.float32(-3), np.float32(17)  # just beyond what 23 random bits can give
+_ROUNDING_MARGIN = 0.01
 
 
 @helper
@@ -150,6 +151,16 @@ def _noise_key(salt: int, settings: Record) -> Vector:
 
 
 @helper
+def _noise_bound(uniform: Vector) -> Vector:
+    """More than the noise, with no logarithm.
+
+    -log(-log(u)) is at most -log(1 - u), and a float's bits, read as a number, never exceed its log2.
+    """
+    log2_at_least = to_floats(bits_of(splat(1.0) - uniform)) * 2.0**-23 - 127.0
+    return log2_at_least * -LN_2 + _ROUNDING_MARGIN
+
+
+@helper
 def _gumbel_max(gaps: int, ids: int, count: int, reach: Float, settings: Record) -> Any:
     first_key, second_key = _noise_key(SALTS[0], settings), _noise_key(SALTS[1], settings)
     best, best_index = _LEAST_NOISE, 0  # the candidate with no gap is sure to beat this
@@ -160,6 +171,8 @@ def _gumbel_max(gaps: int, ids: int, count: int, reach: Float, settings: Record)
         if flag_bits(contending):
             bits = _mix(_mix(bits_of(load(ids + 4 * i)) + first_key) ^ second_key)
             uniform = (to_floats(bits >> 9) + 0.5) * 2.0**-23
+            if not flag_bits(gap <= (_noise_bound(uniform) - best) * settings.temperature):
+                continue
             noisy = (gap / settings.temperature + log(log(uniform) * -1.0)) * -1.0
             noisy = where(contending, noisy, splat(-np.inf))
             if flag_bits(noisy > best):

@@ -14,12 +14,16 @@ from numba import types
 from numba.core import cgutils
 
 from paged_kernels.cpu.native.elements import emit_widen, emit_widen_pairs
-from paged_kernels.cpu.native.language import BYTES, F32, I32, I64, Value, call, primitive
+from paged_kernels.cpu.native.language import F32, I64, Value, emit_prefetch, primitive
 from paged_kernels.cpu.native.vectors import emit_fma, emit_splat
 from paged_kernels.cpu.records import CACHE_LINE, ITEM_BYTES, LANES, SPAN, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
 from paged_kernels.quantization import GROUP
 
+_STREAMS = 4
+"""Memory delivers more when it is read at several places at once."""
+_ROWS_PER_BYTE = 2
+"""Up to about this many rows for each byte of a weight, memory is slower than arithmetic."""
 _OPERAND_REGISTERS = 5
 """Besides its sums, a tile of two strips of weights needs this many registers."""
 
@@ -94,8 +98,18 @@ def _entry(builder: Any, table: Value, index: Value) -> Value:
 
 def _prefetch(builder: Any, address: Value, size: int) -> None:
     for offset in range(0, size, CACHE_LINE):
-        line = builder.inttoptr(_at(builder, address, offset), BYTES)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # read, L2, data
+        emit_prefetch(builder, _at(builder, address, offset))
+
+
+def _place_ahead(builder: Any, step: Value, steps: Value, rows: int, dtype: str) -> Value:
+    """Which of the `steps` parts of the next panel to fetch at this step.
+
+    A tile of few rows waits for memory, so it fetches in streams. Others cannot spare the instructions.
+    """
+    if rows > _ROWS_PER_BYTE * ITEM_BYTES[dtype]:
+        return step
+    turn, stream = builder.udiv(step, I64(_STREAMS)), builder.urem(step, I64(_STREAMS))
+    return _at(builder, turn, builder.udiv(steps, I64(_STREAMS)), stream)
 
 
 @contextmanager
@@ -161,7 +175,8 @@ def panel_product(dtype: str, tiling: Tiling) -> Any:
             tile = _Tile(builder, rows, 2 * strips, lanes)
             with _loop(builder, depth) as k:
                 step = _at(builder, k, strip, depth)
-                _prefetch(builder, _at(builder, ahead, ahead_step, step), strips * step_bytes)
+                place = _place_ahead(builder, step, builder.mul(depth, I64(2 // strips)), rows, dtype)
+                _prefetch(builder, _at(builder, ahead, ahead_step, place), strips * step_bytes)
 
                 def load_vector(vector: int) -> Value:
                     address = _at(builder, panel, step_bytes, _at(builder, step, depth, vector // 2))
@@ -204,7 +219,8 @@ def quantized_panel_product(tiling: Tiling) -> Any:
             tile = _Tile(builder, rows, 2 * strips, lanes)
             with _loop(builder, _least(builder, builder.sub(depth, first), I64(GROUP))) as k:
                 step = _at(builder, builder.add(first, k), strip, depth)
-                _prefetch(builder, _at(builder, ahead, ahead_step, step), strips * strip_width)
+                place = _place_ahead(builder, step, builder.mul(depth, I64(2 // strips)), rows, "int8")
+                _prefetch(builder, _at(builder, ahead, ahead_step, place), strips * strip_width)
 
                 def load_vector(vector: int) -> Value:
                     values = _at(builder, starts[vector // 2], 2 * strip_width + vector % 2 * lanes)
