@@ -58,7 +58,7 @@ def memory(model: str) -> dict[str, Any]:
     ):
         totals = []
         for _ in range(5):
-            list(pool.map(lambda _: server.token_times(fresh_prompt(17), 2), range(400)))
+            list(pool.map(lambda _: server.token_times(fresh_prompt(8), 10), range(400)))
             processes = [server.process, *server.process.children()]
             totals.append(sum(process.memory_full_info().pss for process in processes) / MIB)
         return {"weights_mib": _weights(server), "total_pss_mib": totals}

@@ -114,25 +114,27 @@ def scheduler_scaling(model: str) -> dict[str, Any]:
 
 def targets(model: str) -> dict[str, Any]:
     """This processor's build beside one for plain AVX2: a hash of the output's bits, and tokens a second."""
-    runs: dict[str, list[tuple[str, float, float]]] = {"native": [], "haswell": []}
+    runs: dict[tuple[str, str | None], list[tuple[str, float, float]]] = {
+        (target, quantization): [] for quantization in (None, "int8") for target in ("native", "haswell")
+    }
     for _ in range(3):
-        for target, results in runs.items():
+        for build, results in runs.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
-                results.append(fresh_process.submit(_run_on_target, model, target).result())
+                results.append(fresh_process.submit(_run_on_target, model, *build).result())
     return {
-        target: {
+        f"{target} {quantization or '16-bit'}": {
             "bits": sorted({bits for bits, _, _ in results}),
             "prefill": statistics.median(prefill for _, prefill, _ in results),
             "decode": statistics.median(decode for _, _, decode in results),
         }
-        for target, results in runs.items()
+        for (target, quantization), results in runs.items()
     }
 
 
-def _run_on_target(model: str, target: str) -> tuple[str, float, float]:
+def _run_on_target(model: str, target: str, quantization: str | None) -> tuple[str, float, float]:
     if target != "native":
         os.environ["NUMBA_CPU_NAME"] = target
-    with contextlib.closing(_engine(model)) as engine:
+    with contextlib.closing(_engine(model, quantization=quantization)) as engine:
         engine.add(list(range(1000, 1512)), SamplingParams(seed=0, max_tokens=65, logprobs=5))
         tokens, times = [], [time.perf_counter()]
         while engine.busy:
@@ -143,6 +145,6 @@ def _run_on_target(model: str, target: str) -> tuple[str, float, float]:
     return bits, 512 / (times[1] - times[0]), 64 / (times[-1] - times[1])
 
 
-def _engine(model: str) -> OfflineEngine:
-    options = EngineOptions(model=model)
+def _engine(model: str, **settings: Any) -> OfflineEngine:
+    options = EngineOptions(model=model, **settings)
     return OfflineEngine(Checkpoint.open(options), options, logging.getLogger(__name__).info)

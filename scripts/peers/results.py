@@ -26,9 +26,9 @@ def summarise(record: Record) -> Record:
     for workload in WORKLOADS:
         rows = {}
         for name in CONTESTANTS:
-            turns = [
-                t["figures"] for t in record["turns"] if (t["workload"], t["contestant"]) == (workload, name)
-            ]
+            own = [t for t in record["turns"] if (t["workload"], t["contestant"]) == (workload, name)]
+            quiet = [t for t in own if t["outside_cores"] <= OUTSIDE_CORES]
+            turns = [t["figures"] for t in quiet or own]
             if turns:
                 rows[name] = {figure: _spread([turn[figure] for turn in turns]) for figure in turns[0]}
         if rows:
@@ -83,6 +83,8 @@ def format_summary(record: Record) -> str:
             if "share_of_limit" in row:
                 notes.append(f"{row['share_of_limit']:.0%} of the limit of {row['limit_tokens_per_s']:.0f}")
             lines.append(f"  {name:<16}{cells}{', '.join(notes)}")
+    if any(turn["contestant"] == "transformers" for turn in record["turns"]):
+        lines += ["", "transformers runs in float32, so it reads twice the bytes of a 16-bit contestant."]
     idle = max((turn["idle_cores"] for turn in record["turns"]), default=0.0)
     warning = " That is enough to slow the contestant being timed." if idle > _IDLE_CORES else ""
     lines += ["", f"Waiting servers used at most {idle:.1%} of a core.{warning}"]

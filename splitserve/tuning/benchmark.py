@@ -67,12 +67,19 @@ def run_benchmark(options: BenchOptions) -> dict[str, Any]:
 
 async def _measure(options: BenchOptions) -> dict[str, Any]:
     async with Client(options) as client:
-        card = _choose_model(await client.models(), client.model)
+        cards = await client.models()
+        card = _choose_model(cards, client.model)
         client.model = card["id"]
         root = card["root"] if isinstance(card.get("root"), str) else None
         named = options.model if options.model != card["id"] else None
         tokenizer = options.tokenizer or named or root or card["id"]
-        workload = random_workload(options, load_tokenizer(tokenizer))
+        try:
+            workload = random_workload(options, load_tokenizer(tokenizer))
+        except SetupError as error:
+            if card in cards or not cards:
+                raise
+            listed = ", ".join(repr(other["id"]) for other in cards[:10])
+            raise SetupError(f"The server lists {listed}, not {card['id']!r}. {error}") from None
         _check_fit(workload.timed, card.get("max_model_len"))
         for reply in await _run_with_progress(client, workload.warm_up, options, "Warm-up"):
             if reply.failure:

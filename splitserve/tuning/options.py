@@ -44,6 +44,7 @@ class BenchOptions(BaseModel):
     tokenizer: str | None = Field(default=None, description="A model id or folder. Default: the model's.")
 
     dataset_name: Literal["random"] = Field(default="random", description="Where prompts come from.")
+    dataset_path: str | None = Field(default=None, description="Not read by the random dataset.")
     num_prompts: int | None = Field(
         default=None, ge=1, description="Requests to time. Default: 4 x --max-concurrency, and at least 16."
     )

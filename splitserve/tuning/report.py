@@ -58,7 +58,8 @@ def _notes(result: dict[str, Any], options: BenchOptions) -> Iterator[str]:
     if (result["tokens_per_chunk"] or 0) > _BUNDLED_FROM:
         yield f"Chunks held {result['tokens_per_chunk']:.1f} tokens each. ITL and TTST are between chunks."
     if result["total_cached_tokens"]:
-        unasked = options.seed is not None and not options.random_prefix_len
+        # A chat template's opening is common to all prompts, whatever the seed.
+        unasked = options.seed is not None and not options.random_prefix_len and not options.chat
         advice = " If it has seen these prompts before, change --seed or leave it out." if unasked else ""
         yield f"The server took {result['total_cached_tokens']} prompt tokens from its cache.{advice}"
     late_ms = result["max_client_queue_time_ms"] or 0

@@ -63,7 +63,11 @@ class StreamReader:
         arrivals = self._with_text
         if len(arrivals) + len(self._blank) <= tokens:
             arrivals = sorted(arrivals + self._blank)
-        if self._blank_finish is not None and len(arrivals) == tokens - 1 and self._usage:
+        # An empty last chunk may hold the tokens that are unaccounted for, so the wait for it counts. After a
+        # reply in one piece it is only a goodbye, whose gap would pass for a very short time per token.
+        unaccounted = len(arrivals) < max(tokens, 1)
+        one_piece = len(arrivals) == 1 and tokens > 2
+        if self._blank_finish is not None and self._usage and unaccounted and not one_piece:
             arrivals = [*arrivals, self._blank_finish]
         return arrivals
 

@@ -132,3 +132,19 @@ def test_a_closed_loop_fills_its_slots_and_no_more(other):
     replies = load(other, [THREE] * 9, 3, request_timeout_sec=20)
     assert not any(reply.failure for reply in replies)
     assert max(sum(r.sent <= reply.sent < r.ended for r in replies) for reply in replies) == 3
+
+
+@pytest.mark.parametrize(
+    ("events", "arrivals"),
+    [
+        ([text("ab"), text("cd"), text("", "length"), usage(8)], [0, 1, 2]),
+        ([text("", "stop"), usage(0)], [0]),
+    ],
+    ids=["stall before the end", "immediate stop"],
+)
+def test_the_wait_for_an_empty_last_chunk_counts_while_tokens_are_unaccounted_for(events, arrivals):
+    reader, reply = StreamReader(), Reply(0.0)
+    for now, event in enumerate(events):
+        reader.feed(f"data: {json.dumps(event)}\n\n".encode(), now)
+    reader.finish(reply, Request([5, 6], 2, 8), may_stop=True)
+    assert (reply.failure, reply.arrivals) == (None, arrivals)
