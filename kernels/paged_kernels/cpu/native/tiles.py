@@ -22,8 +22,8 @@ from paged_kernels.quantization import GROUP
 
 _STREAMS = 4
 """Memory delivers more when it is read at several places at once."""
-_ROWS_PER_BYTE = 2
-"""Up to about this many rows for each byte of a weight, memory is slower than arithmetic."""
+_WAITING_ROWS = 4
+"""Up to about this many rows, memory is slower than the arithmetic on 16-bit weights."""
 _OPERAND_REGISTERS = 5
 """Besides its sums, a tile of two strips of weights needs this many registers."""
 
@@ -101,12 +101,12 @@ def _prefetch(builder: Any, address: Value, size: int) -> None:
         emit_prefetch(builder, _at(builder, address, offset))
 
 
-def _place_ahead(builder: Any, step: Value, steps: Value, rows: int, dtype: str) -> Value:
+def _place_ahead(builder: Any, step: Value, steps: Value, rows: int) -> Value:
     """Which of the `steps` parts of the next panel to fetch at this step.
 
     A tile of few rows waits for memory, so it fetches in streams. Others cannot spare the instructions.
     """
-    if rows > _ROWS_PER_BYTE * ITEM_BYTES[dtype]:
+    if rows > _WAITING_ROWS:
         return step
     turn, stream = builder.udiv(step, I64(_STREAMS)), builder.urem(step, I64(_STREAMS))
     return _at(builder, turn, builder.udiv(steps, I64(_STREAMS)), stream)
@@ -175,7 +175,7 @@ def panel_product(dtype: str, tiling: Tiling) -> Any:
             tile = _Tile(builder, rows, 2 * strips, lanes)
             with _loop(builder, depth) as k:
                 step = _at(builder, k, strip, depth)
-                place = _place_ahead(builder, step, builder.mul(depth, I64(2 // strips)), rows, dtype)
+                place = _place_ahead(builder, step, builder.mul(depth, I64(2 // strips)), rows)
                 _prefetch(builder, _at(builder, ahead, ahead_step, place), strips * step_bytes)
 
                 def load_vector(vector: int) -> Value:
@@ -209,7 +209,8 @@ def quantized_panel_product(tiling: Tiling) -> Any:
         ahead_step: Value,
     ) -> None:
         strips = 2 if 4 * rows + _OPERAND_REGISTERS <= tiling.registers else 1
-        ahead_step = builder.sdiv(ahead_step, I64(2 // strips))
+        # Each strip fetches a stream of its own: widening leaves no time to take turns among more.
+        ahead_step = builder.sdiv(builder.add(ahead_step, I64(1)), I64(2))
         groups = builder.udiv(builder.add(depth, I64(GROUP - 1)), I64(GROUP))
         _Tile(builder, rows, 4, lanes).store(sums, 8 * strip_width)
         with _loop(builder, I64(2), strips) as strip, _loop(builder, groups) as group:
@@ -219,8 +220,9 @@ def quantized_panel_product(tiling: Tiling) -> Any:
             tile = _Tile(builder, rows, 2 * strips, lanes)
             with _loop(builder, _least(builder, builder.sub(depth, first), I64(GROUP))) as k:
                 step = _at(builder, builder.add(first, k), strip, depth)
-                place = _place_ahead(builder, step, builder.mul(depth, I64(2 // strips)), rows, "int8")
-                _prefetch(builder, _at(builder, ahead, ahead_step, place), strips * strip_width)
+                for stream in range(strips):
+                    line = _at(builder, step, depth, stream)
+                    _prefetch(builder, _at(builder, ahead, ahead_step, line), strip_width)
 
                 def load_vector(vector: int) -> Value:
                     values = _at(builder, starts[vector // 2], 2 * strip_width + vector % 2 * lanes)
