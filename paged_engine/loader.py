@@ -1,8 +1,12 @@
 """Builds a runner from a checkpoint."""
 
+import hashlib
+import inspect
 import json
 import os
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -19,7 +23,7 @@ from paged_engine.runner import ModelRunner
 from paged_engine.weight_files import fingerprint
 from paged_kernels.cpu.backend import CpuKernels
 from paged_kernels.interface import Batch, Heads, Kernels, UnsupportedMachineError
-from paged_kernels.quantization import SCHEME
+from paged_kernels.quantization import SCHEME, quantize
 from paged_kernels.reference import ReferenceKernels
 
 FAMILIES: dict[str, Callable[[ModelConfig, Weights], Model]] = {"llama": Llama}
@@ -41,7 +45,7 @@ def load_runner(
     kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
 
     revision = {
-        "weights": fingerprint({tensor.file for tensor in checkpoint.tensors.values()}),
+        "weights": _fingerprint(checkpoint),
         "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
         "rope": json.dumps(config.rope.model_dump(exclude_defaults=True)),
         "tokenizer": checkpoint.tokenizer_fingerprint,
@@ -64,7 +68,10 @@ def load_runner(
         matrices = {name: pack() for name, pack in survey.packers.items()}
     else:
         sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
-        matrices = shared_matrices(f"{sources} {kernels.packed_layout}", survey.packers, report)
+        key = f"{sources} {kernels.packed_layout} {_packing_code()}"
+        matrices = shared_matrices(
+            key, survey.packers, report, partial(_check_unchanged, checkpoint, revision["weights"])
+        )
     return ModelRunner(
         family(config, LoadedWeights(checkpoint.tensors, matrices)),
         _workspace(config, options, kernels),
@@ -72,7 +79,23 @@ def load_runner(
         kv_dtype=kv_dtype,
         tokenizer_size=checkpoint.tokenizer_size,
         revision=revision,
+        weight_bytes=sum(matrix.data.nbytes for matrix in matrices.values()),
     )
+
+
+def _fingerprint(checkpoint: Checkpoint) -> str:
+    return fingerprint({tensor.file for tensor in checkpoint.tensors.values()})
+
+
+def _check_unchanged(checkpoint: Checkpoint, expected: str) -> None:
+    if _fingerprint(checkpoint) != expected:
+        raise SetupError(f"The weights in {checkpoint.folder} changed while they were read. Start again.")
+
+
+def _packing_code() -> str:
+    """Names the code that decides the packed bytes, apart from the back end's own."""
+    sources = (Path(inspect.getfile(part)).read_bytes() for part in (quantize, Survey, shared_matrices))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
 
 
 def _open_kernels(options: EngineOptions, report: Callable[[str], None]) -> Kernels:

@@ -1,8 +1,8 @@
 """The settings of one engine. Names follow vLLM's flags."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -45,3 +45,8 @@ class EngineOptions(BaseModel):
     )
     max_num_seqs: int = Field(default=256, ge=1, le=4096, description="Most sequences on a node at once.")
     max_num_batched_tokens: int = Field(default=512, ge=1, le=65536, description="Most tokens in one step.")
+
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
+    @classmethod
+    def _vllm_spellings(cls, dtype: Any) -> Any:
+        return {"half": "float16", "float": "float32"}.get(dtype, dtype) if isinstance(dtype, str) else dtype

@@ -28,12 +28,21 @@ _LENGTH_BYTES = 8
 _SLAB_BYTES = 256 << 20
 
 
-def shared_matrices(key: str, packers: Packers, report: Callable[[str], None]) -> dict[str, Matrix]:
-    """`key` must name everything that the packers' results depend on."""
+def shared_matrices(
+    key: str,
+    packers: Packers,
+    report: Callable[[str], None],
+    check_sources: Callable[[], None] = lambda: None,
+) -> dict[str, Matrix]:
+    """`key` must name everything that the packers' results depend on.
+
+    `check_sources` runs before the results are stored, and raises if the key no longer names what was read.
+    """
 
     def make(write: Write) -> None:
         report("Packing the weights for this processor")
         _serialise(packers, write)
+        check_sources()
 
     try:
         return _deserialise(mapped("weights", f"{FORMAT_VERSION} {key} {list(packers)}", make))

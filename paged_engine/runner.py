@@ -23,6 +23,7 @@ class ModelRunner:
         kv_dtype: torch.dtype,
         tokenizer_size: int,
         revision: dict[str, str],
+        weight_bytes: int,
     ) -> None:
         self._model = model
         self._work = work
@@ -34,6 +35,7 @@ class ModelRunner:
         self._forward: Callable[[], None] | None = None
         self._num_blocks = 0
         self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
+        self.weight_bytes = weight_bytes
         self.revision = revision
         """Two runners can exchange KV only if these are equal."""
 

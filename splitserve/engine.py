@@ -43,7 +43,9 @@ class Engine:
         self.runner = load_runner(checkpoint, options, report)
         try:
             block_bytes = self.runner.block_bytes
-            blocks, self.max_model_len = size_pool(options, longest, block_bytes, nodes_on_host)
+            blocks, self.max_model_len = size_pool(
+                options, longest, block_bytes, self.runner.weight_bytes, nodes_on_host
+            )
             self.runner.attach(allocate(blocks, block_bytes))
             report(f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * block_bytes)}")
             self.runner.warm_up()

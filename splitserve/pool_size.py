@@ -27,8 +27,11 @@ def model_len(options: EngineOptions, max_position_embeddings: int) -> int:
     return options.max_model_len
 
 
-def size_pool(options: EngineOptions, longest: int, block_bytes: int, nodes_on_host: int = 1) -> PoolSize:
-    free_bytes = available_bytes()
+def size_pool(
+    options: EngineOptions, longest: int, block_bytes: int, weight_bytes: int, nodes_on_host: int
+) -> PoolSize:
+    # The weights are a mapped file, which the system counts as free.
+    free_bytes = max(available_bytes() - weight_bytes, 0)
     if options.num_gpu_blocks_override is not None:
         flag, blocks = "--num-gpu-blocks-override", options.num_gpu_blocks_override
     elif options.kv_cache_memory_bytes is not None:

@@ -1,0 +1,19 @@
+import pytest
+
+from paged_engine.core.errors import SetupError
+from paged_engine.options import EngineOptions
+from splitserve.pool_size import size_pool
+
+
+@pytest.fixture(autouse=True)
+def _a_thousand_bytes_free(monkeypatch):
+    monkeypatch.setattr("splitserve.pool_size.available_bytes", lambda: 1000)
+
+
+def test_the_default_pool_is_a_share_of_what_the_weights_leave():
+    assert size_pool(EngineOptions(), 4096, 10, 600, 2) == (6, 96)
+
+
+def test_a_pool_that_would_push_out_the_weights_is_refused():
+    with pytest.raises(SetupError, match="Too little memory"):
+        size_pool(EngineOptions(kv_cache_memory_bytes=500), 4096, 10, 600, 1)
