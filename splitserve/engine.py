@@ -14,6 +14,7 @@ from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.step import Chunk
+from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
 from prefill_node.policy import PrefillPolicy
@@ -59,12 +60,29 @@ class Engine:
             max_num_seqs=options.max_num_seqs,
             max_tokens=options.max_num_batched_tokens,
         )
+        overlap = (
+            self.runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
+        )
+        self._stepper: Stepper = (
+            OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
+        )
+        self._step_began = 0.0
 
-    def run(self, chunks: list[Chunk]) -> list[Token]:
-        started = time.perf_counter()
-        sampled = self.runner.run(chunks)
-        self.cost.observe(chunks, time.perf_counter() - started)
-        return sampled
+    @property
+    def in_flight(self) -> bool:
+        return self._stepper.in_flight
+
+    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+        """As `Stepper.advance`, and each step's time corrects the cost model."""
+
+        def observe_and_complete(done: list[Chunk], sampled: list[Token]) -> None:
+            began, self._step_began = self._step_began, time.perf_counter()
+            self.cost.observe(done, self._step_began - began)
+            complete(done, sampled)
+
+        if not self.in_flight:
+            self._step_began = time.perf_counter()
+        self._stepper.advance(chunks, observe_and_complete)
 
     def close(self) -> None:
         self.runner.close()
@@ -75,7 +93,7 @@ class Engine:
         return DecodePolicy(self.cost) if role == "decode" else DecodePolicy.mixed(self.cost)
 
     def _calibrate(self) -> CostModel:
-        """A first estimate from three steps. `run` corrects it from then on."""
+        """A first estimate from three steps. `advance` corrects it from then on."""
         tokens = min(32, self.options.max_num_batched_tokens, self.max_model_len - 1)
         context = min(1024, self.max_model_len - 1 - tokens)
         one_s, many_s = self._time_chunk(0, 1), self._time_chunk(0, tokens)

@@ -17,7 +17,7 @@ class OfflineEngine(Engine):
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.sequences)
+        return bool(self.scheduler.sequences) or self.in_flight
 
     def add(self, prompt_ids: list[int], params: SamplingParams) -> Sequence:
         admission = next(self._admissions)
@@ -29,5 +29,8 @@ class OfflineEngine(Engine):
         self.scheduler.remove(sequence)
 
     def step(self) -> list[tuple[Sequence, Token]]:
-        chunks = self.scheduler.plan().chunks
-        return self.scheduler.complete(chunks, self.run(chunks)) if chunks else []
+        generated: list[tuple[Sequence, Token]] = []
+        self.advance(
+            self.scheduler.plan().chunks, lambda *step: generated.extend(self.scheduler.complete(*step))
+        )
+        return generated

@@ -78,6 +78,7 @@ class Sender:
         if attempt in self._refused or not self._is_open(push.link):
             return  # the receiver has its `Stopped`, or the coordinator its `LinkDown`
         sequence = push.spec.start(attempt)
+        sequence.leaving = True
         self._transfers[attempt] = _Transfer(sequence, push.link, push.grant)
         self._scheduler.add(sequence)
 

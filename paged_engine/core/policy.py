@@ -25,7 +25,7 @@ def fill_step(behind: list[Sequence], tokens: int, seconds: float, cost: CostMod
     """Take from each sequence in turn until the tokens or the time run out."""
     chunks: list[Chunk] = []
     for sequence in behind:
-        start = sequence.computed
+        start = sequence.next_position
         affordable = max(cost.tokens_within(start, seconds), 0 if chunks else _FEWEST_TOKENS)
         count = min(sequence.pending, tokens, affordable)
         if count <= 0:

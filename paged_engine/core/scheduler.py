@@ -5,6 +5,7 @@ difference. Blocks go to the oldest sequence first, which is what keeps nodes fr
 """
 
 import bisect
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -22,6 +23,8 @@ class Plan:
     """Receiving sequences that now have blocks for a peer to fill."""
     evicted: list[Sequence] = field(default_factory=list)
     """Sequences that lost their blocks to an older one. They wait here, and compute again."""
+    postponed: bool = False
+    """An eviction is due, and waits for the steps in flight. Until then there are no chunks."""
 
 
 class Scheduler:
@@ -31,6 +34,8 @@ class Scheduler:
         self.max_num_seqs = max_num_seqs
         self.max_tokens = max_tokens
         self.sequences: list[Sequence] = []  # oldest first
+        self._in_flight: deque[list[list[int]]] = deque()
+        """For each launched step, the block tables of removed sequences that it was the last to use."""
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self.preemptions = 0
@@ -64,14 +69,23 @@ class Scheduler:
                 short_of_blocks = True
             elif sequence.receiving:
                 continue
-            elif sequence.pending == 1:
-                plan.chunks.append(Chunk(sequence, sequence.computed, sequence.computed + 1))
-            else:
+            elif (pending := sequence.pending) > 1:
                 behind.append(sequence)
-                backlog += sequence.pending
-        if behind:
+                backlog += pending
+            elif pending or not sequence.ends_with_next_token:
+                start = sequence.next_position
+                plan.chunks.append(Chunk(sequence, start, start + 1))
+        if plan.postponed:
+            plan.chunks = []
+        elif behind:
             plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, self.max_tokens - len(plan.chunks))
         return plan
+
+    def launch(self, chunks: list[Chunk]) -> None:
+        """Note a step that will be completed only after the next one is planned."""
+        self._in_flight.append([])
+        for sequence, _, stop in chunks:
+            sequence.launched = stop
 
     def complete(self, chunks: list[Chunk], sampled: list[Token]) -> list[tuple[Sequence, Token]]:
         """Record a step that has run. Sequences that it finished are removed."""
@@ -79,15 +93,20 @@ class Scheduler:
         generated = []
         for chunk in chunks:
             sequence, start, stop = chunk
+            token = next(tokens) if chunk.samples else None
+            if not sequence.block_table:
+                continue  # removed while the step was in flight
             if start < sequence.prompt_len:
                 self.prompt_tokens_computed += min(stop, sequence.prompt_len) - start
             self.advance(sequence, stop)
-            if chunk.samples:
-                token = sequence.append(next(tokens))
+            if token is not None:
+                token = sequence.append(token)
                 generated.append((sequence, token))
                 if token.finish_reason:
                     self.remove(sequence)
         self.tokens_generated += len(generated)
+        for block_table in self._in_flight.popleft() if self._in_flight else ():
+            self.pool.release(block_table)
         return generated
 
     def advance(self, sequence: Sequence, computed: int) -> None:
@@ -120,7 +139,10 @@ class Scheduler:
 
     def _extend(self, sequence: Sequence, plan: Plan) -> bool:
         """Cover the newest token. A sequence that cannot get a block keeps its others, and waits."""
-        if len(sequence.tokens) <= len(sequence.block_table) * self.pool.block_size:
+        length = len(sequence.tokens)
+        if sequence.launched == length and not sequence.ends_with_next_token:
+            length += 1  # the token in flight
+        if length <= len(sequence.block_table) * self.pool.block_size:
             return True
         if not self._make_room(sequence, 1, [], plan):
             return False
@@ -142,6 +164,9 @@ class Scheduler:
             theirs.difference_update(prefix, *others)
         if shortfall() > len(theirs):
             return False
+        if self._in_flight:
+            plan.postponed = True
+            return False
         while victims and shortfall() > 0:
             victim = victims.pop()
             self._release(victim)
@@ -150,9 +175,12 @@ class Scheduler:
         return shortfall() <= 0
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.block_table)
+        if sequence.launched > sequence.computed:
+            self._in_flight[-1].append(sequence.block_table)  # a step still writes them
+        else:
+            self.pool.release(sequence.block_table)
         sequence.block_table = []
-        sequence.computed = 0
+        sequence.computed = sequence.launched = 0
 
     def _hashes(self, sequence: Sequence, count: int) -> Iterator[bytes]:
         return (self._hash(sequence, index) for index in range(count if self.pool.caching else 0))

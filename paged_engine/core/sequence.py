@@ -33,6 +33,8 @@ class Sequence:
     """Which of a request's choices this is. It selects the sampling noise, with the seed."""
     computed: int = 0
     """Positions below this have their KV in `block_table`."""
+    launched: int = 0
+    """Positions from `computed` up to this belong to steps in flight."""
     block_table: list[int] = field(default_factory=list)
     """Position p lives in block `block_table[p // block_size]`."""
     block_hashes: list[bytes] = field(default_factory=list)
@@ -40,15 +42,26 @@ class Sequence:
     """Prompt tokens that the prefix cache supplied when the sequence was first given blocks."""
     receiving: bool = False
     """A peer is filling its blocks, so no step may run it."""
+    leaving: bool = False
+    """It goes to a peer with its next token."""
 
     @property
     def output_len(self) -> int:
         return len(self.tokens) - self.prompt_len
 
     @property
+    def next_position(self) -> int:
+        return max(self.computed, self.launched)
+
+    @property
     def pending(self) -> int:
-        """Tokens known and not yet computed: 1 while decoding, more while reading a prompt."""
-        return len(self.tokens) - self.computed
+        """Known tokens that no step has taken: 1 to decode, more of a prompt, 0 with the next in flight."""
+        return len(self.tokens) - self.next_position
+
+    @property
+    def ends_with_next_token(self) -> bool:
+        """On this node, and whatever that token is."""
+        return self.leaving or self.output_len + 1 == self.params.max_tokens
 
     def append(self, token: Token) -> Token:
         """Add a sampled token, and return it marked with the reason to end, if there is one."""

@@ -1,5 +1,6 @@
 """What the scheduler asks of a runner."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from paged_engine.core.sequence import Sequence, Token
@@ -15,9 +16,27 @@ class Chunk(NamedTuple):
     @property
     def samples(self) -> bool:
         """Whether the chunk reaches the last known token, so that the step yields the next one."""
-        return self.stop == len(self.sequence.tokens)
+        return self.stop >= len(self.sequence.tokens)
 
 
 class Runner(Protocol):
     def run(self, chunks: list[Chunk]) -> list[Token]:
         """Write the chunks' KV, and return one token for each chunk that samples, in order."""
+
+
+class AsyncRunner(Protocol):
+    """`run` in parts that do not wait for the device."""
+
+    def forward(self, chunks: list[Chunk]) -> None:
+        """Start the forward pass.
+
+        A one-token chunk may lie just past its sequence's known tokens. That token is the one which the last
+        call of `sample` picked for the sequence, and which may not have been read yet.
+        """
+
+    def sample(self, chunks: list[Chunk]) -> Callable[[], list[Token]]:
+        """Start sampling for the last `forward`. By now the sequences hold all of their earlier tokens.
+
+        The result waits until the whole step has run, KV writes included, and returns what `run` would.
+        It is called before the next `sample`.
+        """

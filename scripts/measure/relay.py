@@ -21,6 +21,7 @@ from paged_engine.core.cost_model import CostModel
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
 from paged_engine.core.step import Chunk
+from paged_engine.core.stepping import PlainStepper
 from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, free_port, fresh_prompt, request_body, running
 from splitserve.node.loop import NodeLoop
@@ -115,4 +116,6 @@ def _scripted_node(role: Role, coordinator: str, revision: dict[str, str], cores
     )
     policy = DecodePolicy.mixed(CostModel(STEP_S, 1e-9, 1e-12))
     scheduler = Scheduler(BlockPool(BLOCKS, 16), policy, max_num_seqs=STREAMS, max_tokens=4096)
-    NodeLoop(NodeMachine(channel.process, info, scheduler, 64), ScriptedRunner(), channel, data).run()
+    NodeLoop(
+        NodeMachine(channel.process, info, scheduler, 64), PlainStepper(ScriptedRunner()), channel, data
+    ).run()

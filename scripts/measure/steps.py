@@ -23,9 +23,9 @@ from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.step import Chunk
 from paged_engine.options import EngineOptions
+from paged_engine.runner import ModelRunner
 from paged_kernels.cpu.team import Team
 from scripts.measure.running import free_port, fresh_prompt, running
-from splitserve.engine import Engine
 from splitserve.node.assembly import assemble_node
 from splitserve.offer import served_revision
 from splitserve.offline_engine import OfflineEngine
@@ -43,18 +43,18 @@ class _Step:
 def host_time(model: str) -> dict[str, Any]:
     """The share of a real node's loop that is outside native code, with 16 sequences decoding."""
     steps = [_Step(0.0, False)]
-    run_step, run_native = Engine.run, Team.run
+    run_step, run_native = ModelRunner.run, Team.run
 
-    def timed_step(engine: Engine, chunks: list[Chunk]) -> list[Token]:
+    def timed_step(runner: ModelRunner, chunks: list[Chunk]) -> list[Token]:
         steps.append(_Step(time.perf_counter(), [stop - start for _, start, stop in chunks] == [1] * 16))
-        return run_step(engine, chunks)
+        return run_step(runner, chunks)
 
     def timed_native(*arguments: Any, **keywords: Any) -> None:
         started = time.perf_counter()
         run_native(*arguments, **keywords)
         steps[-1].native_s += time.perf_counter() - started
 
-    with mock.patch.object(Engine, "run", timed_step), mock.patch.object(Team, "run", timed_native):
+    with mock.patch.object(ModelRunner, "run", timed_step), mock.patch.object(Team, "run", timed_native):
         _serve_16_streams(model)
     times = [(later.began - s.began, s.native_s) for s, later in itertools.pairwise(steps) if s.is_16_decodes]
     return {

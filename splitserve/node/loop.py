@@ -8,15 +8,15 @@ import zmq
 from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.protocol.node_machine import NodeMachine
-from paged_engine.core.step import Runner
+from paged_engine.core.stepping import Stepper
 
 
 class NodeLoop:
     """Heartbeats come from this loop too, so a node whose steps have stopped does not look healthy."""
 
-    def __init__(self, machine: NodeMachine, runner: Runner, channel: NodeChannel, data: DataPlane) -> None:
+    def __init__(self, machine: NodeMachine, stepper: Stepper, channel: NodeChannel, data: DataPlane) -> None:
         self._machine = machine
-        self._runner = runner
+        self._stepper = stepper
         self._channel = channel
         self._data = data
         self._poller = zmq.Poller()
@@ -40,8 +40,8 @@ class NodeLoop:
                 machine.leave("it was told to stop")
             chunks = machine.plan(now)
             self._flush()
-            if chunks:
-                machine.complete(chunks, self._runner.run(chunks))
+            if chunks or self._stepper.in_flight:
+                self._stepper.advance(chunks, machine.complete)
                 self._flush()
             else:
                 self._poller.poll(math.ceil(max(machine.next_pulse_at - time.monotonic(), 0) * 1000))

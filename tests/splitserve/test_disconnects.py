@@ -28,9 +28,13 @@ def holds(cluster, monkeypatch):
         monkeypatch.setattr(
             kind, "write", lambda self, command, write=kind.write: transfer(write, self, command)
         )
-    holds = {"prefill": Hold(prefill.engine.run), "transfer": transfer, "decode": Hold(decode.engine.run)}
-    monkeypatch.setattr(prefill.engine, "run", holds["prefill"])
-    monkeypatch.setattr(decode.engine, "run", holds["decode"])
+    holds = {
+        "prefill": Hold(prefill.engine.runner.run),
+        "transfer": transfer,
+        "decode": Hold(decode.engine.runner.run),
+    }
+    monkeypatch.setattr(prefill.engine.runner, "run", holds["prefill"])
+    monkeypatch.setattr(decode.engine.runner, "run", holds["decode"])
     yield holds
     for hold in holds.values():
         hold.let_go()

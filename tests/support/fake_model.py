@@ -1,5 +1,7 @@
 """A model with no tensors whose every token depends on all the KV it reads, so a wrong block shows."""
 
+from functools import partial
+
 from paged_engine.core.sequence import Token
 
 VOCABULARY = 4
@@ -29,19 +31,36 @@ def expected_output(prompt, params):
 
 
 class FakeRunner:
+    """Like a device, it runs a launched step late: only when that step is read."""
+
     def __init__(self, blocks, block_size):
         self.block_size = block_size
         self.pool = [[_UNWRITTEN] * block_size for _ in range(blocks)]
+        self._launched = []
+        self._picked = {}
 
     def run(self, chunks):
-        sampled = []
-        for chunk in chunks:
-            sequence, start, stop = chunk
-            values = [value for block in sequence.block_table for value in self.pool[block]][:start]
+        self.forward(chunks)
+        return self.sample(chunks)()
+
+    def forward(self, chunks):
+        self._launched = [
+            (chunk, list(chunk.sequence.block_table), list(chunk.sequence.tokens)) for chunk in chunks
+        ]
+
+    def sample(self, chunks):
+        return partial(self._execute, self._launched)
+
+    def _execute(self, launched):
+        picked = {}
+        for (sequence, start, stop), table, known in launched:
+            tokens = known if stop <= len(known) else [*known, self._picked[sequence].id]
+            values = [value for block in table for value in self.pool[block]][:start]
             for position in range(start, stop):
-                values.append(_kv(sequence.tokens[position], values[-1] if values else 0))
+                values.append(_kv(tokens[position], values[-1] if values else 0))
                 block, slot = divmod(position, self.block_size)
-                self.pool[sequence.block_table[block]][slot] = values[-1]
-            if chunk.samples:
-                sampled.append(_sample(sequence.params.seed, values))
-        return sampled
+                self.pool[table[block]][slot] = values[-1]
+            if stop == len(tokens):
+                picked[sequence] = _sample(sequence.params.seed, values)
+        self._picked = picked
+        return list(picked.values())

@@ -12,6 +12,7 @@ from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.errors import SetupError
 from paged_engine.core.scheduler import Scheduler
+from paged_engine.core.stepping import OverlappedStepper, PlainStepper
 from prefill_node.policy import PrefillPolicy
 from tests.support.fake_model import FakeRunner
 from tests.support.simulator.clock import Pipe, Process
@@ -21,11 +22,13 @@ BLOCK_SIZE = 2
 
 
 class SimulatedNode(Process):
-    def __init__(self, world, number, role, blocks, *, step_tokens=4, max_num_seqs=8, revision=None):
+    def __init__(
+        self, world, number, role, blocks, *, step_tokens=4, max_num_seqs=8, revision=None, overlap=False
+    ):
         super().__init__(world.clock)
         self.world = world
         self.name = f"process-{number}"
-        self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens}
+        self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens, "overlap": overlap}
         self.info = NodeInfo(
             name=None,
             role=role,
@@ -45,6 +48,9 @@ class SimulatedNode(Process):
         self.scheduler = Scheduler(self.pool, policy, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
         self.machine = NodeMachine(self.name, self.info, self.scheduler, block_bytes=1)
         self.runner = FakeRunner(blocks, BLOCK_SIZE)
+        self.stepper = (
+            OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
+        )
         self.gates = Gates()
         self.links = {}
         self.uplink = Pipe(world.clock.after, world.delay)
@@ -78,11 +84,12 @@ class SimulatedNode(Process):
         self.runner.pool[block] = data
 
     def audit(self):
-        """Every reference to a block belongs to a sequence, a transfer or a quarantine."""
+        """Every reference to a block belongs to a sequence, a step in flight, a transfer or a quarantine."""
         receiver, sender = self.machine._receiver, self.machine._sender
         holders = [sequence.block_table for sequence in self.scheduler.sequences]
         holders += [t.blocks or [] for t in (*receiver._transfers.values(), *receiver._quarantines.values())]
         holders += [write for link in sender._links.values() for write in link.writes]
+        holders += [table for step in self.scheduler._in_flight for table in step]
         held = Counter(block for blocks in holders for block in blocks)
         assert held == {block: count for block, count in enumerate(self.pool._references) if count}
         assert len(held) + self.pool.available == self.pool.total
@@ -114,7 +121,7 @@ class SimulatedNode(Process):
             self.audit()
         if machine.left_because:
             self.world.on_exit(self)
-        elif chunks:
+        elif chunks or self.stepper.in_flight:
             self.after(self.cost.seconds(chunks), partial(self._complete, chunks))
         else:
             self._busy = False
@@ -126,7 +133,7 @@ class SimulatedNode(Process):
         if self.world.is_poison(chunks):
             self.world.on_exit(self)
             return
-        self.machine.complete(chunks, self.runner.run(chunks))
+        self.stepper.advance(chunks, self.machine.complete)
         self._flush()
         self._turn()
 

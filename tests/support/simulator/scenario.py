@@ -23,7 +23,9 @@ def run_scenario(seed):
     world = World(seed, transport="zmq" if seed % 3 == 0 else "shm")
     pick = world.random
     blocks = pick.choice((6, 8, 16))
-    world.start(*pick.choice(_LAYOUTS), blocks=blocks, step_tokens=pick.choice((1, 3, 8)))
+    world.start(
+        *pick.choice(_LAYOUTS), blocks=blocks, step_tokens=pick.choice((1, 3, 8)), overlap=seed % 2 == 1
+    )
     world.fault_rate = pick.choice((0, 0, 0.005, 0.03))
     stem = [pick.randrange(VOCABULARY) for _ in range(blocks * BLOCK_SIZE)]
     burst_at = pick.uniform(0, _STORM_S)
