@@ -83,7 +83,7 @@ class DataPlane:
         self._transports: dict[TransportName, Transport] = {
             "zmq": ZmqTransport(memory, self._gates, self._post)
         }
-        if memory.descriptor is not None:
+        if memory.shareable:
             self._transports["shm"] = ShmTransport(memory, self._post)
 
     @property

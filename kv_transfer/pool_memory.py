@@ -1,34 +1,60 @@
-"""The one allocation that holds a node's KV blocks."""
+"""The one allocation that holds a node's KV blocks, as the transports see it."""
 
-import mmap
-import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
 
-import numpy as np
+
+class PoolHandle(NamedTuple):
+    """What another process on this host needs to open a pool."""
+
+    data: bytes
+    descriptors: list[int]
 
 
-class PoolMemory:
-    """`blocks` blocks for the runner, and one more on which links are timed.
+class PeerPool(Protocol):
+    """Another node's pool, opened for writing."""
 
-    It is a `memfd` where the system has them: a peer on this host can map it, it needs no clean-up after
-    SIGKILL, and the size of `/dev/shm` does not limit it.
-    """
+    blocks: int
 
-    def __init__(self, blocks: int, block_bytes: int) -> None:
-        self.blocks = blocks
-        self.block_bytes = block_bytes
-        self.descriptor: int | None = None
-        size = (blocks + 1) * block_bytes
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("splitserve-kv")
-            os.ftruncate(self.descriptor, size)
-        mapping = mmap.mmap(-1 if self.descriptor is None else self.descriptor, size)
-        self.for_runner = memoryview(mapping)[: blocks * block_bytes]
-        self.rows = np.frombuffer(mapping, np.uint8).reshape(blocks + 1, block_bytes)
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        """Copy blocks of the local pool into this one, and return once they are there."""
+
+    def prepare(self, targets: list[int]) -> None:
+        """Make a later copy into these blocks cheaper, without changing them."""
+
+    def close(self) -> None: ...
+
+
+class PoolMemory(Protocol):
+    """`blocks` blocks for the runner, and after them the *test block*, on which links are timed."""
+
+    blocks: int
+    block_bytes: int
 
     @property
-    def test_block(self) -> int:
-        return self.blocks
+    def shareable(self) -> bool: ...
 
-    def close(self) -> None:
-        if self.descriptor is not None:
-            os.close(self.descriptor)
+    def share(self) -> PoolHandle:
+        """Raises `OSError` if the system refuses, as `open_peer` does."""
+
+    def open_peer(self, handle: PoolHandle) -> PeerPool:
+        """Open another node's pool of the same kind, and close the handle's descriptors."""
+
+    def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
+        """Each block's bytes in host memory. They stay valid for as long as the block is not written."""
+
+    def incoming(self, block: int) -> AbstractContextManager[memoryview]:
+        """Host memory to fill. The block holds those bytes once the context has been left."""
+
+    def close(self) -> None: ...
+
+
+def neighbour_runs(sources: list[int], targets: list[int]) -> Iterator[tuple[slice, slice]]:
+    """Each stretch of blocks that are neighbours in both pools, so that one copy moves it."""
+    first = 0
+    for index in range(1, len(sources) + 1):
+        source_end, target_end = sources[index - 1] + 1, targets[index - 1] + 1
+        if index == len(sources) or (sources[index], targets[index]) != (source_end, target_end):
+            yield slice(sources[first], source_end), slice(targets[first], target_end)
+            first = index

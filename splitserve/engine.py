@@ -4,6 +4,8 @@ import mmap
 import time
 from collections.abc import Callable
 
+import torch
+
 from decode_node.policy import DecodePolicy
 from kv_transfer.protocol.messages import Role
 from paged_engine.checkpoint import Checkpoint
@@ -18,13 +20,15 @@ from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
 from prefill_node.policy import PrefillPolicy
-from splitserve.pool_size import format_bytes, model_len, size_pool
+from splitserve.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
 
-Allocator = Callable[[int, int], memoryview]
-"""Given a block count and a block's bytes, the pool's memory."""
+Allocator = Callable[[int, int, torch.device], memoryview | torch.Tensor]
+"""Given a block count, a block's bytes and the runner's device, the pool's memory."""
 
 
-def private_memory(blocks: int, block_bytes: int) -> memoryview:
+def private_memory(blocks: int, block_bytes: int, device: torch.device) -> memoryview | torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(blocks * block_bytes, dtype=torch.uint8, device=device)
     return memoryview(mmap.mmap(-1, blocks * block_bytes, flags=mmap.MAP_PRIVATE))
 
 
@@ -45,9 +49,9 @@ class Engine:
         try:
             block_bytes = self.runner.block_bytes
             blocks, self.max_model_len = size_pool(
-                options, longest, block_bytes, self.runner.weight_bytes, nodes_on_host
+                options, longest, block_bytes, self._pool_budget(nodes_on_host)
             )
-            self.runner.attach(allocate(blocks, block_bytes))
+            self.runner.attach(allocate(blocks, block_bytes, self.runner.device))
             report(f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * block_bytes)}")
             self.runner.warm_up()
             self.cost = self._calibrate()
@@ -86,6 +90,11 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _pool_budget(self, nodes_on_host: int) -> PoolBudget:
+        if self.runner.device.type == "cpu":
+            return host_budget(self.runner.weight_bytes, nodes_on_host)
+        return PoolBudget(*self.runner.device_budget(), raise_with="--gpu-memory-utilization")
 
     def _policy(self, role: Role) -> Policy:
         if role == "prefill":

@@ -10,6 +10,13 @@ _SHARE_OF_FREE_MEMORY = 0.3
 """Of a host's free memory, for all of its nodes together. Pages are touched only as blocks are used."""
 
 
+class PoolBudget(NamedTuple):
+    default_bytes: int
+    most_bytes: int
+    raise_with: str
+    """The flag that gives a larger pool than the default."""
+
+
 class PoolSize(NamedTuple):
     blocks: int
     max_model_len: int
@@ -27,24 +34,24 @@ def model_len(options: EngineOptions, max_position_embeddings: int) -> int:
     return options.max_model_len
 
 
-def size_pool(
-    options: EngineOptions, longest: int, block_bytes: int, weight_bytes: int, nodes_on_host: int
-) -> PoolSize:
+def host_budget(weight_bytes: int, nodes_on_host: int) -> PoolBudget:
     # The weights are a mapped file, which the system counts as free.
-    free_bytes = max(available_bytes() - weight_bytes, 0)
+    each = max(available_bytes() - weight_bytes, 0) // nodes_on_host
+    return PoolBudget(int(each * _SHARE_OF_FREE_MEMORY), each, "--kv-cache-memory-bytes")
+
+
+def size_pool(options: EngineOptions, longest: int, block_bytes: int, budget: PoolBudget) -> PoolSize:
     if options.num_gpu_blocks_override is not None:
         flag, blocks = "--num-gpu-blocks-override", options.num_gpu_blocks_override
     elif options.kv_cache_memory_bytes is not None:
         flag, blocks = "--kv-cache-memory-bytes", options.kv_cache_memory_bytes // block_bytes
     else:
-        flag = "--kv-cache-memory-bytes"
-        share = int(free_bytes * _SHARE_OF_FREE_MEMORY / nodes_on_host) // block_bytes
+        flag, share = budget.raise_with, max(budget.default_bytes, 0) // block_bytes
         blocks = min(share, options.max_num_seqs * -(-longest // options.block_size))
-    if blocks * block_bytes * nodes_on_host > free_bytes:
-        pools = "A KV pool" if nodes_on_host == 1 else f"{nodes_on_host} KV pools"
+    if blocks * block_bytes > budget.most_bytes:
         raise SetupError(
-            f"Too little memory: {pools} of {format_bytes(blocks * block_bytes)} cannot fit in the "
-            f"{format_bytes(free_bytes)} that are free. Lower {flag}."
+            f"Too little memory: a KV pool of {format_bytes(blocks * block_bytes)} cannot fit in the "
+            f"{format_bytes(budget.most_bytes)} that are free for each node. Lower {flag}."
         )
     if blocks == 0:
         raise SetupError(

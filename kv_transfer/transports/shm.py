@@ -1,25 +1,20 @@
 """Between nodes on one host: the sender maps the receiver's pool and copies straight into it.
 
-A Unix socket carries the pool's descriptor one way and the notices the other. The thread that copies is the
+A Unix socket carries the pool's handle one way and the notices the other. The thread that copies is the
 only one that closes it, so the end of the socket proves that the sender will write no more. For the same
 reason the receiver never hangs up on a sender.
 """
 
-import contextlib
 import logging
-import mmap
 import os
 import secrets
 import selectors
 import socket
 import struct
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from kv_transfer.pool_memory import PoolMemory
+from kv_transfer.pool_memory import PoolHandle, PoolMemory
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
 from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Write
 from kv_transfer.protocol.messages import Landed, Notice
@@ -28,6 +23,7 @@ from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
 log = logging.getLogger(__name__)
 
 _LONGEST_NOTICE_BYTES = 1 << 17
+_LONGEST_HANDLE_BYTES = 1 << 16
 
 
 def host_id() -> str:
@@ -78,10 +74,13 @@ class ShmTransport:
         peer, _ = self._listener.accept()
         # An abstract socket has no file permissions, and the pool holds users' prompts.
         _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if user == os.geteuid() and self._memory.descriptor is not None:
-            with contextlib.suppress(OSError):
-                socket.send_fds(peer, [b"pool"], [self._memory.descriptor])
+        if user == os.geteuid():
+            try:
+                handle = self._memory.share()
+                socket.send_fds(peer, [handle.data], handle.descriptors)
                 return peer
+            except OSError as error:
+                log.warning("cannot share the pool: %s", error)
         peer.close()
         return None
 
@@ -121,48 +120,30 @@ class ShmConnection:
         self._socket.settimeout(LINK_TIMEOUT_S)
         try:
             self._socket.connect(f"\0{address}")
-            _, descriptors, _, _ = socket.recv_fds(self._socket, 16, 1)
-            if not descriptors:
-                raise ConnectionRefusedError("the receiver did not share its pool")
-            with open(descriptors[0], "r+b", buffering=0) as pool:
-                mapping = mmap.mmap(pool.fileno(), 0)
+            data, descriptors, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE_BYTES, 1)
+            self._peer = memory.open_peer(PoolHandle(data, descriptors))
         except OSError:
             self._socket.close()
             raise
-        self._peer_rows = np.frombuffer(mapping, np.uint8).reshape(-1, memory.block_bytes)
 
     def write_test_blocks(self, count: int) -> None:
         for _ in range(count):
-            self._peer_rows[-1] = self._memory.rows[self._memory.test_block]
+            self._peer.copy([self._memory.blocks], [self._peer.blocks])
 
     def announce(self, gigabytes_per_s: float) -> None:
         self._socket.send(self._codec.encode(Accepted(self._link, gigabytes_per_s, one_sided=True)))
 
     def write(self, write: Write) -> None:
-        if (highest := max(write.targets + write.upcoming)) >= len(self._peer_rows) - 1:
+        if (highest := max(write.targets + write.upcoming)) >= self._peer.blocks:
             raise OSError(f"block {highest} is outside the receiver's pool")
-        for source, target, count in _runs(write.sources, write.targets):
-            self._peer_rows[target : target + count] = self._memory.rows[source : source + count]
+        self._peer.copy(write.sources, write.targets)
         self.notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
-        # A page's first use costs several times its copy. Reading it now pays that while the next chunk is
-        # computed, instead of between the first token and the second.
-        for block in write.upcoming:
-            self._peer_rows[block, :: mmap.PAGESIZE].max()
+        # While the next chunk is computed, rather than between the first token and the second.
+        self._peer.prepare(write.upcoming)
 
     def notify(self, notice: Notice) -> None:
         self._socket.send(self._codec.encode(notice))
 
     def close(self) -> None:
-        del self._peer_rows  # unmaps the pool, whose memory would otherwise outlive its node
+        self._peer.close()
         self._socket.close()
-
-
-def _runs(sources: list[int], targets: list[int]) -> Iterator[tuple[int, int, int]]:
-    """(source, target, count) for each stretch of blocks that are neighbours in both pools."""
-    first = 0
-    for index in range(1, len(sources) + 1):
-        count = index - first
-        following = (sources[first] + count, targets[first] + count)
-        if index == len(sources) or (sources[index], targets[index]) != following:
-            yield sources[first], targets[first], count
-            first = index

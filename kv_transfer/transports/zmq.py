@@ -80,7 +80,7 @@ class ZmqTransport:
                     if block is not None:
                         self._receive_block(block)
             case _TestPiece():
-                self._receive_block(self._memory.test_block)
+                self._receive_block(self._memory.blocks)
                 return message.acknowledge
             case Accepted():
                 self._post(Accepted(link, message.gigabytes_per_s, one_sided=False))
@@ -94,9 +94,9 @@ class ZmqTransport:
         return False
 
     def _receive_block(self, block: int) -> None:
-        row = self._memory.rows[block].data
-        if not self._socket.rcvmore or self._socket.recv_into(row) != self._memory.block_bytes:
-            raise MalformedMessageError("a block has the wrong size")
+        with self._memory.incoming(block) as row:
+            if not self._socket.rcvmore or self._socket.recv_into(row) != self._memory.block_bytes:
+                raise MalformedMessageError("a block has the wrong size")
 
 
 class ZmqConnection:
@@ -122,16 +122,16 @@ class ZmqConnection:
             raise OSError(str(error)) from error
 
     def write_test_blocks(self, count: int) -> None:
-        for index in range(count):
-            self._send(_TestPiece(acknowledge=index == count - 1), self._memory.test_block)
+        for index, data in enumerate(self._memory.outgoing([self._memory.blocks] * count)):
+            self._send(_TestPiece(acknowledge=index == count - 1), data)
         self._await_acknowledgement()
 
     def announce(self, gigabytes_per_s: float) -> None:
         self._send(Accepted(self._link, gigabytes_per_s, one_sided=False))
 
     def write(self, write: Write) -> None:
-        for index, block in enumerate(write.sources, write.start):
-            self._send(_Piece(write.attempt, index), block)
+        for index, data in enumerate(self._memory.outgoing(write.sources), write.start):
+            self._send(_Piece(write.attempt, index), data)
         self._send(Landed(write.attempt, write.start, write.start + len(write.sources)))
         self._await_acknowledgement()
 
@@ -141,14 +141,14 @@ class ZmqConnection:
     def close(self) -> None:
         self._socket.close()
 
-    def _send(self, message: object, block: int | None = None) -> None:
+    def _send(self, message: object, block: memoryview | None = None) -> None:
         header = self._codec.encode(message, self._link)
         try:
             if block is None:
                 self._socket.send(header)
             else:
                 self._socket.send(header, zmq.SNDMORE)
-                self._socket.send(self._memory.rows[block].data, copy=False)
+                self._socket.send(block, copy=False)
         except zmq.ZMQError as error:
             raise TimeoutError("the receiver takes no data") from error
 

@@ -68,9 +68,11 @@ def serve(
 ) -> None:
     """Start a coordinator and its nodes on this machine: one prefill and one decode node by default."""
     from splitserve.launch.launcher import launch
-    from splitserve.launch.layout import lay_out, usable_cores
+    from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
 
-    layout = lay_out(prefill_nodes, decode_nodes, mixed_nodes, usable_cores(), engine.threads)
+    layout = lay_out(
+        prefill_nodes, decode_nodes, mixed_nodes, usable_cores(), engine.threads, usable_gpus(engine)
+    )
     launch(layout, server, cluster, engine, control_port)
 
 

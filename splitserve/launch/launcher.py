@@ -48,8 +48,12 @@ def launch(
     try:
         descriptors = [f"--http-fd={http}", f"--control-fd={control}"]
         children.append(Child("coordinator", coordinator + descriptors, (http, control)))
-        for index, (role, threads) in enumerate(layout.nodes):
+        for index, (role, threads, gpu, gpu_share) in enumerate(layout.nodes):
             own = [f"--role={role}", f"--node-id=node-{index}", f"--threads={threads}"]
+            if gpu is not None:
+                # Every node sees every card under the same number, which CUDA IPC relies on.
+                utilization = engine.gpu_memory_utilization * gpu_share
+                own += [f"--device=cuda:{gpu}", f"--gpu-memory-utilization={utilization}"]
             children.append(Child(f"node-{index}", node + own))
         message = ready_message(listeners.url, server.served_model_name or engine.model)
         _Supervisor(children, message).run()

@@ -6,8 +6,12 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
+from kv_transfer.device_pool import DevicePool
+from kv_transfer.host_pool import HostPool
 from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
 from kv_transfer.protocol.node_machine import NodeMachine
@@ -40,9 +44,10 @@ def assemble_node(
     with contextlib.ExitStack() as stack:
         pools: list[PoolMemory] = []
 
-        def allocate(blocks: int, block_bytes: int) -> memoryview:
-            pools.append(stack.enter_context(contextlib.closing(PoolMemory(blocks, block_bytes))))
-            return pools[0].for_runner
+        def allocate(blocks: int, block_bytes: int, device: torch.device) -> memoryview | torch.Tensor:
+            pool = stack.enter_context(contextlib.closing(_new_pool(blocks, block_bytes, device)))
+            pools.append(pool)
+            return pool.for_runner
 
         checkpoint = Checkpoint.open(options)
         engine = Engine(
@@ -66,3 +71,11 @@ def assemble_node(
         )
         machine = NodeMachine(channel.process, info, engine.scheduler, memory.block_bytes)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)
+
+
+def _new_pool(blocks: int, block_bytes: int, device: torch.device) -> HostPool | DevicePool:
+    if device.type == "cpu":
+        return HostPool(blocks, block_bytes)
+    from paged_kernels.gpu.blocks import copy_blocks  # Triton is installed only beside a GPU build of torch
+
+    return DevicePool(blocks, block_bytes, device, lambda *tensors: copy_blocks(*tensors).run())

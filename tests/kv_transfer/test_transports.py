@@ -4,9 +4,11 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 
 from kv_transfer.data_plane import DataPlane
-from kv_transfer.pool_memory import PoolMemory
+from kv_transfer.device_pool import DevicePool, PeerDevicePool
+from kv_transfer.host_pool import HostPool
 from kv_transfer.protocol.effects import (
     Accepted,
     Arrived,
@@ -24,10 +26,27 @@ from tests.support.waiting import eventually
 LINK, ATTEMPT, BLOCKS = 5, 9, 100
 
 
+def copy_blocks(source, source_ids, target, target_ids):
+    target[target_ids.long()] = source[source_ids.long()]
+
+
+class DevicePoolOnHost(DevicePool):
+    """All of a device pool but CUDA: its staging and its scatter, over memory that is shared as a host pool's."""
+
+    def __init__(self, blocks, block_bytes):
+        super().__init__(blocks, block_bytes, torch.device("cpu"), copy_blocks)
+        self._host = HostPool(blocks, block_bytes)
+        self.rows = torch.from_numpy(self._host.rows)
+        self.share, self.close = self._host.share, self._host.close
+
+    def open_peer(self, handle):
+        return PeerDevicePool(self, torch.from_numpy(self._host.open_peer(handle)._rows))
+
+
 class End:
-    def __init__(self, seed):
-        self.memory = PoolMemory(BLOCKS, 1 << 17)
-        self.rows = self.memory.rows[:BLOCKS]
+    def __init__(self, seed, kind=HostPool):
+        self.memory = kind(BLOCKS, 1 << 17)
+        self.rows = np.asarray(self.memory.rows)[:BLOCKS]
         self.rows[:] = np.random.default_rng(seed).integers(0, 256, self.rows.shape, np.uint8)
         self.before = self.rows.copy()
         self.data = DataPlane(self.memory)
@@ -40,9 +59,13 @@ class End:
         self.memory.close()
 
 
-@pytest.fixture
-def ends():
-    with contextlib.closing(End(0)) as sender, contextlib.closing(End(1)) as receiver:
+@pytest.fixture(params=[HostPool, DevicePoolOnHost])
+def ends(request, monkeypatch):
+    monkeypatch.setattr("kv_transfer.device_pool._STAGING_BYTES", 1 << 20)  # several batches a write
+    with (
+        contextlib.closing(End(0, request.param)) as sender,
+        contextlib.closing(End(1, request.param)) as receiver,
+    ):
         yield sender, receiver
 
 
@@ -59,7 +82,7 @@ def test_blocks_land_where_they_were_granted_before_their_notice(ends, transport
     link_up(sender, receiver, transport)
     sources, targets = [0, 1, 2, 7, 6, *range(20, 80)], [10, 11, 13, 14, 0, *range(30, 90)]
     receiver.data.execute(OpenGate(LINK, ATTEMPT, targets))
-    sender.data.execute(Write(LINK, ATTEMPT, 0, sources[:3], targets[:3]))
+    sender.data.execute(Write(LINK, ATTEMPT, 0, sources[:3], targets[:3], upcoming=[*targets[3:6], 99]))
     sender.data.execute(Write(LINK, ATTEMPT, 3, sources[3:], targets[3:]))
     sender.data.execute(Notify(LINK, Stopped(ATTEMPT)))
 

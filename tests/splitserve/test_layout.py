@@ -1,15 +1,33 @@
-from splitserve.launch.layout import lay_out
+from splitserve.launch.layout import NodePlan, lay_out
 
 
 def test_the_default_divides_the_cores_between_a_prefill_and_a_decode_node():
-    assert lay_out(None, None, None, cores=5, threads=None) == ([("prefill", 3), ("decode", 2)], None)
+    nodes = [NodePlan("prefill", 3), NodePlan("decode", 2)]
+    assert lay_out(None, None, None, cores=5, threads=None) == (nodes, None)
 
 
 def test_one_core_gets_one_mixed_node_and_the_reason():
     nodes, remark = lay_out(None, None, None, cores=1, threads=None)
-    assert nodes == [("mixed", 1)]
+    assert nodes == [NodePlan("mixed", 1)]
     assert "single core" in remark
 
 
 def test_once_a_count_is_given_the_others_are_zero():
-    assert lay_out(None, None, 2, cores=8, threads=3).nodes == [("mixed", 3), ("mixed", 3)]
+    assert lay_out(None, None, 2, cores=8, threads=3).nodes == [NodePlan("mixed", 3)] * 2
+
+
+def test_one_gpu_gets_one_mixed_node_however_many_cores_there_are():
+    nodes, remark = lay_out(None, None, None, cores=16, threads=None, gpus=[3])
+    assert nodes == [NodePlan("mixed", 16, gpu=3)]
+    assert "single GPU" in remark
+
+
+def test_each_node_gets_its_own_gpu_and_idle_ones_are_mentioned():
+    nodes, remark = lay_out(None, None, None, cores=16, threads=None, gpus=range(8))
+    assert [(node.role, node.gpu, node.gpu_share) for node in nodes] == [("prefill", 0, 1), ("decode", 1, 1)]
+    assert "6 of 8 are idle" in remark
+
+
+def test_nodes_that_share_a_gpu_share_its_memory():
+    nodes, _ = lay_out(1, 2, None, cores=16, threads=None, gpus=[0, 1])
+    assert [(node.gpu, node.gpu_share) for node in nodes] == [(0, 0.5), (1, 1), (0, 0.5)]

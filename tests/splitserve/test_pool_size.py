@@ -2,7 +2,7 @@ import pytest
 
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
-from splitserve.pool_size import size_pool
+from splitserve.pool_size import host_budget, size_pool
 
 
 @pytest.fixture(autouse=True)
@@ -11,9 +11,9 @@ def _a_thousand_bytes_free(monkeypatch):
 
 
 def test_the_default_pool_is_a_share_of_what_the_weights_leave():
-    assert size_pool(EngineOptions(), 4096, 10, 600, 2) == (6, 96)
+    assert size_pool(EngineOptions(), 4096, 10, host_budget(600, 2)) == (6, 96)
 
 
 def test_a_pool_that_would_push_out_the_weights_is_refused():
     with pytest.raises(SetupError, match="Too little memory"):
-        size_pool(EngineOptions(kv_cache_memory_bytes=500), 4096, 10, 600, 1)
+        size_pool(EngineOptions(kv_cache_memory_bytes=500), 4096, 10, host_budget(600, 1))
