@@ -1,8 +1,8 @@
 """A KV pool in a GPU's memory. Its CUDA paths have not yet run on hardware.
 
 Copies run on each thread's own stream, beside the steps. They need no event of their own: a block is pushed
-only after the node has waited for the event that ends the step which wrote it, a block is granted only when no
-step in flight uses it, and every copy is waited for before its notice goes out.
+only after the node has waited for the event that ends the step which wrote it, a block is granted only when
+no step in flight uses it, and every copy is waited for before its notice goes out.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from torch.multiprocessing import reductions
 from kv_transfer.pool_memory import PoolHandle, neighbour_runs
 
 CopyBlocks = Callable[[Tensor, Tensor, Tensor, Tensor], None]
-"""`target[target_ids] = source[source_ids]` in one launch, given source, source_ids, target and target_ids."""
+"""`target[target_ids] = source[source_ids]` in one launch. Takes source, source_ids, target, target_ids."""
 
 _STAGING_BYTES = 32 << 20
 

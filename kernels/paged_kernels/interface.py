@@ -7,7 +7,7 @@ capture once and replay without Python.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -52,6 +52,16 @@ class Batch:
         )
 
 
+class StepShape(NamedTuple):
+    """Bounds that the host knows for a step, which size a GPU's grids. The batch holds the live counts."""
+
+    tokens: int
+    chunks: int
+    samples: int
+    longest_chunk: int
+    longest_context: int
+
+
 @dataclass(frozen=True)
 class Heads:
     """The shape of attention. A row of `qkv` is the query heads, then the keys, then the values."""
@@ -60,6 +70,8 @@ class Heads:
     kv_heads: int
     head_dim: int
     block_size: int
+    window: int | None = None
+    """If set, a query sees only this many positions, its own included."""
 
     @property
     def query_width(self) -> int:

@@ -72,7 +72,7 @@ def lay_out(
     roles = _roles({"prefill": prefill or 0, "decode": decode or 0, "mixed": mixed or 0})
     if len(roles) > units:
         remark = (
-            f"There are more nodes than {unit}s ({len(roles)} on {units}), so they will slow each other down."
+            f"More nodes than {unit}s ({len(roles)} on {units}): they will slow each other down."
         )
     elif len(roles) < len(gpus):
         remark = f"A node uses one GPU, so {len(gpus) - len(roles)} of {len(gpus)} are idle. Add nodes to use them."

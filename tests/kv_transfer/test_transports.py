@@ -31,7 +31,7 @@ def copy_blocks(source, source_ids, target, target_ids):
 
 
 class DevicePoolOnHost(DevicePool):
-    """All of a device pool but CUDA: its staging and its scatter, over memory that is shared as a host pool's."""
+    """All of a device pool but CUDA: its staging and its scatter, over a host pool's shared memory."""
 
     def __init__(self, blocks, block_bytes):
         super().__init__(blocks, block_bytes, torch.device("cpu"), copy_blocks)
