@@ -1,5 +1,6 @@
 """The settings of one engine. Names follow vLLM's flags."""
 
+import re
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -22,8 +23,23 @@ class EngineOptions(BaseModel):
         default=None, description="Round the weights to 8 bits at load: half the memory, and faster decoding."
     )
     kv_cache_dtype: Dtype = Field(default="auto", description="The KV cache's type. auto is 16-bit.")
-    kernels: Literal["auto", "cpu", "reference"] = Field(
-        default="auto", description="The kernel back end. reference is plain torch, for checking."
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy makes random weights from config.json alone, for timing."
+    )
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N. auto takes a GPU if it can.")
+    kernels: Literal["auto", "cpu", "triton", "reference"] = Field(
+        default="auto",
+        description="The kernel back end. auto is triton on a GPU. reference is plain torch, for checking.",
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of a GPU's memory for a node's weights and KV pool."
+    )
+    enforce_eager: bool = Field(default=False, description="Launch every GPU kernel anew: no CUDA graphs.")
+    deterministic: bool = Field(
+        default=False, description="On a GPU, give the same bits in any batch, as the CPU does. Slower."
+    )
+    async_scheduling: bool | None = Field(
+        default=None, description="Launch each step before the last is read. Default: on for GPUs."
     )
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="CPU threads of a node. Default: its cores."
@@ -50,3 +66,10 @@ class EngineOptions(BaseModel):
     @classmethod
     def _vllm_spellings(cls, dtype: Any) -> Any:
         return {"half": "float16", "float": "float32"}.get(dtype, dtype) if isinstance(dtype, str) else dtype
+
+    @field_validator("device")
+    @classmethod
+    def _names_a_device(cls, device: str) -> str:
+        if not re.fullmatch("auto|cpu|cuda(:(0|[1-9][0-9]*))?", device):
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return device

@@ -36,6 +36,7 @@ class ModelRunner:
         self._num_blocks = 0
         self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
         self.weight_bytes = weight_bytes
+        self.device = work.logits.device
         self.revision = revision
         """Two runners can exchange KV only if these are equal."""
 
