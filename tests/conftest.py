@@ -1,17 +1,40 @@
-import pytest
+"""Fixtures import the server only when used, so that the kernels' tests run without its packages."""
 
-from splitserve import LLM
-from tests.support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+import os
+
+import pytest
+import torch
+
+# Triton reads this as each kernel is defined, and importing it defines some.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA or ROCm device"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where Triton's kernels run: on the GPU if there is one, and otherwise under the interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A tiny random model whose head is wider than its tokenizer."""
+    from tests.support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+
     return str(write_tiny_llama(tmp_path_factory.mktemp("tiny"), vocab_size=TOKENIZER_SIZE + 13))
 
 
 @pytest.fixture(scope="session")
 def alone(tiny_model):
     """The oracle: one request at a time on one mixed engine, with no cache."""
+    from splitserve import LLM
+
     with LLM(tiny_model, threads=1, enable_prefix_caching=False, num_gpu_blocks_override=64) as llm:
         yield llm
