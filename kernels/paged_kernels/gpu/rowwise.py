@@ -1,0 +1,122 @@
+"""Operations on one row at a time. A program whose row is not live leaves before it touches memory."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from paged_kernels.gpu.launch import Launch
+from paged_kernels.quantization import GROUP
+
+_COLUMNS = 1024  # one 16-byte load of 16-bit elements for each thread of four warps
+
+
+@triton.jit(do_not_specialize_on_alignment=["select", "rows"])
+def _gather_rows(
+    x, scales, select, out, rows, x_stride, scales_stride, out_stride, width,
+    GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    source = tl.load(select + row).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    values = tl.load(x + source * x_stride + columns, inside).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales + source * scales_stride + columns // GROUP, inside).to(tl.float32)
+    tl.store(out + row * out_stride + columns, values, inside)
+
+
+def gather_rows(
+    x: Tensor, select: Tensor, out: Tensor, rows: Tensor, most_rows: int, scales: Tensor | None = None
+) -> Launch:
+    """out = x[select]. With `scales`, x is int8 and is dequantised."""
+    width = x.shape[1]
+    arguments = {
+        "x": x,
+        "scales": scales,
+        "select": select,
+        "out": out,
+        "rows": rows,
+        "x_stride": x.stride(0),
+        "scales_stride": 0 if scales is None else scales.stride(0),
+        "out_stride": out.stride(0),
+        "width": width,
+        "GROUP": GROUP,
+        "COLUMNS": _COLUMNS,
+    }
+    return Launch(_gather_rows, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _rms_norm(x, add, weight, out, rows, x_stride, add_stride, out_stride, width, eps, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    columns = tl.arange(0, COLUMNS)
+    inside = columns < width
+    gains = tl.load(weight + columns, inside).to(tl.float32)
+    values = tl.load(x + row * x_stride + columns, inside, 0.0)
+    if add is not None:
+        addend = tl.load(add + row * add_stride + columns, inside, 0.0)
+        # The norm sees the sum as it is stored, so that fusing the two changes nothing.
+        values = (values.to(tl.float32) + addend.to(tl.float32)).to(x.dtype.element_ty)
+        tl.store(x + row * x_stride + columns, values, inside)
+    values = values.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / width + eps)
+    tl.store(out + row * out_stride + columns, values * scale * gains, inside)
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    out: Tensor,
+    rows: Tensor,
+    most_rows: int,
+    add: Tensor | None = None,
+) -> Launch:
+    """out = x / sqrt(mean(x^2) + eps) * weight. With `add`, first x += add, in place."""
+    columns = triton.next_power_of_2(x.shape[1])
+    arguments = {
+        "x": x,
+        "add": add,
+        "weight": weight,
+        "out": out,
+        "rows": rows,
+        "x_stride": x.stride(0),
+        "add_stride": 0 if add is None else add.stride(0),
+        "out_stride": out.stride(0),
+        "width": x.shape[1],
+        "eps": float(eps),
+        "COLUMNS": columns,
+    }
+    return Launch(_rms_norm, (most_rows,), arguments, num_warps=min(max(columns // 512, 1), 16))
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _gated_activation(gate_up, out, rows, gate_up_stride, out_stride, width, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    gates = gate_up + row * gate_up_stride + columns
+    gate = tl.load(gates, inside).to(tl.float32)
+    up = tl.load(gates + width, inside).to(tl.float32)
+    tl.store(out + row * out_stride + columns, gate / (1.0 + tl.exp(-gate)) * up, inside)
+
+
+def gated_activation(gate_up: Tensor, out: Tensor, rows: Tensor, most_rows: int) -> Launch:
+    """out = silu(the first half of each row) * the second half"""
+    width = gate_up.shape[1] // 2
+    arguments = {
+        "gate_up": gate_up,
+        "out": out,
+        "rows": rows,
+        "gate_up_stride": gate_up.stride(0),
+        "out_stride": out.stride(0),
+        "width": width,
+        "COLUMNS": _COLUMNS,
+    }
+    return Launch(_gated_activation, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
