@@ -124,7 +124,7 @@ def _count_splits(programs: int, height: int, heads: Heads, shape: StepShape, ca
     keys = shape.longest_context
     if heads.window is not None:
         keys = min(keys, heads.window + height)
-    to_fill_card = math.ceil(card.multiprocessors * _ROWS_TO_FILL / (programs * height))
+    to_fill_card = round(card.multiprocessors * _ROWS_TO_FILL / (programs * height))
     room = slots // (shape.tokens * heads.query_heads)
     return max(1, min(to_fill_card, math.ceil(keys / _shortest_split(height)), room, _MOST_SPLITS))
 

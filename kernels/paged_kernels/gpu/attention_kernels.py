@@ -13,9 +13,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _find_chunk(
-    chunk_starts: tl.tensor, chunks: tl.tensor, tile: tl.tensor, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _find_chunk(chunk_starts, chunks, tile, GROUP: tl.constexpr, TILE_ROWS: tl.constexpr):
     """The chunk that owns `tile`, and which of that chunk's tiles it is.
 
     Chunk c's tiles are numbered from c plus the number of whole tiles that the rows before it would fill.
@@ -33,15 +31,15 @@ def _find_chunk(
 
 @triton.jit
 def _sweep_keys(
-    queries: tl.tensor,
-    row_positions: tl.tensor,
-    first_position: tl.tensor,
-    last_position: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    head_cache: tl.tensor,
-    table: tl.tensor,
-    block_stride: tl.tensor,
+    queries,
+    row_positions,
+    first_position,
+    last_position,
+    start,
+    stop,
+    head_cache,
+    table,
+    block_stride,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -49,7 +47,7 @@ def _sweep_keys(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+):
     """Online softmax over the keys from `start` to `stop`: weighted values, total weight and top score.
 
     Edge tiles share the loop with the others, so that loads run ahead across all of them, and so that a key
@@ -97,24 +95,24 @@ def _sweep_keys(
 
 @triton.jit(do_not_specialize=["table_stride", "tiles_per_chunk", "samples_only"])
 def attend(
-    qkv: tl.tensor,
-    cache: tl.tensor,
-    out: tl.tensor,
-    partials: tl.tensor,
-    num_live: tl.tensor,
-    positions: tl.tensor,
-    chunk_of_token: tl.tensor,
-    chunk_starts: tl.tensor,
-    block_tables: tl.tensor,
-    sample_rows: tl.tensor,
-    qkv_stride: tl.tensor,
-    out_stride: tl.tensor,
-    partial_stride: tl.tensor,
-    block_stride: tl.tensor,
-    head_stride: tl.tensor,
-    table_stride: tl.tensor,
-    tiles_per_chunk: tl.tensor,
-    samples_only: tl.tensor,
+    qkv,
+    cache,
+    out,
+    partials,
+    num_live,
+    positions,
+    chunk_of_token,
+    chunk_starts,
+    block_tables,
+    sample_rows,
+    qkv_stride,
+    out_stride,
+    partial_stride,
+    block_stride,
+    head_stride,
+    table_stride,
+    tiles_per_chunk,
+    samples_only,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -125,7 +123,7 @@ def attend(
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     TILE_DIM: tl.constexpr,
-) -> None:
+):
     """Program (tile and KV head, split) attends one tile of rows to one share of their keys.
 
     `num_live` counts chunks or, with `samples_only`, samples, each of which is taken as a chunk of one token.
@@ -202,16 +200,16 @@ def attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
-    partials: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    partial_stride: tl.tensor,
-    out_stride: tl.tensor,
-    splits: tl.tensor,
+    partials,
+    out,
+    num_rows,
+    partial_stride,
+    out_stride,
+    splits,
     DIM: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
     TILE_DIM: tl.constexpr,
-) -> None:
+):
     """Program (row, query head) averages that query's splits, each weighted by its share of the softmax.
 
     A partial result is `DIM` values, then the logarithm of their total weight. Where that is minus infinity,

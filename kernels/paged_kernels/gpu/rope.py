@@ -13,33 +13,31 @@ _QUERY_ELEMENTS = 2048
 
 
 @triton.jit
-def _rotated(
-    source: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _rotated(source, mask, cos, sin, HALF: tl.constexpr):
     low = tl.load(source, mask, 0.0).to(tl.float32)
     high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
     return low * cos - high * sin, high * cos + low * sin
 
 
 @triton.jit
-def _store_saturated(target: tl.tensor, x: tl.tensor, mask: tl.tensor, LIMIT: tl.constexpr) -> None:
+def _store_saturated(target, x, mask, LIMIT: tl.constexpr):
     tl.store(target, tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL), mask)
 
 
 @triton.jit(do_not_specialize=["table_stride"])
 def rotate_and_cache(
-    qkv: tl.tensor,
-    rotations: tl.tensor,
-    cache: tl.tensor,
-    num_tokens: tl.tensor,
-    positions: tl.tensor,
-    chunk_of_token: tl.tensor,
-    block_tables: tl.tensor,
-    qkv_stride: tl.tensor,
-    rotation_stride: tl.tensor,
-    block_stride: tl.tensor,
-    head_stride: tl.tensor,
-    table_stride: tl.tensor,
+    qkv,
+    rotations,
+    cache,
+    num_tokens,
+    positions,
+    chunk_of_token,
+    block_tables,
+    qkv_stride,
+    rotation_stride,
+    block_stride,
+    head_stride,
+    table_stride,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -48,7 +46,7 @@ def rotate_and_cache(
     TILE_QUERY_HEADS: tl.constexpr,
     TILE_KV_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
-) -> None:
+):
     """Program (row, part) takes one token's share of the query heads, and of the KV heads."""
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row >= tl.load(num_tokens):
@@ -76,8 +74,6 @@ def rotate_and_cache(
     value_low = tl.load(values, is_kv, 0.0).to(tl.float32)
     value_high = tl.load(values + HALF, is_kv, 0.0).to(tl.float32)
 
-    # In a small tile, several threads hold the same query: all must have read it before one overwrites it.
-    tl.debug_barrier()
     tl.store(queries, query_low, is_query)
     tl.store(queries + HALF, query_high, is_query)
     slots = cache + block * block_stride + kv_heads.to(tl.int64) * head_stride
