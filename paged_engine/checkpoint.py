@@ -1,18 +1,18 @@
 """A model's files, fetched and checked. Imports neither torch nor transformers, so it fails fast."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from paged_engine.config import ModelConfig, read_config
+from paged_engine.config import ModelConfig, read_config, read_json
 from paged_engine.core.errors import SetupError
 from paged_engine.hub import Source
 from paged_engine.memory import available_bytes
 from paged_engine.options import EngineOptions
 from paged_engine.weight_files import StoredTensor, index_tensors, weight_file_names
+from paged_engine.weight_room import check_room, may_use_gpu
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -33,7 +33,7 @@ class Checkpoint:
     tokenizer_size: int
     """One more than the highest token id. A model's head may be padded beyond it."""
     tensors: dict[str, StoredTensor]
-    """Empty when opened without weights."""
+    """Empty when opened without weights. Those of a dummy checkpoint are in no file but config.json."""
 
     @staticmethod
     def open(options: EngineOptions, *, weights: bool = True) -> "Checkpoint":
@@ -41,21 +41,26 @@ class Checkpoint:
         model = Source.find(options.model, options.revision, "config.json")
         config = read_config(model.folder / "config.json", options.model)
         _check_length(config, options)
-        weight_files = weight_file_names(model)
+        dummy = options.load_format == "dummy"
+        weight_files = [] if dummy else weight_file_names(model)
         model.fetch(["generation_config.json"])
 
         tokenizer = Source.find(options.tokenizer, None, "tokenizer.json") if options.tokenizer else model
-        if "tokenizer.json" not in tokenizer.files:
+        if "tokenizer.json" in tokenizer.files:
+            tokenizer.fetch(_TOKENIZER_FILES)
+            fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
+        elif dummy and weights:
+            fingerprint, size = "none", config.vocab_size  # a runner handles no text
+        else:
             raise SetupError(f"{options.model} has no tokenizer.json. Name one that has with --tokenizer.")
-        tokenizer.fetch(_TOKENIZER_FILES)
-        fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
 
         tensors = {}
         if weights:
             # The stored type is unknown until the download ends, but it is at least 16 bits wide.
             _check_memory(config, options, options.dtype)
             model.fetch(weight_files)
-            tensors = index_tensors([model.folder / name for name in weight_files], config)
+            paths = [model.folder / name for name in weight_files]
+            tensors = _imagine_tensors(model.folder, config) if dummy else index_tensors(paths, config)
         checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
         if weights and options.dtype == "auto":
             _check_memory(config, options, checkpoint.stored_dtype)
@@ -78,16 +83,16 @@ def _check_length(config: ModelConfig, options: EngineOptions) -> None:
 
 
 def _check_memory(config: ModelConfig, options: EngineOptions, dtype: str) -> None:
-    parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
-    weight_bytes = 1.04 if options.quantization else 4 if dtype == "float32" else 2  # int8 has scales too
-    needed, free = parameters * weight_bytes, available_bytes()
-    if needed > free:
-        narrower = ", pass --dtype bfloat16" if dtype == "float32" else ", pass --quantization int8"
-        narrower = "" if options.quantization else narrower
-        raise SetupError(
-            f"The weights of {options.model} need {needed / 2**30:.2f} GiB of memory, and "
-            f"{free / 2**30:.2f} GiB is free. Free some memory{narrower} or choose a smaller model."
-        )
+    if not may_use_gpu(options):  # otherwise the loader checks, once torch has said where the weights go
+        check_room(config, options, dtype, available_bytes(), "memory")
+
+
+def _imagine_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
+    path = folder / "config.json"
+    fields = read_json(path)
+    named = fields.get("dtype") or fields.get("torch_dtype")
+    dtype = named if named in ("float16", "float32") else "bfloat16"
+    return {name: StoredTensor(path, dtype, shape) for name, shape in config.tensor_shapes().items()}
 
 
 def _read_tokenizer(path: Path) -> tuple[str, int]:

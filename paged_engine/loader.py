@@ -1,30 +1,34 @@
 """Builds a runner from a checkpoint."""
 
+import contextlib
 import hashlib
 import inspect
 import json
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from paged_engine import dummy_weights, gpu_memory
+from paged_engine.back_ends import choose_device, choose_dtype, open_kernels
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.config import ModelConfig
 from paged_engine.core.errors import SetupError
+from paged_engine.graphs import CudaRecorder, Record
+from paged_engine.inputs import StepInputs
+from paged_engine.memory import available_bytes
 from paged_engine.models.layers import Model, Workspace
 from paged_engine.models.llama import Llama
-from paged_engine.models.weights import LoadedWeights, Survey, Weights
+from paged_engine.models.weights import LoadedWeights, Read, Survey, Weights, read_stored
 from paged_engine.options import EngineOptions
 from paged_engine.packed_weights import shared_matrices
 from paged_engine.rope import rotation_table
 from paged_engine.runner import ModelRunner
 from paged_engine.weight_files import fingerprint
-from paged_kernels.cpu.backend import CpuKernels
-from paged_kernels.interface import Batch, Heads, Kernels, UnsupportedMachineError
+from paged_engine.weight_room import check_room, may_use_gpu
+from paged_kernels.interface import Heads, Kernels, StepShape
 from paged_kernels.quantization import SCHEME, quantize
-from paged_kernels.reference import ReferenceKernels
 
 FAMILIES: dict[str, Callable[[ModelConfig, Weights], Model]] = {"llama": Llama}
 
@@ -34,18 +38,48 @@ def load_runner(
     options: EngineOptions,
     report: Callable[[str], None],
     kernels: Kernels | None = None,
+    record: Record | None = None,
 ) -> ModelRunner:
-    """Load the weights, on the kernels that `options` names unless others are given."""
+    """Load the weights, on the kernels that `options` names unless others are given.
+
+    `record` makes the decode graphs, in place of CUDA.
+    """
     if not checkpoint.tensors:
         raise ValueError("the checkpoint was opened without its weights")
-    config = checkpoint.config
-    kernels = kernels or _open_kernels(options, report)
-    dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
+    device = kernels.device if kernels else choose_device(options)
+    dtype = choose_dtype(options, checkpoint.stored_dtype, device)
+    remedy = "lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+    with gpu_memory.explained(device, f"load {options.model}", remedy), contextlib.ExitStack() as on_failure:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or else pinning memory would open a context on the first card
+            free, _ = torch.cuda.mem_get_info(device)
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            check_room(checkpoint.config, options, dtype, free + cached, f"memory on {device}")
+        elif kernels is None and may_use_gpu(options):
+            check_room(checkpoint.config, options, dtype, available_bytes(), "memory")
+        if kernels is None:
+            kernels = open_kernels(options, device, dtype, report)
+            on_failure.callback(kernels.close)
+        if record is None and device.type == "cuda" and kernels.name == "triton":
+            record = CudaRecorder(device)
+        runner = _load(checkpoint, options, report, kernels, dtype, None if options.enforce_eager else record)
+        on_failure.pop_all()
+    return runner
+
+
+def _load(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels,
+    dtype: str,
+    record: Record | None,
+) -> ModelRunner:
+    config, device = checkpoint.config, kernels.device
     auto_kv = options.kv_cache_dtype == "auto"
     kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
-
     revision = {
-        "weights": _fingerprint(checkpoint),
+        "weights": _fingerprint(checkpoint, options),
         "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
         "rope": json.dumps(config.rope.model_dump(exclude_defaults=True)),
         "tokenizer": checkpoint.tokenizer_fingerprint,
@@ -58,11 +92,17 @@ def load_runner(
         "layout": kernels.layout,
     }
 
-    report(f"Loading {config.num_hidden_layers} layers of {options.quantization or dtype} weights")
+    place = "" if device.type == "cpu" else f" onto {device}"
+    report(f"Loading {config.num_hidden_layers} layers of {options.quantization or dtype} weights{place}")
     # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
     torch.set_num_threads(1)
+    read: Read = partial(read_stored, checkpoint.tensors, device)
+    if options.load_format == "dummy":
+        read = dummy_weights.DummyWeights(checkpoint.tensors, device)
     family = FAMILIES[config.model_type]
-    survey = Survey(checkpoint.tensors, getattr(torch, dtype), options.quantization is not None, kernels)
+    survey = Survey(
+        checkpoint.tensors, read, getattr(torch, dtype), options.quantization is not None, kernels
+    )
     family(config, survey)
     if kernels.packed_layout is None:
         matrices = {name: pack() for name, pack in survey.packers.items()}
@@ -70,25 +110,42 @@ def load_runner(
         sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
         key = f"{sources} {kernels.packed_layout} {_packing_code()}"
         matrices = shared_matrices(
-            key, survey.packers, report, partial(_check_unchanged, checkpoint, revision["weights"])
+            key, survey.packers, report, partial(_check_unchanged, checkpoint, options, revision["weights"])
         )
+
+    limits = step_limits(config, options)
+    inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
+    heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, options.block_size)
+    rotations = torch.from_numpy(rotation_table(config.rope, config.head_dim, limits.longest_context))
     return ModelRunner(
-        family(config, LoadedWeights(checkpoint.tensors, matrices)),
-        _workspace(config, options, kernels),
+        family(config, LoadedWeights(read, matrices)),
+        Workspace(kernels, config, heads, inputs.batch, rotations.to(device)),
+        inputs,
         layers=config.num_hidden_layers,
         kv_dtype=kv_dtype,
         tokenizer_size=checkpoint.tokenizer_size,
         revision=revision,
         weight_bytes=sum(matrix.data.nbytes for matrix in matrices.values()),
+        gpu_memory_utilization=options.gpu_memory_utilization,
+        record=record,
     )
 
 
-def _fingerprint(checkpoint: Checkpoint) -> str:
+def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
+    """The bounds of every step that an engine with these options can run."""
+    tokens, longest = options.max_num_batched_tokens, options.max_model_len or config.max_position_embeddings
+    chunks = min(options.max_num_seqs, tokens)
+    return StepShape(tokens, chunks, chunks, min(tokens, longest), longest)
+
+
+def _fingerprint(checkpoint: Checkpoint, options: EngineOptions) -> str:
+    if options.load_format == "dummy":
+        return f"{dummy_weights.FINGERPRINT} in {checkpoint.stored_dtype}"
     return fingerprint({tensor.file for tensor in checkpoint.tensors.values()})
 
 
-def _check_unchanged(checkpoint: Checkpoint, expected: str) -> None:
-    if _fingerprint(checkpoint) != expected:
+def _check_unchanged(checkpoint: Checkpoint, options: EngineOptions, expected: str) -> None:
+    if _fingerprint(checkpoint, options) != expected:
         raise SetupError(f"The weights in {checkpoint.folder} changed while they were read. Start again.")
 
 
@@ -96,24 +153,3 @@ def _packing_code() -> str:
     """Names the code that decides the packed bytes, apart from the back end's own."""
     sources = (Path(inspect.getfile(part)).read_bytes() for part in (quantize, Survey, shared_matrices))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
-
-
-def _open_kernels(options: EngineOptions, report: Callable[[str], None]) -> Kernels:
-    if options.kernels == "reference":
-        return ReferenceKernels()
-    try:
-        return CpuKernels(options.threads or len(os.sched_getaffinity(0)), report)
-    except UnsupportedMachineError as error:
-        raise SetupError(f"The CPU kernels cannot run: {error}. --kernels reference can, slowly.") from error
-
-
-def _workspace(config: ModelConfig, options: EngineOptions, kernels: Kernels) -> Workspace:
-    max_len = options.max_model_len or config.max_position_embeddings
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, options.block_size)
-    batch = Batch.allocate(
-        max_tokens=options.max_num_batched_tokens,
-        max_chunks=min(options.max_num_seqs, options.max_num_batched_tokens),
-        max_blocks=-(-max_len // options.block_size),
-    )
-    rotations = torch.from_numpy(rotation_table(config.rope, config.head_dim, max_len))
-    return Workspace(kernels, config, heads, batch, rotations)

@@ -3,102 +3,169 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
-from paged_engine.core.sampling_params import SamplingParams
+from paged_engine import gpu_memory
+from paged_engine.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.step import Chunk
+from paged_engine.graphs import DecodeGraphs, Record
+from paged_engine.inputs import StepInputs
 from paged_engine.models.layers import Model, Workspace
-from paged_engine.sampler import sample
+from paged_engine.sampler import sampling_batch, to_tokens
+from paged_kernels.interface import Replay, Sampling
+from paged_kernels.staging import mark
+
+_SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
 
 class ModelRunner:
-    """A loaded model. Call `attach`, then `warm_up`, then `run` for each step, and `close` at the end."""
+    """A loaded model. Call `attach`, then `warm_up`, then `run` for each step, and `close` at the end.
+
+    `forward` and `sample` are `run` in two parts that do not wait for the device.
+    """
 
     def __init__(
         self,
         model: Model,
         work: Workspace,
+        inputs: StepInputs,
         *,
         layers: int,
         kv_dtype: torch.dtype,
         tokenizer_size: int,
         revision: dict[str, str],
         weight_bytes: int,
+        gpu_memory_utilization: float,
+        record: Record | None,
     ) -> None:
         self._model = model
         self._work = work
+        self._inputs = inputs
         self._kv_dtype = kv_dtype
+        self._utilization = gpu_memory_utilization
+        self._record = record
         self._block_shape = torch.Size([layers, work.heads.kv_heads, work.kernels.head_elements(work.heads)])
         self._logits = work.logits[:, :tokenizer_size]  # any further columns are padding, not tokens
-        # NumPy views of the batch, because NumPy takes a Python list several times faster than torch does.
-        self._batch = {name: tensor.numpy() for name, tensor in vars(work.batch).items()}
-        self._forward: Callable[[], None] | None = None
-        self._num_blocks = 0
+        self._replay: Replay | None = None
+        self._unsampled = 0
+        """Rows of logits that the last forward pass made."""
+        self._sampling: Sampling | None = None
+        self._picked: dict[Sequence, int] = {}
+        """Each sequence's row in `_sampling`."""
+        self.device = work.kernels.device
         self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
         self.weight_bytes = weight_bytes
-        self.device = work.logits.device
         self.revision = revision
         """Two runners can exchange KV only if these are equal."""
 
-    def attach(self, memory: memoryview) -> None:
-        """Use `memory` as the KV pool. Block i is its i-th run of `block_bytes`, and may hold anything."""
-        self._num_blocks = memory.nbytes // self.block_bytes
-        count = self._num_blocks * self._block_shape.numel()
-        pool = torch.frombuffer(memory, dtype=self._kv_dtype, count=count).view(-1, *self._block_shape)
-        self._forward = self._work.kernels.capture(lambda: self._model.forward(self._work, pool))
+    def device_budget(self) -> tuple[int, int]:
+        """A GPU's default bytes of pool, and the most that could be allocated. Call it before `attach`."""
+        if self.device.type != "cuda" or self._replay is not None:
+            raise RuntimeError("only a runner on a GPU, with no pool yet, has a device budget")
+        with gpu_memory.explained(self.device, "run the largest step", _SMALLER_STEPS):
+            return gpu_memory.pool_budget(
+                gpu_memory.measure(self.device, self.try_largest_step), self._utilization
+            )
+
+    def try_largest_step(self) -> None:
+        """Run the step that needs most memory on a pool of one block, and leave the runner with no pool."""
+        limits = self._inputs.limits
+        lengths, spare = [], limits.tokens - limits.chunks
+        for _ in range(limits.chunks):
+            lengths.append(1 + min(spare, limits.longest_chunk - 1))
+            spare -= lengths[-1] - 1
+        # Only one chunk is deep: the reference's memory grows with a chunk's context, and all take time.
+        chunks = [self._idle_chunk(limits.longest_context - lengths[0], limits.longest_context)]
+        chunks += [self._idle_chunk(0, length) for length in lengths[1:]]
+        self.attach(torch.zeros(self.block_bytes, dtype=torch.uint8, device=self.device))
+        try:
+            self.run(chunks)
+        finally:
+            self._detach()
+
+    def attach(self, memory: memoryview | Tensor) -> None:
+        """Use `memory`, flat bytes on the runner's device, as the KV pool.
+
+        Block i is its i-th run of `block_bytes`, and may hold anything.
+        """
+        if isinstance(memory, memoryview):
+            memory = torch.frombuffer(memory, dtype=torch.uint8)
+        if (memory.device, memory.dtype, memory.dim()) != (self.device, torch.uint8, 1):
+            raise ValueError(f"the KV pool must be a flat uint8 tensor on {self.device}")
+        blocks = len(memory) // self.block_bytes
+        pool = memory[: blocks * self.block_bytes].view(self._kv_dtype).view(blocks, *self._block_shape)
+        self._inputs.use_pool(blocks)
+        work, model = self._work, self._model
+        self._replay = work.kernels.capture(lambda: model.forward(work, pool), work.batch)
 
     def warm_up(self) -> None:
-        """Run every kernel once, so that the first request waits for nothing. It overwrites block 0."""
-        sequence = Sequence(0, 0, SamplingParams(seed=0), tokens=[0], prompt_len=1, block_table=[0])
-        self.run([Chunk(sequence, 0, 1)])
+        """Compile every kernel and record every graph, so that no request waits. It overwrites block 0."""
+        replay, limits = self._attached(), self._inputs.limits
+        with gpu_memory.explained(self.device, "warm up beside the KV pool", "make the pool smaller"):
+            # With no live rows, a replay of any shape launches its kernels and leaves the pool alone.
+            self._inputs.write([], {})
+            for shape in self._work.kernels.shapes_to_warm(self._work.heads, limits):
+                replay(shape)
+            if self._record and not isinstance(replay, DecodeGraphs):
+                self._replay = DecodeGraphs(replay, limits, self._record)
+            first = self._idle_chunk(0, 1)
+            self.run([first])
+            if self._work.kernels.queued:  # a GPU loads even torch's own kernels at their first use
+                self.run([Chunk(first.sequence, 1, 2)])
 
     def run(self, chunks: list[Chunk]) -> list[Token]:
         """Write the chunks' KV, and return one token for each chunk that samples, in order."""
-        if self._forward is None:
-            raise RuntimeError("the runner has no KV pool: it was never attached, or has been closed")
-        if not chunks:
-            return []
-        self._describe(chunks)
-        self._forward()
-        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        return sample(self._work.kernels, self._logits, sampling) if sampling else []
+        self.forward(chunks)
+        return self.sample(chunks)()
+
+    def forward(self, chunks: list[Chunk]) -> None:
+        """See `core.step.AsyncRunner`."""
+        replay = self._attached()
+        self._unsampled = 0
+        if chunks:
+            shape = self._inputs.write(chunks, self._picked)
+            if self._sampling and self._inputs.awaits_picks:
+                self._inputs.feed(self._sampling.token_ids())
+            replay(shape)
+            self._unsampled = shape.samples
+
+    def sample(self, chunks: list[Chunk]) -> Callable[[], list[Token]]:
+        """See `core.step.AsyncRunner`."""
+        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
+        if len(sequences) != self._unsampled:
+            raise ValueError("these are not the chunks of the last forward pass, or it was sampled already")
+        self._unsampled = 0
+        self._picked = {sequence: row for row, sequence in enumerate(sequences)}
+        if not sequences:
+            wait = mark(self.device)
+
+            def read_nothing() -> list[Token]:
+                wait()
+                return []
+
+            return read_nothing
+        batch = sampling_batch(sequences, self._logits.shape[1])
+        self._sampling = sampling = self._work.kernels.start_sampling(self._logits, batch)
+        return lambda: to_tokens(batch, sampling.read())
 
     def close(self) -> None:
-        """Stop the kernels' threads and let go of the pool, so that its owner can unmap it."""
-        self._forward = None
+        """Stop the kernels' work and let go of the pool, so that its owner can unmap it."""
+        self._detach()
         self._work.kernels.close()
 
-    def _describe(self, chunks: list[Chunk]) -> None:
-        """Fill in the batch. Kernels trust it, so whatever would lead them out of bounds raises here."""
-        token_ids: list[int] = []
-        positions: list[int] = []
-        chunk_of_token: list[int] = []
-        chunk_starts, sample_rows = [0], []
-        block_size, max_len = self._work.heads.block_size, len(self._work.rotations)
-        for index, (sequence, start, stop) in enumerate(chunks):
-            blocks = -(-stop // block_size)
-            table = sequence.block_table[:blocks]
-            if not 0 <= start < stop <= min(len(sequence.tokens), max_len):
-                raise ValueError(f"sequence {sequence.id} cannot compute positions {start} to {stop}")
-            if len(table) < blocks or min(table) < 0 or max(table) >= self._num_blocks:
-                raise ValueError(f"sequence {sequence.id} lacks blocks in the pool for {stop} positions")
-            self._batch["block_tables"][index, :blocks] = table
-            token_ids += sequence.tokens[start:stop]
-            positions += range(start, stop)
-            chunk_of_token += [index] * (stop - start)
-            chunk_starts.append(len(token_ids))
-            if stop == len(sequence.tokens):
-                sample_rows.append(len(token_ids) - 1)
-        if min(token_ids) < 0 or max(token_ids) >= self._work.logits.shape[1]:
-            raise ValueError("a token id is outside the model's vocabulary")
-        for name, values in (
-            ("token_ids", token_ids),
-            ("positions", positions),
-            ("chunk_of_token", chunk_of_token),
-            ("chunk_starts", chunk_starts),
-            ("sample_rows", sample_rows),
-            ("num_tokens", [len(token_ids)]),
-            ("num_chunks", [len(chunks)]),
-            ("num_samples", [len(sample_rows)]),
-        ):
-            self._batch[name][: len(values)] = values
+    def _attached(self) -> Replay:
+        if self._replay is None:
+            raise RuntimeError("the runner has no KV pool: it was never attached, or has been closed")
+        return self._replay
+
+    def _detach(self) -> None:
+        replay, self._replay, self._picked = self._replay, None, {}
+        if replay is not None:
+            mark(self.device)()  # a step in flight still uses the pool and the graphs
+
+    def _idle_chunk(self, start: int, stop: int) -> Chunk:
+        """A chunk that lies wholly in block 0, and that takes every stage of sampling."""
+        params = SamplingParams(seed=0, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=MAX_LOGPROBS)
+        table = [0] * (stop // self._work.heads.block_size + 1)
+        return Chunk(Sequence(0, 0, params, [0] * stop, stop, block_table=table), start, stop)

@@ -7,7 +7,7 @@ from torch import Tensor
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_kernels.interface import Kernels
-from paged_kernels.sampling import EDIT, SETTINGS, SamplingBatch
+from paged_kernels.sampling import EDIT, SETTINGS, Samples, SamplingBatch
 
 GREEDY_BELOW = 1e-5
 """A lower temperature counts as 0, as in vLLM."""
@@ -18,7 +18,11 @@ _LIMIT = 1e37
 
 def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     """Pick each sequence's next token from its row of `logits`, which has a column for each real token."""
-    vocabulary = logits.shape[1]
+    batch = sampling_batch(sequences, logits.shape[1])
+    return to_tokens(batch, kernels.sample(logits, batch))
+
+
+def sampling_batch(sequences: list[Sequence], vocabulary: int) -> SamplingBatch:
     settings, edits, first_edit = [], [np.empty(0, EDIT)], 0
     for sequence in sequences:
         num_edits = 0
@@ -27,9 +31,10 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[
             num_edits = len(edits[-1])
         settings.append((*_settings(sequence, vocabulary), first_edit, num_edits))
         first_edit += num_edits
-    batch = SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits) if first_edit else edits[0])
-    samples = kernels.sample(logits, batch)
+    return SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits) if first_edit else edits[0])
 
+
+def to_tokens(batch: SamplingBatch, samples: Samples) -> list[Token]:
     tokens = [Token(token_id) for token_id in samples["token_id"].tolist()]
     for row, count in enumerate(batch.settings["logprobs"].tolist()):
         if count >= 0:

@@ -111,7 +111,7 @@ def follow(runner: ModelRunner, options: EngineOptions, expected: Expected, bloc
 
 
 def compare(checkpoint: Checkpoint, cases: list[Expected], kv_cache_dtype: Dtype) -> Agreement:
-    options = EngineOptions(kv_cache_dtype=kv_cache_dtype)
+    options = EngineOptions(kv_cache_dtype=kv_cache_dtype, device="cpu")
     blocks = max(len(case.prompt) + len(case.tokens) for case in cases) // options.block_size + 1
     matches, differences = [], []
     with contextlib.closing(load_runner(checkpoint, options, lambda _: None)) as runner:

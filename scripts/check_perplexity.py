@@ -69,11 +69,11 @@ def main(arguments: list[str] | None = None) -> int:
     if settings.windows < 1 or settings.length < 2:
         parser.error("--windows must be at least 1, and --length at least 2")
 
-    options = EngineOptions(model=settings.model)
+    options = EngineOptions(model=settings.model, device="cpu")
     checkpoint = Checkpoint.open(options)
     windows = cut_windows(checkpoint, settings.windows, settings.length)
     stored = perplexity(checkpoint, options, windows)
-    int8 = perplexity(checkpoint, EngineOptions(model=settings.model, quantization="int8"), windows)
+    int8 = perplexity(checkpoint, options.model_copy(update={"quantization": "int8"}), windows)
     print(
         f"{settings.model}, {settings.windows} windows of {settings.length} tokens of Python "
         f"{platform.python_version()}'s help: {checkpoint.stored_dtype} {stored:.4f}, int8 {int8:.4f} "

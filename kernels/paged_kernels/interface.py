@@ -2,7 +2,7 @@
 
 Operations write into buffers that outlive the step, and learn how many rows are live from a tensor, never
 from a Python number. A forward pass is therefore the same list of calls at every step, which a back end can
-capture once and replay without Python.
+capture once and replay.
 """
 
 from collections.abc import Callable
@@ -35,9 +35,11 @@ class Batch:
     sample_rows: Tensor  # [chunks]: the rows whose logits are wanted
 
     @staticmethod
-    def allocate(max_tokens: int, max_chunks: int, max_blocks: int) -> "Batch":
+    def allocate(
+        max_tokens: int, max_chunks: int, max_blocks: int, device: torch.device | str = "cpu"
+    ) -> "Batch":
         def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32)
+            return torch.zeros(shape, dtype=torch.int32, device=device)
 
         return Batch(
             num_tokens=zeros(1),
@@ -60,6 +62,10 @@ class StepShape(NamedTuple):
     samples: int
     longest_chunk: int
     longest_context: int
+
+
+Replay = Callable[[StepShape], None]
+"""Runs a captured forward pass on whatever its batch holds, which must lie within the shape."""
 
 
 @dataclass(frozen=True)
@@ -95,13 +101,36 @@ class Matrix:
     """Those of quantised weights, unless the back end keeps them within `data`."""
 
 
+class Update(NamedTuple):
+    """What a sublayer adds to the residual, with its last product still to be taken."""
+
+    x: Tensor
+    matrix: Matrix
+
+
+class Sampling(NamedTuple):
+    """Sampling that may still be running. Both members hold until the next one is started."""
+
+    token_ids: Callable[[], Tensor]
+    """The picks, as int32 on the device, for work that is queued behind the sampling. It does not wait."""
+    read: Callable[[], Samples]
+    """Waits for the sampling, and so for all that was queued before it."""
+
+    @staticmethod
+    def finished(samples: Samples, device: torch.device) -> "Sampling":
+        return Sampling(lambda: torch.from_numpy(samples["token_id"].copy()).to(device), lambda: samples)
+
+
 class Kernels(Protocol):
-    """`rows` is a one-element int32 tensor: only that many leading rows of the buffers are touched.
+    """`rows` is a one-element int32 tensor: only that many leading rows of the buffers mean anything.
 
     `cache` is one layer's view of the pool: [block, kv head, `head_elements`].
     """
 
     name: str
+    device: torch.device
+    queued: bool
+    """Whether calls may return before their work is done, so that inputs must be sent through the queue."""
     version: str
     """Differs between any two releases that could give different bits."""
     layout: str
@@ -110,8 +139,8 @@ class Kernels(Protocol):
     """Names all that `pack` does, so that its results can be mapped from disk. None if they cannot be."""
     default_kv_dtype: torch.dtype
 
-    def buffer(self, rows: int, width: int) -> Tensor:
-        """Allocate room for activations."""
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
+        """Allocate room for activations. A `wide` buffer is float32, whatever the others are."""
 
     def head_elements(self, heads: Heads) -> int:
         """How many elements the keys and values of one head take in one block."""
@@ -128,8 +157,13 @@ class Kernels(Protocol):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
         """out = x / sqrt(mean(x^2) + eps) * weight. `weight` is float32."""
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
-        """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix. With `add`, out += that."""
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor) -> None:
+        """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix."""
+
+    def add_and_norm(
+        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
+    ) -> None:
+        """residual += linear(update), then out = rms_norm(residual). The add can join either neighbour."""
 
     def rope_and_cache(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
@@ -158,11 +192,17 @@ class Kernels(Protocol):
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         """Pick a token from each leading row of `logits`, as `paged_kernels.sampling` defines it.
 
-        It runs at once and cannot be captured, because its inputs have no fixed size.
+        It may overwrite the logits. It cannot be captured, because its inputs have no fixed size.
         """
 
-    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        """Return a faster equivalent of `forward`, which must do nothing but call the operations above."""
+    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
+        """`sample`, without waiting for the device."""
+
+    def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
+        """`forward` must do nothing but call the operations above, with the row counts of `batch`."""
+
+    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
+        """Shapes whose replays compile every kernel that a step within `limits` can need."""
 
     def close(self) -> None:
         """Stop any threads."""

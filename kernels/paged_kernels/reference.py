@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paged_kernels.interface import Batch, Heads, Matrix
+from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Samples, SamplingBatch, mix
 
@@ -23,8 +23,12 @@ class ReferenceKernels:
     packed_layout: str | None = None
     default_kv_dtype = torch.float16
 
-    def buffer(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, dtype=torch.float32)
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device = torch.device(device)
+        self.queued = self.device.type != "cpu"
+
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32, device=self.device)
 
     def head_elements(self, heads: Heads) -> int:
         return 2 * heads.block_size * heads.head_dim
@@ -50,6 +54,12 @@ class ReferenceKernels:
             gate, up = y.chunk(2, dim=-1)
             y = functional.silu(gate) * up
         out[: int(rows)] = out[: int(rows)] + y if add else y
+
+    def add_and_norm(
+        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
+    ) -> None:
+        self.linear(*update, residual, rows, add=True)
+        self.rms_norm(residual, weight, eps, out, rows)
 
     def rope_and_cache(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
@@ -79,17 +89,20 @@ class ReferenceKernels:
         *,
         samples_only: bool = False,
     ) -> None:
-        attended = torch.empty(int(batch.num_tokens), heads.query_width)
+        attended = torch.empty(int(batch.num_tokens), heads.query_width, device=qkv.device)
         for chunk in range(int(batch.num_chunks)):
             rows = slice(*batch.chunk_starts[chunk : chunk + 2].tolist())
             positions = batch.positions[rows]
-            context = torch.arange(int(positions[-1]) + 1)
+            end = int(positions[-1]) + 1
+            window = heads.window or end
+            context = torch.arange(max(0, int(positions[0]) + 1 - window), end, device=qkv.device)
+            distances = positions[:, None] - context
             blocks = batch.block_tables[chunk, context // heads.block_size]
             entries = _slots(cache, heads)[blocks, context % heads.block_size].float()
             k, v = entries.repeat_interleave(heads.query_heads // heads.kv_heads, dim=1).unbind(2)
             q, _, _ = _split_heads(qkv[rows], heads)
-            scores = torch.einsum("qhd,khd->hqk", q, k) * heads.head_dim**-0.5
-            weights = scores.masked_fill(context > positions[:, None], -torch.inf).softmax(-1)
+            scores = torch.einsum("qhd,khd->hqk", q.float(), k) * heads.head_dim**-0.5
+            weights = scores.masked_fill((distances < 0) | (distances >= window), -torch.inf).softmax(-1)
             attended[rows] = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
         wanted = attended[batch.sample_rows[: int(batch.num_samples)]] if samples_only else attended
         out[: len(wanted)] = wanted
@@ -97,7 +110,7 @@ class ReferenceKernels:
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         samples = np.zeros(len(batch.settings), SAMPLE)
         for row, settings in enumerate(batch.settings):
-            finite = logits[row].nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+            finite = logits[row].float().cpu().nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
             edits = batch.edits[settings["first_edit"] :][: settings["num_edits"]]
             token_id = _pick(_edit(finite, edits, float(settings["repetition_penalty"])), settings)
             samples["token_id"][row] = token_id
@@ -109,8 +122,14 @@ class ReferenceKernels:
                 samples["top_logprobs"][row, :count] = logprobs[top].numpy()
         return samples
 
-    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
-        return forward
+    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
+        return Sampling.finished(self.sample(logits, batch), self.device)
+
+    def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
+        return lambda _: forward()
+
+    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
+        return []
 
     def close(self) -> None:
         """There are no threads to stop."""

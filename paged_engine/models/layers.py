@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from paged_engine.config import ModelConfig
-from paged_kernels.interface import Batch, Heads, Kernels, Matrix
+from paged_kernels.interface import Batch, Heads, Kernels, Matrix, Update
 
 
 class Workspace:
@@ -20,8 +20,9 @@ class Workspace:
         self.batch = batch
         self.rotations = rotations
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
-        self.residual = kernels.buffer(tokens, config.hidden_size)
-        self.sampled_residual = kernels.buffer(samples, config.hidden_size)
+        # The residual sums every layer's output, so 16 bits would lose the small terms or overflow.
+        self.residual = kernels.buffer(tokens, config.hidden_size, wide=True)
+        self.sampled_residual = kernels.buffer(samples, config.hidden_size, wide=True)
         self.normed = kernels.buffer(tokens, config.hidden_size)
         self.qkv = kernels.buffer(tokens, heads.qkv_width)
         self.attended = kernels.buffer(tokens, heads.query_width)
@@ -48,8 +49,12 @@ class RMSNorm:
     weight: Tensor
     eps: float
 
-    def __call__(self, work: Workspace, x: Tensor, rows: Tensor) -> Tensor:
-        work.kernels.rms_norm(x, self.weight, self.eps, work.normed, rows)
+    def __call__(self, work: Workspace, x: Tensor, rows: Tensor, *, add: Update | None) -> Tensor:
+        """x += add, in place, and then the norm of x."""
+        if add is None:
+            work.kernels.rms_norm(x, self.weight, self.eps, work.normed, rows)
+        else:
+            work.kernels.add_and_norm(x, add, self.weight, self.eps, work.normed, rows)
         return work.normed
 
 
@@ -60,16 +65,13 @@ class Attention:
     qkv: Matrix
     output: Matrix
 
-    def __call__(
-        self, work: Workspace, x: Tensor, cache: Tensor, *, add_to: Tensor, samples_only: bool
-    ) -> None:
-        """Every row of `x` is cached. With `samples_only`, `add_to` holds only the rows that sample."""
+    def __call__(self, work: Workspace, x: Tensor, cache: Tensor, *, samples_only: bool) -> Update:
+        """Every row of `x` is cached. With `samples_only`, the result has only the rows that sample."""
         kernels, batch = work.kernels, work.batch
         kernels.linear(x, self.qkv, work.qkv, batch.num_tokens)  # [tokens, (heads + 2 kv heads) * dim]
         kernels.rope_and_cache(work.qkv, work.rotations, cache, work.heads, batch)
         kernels.attention(work.qkv, cache, work.heads, batch, work.attended, samples_only=samples_only)
-        rows = batch.num_samples if samples_only else batch.num_tokens
-        kernels.linear(work.attended, self.output, add_to, rows, add=True)  # [rows, hidden]
+        return Update(work.attended, self.output)  # [rows, hidden]
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,9 @@ class SwiGLU:
     gate_up: Matrix
     down: Matrix
 
-    def __call__(self, work: Workspace, x: Tensor, rows: Tensor, *, add_to: Tensor) -> None:
+    def __call__(self, work: Workspace, x: Tensor, rows: Tensor) -> Update:
         work.kernels.linear(x, self.gate_up, work.inner, rows)  # [rows, intermediate]
-        work.kernels.linear(work.inner, self.down, add_to, rows, add=True)  # [rows, hidden]
+        return Update(work.inner, self.down)  # [rows, hidden]
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,10 @@ class Head:
     norm: RMSNorm
     projection: Matrix
 
-    def __call__(self, work: Workspace, x: Tensor) -> None:
+    def __call__(self, work: Workspace, x: Tensor, *, add: Update | None) -> None:
         rows = work.batch.num_samples
-        work.kernels.linear(self.norm(work, x, rows), self.projection, work.logits, rows)  # [samples, vocab]
+        normed = self.norm(work, x, rows, add=add)
+        work.kernels.linear(normed, self.projection, work.logits, rows)  # [samples, vocabulary]
 
 
 def keep_samples(work: Workspace, x: Tensor) -> Tensor:

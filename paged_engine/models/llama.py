@@ -5,6 +5,7 @@ from torch import Tensor
 from paged_engine.config import ModelConfig
 from paged_engine.models.layers import Attention, Embedding, Head, RMSNorm, SwiGLU, Workspace, keep_samples
 from paged_engine.models.weights import Weights
+from paged_kernels.interface import Update
 
 
 class LlamaLayer:
@@ -20,14 +21,17 @@ class LlamaLayer:
             down=weights.matrix(f"{name}.mlp.down_proj"),
         )
 
-    def __call__(self, work: Workspace, x: Tensor, cache: Tensor, *, last: bool) -> Tensor:
+    def __call__(
+        self, work: Workspace, x: Tensor, update: Update | None, cache: Tensor, *, last: bool
+    ) -> tuple[Tensor, Update]:
+        """The hidden state is `x + update`. Each norm does the add that comes before it."""
         rows = work.batch.num_tokens
-        normed = self.attention_norm(work, x, rows)
+        normed = self.attention_norm(work, x, rows, add=update)
         if last:
             x, rows = keep_samples(work, x), work.batch.num_samples
-        self.attention(work, normed, cache, add_to=x, samples_only=last)  # x += attention(norm(x))
-        self.mlp(work, self.mlp_norm(work, x, rows), rows, add_to=x)  # x += mlp(norm(x))
-        return x
+        update = self.attention(work, normed, cache, samples_only=last)
+        normed = self.mlp_norm(work, x, rows, add=update)
+        return x, self.mlp(work, normed, rows)
 
 
 class Llama:
@@ -42,7 +46,7 @@ class Llama:
         )
 
     def forward(self, work: Workspace, pool: Tensor) -> None:
-        x = self.embedding(work)  # [tokens, hidden]
-        for index, layer in enumerate(self.layers):
-            x = layer(work, x, pool[:, index], last=layer is self.layers[-1])
-        self.head(work, x)  # [samples, vocabulary]
+        x, update = self.embedding(work), None  # [tokens, hidden]
+        for layer, cache in zip(self.layers, pool.unbind(1), strict=True):
+            x, update = layer(work, x, update, cache, last=layer is self.layers[-1])
+        self.head(work, x, add=update)  # [samples, vocabulary]

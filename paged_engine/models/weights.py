@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors in the form that the kernels want."""
 
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Protocol
 
@@ -11,6 +12,9 @@ from paged_engine.packed_weights import Packers
 from paged_engine.weight_files import StoredTensor
 from paged_kernels.interface import Kernels, Matrix
 from paged_kernels.quantization import quantize
+
+Read = Callable[[str], Tensor]
+"""Gives a checkpoint's tensor by name, on the kernels' device."""
 
 
 class Weights(Protocol):
@@ -27,9 +31,10 @@ class Survey:
     """Weights that are empty, and that note in `packers` how to make each matrix that is asked for."""
 
     def __init__(
-        self, tensors: dict[str, StoredTensor], dtype: torch.dtype, quantized: bool, kernels: Kernels
+        self, present: Container[str], read: Read, dtype: torch.dtype, quantized: bool, kernels: Kernels
     ) -> None:
-        self._tensors = tensors
+        self._present = present
+        self._read = read
         self._dtype = dtype
         self._quantized = quantized
         self._kernels = kernels
@@ -43,9 +48,8 @@ class Survey:
         return Matrix(torch.empty(0), None, 0, 0, gated)
 
     def _pack(self, names: tuple[str, ...], gated: bool) -> Matrix:
-        tensors = self._tensors
-        parts = [_read(tensors, f"{name}.weight").to(self._dtype) for name in names]
-        biases = [_read(tensors, f"{name}.bias") for name in names if f"{name}.bias" in tensors]
+        parts = [self._read(f"{name}.weight").to(self._dtype) for name in names]
+        biases = [self._read(f"{name}.bias") for name in names if f"{name}.bias" in self._present]
         weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         bias = torch.cat(biases) if biases else None
         return self._kernels.pack(quantize(weight) if self._quantized else weight, bias, gated=gated)
@@ -54,12 +58,12 @@ class Survey:
 class LoadedWeights:
     """The results of a `Survey`'s packers, and the checkpoint's vectors."""
 
-    def __init__(self, tensors: dict[str, StoredTensor], matrices: dict[str, Matrix]) -> None:
-        self._tensors = tensors
+    def __init__(self, read: Read, matrices: dict[str, Matrix]) -> None:
+        self._read = read
         self._matrices = matrices
 
     def vector(self, name: str) -> Tensor:
-        return _read(self._tensors, f"{name}.weight").to(torch.float32, copy=True)
+        return self._read(f"{name}.weight").to(torch.float32, copy=True)
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
         return self._matrices[_matrix_name(names, gated)]
@@ -69,8 +73,8 @@ def _matrix_name(names: tuple[str, ...], gated: bool) -> str:
     return (" gating " if gated else " on ").join(names)
 
 
-def _read(tensors: dict[str, StoredTensor], name: str) -> Tensor:
+def read_stored(tensors: dict[str, StoredTensor], device: torch.device, name: str) -> Tensor:
     # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
     with safe_open(tensors[name].file, framework="pt") as file:
         tensor: Tensor = file.get_tensor(name)
-    return tensor
+    return tensor.to(device)

@@ -6,10 +6,16 @@ import pytest
 import torch
 
 from paged_kernels.cpu.backend import CpuKernels
+from paged_kernels.interface import Batch, StepShape
 
 
 def helper_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("kernels-")}
+
+
+def capture(kernels, forward):
+    replay = kernels.capture(forward, Batch.allocate(20, 1, 1))
+    return lambda: replay(StepShape(20, 1, 1, 20, 20))
 
 
 @pytest.mark.parametrize("threads", [1, 2, 9])
@@ -29,7 +35,7 @@ def test_every_task_runs_once_and_in_order_with_the_rows_of_each_replay(threads)
             kernels.linear(b, rotate, a, rows)
         kernels.linear(a, rotate, total, rows, add=True)
 
-    replay = kernels.capture(forward)
+    replay = capture(kernels, forward)
     for step in range(500):
         live = rows[0] = step % 21
         a.copy_(start)
@@ -43,7 +49,7 @@ def test_every_task_runs_once_and_in_order_with_the_rows_of_each_replay(threads)
 def test_closing_stops_the_threads_and_refuses_more_work():
     before = helper_threads()
     kernels = CpuKernels(4)
-    replay = kernels.capture(lambda: None)
+    replay = capture(kernels, lambda: None)
     replay()
     assert len(helper_threads() - before) == 3
     kernels.close()

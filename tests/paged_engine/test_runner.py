@@ -28,7 +28,7 @@ def tiny(tmp_path_factory):
 
 @contextlib.contextmanager
 def running(folder, back_end=None, blocks=BLOCKS, **options):
-    options = EngineOptions(model=str(folder), **options)
+    options = EngineOptions(model=str(folder), device="cpu", **options)
     runner = load_runner(Checkpoint.open(options), options, lambda _: None, back_end)
     # Leaving the block unmaps the pool, which fails if the runner still holds it.
     with mmap.mmap(-1, blocks * runner.block_bytes) as pool, contextlib.closing(runner):

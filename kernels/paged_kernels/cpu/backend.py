@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from paged_kernels.cpu.compiler import Library
 from paged_kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
 from paged_kernels.cpu.target import Target, Tiling
 from paged_kernels.cpu.team import Operation, Panels, Program, Team
-from paged_kernels.interface import Batch, Heads, Matrix
+from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import SAMPLE, Samples, SamplingBatch
 
@@ -31,6 +30,8 @@ class CpuKernels:
     """See `interface.Kernels`. A token's results depend on nothing but its own sequence, bit for bit."""
 
     name = "cpu"
+    device = torch.device("cpu")
+    queued = False
     layout = f"[tile of {LANES} tokens, keys [dim, token] then values [dim / {LANES}, token, dim % {LANES}]]"
     # Three more bits of precision than bfloat16, and one instruction widens it.
     default_kv_dtype = torch.float16
@@ -46,13 +47,15 @@ class CpuKernels:
         self.version = self._library.version
         self.packed_layout: str | None = packing.layout_name(self._tiling)
 
-    def buffer(self, rows: int, width: int) -> Tensor:
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
         # Rows begin on cache lines, an odd number apart so that the rows of a tile fall in different sets.
         return torch.empty(rows, (math.ceil(width / LANES) | 1) * LANES, dtype=torch.float32)[:, :width]
 
     def head_elements(self, heads: Heads) -> int:
         if heads.block_size % LANES:
             raise ValueError(f"the block size must be a multiple of {LANES}")
+        if heads.window is not None:
+            raise ValueError("the CPU kernels have no sliding window")
         return heads.block_size * (heads.head_dim + round_up(heads.head_dim, LANES))
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -85,6 +88,12 @@ class CpuKernels:
         block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (4 * matrix.inputs))
         sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
         self._submit(kernel, records.LINEAR, fields, rows, block_rows, len(matrix.data), sums_bytes)
+
+    def add_and_norm(
+        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
+    ) -> None:
+        self.linear(*update, residual, rows, add=True)
+        self.rms_norm(residual, weight, eps, out, rows)
 
     def rope_and_cache(
         self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
@@ -127,13 +136,20 @@ class CpuKernels:
         self._team.run(Program([operation]), most_tasks=count)
         return samples
 
-    def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
+    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
+        return Sampling.finished(self.sample(logits, batch), self.device)
+
+    def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
         self._recorded = []
         try:
             forward()
-            return partial(self._team.run, Program(_with_lookahead(self._recorded)))
+            program = Program(_with_lookahead(self._recorded))
         finally:
             self._recorded = None
+        return lambda _: self._team.run(program)
+
+    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
+        return []
 
     def close(self) -> None:
         self._team.close()

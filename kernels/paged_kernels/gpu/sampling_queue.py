@@ -1,0 +1,44 @@
+"""Carries a step's sampling to the device and its results back, in one copy each way."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paged_kernels.gpu import sampling
+from paged_kernels.gpu.launch import Launch
+from paged_kernels.interface import Sampling
+from paged_kernels.sampling import EDIT, SAMPLE, SETTINGS, SamplingBatch
+from paged_kernels.staging import Download, Upload
+
+_SETTINGS_WORDS, _EDIT_WORDS, _SAMPLE_WORDS = (record.itemsize // 4 for record in (SETTINGS, EDIT, SAMPLE))
+_FIRST_EDITS_PER_ROW = 1024
+
+
+class SamplingQueue:
+    def __init__(self, most_rows: int, vocabulary: int, device: torch.device) -> None:
+        self._scratch = sampling.scratch(most_rows, vocabulary, device)
+        self._inputs = Upload(most_rows * (_SETTINGS_WORDS + _FIRST_EDITS_PER_ROW * _EDIT_WORDS), device)
+        self._results = Download(most_rows * _SAMPLE_WORDS, device)
+        self._samples = self._results.source.view(most_rows, _SAMPLE_WORDS)
+
+    def start(self, logits: Tensor, batch: SamplingBatch, execute: Callable[[Launch], None]) -> Sampling:
+        count = len(batch.settings)
+        for launch in sampling.sample(logits, *self._send(batch), self._samples, self._scratch, count):
+            execute(launch)
+        read = self._results.start(count * _SAMPLE_WORDS)
+        return Sampling(lambda: self._samples[:, 0], lambda: read().view(SAMPLE))
+
+    def _send(self, batch: SamplingBatch) -> tuple[Tensor, Tensor]:
+        settings, edits = (np.ascontiguousarray(records).view(np.int32) for records in batch)
+        # An empty tensor has no address, so there is always room for one edit.
+        middle, end = len(settings), len(settings) + max(len(edits), _EDIT_WORDS)
+        if end > len(self._inputs.target):
+            # Torch does not reuse the old buffers until the work that is queued on them has run.
+            self._inputs = Upload(2 * end, self._scratch.device)
+        words = self._inputs.open()
+        words[:middle], words[middle : middle + len(edits)] = settings, edits
+        self._inputs.send(end)
+        sent = self._inputs.target
+        return sent[:middle].view(-1, _SETTINGS_WORDS), sent[middle:end].view(-1, _EDIT_WORDS)

@@ -1,0 +1,71 @@
+"""Copies between the host and a device that wait for neither. On the CPU the same code runs, at once."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Wait = Callable[[], None]
+
+
+def mark(device: torch.device) -> Wait:
+    """Return a function that waits for the work queued so far, and for none that is queued later."""
+    if device.type != "cuda":
+        return _nothing_is_queued
+    wait: Wait = torch.cuda.current_stream(device).record_event().synchronize
+    return wait
+
+
+class Upload:
+    """A run of int32 words on the device, filled from two pinned buffers in turn.
+
+    The host writes one while the copy of the other may still be waiting in the queue.
+    """
+
+    def __init__(self, words: int, device: torch.device) -> None:
+        self.target = torch.zeros(words, dtype=torch.int32, device=device)
+        self._hosts = [_pinned(words, device) for _ in range(2)]
+        self._copied: list[Wait] = [_nothing_is_queued] * 2
+        self._turn = 0
+
+    def open(self) -> NDArray[np.int32]:
+        """The buffer to write. It holds what was sent the time before last."""
+        self._copied[self._turn]()
+        return self._hosts[self._turn].numpy()
+
+    def send(self, words: int) -> None:
+        """Queue the copy of the open buffer's first `words`."""
+        self.target[:words].copy_(self._hosts[self._turn][:words], non_blocking=True)
+        self._copied[self._turn] = mark(self.target.device)
+        self._turn ^= 1
+
+
+class Download:
+    """A run of int32 words on the device, read through a pinned buffer."""
+
+    def __init__(self, words: int, device: torch.device) -> None:
+        self.source = torch.zeros(words, dtype=torch.int32, device=device)
+        self._host = _pinned(words, device)
+
+    def start(self, words: int) -> Callable[[], NDArray[np.int32]]:
+        """Queue the copy. The result waits for it, and must be called before the next `start`, or never."""
+        host = self._host[:words]
+        if not self.source.is_meta:  # a dry run has no values to copy
+            host.copy_(self.source[:words], non_blocking=True)
+        wait = mark(self.source.device)
+
+        def read() -> NDArray[np.int32]:
+            wait()
+            return host.numpy().copy()
+
+        return read
+
+
+def _pinned(words: int, device: torch.device) -> Tensor:
+    return torch.zeros(words, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
+def _nothing_is_queued() -> None:
+    pass

@@ -1,0 +1,30 @@
+"""Whether a model's weights fit where they are going. It imports no torch, so that it fails fast."""
+
+import math
+from pathlib import Path
+
+from paged_engine.config import ModelConfig
+from paged_engine.core.errors import SetupError
+from paged_engine.options import EngineOptions
+
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, AMD
+
+
+def may_use_gpu(options: EngineOptions) -> bool:
+    if options.device != "auto":
+        return options.device != "cpu"
+    return options.kernels != "cpu" and any(Path(driver).exists() for driver in GPU_DRIVERS)
+
+
+def check_room(config: ModelConfig, options: EngineOptions, dtype: str, free: int, memory: str) -> None:
+    """`memory` names the place that has `free` bytes."""
+    parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+    weight_bytes = 1.04 if options.quantization else 4 if dtype == "float32" else 2  # int8 has scales too
+    needed = parameters * weight_bytes
+    if needed > free:
+        narrower = ", pass --dtype bfloat16" if dtype == "float32" else ", pass --quantization int8"
+        narrower = "" if options.quantization else narrower
+        raise SetupError(
+            f"The weights of {options.model} need {needed / 2**30:.2f} GiB of {memory}, and "
+            f"{free / 2**30:.2f} GiB is free. Free some memory{narrower} or choose a smaller model."
+        )
