@@ -8,6 +8,7 @@ import torch
 
 from decode_node.policy import DecodePolicy
 from kv_transfer.protocol.messages import Role
+from paged_engine.back_ends import choose_device
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
@@ -22,6 +23,9 @@ from paged_engine.options import EngineOptions
 from prefill_node.policy import PrefillPolicy
 from splitserve.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
 
+_GPU_STEP_TOKENS = 4096
+"""Steps that read prompts are not graphs, so a GPU needs large ones to hide the time of their launches."""
+
 Allocator = Callable[[int, int, torch.device], memoryview | torch.Tensor]
 """Given a block count, a block's bytes and the runner's device, the pool's memory."""
 
@@ -30,6 +34,12 @@ def private_memory(blocks: int, block_bytes: int, device: torch.device) -> memor
     if device.type != "cpu":
         return torch.empty(blocks * block_bytes, dtype=torch.uint8, device=device)
     return memoryview(mmap.mmap(-1, blocks * block_bytes, flags=mmap.MAP_PRIVATE))
+
+
+def _with_device_defaults(options: EngineOptions) -> EngineOptions:
+    if "max_num_batched_tokens" in options.model_fields_set or choose_device(options).type == "cpu":
+        return options
+    return options.model_copy(update={"max_num_batched_tokens": _GPU_STEP_TOKENS})
 
 
 class Engine:
@@ -44,7 +54,7 @@ class Engine:
         nodes_on_host: int = 1,
     ) -> None:
         longest = model_len(options, checkpoint.config.max_position_embeddings)
-        self.options = options
+        self.options = options = _with_device_defaults(options)
         self.runner = load_runner(checkpoint, options, report)
         try:
             block_bytes = self.runner.block_bytes

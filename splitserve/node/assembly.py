@@ -67,7 +67,7 @@ def assemble_node(
             block_size=options.block_size,
             max_model_len=engine.max_model_len,
             max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=options.max_num_batched_tokens,
+            max_num_batched_tokens=engine.options.max_num_batched_tokens,
         )
         machine = NodeMachine(channel.process, info, engine.scheduler, memory.block_bytes)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)

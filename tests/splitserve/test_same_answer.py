@@ -48,6 +48,7 @@ def test_batches_chunks_threads_caches_preemption_and_transports_change_no_bit(
         (
             role,
             {
+                "async_scheduling": seed == 2,
                 "threads": 1 + (seed + index) % 2,
                 "max_num_batched_tokens": pick.choice((5, 17, 64, 512)),
                 "num_gpu_blocks_override": 12 if tight else 128,
@@ -82,7 +83,7 @@ def test_batches_chunks_threads_caches_preemption_and_transports_change_no_bit(
 
 @pytest.fixture
 def engine(tiny_model):
-    options = EngineOptions(model=tiny_model, threads=1, num_gpu_blocks_override=8)
+    options = EngineOptions(model=tiny_model, device="cpu", threads=1, num_gpu_blocks_override=8)
     with contextlib.closing(OfflineEngine(Checkpoint.open(options), options, print)) as engine:
         yield engine
         assert engine.scheduler.pool.available == 8

@@ -70,7 +70,9 @@ def threaded_cluster(model, nodes, **cluster_options):
         coordinator = stack.enter_context(_Coordinator(model, options, len(nodes)))
         started = []
         for role, settings in nodes:
-            engine = EngineOptions(model=model, **{"threads": 1, "num_gpu_blocks_override": 64} | settings)
+            engine = EngineOptions(
+                model=model, **{"device": "cpu", "threads": 1, "num_gpu_blocks_override": 64} | settings
+            )
             channel = stack.enter_context(contextlib.closing(NodeChannel(coordinator.channel.address)))
             node = stack.enter_context(assemble_node(channel, role, engine))
             node.memory.rows[:] = 0xFF  # NaN, in every type

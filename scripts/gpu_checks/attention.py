@@ -1,0 +1,66 @@
+"""Paged attention's speed on Llama-3.1-8B's heads, beside torch's FlashAttention and the card's ceilings."""
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from paged_kernels.gpu.backend import TritonKernels
+from paged_kernels.interface import Heads
+from scripts.gpu_checks.paged import paged_step
+from scripts.gpu_checks.setting import Setting
+
+DECODE_SHARE_OF_BANDWIDTH = 0.85
+PREFILL_SPEED_OVER_SDPA = 0.9
+
+
+def run(setting: Setting) -> dict[str, Any]:
+    heads = setting.pick(Heads(32, 8, 128, 16), Heads(4, 2, 16, 16))
+    sequences, length = setting.pick((64, 4096), (2, 32))
+    kv_bytes = length * heads.kv_heads * 2 * heads.head_dim * setting.dtype.itemsize
+    decode_s = _ours(setting, heads, [(length - 1, length)] * sequences)
+    share = sequences * kv_bytes / decode_s / setting.bytes_per_s
+    prefill_s, sdpa_s = _ours(setting, heads, [(0, length)]), _sdpa(setting, heads, 1, length, length)
+    return {
+        "read ceiling, GB/s": setting.bytes_per_s / 1e9,
+        "product ceiling, TFLOP/s": setting.flop_per_s / 1e12,
+        f"decode, {sequences} x {length} tokens, ms": 1e3 * decode_s,
+        "decode by SDPA, unpaged, ms": 1e3 * _sdpa(setting, heads, sequences, 1, length),
+        "decode, share of the read ceiling": share,
+        f"target of {DECODE_SHARE_OF_BANDWIDTH}": setting.verdict(share >= DECODE_SHARE_OF_BANDWIDTH),
+        f"decode, 1 x {8 * length} tokens, ms": 1e3 * _ours(setting, heads, [(8 * length - 1, 8 * length)]),
+        f"prefill, {length} tokens, ms": 1e3 * prefill_s,
+        "prefill, share of the product ceiling": 2
+        * length**2
+        * heads.query_width
+        / prefill_s
+        / setting.flop_per_s,
+        "prefill, speed over SDPA's": sdpa_s / prefill_s,
+        f"target of {PREFILL_SPEED_OVER_SDPA}": setting.verdict(
+            sdpa_s / prefill_s >= PREFILL_SPEED_OVER_SDPA
+        ),
+    }
+
+
+def _ours(setting: Setting, heads: Heads, spans: list[tuple[int, int]]) -> float:
+    kernels = TritonKernels(setting.device, setting.dtype)
+    batch, shape, blocks = paged_step(spans, heads.block_size, setting.device)
+    qkv = kernels.buffer(shape.tokens, heads.qkv_width).normal_()
+    out = kernels.buffer(shape.tokens, heads.query_width)
+    cache = qkv.new_empty(blocks, heads.kv_heads, kernels.head_elements(heads)).normal_()
+    replay = kernels.capture(lambda: kernels.attention(qkv, cache, heads, batch, out), batch)
+    return setting.seconds(lambda: replay(shape))
+
+
+def _sdpa(setting: Setting, heads: Heads, sequences: int, queries: int, keys: int) -> float:
+    def random(count: int, tokens: int) -> torch.Tensor:
+        return torch.randn(
+            sequences, count, tokens, heads.head_dim, dtype=setting.dtype, device=setting.device
+        )
+
+    q, k, v = random(heads.query_heads, queries), random(heads.kv_heads, keys), random(heads.kv_heads, keys)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return setting.seconds(
+            lambda: scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
+        )

@@ -1,0 +1,73 @@
+"""A prefill node and a decode node on one card must give the bits of one engine, over each transport."""
+
+import contextlib
+import http.client
+import json
+import tempfile
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.options import EngineOptions
+from scripts.gpu_checks.setting import Setting
+from scripts.gpu_checks.steps import engine_options
+from scripts.measure.running import Server, fresh_prompt, running
+from splitserve.command.flags import to_flags
+from splitserve.offline_engine import OfflineEngine
+
+Answer = list[tuple[int, float | None]]
+
+
+def run(setting: Setting) -> dict[str, Any]:
+    length, blocks = setting.pick((1024, 512), (20, 16))
+    prompt, params = fresh_prompt(length), {"seed": 1, "max_tokens": 4, "logprobs": 0}
+    figures: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        setting.write_config(folder, num_hidden_layers=4)
+        _write_byte_tokenizer(folder)
+        small = {"num_gpu_blocks_override": blocks, "max_num_seqs": 4, "max_num_batched_tokens": length // 2}
+        options = engine_options(setting, folder, deterministic=True, **small)
+        expected = _answer_alone(options, prompt, params)
+        setting.free_memory()
+        flags = [*to_flags(options, exclude={"model"}), "--prefill-nodes=1", "--decode-nodes=1"]
+        for transport in ("shm", "zmq"):
+            with running("serve", folder, *flags, f"--transport={transport}") as server:
+                same = _answer(server, prompt, params) == expected
+                first, second, third = server.token_times(fresh_prompt(length), 3)
+                cluster = server.cluster()
+            recomputed = cluster["nodes"][1]["prompt_tokens_computed"]
+            figures |= {
+                f"{transport}, same bits": same,
+                f"{transport}, test block, GB/s": cluster["links"][0]["gigabytes_per_s"],
+                f"{transport}, first to second token, ms": 1e3 * (second - first),
+                f"{transport}, second to third token, ms": 1e3 * (third - second),
+            }
+            if recomputed or not same:
+                figures["failed"] = f"over {transport}, the bits changed or the KV did not cross"
+    return figures
+
+
+def _write_byte_tokenizer(folder: str) -> None:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.save(f"{folder}/tokenizer.json")
+
+
+def _answer_alone(options: EngineOptions, prompt: list[int], params: dict[str, Any]) -> Answer:
+    answer: Answer = []
+    with contextlib.closing(OfflineEngine(Checkpoint.open(options), options, print)) as engine:
+        engine.add(prompt, SamplingParams(**params))
+        while engine.busy:
+            answer += [(token.id, token.logprob) for _, token in engine.step()]
+    return answer
+
+
+def _answer(server: Server, prompt: list[int], params: dict[str, Any]) -> Answer:
+    body = params | {"prompt": prompt, "ignore_eos": True, "return_token_ids": True}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)) as link:
+        link.request("POST", "/v1/completions", json.dumps(body))
+        (choice,) = json.load(link.getresponse())["choices"]
+    return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))

@@ -1,0 +1,149 @@
+"""Every Triton kernel against the reference, on the same inputs."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paged_kernels.gpu.backend import TritonKernels
+from paged_kernels.gpu.blocks import copy_blocks
+from paged_kernels.interface import Heads, Kernels, Update
+from paged_kernels.quantization import quantize
+from paged_kernels.reference import ReferenceKernels
+from paged_kernels.sampling import EDIT, SETTINGS, SamplingBatch
+from scripts.gpu_checks.paged import paged_step
+from scripts.gpu_checks.setting import Setting
+
+Case = Callable[[Kernels], Tensor]
+
+_TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
+"""Of the largest expected value: a few roundings of each type."""
+
+
+class _Inputs:
+    """The same numbers for both back ends, each exact in the 16-bit type."""
+
+    def __init__(self, kernels: Kernels, dtype: torch.dtype) -> None:
+        self._kernels, self._dtype = kernels, dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return (scale * torch.randn(shape, generator=self._generator)).to(self._dtype)
+
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
+        return self._kernels.buffer(rows, width, wide=wide).copy_(self.random(rows, width))
+
+    def integers(self, *values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._kernels.device)
+
+
+def run(setting: Setting) -> dict[str, Any]:
+    errors = {}
+    for name, deterministic, case in _cases(setting):
+        actual = case(TritonKernels(setting.device, setting.dtype, deterministic=deterministic)).float().cpu()
+        expected = case(ReferenceKernels()).float()
+        errors[name] = float((actual - expected).abs().max() / expected.abs().max())
+    wrong = [name for name, error in errors.items() if not error <= _TOLERANCES[setting.dtype]]
+    exact = {"sampling": _sampling_agrees(setting), "block copy": _block_copy_agrees(setting)}
+    wrong += [name for name, agrees in exact.items() if not agrees]
+    return errors | exact | ({"failed": f"unlike the reference: {'; '.join(wrong)}"} if wrong else {})
+
+
+def _cases(setting: Setting) -> Iterator[tuple[str, bool, Case]]:
+    width, dtype = setting.pick(1024, 80), setting.dtype
+    for rows in setting.pick((1, 37, 300), (3,)):
+        for mode in ("vendor", "deterministic", "int8"):
+            yield (
+                f"MLP, {mode}, {rows} rows",
+                mode == "deterministic",
+                partial(_mlp, dtype, rows, width, mode),
+            )
+    long = setting.pick(3000, 70)
+    mixed, decodes = [(0, 33), (long, long + 1), (20, 24), (15, 16)], [(long, long + 1), (0, 1)]
+    shapes = [Heads(8, 2, size, 16) for size in setting.pick((64, 80, 96, 128, 256), (80,))]
+    for heads in (*shapes, Heads(6, 2, 64, 32, window=40)):
+        for name, spans, deterministic in (
+            ("mixed", mixed, False),
+            ("decode", decodes, False),
+            ("mixed", mixed, True),
+        ):
+            title = f"attention, {name}, head size {heads.head_dim}, window {heads.window}"
+            yield (
+                title + ", deterministic" * deterministic,
+                deterministic,
+                partial(_attention, dtype, heads, spans),
+            )
+
+
+def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels) -> Tensor:
+    """The embedding, both norms, the gated product and the gather, as a layer chains them."""
+    inputs = _Inputs(kernels, dtype)
+    stored = quantize if mode == "int8" else torch.clone
+    table = kernels.pack(stored(inputs.random(50, width)))
+    gate_up = kernels.pack(stored(inputs.random(4 * width, width, scale=width**-0.5)), gated=True)
+    down = kernels.pack(stored(inputs.random(width, 2 * width, scale=width**-0.5)), inputs.random(width))
+    norm = (1 + inputs.random(width, scale=0.1).float()).to(kernels.device)
+    residual, inner = inputs.buffer(count, width, wide=True), inputs.buffer(count, 2 * width)
+    normed, out, rows = inputs.buffer(count, width), inputs.buffer(count, width), inputs.integers(count)
+
+    kernels.embed(table, inputs.integers(*(7 * row % 50 for row in range(count))), residual, rows)
+    kernels.rms_norm(residual, norm, 1e-5, normed, rows)
+    kernels.linear(normed, gate_up, inner, rows)
+    kernels.add_and_norm(residual, Update(inner, down), norm, 1e-5, normed, rows)
+    kernels.gather(normed, inputs.integers(*reversed(range(count))), out, rows)
+    return out
+
+
+def _attention(dtype: torch.dtype, heads: Heads, spans: list[tuple[int, int]], kernels: Kernels) -> Tensor:
+    """One step writes the earlier positions into a pool of NaN, and a second attends over them."""
+    inputs, device = _Inputs(kernels, dtype), kernels.device
+    history, _, blocks = paged_step([(0, stop) for _, stop in spans], heads.block_size, device)
+    batch, shape, _ = paged_step(spans, heads.block_size, device)
+    cache = torch.full(
+        (blocks, heads.kv_heads, kernels.head_elements(heads)), torch.nan, dtype=dtype, device=device
+    )
+    angles = inputs.random(shape.longest_context, heads.head_dim // 2).float()
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+    kernels.rope_and_cache(
+        inputs.buffer(len(history.token_ids), heads.qkv_width), rotations, cache, heads, history
+    )
+    qkv, out = inputs.buffer(shape.tokens, heads.qkv_width), inputs.buffer(shape.tokens, heads.query_width)
+
+    def forward() -> None:
+        kernels.rope_and_cache(qkv, rotations, cache, heads, batch)
+        kernels.attention(qkv, cache, heads, batch, out)
+
+    kernels.capture(forward, batch)(shape)
+    return out
+
+
+def _sampling_agrees(setting: Setting) -> bool:
+    filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 40, 1, 0), (1, 0, 0.9, 0), (1.2, 50, 0.8, 0.05)]
+    settings = np.zeros(len(filters), SETTINGS)
+    settings["temperature"], settings["top_k"], settings["top_p"], settings["min_p"] = zip(
+        *filters, strict=True
+    )
+    settings["repetition_penalty"], settings["logprobs"], settings["num_edits"] = 1.3, 5, 2
+    settings["seed_low"] = settings["position"] = np.arange(len(filters))
+    batch = SamplingBatch(settings, np.array([(3, 1, 2.5), (9, 0, -np.inf)], EDIT))
+    shape = (len(filters), setting.pick(128256, 300))
+    logits = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    expected = ReferenceKernels().sample(logits.clone(), batch)
+    actual = TritonKernels(setting.device, setting.dtype).sample(logits.to(setting.device), batch)
+    return (
+        np.array_equal(actual["token_id"], expected["token_id"])
+        and np.array_equal(actual["top_ids"][:, :5], expected["top_ids"][:, :5])
+        and np.allclose(actual["logprob"], expected["logprob"], atol=1e-3)
+    )
+
+
+def _block_copy_agrees(setting: Setting) -> bool:
+    shape = (2, 6, setting.pick(2 << 20, 4096))
+    source, target = torch.randint(256, shape, dtype=torch.uint8, device=setting.device)
+    sources, targets = torch.tensor([[5, 0, 2], [1, 4, 0]], dtype=torch.int32, device=setting.device)
+    expected = target.index_put((targets,), source[sources])
+    copy_blocks(source, sources.clone(), target, targets.clone()).run()
+    return torch.equal(target, expected)

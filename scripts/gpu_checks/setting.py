@@ -1,0 +1,104 @@
+"""Where the checks run, how they time, and the card's own ceilings."""
+
+import gc
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import triton
+
+T = TypeVar("T")
+
+LLAMA_3_1_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
+"""Its shapes, with a shorter context."""
+
+_TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+    "max_position_embeddings": 128,
+}
+
+
+class Setting:
+    def __init__(self, smoke: bool) -> None:
+        self.smoke = smoke
+        self.device = torch.device("cpu" if smoke else "cuda:0")
+        # The interpreter's bfloat16 products are wrong.
+        self.dtype_name = self.pick("bfloat16", "float16")
+        self.dtype: torch.dtype = getattr(torch, self.dtype_name)
+
+    def pick(self, on_a_card: T, for_smoke: T) -> T:
+        return for_smoke if self.smoke else on_a_card
+
+    def describe(self) -> dict[str, str]:
+        card = (
+            "none: under the interpreter, times mean nothing" if self.smoke else torch.cuda.get_device_name()
+        )
+        return {"card": card, "torch": torch.__version__, "triton": triton.__version__}
+
+    def verdict(self, met: bool) -> str:
+        return self.pick("met" if met else "MISSED", "not judged")
+
+    def write_config(self, folder: str, **changes: Any) -> dict[str, Any]:
+        config = LLAMA_3_1_8B | self.pick(changes, _TINY)
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return config
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """The median time on the device. A graph replays the work, so that launching it costs nothing."""
+        work()
+        if self.smoke:
+            started = time.perf_counter()
+            work()
+            return time.perf_counter() - started
+        torch.cuda.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(26)]
+        for event in events:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events[5:])) / 1e3
+
+    @cached_property
+    def bytes_per_s(self) -> float:
+        """The better of a sum and a copy, over far more memory than the cache holds."""
+        source = torch.randn(self.pick(1 << 29, 1 << 12), device=self.device)
+        target = torch.empty_like(source)
+        return source.nbytes / min(self.seconds(source.sum), self.seconds(lambda: target.copy_(source)) / 2)
+
+    @cached_property
+    def flop_per_s(self) -> float:
+        size = self.pick(8192, 32)
+        x = torch.randn(size, size, device=self.device, dtype=self.dtype)
+        return 2 * size**3 / self.seconds(lambda: x @ x.T)
+
+    def free_memory(self) -> None:
+        gc.collect()
+        if not self.smoke:
+            torch.cuda.empty_cache()
