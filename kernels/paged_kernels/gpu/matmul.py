@@ -36,6 +36,16 @@ def _load_inputs(pointers, wanted, inside, WHOLE: tl.constexpr):
 
 
 @triton.jit
+def _widen(integers, dtype: tl.constexpr):
+    if dtype == tl.float16:
+        # The conversion instruction is slow. 0x6600 is 1536, around which the last bit is worth one.
+        widened = (integers.to(tl.int16) + 0x6600).to(tl.float16, bitcast=True) - 1536.0
+    else:
+        widened = integers.to(dtype)
+    return widened
+
+
+@triton.jit
 def _store(totals, bias, out, out_stride, output_ids, outputs, row_ids, live):
     if bias is not None:
         totals += tl.load(bias + output_ids, output_ids < outputs).to(tl.float32)[:, None]
@@ -72,7 +82,7 @@ def _matmul(
         else:
             # Triton does not fetch loads this narrow ahead of time by itself.
             next_scale = tl.load(scales + (start // GROUP + 1), real & (start + GROUP < inputs), 0.0)
-            products = tl.dot(left.to(right.dtype), right, input_precision="ieee")
+            products = tl.dot(_widen(left, right.dtype), right, input_precision="ieee")
             totals += products * scale.to(tl.float32)[:, None]
             scale = next_scale
     _store(totals, bias, out, out_stride, output_ids, outputs, row_ids, live)
@@ -102,7 +112,7 @@ def _split_matmul(
         right = _load_inputs(x + start, (row_ids < live)[None, None, :], inside[:, :, None], WHOLE)
         more = (groups + SPLITS) * GROUP < inputs - start
         next_scale = tl.load(scales + (start // GROUP + SPLITS), real & more, 0.0)
-        products = tl.dot(left.to(right.dtype), right, input_precision="ieee")
+        products = tl.dot(_widen(left, right.dtype), right, input_precision="ieee")
         totals += products * scale.to(tl.float32)[:, :, None]
         scale = next_scale
     _store(tl.sum(totals, 0), bias, out, out_stride, output_ids, outputs, row_ids, live)
@@ -112,13 +122,14 @@ def _tile(x: Tensor, weight: Tensor, rows: int, card: Card, *, may_split: bool) 
     if x.dtype == torch.float32:  # no tensor cores, so the operands too must fit in registers
         tile = _Tile(outputs=32, rows=32, warps=8, stages=2)
     elif may_split and rows <= 32:
-        tile = _Tile(outputs=32, rows=rows, warps=4, stages=4, splits=4)
+        splits = 128 // rows
+        tile = _Tile(outputs=32, rows=rows, warps=splits, stages=4, splits=splits)
     elif rows == 128 and len(weight) >= 128 * card.multiprocessors:
         tile = _Tile(outputs=128, rows=rows, warps=8, stages=4)
     else:
         tile = _Tile(outputs=64, rows=rows, warps=4, stages=4)
     stage_bytes = tile.splits * GROUP * (tile.outputs * weight.element_size() + tile.rows * x.element_size())
-    # AMD's compiler stages through registers, where more than two stages spill.
+    # AMD's compiler fetches ahead through registers, so deeper pipelines cost it occupancy.
     most_stages = 2 if card.architecture.startswith("gfx") else card.shared_memory_bytes // stage_bytes
     return tile._replace(stages=max(1, min(tile.stages, most_stages)))
 
