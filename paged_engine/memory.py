@@ -1,9 +1,8 @@
 """How much memory this process can still take."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 # The files that hold a group's limit and its usage, and the statistics that count its page cache.
 _V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file"))
@@ -14,7 +13,16 @@ def available_bytes(
     membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
 ) -> int:
     """Free memory, within the limit of this process's cgroup and of every group above it."""
-    return max(0, min([int(psutil.virtual_memory().available), *_cgroup_headrooms(membership, mount)]))
+    return max(0, min([_machine_bytes(), *_cgroup_headrooms(membership, mount)]))
+
+
+def _machine_bytes() -> int:
+    with contextlib.suppress(OSError, KeyError):
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        return int(fields["MemAvailable:"]) << 10
+    import psutil  # only off Linux, so that a GPU host can run the engine without it
+
+    return int(psutil.virtual_memory().available)
 
 
 def _cgroup_headrooms(membership: Path, mount: Path) -> Iterator[int]:

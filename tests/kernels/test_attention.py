@@ -128,3 +128,13 @@ def test_a_pool_may_be_larger_than_32_bit_offsets_reach(cpu):
     [high] = scene._step(cpu, far_apart, [(0, 0, 20)])
     [low] = scene._step(cpu, torch.empty(3, 1, 512, dtype=torch.float16), [(0, 0, 20)])
     assert torch.equal(high, low)
+
+
+def test_a_window_of_the_reference_holds_a_query_and_the_positions_just_before_it(cpu):
+    scene = Scene(Heads(1, 1, 16, 16, window=5), [40])
+    scene.qkv[0][:, :16] = 0  # every visible key weighs the same
+    values = scene.qkv[0][:, 32:]
+    expected = torch.stack([values[max(0, stop - 5) : stop].mean(0) for stop in range(1, 41)])
+    torch.testing.assert_close(scene.attend(ReferenceKernels(), ragged(0)), expected)
+    with pytest.raises(ValueError, match="window"):
+        scene.attend(cpu, ragged(0))

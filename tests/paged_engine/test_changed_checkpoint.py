@@ -12,7 +12,7 @@ from tests.support.tiny_models import write_tiny_llama
 def test_weights_that_are_replaced_during_packing_are_not_cached(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     model, other = write_tiny_llama(tmp_path / "a"), write_tiny_llama(tmp_path / "b", seed=1)
-    options = EngineOptions(model=str(model), threads=1)
+    options = EngineOptions(model=str(model), threads=1, device="cpu")
 
     def replace_the_weights(line):
         if line.startswith("Packing"):

@@ -29,7 +29,7 @@ def folder(original, tmp_path):
 
 
 def open_folder(folder, weights=True, **options):
-    return Checkpoint.open(EngineOptions(model=str(folder), **options), weights=weights)
+    return Checkpoint.open(EngineOptions(model=str(folder), device="cpu", **options), weights=weights)
 
 
 def edit_config(folder, **changes):
