@@ -64,8 +64,10 @@ def _sweep_keys(
         wanted = keys <= last_position
         if WINDOW is not None:
             wanted &= keys > first_position - WINDOW
-        blocks = tl.load(table + keys // BLOCK_SIZE, wanted, 0).to(tl.int64)
-        slots = head_cache + (blocks * block_stride + keys % BLOCK_SIZE * DIM)[:, None] + dims
+        unsigned = keys.to(tl.uint32)  # which divides by a shift alone
+        blocks = tl.load(table + (unsigned // BLOCK_SIZE).to(tl.int32), wanted, 0).to(tl.int64)
+        offsets = blocks * block_stride + (unsigned % BLOCK_SIZE).to(tl.int32) * DIM
+        slots = head_cache + offsets[:, None] + dims
         mask = wanted[:, None]
         if DIM < TILE_DIM:
             mask &= dims < DIM
@@ -162,7 +164,9 @@ def attend(
     start += split * share
     stop = tl.minimum(start + share, last_position + 1)
 
-    rows = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    # Rows are rotated so that a query has the same place in its tile wherever its chunk begins. Its bits then
+    # hold even if a product sums different rows in different orders, as the interpreter's does.
+    rows = tile * TILE_ROWS + ((tl.arange(0, TILE_ROWS) - chunk_position * GROUP) & (TILE_ROWS - 1))
     tokens, query_heads = rows // GROUP, kv_head * GROUP + rows % GROUP
     dims = tl.arange(0, TILE_DIM)[None, :]
     mask = (rows < chunk_rows)[:, None] & (dims < DIM) & (start < stop)

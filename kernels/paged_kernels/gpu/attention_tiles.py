@@ -38,13 +38,14 @@ def choose_tiles(height: int, head_dim: int, element_bytes: int, card: Card) -> 
         rows, keys = min(height, 64), 32
     else:
         rows, keys = height, 64
-    warps = 8 if rows * dim >= 128 * 128 and card.architecture.startswith("sm_") else 4
+    amd = card.architecture.startswith("gfx")
+    warps = 8 if (rows > 64 or dim > 128) and not amd else 4
 
     def fits(keys: int, buffers: int) -> bool:
         elements = rows * dim + rows * keys + buffers * 2 * keys * dim
         return elements * element_bytes + _SPARE_BYTES <= card.shared_memory_bytes
 
-    if not card.architecture.startswith("sm_"):
+    if amd:
         # AMD cards stage loads in registers, and keep one tile of keys and values in shared memory.
         while keys > _SMALLEST_SIDE and not fits(keys, 1):
             keys //= 2

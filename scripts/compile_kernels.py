@@ -1,0 +1,321 @@
+#!/usr/bin/env python3
+"""Compile every Triton kernel for four GPU architectures, with no GPU, and print what each one uses.
+
+The launches are those that the back end makes for a layer of Llama-3.1-8B in each mode, and attention's at
+other head sizes. Triton's own binder specialises them, so each binary is the one that a server would run.
+It fails if a kernel does not compile, needs more shared memory than the card has or is never launched, or if
+on sm_90 attention at head size 128 spills or its prefill does not use warp-group products (HGMMA).
+"""
+
+import argparse
+import ast
+import importlib
+import inspect
+import multiprocessing
+import os
+import pkgutil
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+import paged_kernels.gpu
+from paged_engine.config import ModelConfig, RopeConfig
+from paged_engine.models.layers import Workspace
+from paged_engine.models.llama import Llama
+from paged_kernels.gpu import attention, sampling
+from paged_kernels.gpu.attention_kernels import attend
+from paged_kernels.gpu.attention_tiles import HEIGHTS
+from paged_kernels.gpu.backend import TritonKernels
+from paged_kernels.gpu.blocks import copy_blocks
+from paged_kernels.gpu.launch import Card, Launch
+from paged_kernels.interface import Batch, Heads, Matrix, StepShape
+from paged_kernels.quantization import GROUP, Quantized
+from paged_kernels.sampling import EDIT, SAMPLE, SETTINGS
+
+CARDS = {
+    "sm_80": Card("sm_80", 108, 163 << 10),  # A100
+    "sm_89": Card("sm_89", 142, 99 << 10),  # L40S
+    "sm_90": Card("sm_90", 132, 227 << 10),  # H100
+    "sm_100": Card("sm_100", 148, 227 << 10),  # B200
+    "gfx942": Card("gfx942", 304, 64 << 10),  # MI300X
+}
+DEFAULT_TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
+
+HEADS = Heads(query_heads=32, kv_heads=8, head_dim=128, block_size=16)
+MODEL = ModelConfig(
+    model_type="llama",
+    vocab_size=128256,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_hidden_layers=2,  # the last differs from the others, which are all alike
+    num_attention_heads=HEADS.query_heads,
+    num_key_value_heads=HEADS.kv_heads,
+    head_dim=HEADS.head_dim,
+    rope=RopeConfig(),
+)
+LIMITS = StepShape(tokens=8192, chunks=256, samples=256, longest_chunk=8192, longest_context=131072)
+POOL_BLOCKS = 1 << 18
+"""More than 2 GiB, like any real pool. Triton compiles other code for AMD cards if a tensor is smaller."""
+TILE_SIDES = ("TILE_ROWS", "TILE_KEYS", "TILE_DIM", "OUTPUTS", "ROWS")
+MODES = {
+    "default": (False, False),
+    "deterministic": (True, False),
+    "int8": (False, True),
+    "deterministic int8": (True, True),
+}
+
+
+class Variant(NamedTuple):
+    """All that Triton compiles from, in a form that can be sent to another process."""
+
+    architecture: str
+    module: str
+    kernel: str
+    signature: dict[str, str]
+    constants: dict[tuple[int, ...], Any]
+    hints: dict[tuple[int, ...], Any]
+    options: dict[str, int]
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    products: str
+    """The family of tensor-core instructions that it uses, if any."""
+
+
+def gpu_target(architecture: str) -> GPUTarget:
+    if architecture.startswith("sm_"):
+        return GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+    return GPUTarget("hip", architecture, 64)
+
+
+def specialise(launch: Launch, architecture: str) -> Variant:
+    """What `JITFunction.run` does before it compiles, for a card that is not here."""
+    kernel, backend = launch.kernel, make_backend(gpu_target(architecture))
+    options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages}
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    _, signature, constants, hints = kernel._pack_args(backend, options, *bind(**launch.arguments, **options))
+    return Variant(
+        architecture, kernel.fn.__module__, kernel.fn.__name__, signature, constants, hints, options
+    )
+
+
+def compile_variant(variant: Variant) -> Usage | str:
+    """Its usage, or why it did not compile."""
+    kernel = getattr(importlib.import_module(variant.module), variant.kernel)
+    source = ASTSource(kernel, variant.signature, variant.constants, variant.hints)
+    try:
+        binary = triton.compile(source, gpu_target(variant.architecture), variant.options)
+    except Exception as error:  # each stage of the compiler has exceptions of its own
+        return f"{type(error).__name__}: {error}"
+    if "cubin" in binary.asm:
+        code = _dump_cubin(binary.asm["cubin"], disassemble="mma" in binary.asm["ptx"])
+        registers, spills = r"REG:(\d+)", r"STACK:(\d+)"
+    else:
+        code = binary.asm["amdgcn"]
+        registers, spills = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+    products = re.search(r"\b(UTCHMMA|HGMMA|HMMA|v_mfma)", code)
+    counts = (int(re.findall(pattern, code)[0]) for pattern in (registers, spills))
+    return Usage(*counts, binary.metadata.shared, products[1] if products else "-")
+
+
+def _dump_cubin(cubin: bytes, disassemble: bool) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        command += ["--dump-sass"] if disassemble else []
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def entry_kernels() -> set[tuple[str, str]]:
+    """The module and name of each of the package's kernels that no other kernel calls."""
+    kernels, called = set(), set()
+    for found in pkgutil.iter_modules(paged_kernels.gpu.__path__, "paged_kernels.gpu."):
+        module = importlib.import_module(found.name)
+        for _, kernel in inspect.getmembers(module, lambda member: isinstance(member, JITFunction)):
+            if kernel.fn.__module__ == found.name:
+                kernels.add((found.name, kernel.fn.__name__))
+                names = (node.id for node in ast.walk(kernel.parse()) if isinstance(node, ast.Name))
+                used = (vars(module).get(name) for name in names)
+                called |= {
+                    (each.fn.__module__, each.fn.__name__) for each in used if isinstance(each, JITFunction)
+                }
+    return kernels - called
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def empty_batch() -> Batch:
+    return Batch.allocate(LIMITS.tokens, LIMITS.chunks, LIMITS.longest_context // HEADS.block_size, "meta")
+
+
+def empty_pool(heads: Heads, dtype: torch.dtype) -> torch.Tensor:
+    block_shape = (MODEL.num_hidden_layers, heads.kv_heads, attention.head_elements(heads))
+    return empty(POOL_BLOCKS, *block_shape, dtype=dtype)
+
+
+def attention_launches(heads: Heads, card: Card, dtype: torch.dtype) -> Iterator[Launch]:
+    qkv, out = (empty(LIMITS.tokens, width, dtype=dtype) for width in (heads.qkv_width, heads.query_width))
+    cache, scratch = empty_pool(heads, dtype)[:, 0], attention.split_scratch(heads, card, "meta")
+    for shape in attention.shapes_to_warm(heads, card, LIMITS, deterministic=False):
+        yield from attention.attention(qkv, cache, heads, empty_batch(), out, shape, card, scratch=scratch)
+
+
+class EmptyWeights:
+    """A checkpoint's tensors, with their shapes and no memory."""
+
+    def __init__(self, kernels: TritonKernels, quantized: bool) -> None:
+        self._kernels = kernels
+        self._quantized = quantized
+        self._shapes = MODEL.tensor_shapes()
+
+    def vector(self, name: str) -> torch.Tensor:
+        return empty(*self._shapes[f"{name}.weight"], dtype=torch.float32)
+
+    def matrix(self, *names: str, gated: bool = False) -> Matrix:
+        shapes = [self._shapes[f"{name}.weight"] for name in names]
+        outputs, inputs = sum(outputs for outputs, _ in shapes), shapes[0][1]
+        if not self._quantized:
+            return self._kernels.pack(empty(outputs, inputs), gated=gated)
+        weight = Quantized(empty(outputs, inputs, dtype=torch.int8), empty(outputs, inputs // GROUP))
+        return self._kernels.pack(weight, gated=gated)
+
+
+def model_launches(card: Card, dtype: torch.dtype, deterministic: bool, quantized: bool) -> list[Launch]:
+    """What the back end launches while it warms up, and then to sample and to copy blocks."""
+    launches: list[Launch] = []
+    kernels = TritonKernels(
+        "meta",
+        dtype,
+        deterministic=deterministic,
+        card=card,
+        execute=launches.append,
+        multiply=lambda _: None,
+    )
+    batch, pool = empty_batch(), empty_pool(HEADS, dtype)
+    rotations = empty(LIMITS.longest_context, HEADS.head_dim, dtype=torch.float32)
+    work = Workspace(kernels, MODEL, HEADS, batch, rotations)
+    model = Llama(MODEL, EmptyWeights(kernels, quantized))
+    replay = kernels.capture(lambda: model.forward(work, pool), batch)
+    for shape in kernels.shapes_to_warm(HEADS, LIMITS):
+        replay(shape)
+
+    rows = LIMITS.samples
+    records = (empty(rows, record.itemsize // 4, dtype=torch.int32) for record in (SETTINGS, EDIT, SAMPLE))
+    launches += sampling.sample(work.logits, *records, sampling.scratch(rows, MODEL.vocab_size, "meta"), rows)
+    block_bytes, ids = pool.flatten(1).view(torch.uint8), empty(rows, dtype=torch.int32)
+    return [*launches, copy_blocks(block_bytes, ids, block_bytes[:rows], ids)]
+
+
+def launches_to_compile(card: Card, everything: bool) -> Iterator[tuple[str, Launch]]:
+    """Each launch, with a name for the settings that make it."""
+    for mode, (deterministic, quantized) in MODES.items():
+        if everything or not (deterministic and quantized):
+            yield from (
+                (mode, each) for each in model_launches(card, torch.bfloat16, deterministic, quantized)
+            )
+    others = [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (64, 80, 96, 256)]
+    others.append((replace(HEADS, window=4096), torch.bfloat16))
+    if everything:
+        for dtype in (torch.float16, torch.float32):
+            yield from ((_short(dtype), each) for each in model_launches(card, dtype, False, False))
+        others += [(replace(HEADS, head_dim=size), torch.float32) for size in (64, 256)]
+        others += [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (16, 32)]
+        others += [(replace(HEADS, query_heads=8 * group), torch.bfloat16) for group in (1, 7)]
+        others += [(replace(HEADS, block_size=size), torch.bfloat16) for size in (48, 128)]
+    for heads, dtype in others:
+        changes = [f"{name} {value}" for name, value in vars(heads).items() if value != getattr(HEADS, name)]
+        name = ", ".join(changes if dtype == torch.bfloat16 else [*changes, _short(dtype)])
+        launches = [each for each in attention_launches(heads, card, dtype) if each.kernel is attend]
+        # The tallest tile is the one that comes nearest to a card's limits.
+        yield from ((name, each) for each in (launches if everything else launches[-1:]))
+
+
+def _short(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def faults(launch: Launch, card: Card, usage: Usage | str) -> Iterator[str]:
+    if isinstance(usage, str):
+        yield f"does not compile: {usage}"
+        return
+    if usage.shared_bytes > card.shared_memory_bytes:
+        yield f"needs {usage.shared_bytes} bytes of shared memory, and the card has {card.shared_memory_bytes}"
+    if card.architecture == "sm_90" and launch.kernel is attend and launch.arguments["DIM"] == 128:
+        if launch.arguments["qkv"].element_size() > 2:
+            return  # exact float32 products use no tensor cores, and are not for serving
+        if usage.spilled_bytes:
+            yield f"spills {usage.spilled_bytes} bytes"
+        is_prefill = launch.arguments["TILE_ROWS"] > HEIGHTS[0] or launch.arguments["partials"] is None
+        if is_prefill and usage.products != "HGMMA":
+            yield "does not use HGMMA"
+
+
+def describe(name: str, launch: Launch) -> str:
+    """Enough to tell a kernel's variants apart: its settings, and the sides of its tile."""
+    sides = [str(value) for key, value in launch.arguments.items() if key in TILE_SIDES]
+    return f"{launch.kernel.fn.__name__.lstrip('_'):<18}{name:<24}{'x'.join(sides):<14}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--all", action="store_true", help="also other types, groups and block sizes, and sm_89"
+    )
+    parser.add_argument(
+        "--target", action="append", choices=CARDS, help="only this architecture; may be repeated"
+    )
+    options = parser.parse_args()
+    if triton.knobs.runtime.interpret:
+        parser.error("the interpreter compiles nothing: unset TRITON_INTERPRET")
+
+    jobs: dict[str, tuple[Variant, str, Launch]] = {}
+    problems, entries = [], entry_kernels()
+    for architecture in options.target or (CARDS if options.all else DEFAULT_TARGETS):
+        launched = set()
+        for name, launch in launches_to_compile(CARDS[architecture], options.all):
+            variant = specialise(launch, architecture)
+            jobs.setdefault(repr(variant), (variant, name, launch))
+            launched.add((variant.module, variant.kernel))
+        problems += [
+            f"{architecture} {'.'.join(kernel)} is never launched" for kernel in sorted(entries - launched)
+        ]
+
+    print(
+        f"{'target':<8}{'kernel':<18}{'settings':<24}{'tile':<14}warps  registers  spilled   shared  products"
+    )
+    # Forked workers need not import torch again.
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")) as workers:
+        usages = workers.map(compile_variant, [variant for variant, _, _ in jobs.values()])
+        for (variant, name, launch), usage in zip(jobs.values(), usages, strict=True):
+            label = f"{variant.architecture:<8}{describe(name, launch)}"
+            if isinstance(usage, Usage):
+                print(f"{label}{launch.num_warps:>5}" + "{:>11}{:>9}{:>9}  {}".format(*usage), flush=True)
+            found = faults(launch, CARDS[variant.architecture], usage)
+            problems += [f"{' '.join(label.split())} {fault}" for fault in found]
+    print(f"{len(jobs)} variants, {len(problems)} problems. Spilled and shared memory are in bytes.")
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
