@@ -23,6 +23,7 @@ from paged_kernels.gpu.sampling_records import (
     LOGPROBS,
     MASKED,
     MASS,
+    ROW_MASS,
     SAMPLE_WORDS,
     SCRATCH_WORDS_PER_SLICE,
     SETTINGS_WORDS,
@@ -98,6 +99,11 @@ def _merge_slices(
     token_id = tl.load(summaries + part * SUMMARY_WORDS + WINNER)
     if drawn & is_filtered(settings):
         mass = tl.sum(tl.load(fields + MASS, real, 0.0) * tl.exp((bests - highest) / temperature))
+        # Fused multiply-adds may round this sum differently in each thread. It steers a loop with barriers,
+        # which all must leave together, so they all take one thread's copy.
+        tl.store(floats(summaries) + ROW_MASS, mass)
+        tl.debug_barrier()
+        mass = tl.load(floats(summaries) + ROW_MASS)
         groups = slices * GROUPS_IN_SLICE
         token_id = apply_filters(
             token_id, highest, mass, settings, scores, maxima, listed, groups, SLICES * GROUPS_IN_SLICE
@@ -137,5 +143,5 @@ def sample(
     merge = shared | {"samples": samples, "slices": slices, "SLICES": triton.next_power_of_2(slices)}
     return [
         Launch(scan_slices, (count, slices), scan, num_warps=8, num_stages=1),
-        Launch(_merge_slices, (count,), merge, num_warps=8, num_stages=1),
+        Launch(_merge_slices, (count,), merge, num_warps=16, num_stages=1),
     ]

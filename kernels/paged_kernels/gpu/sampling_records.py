@@ -28,9 +28,10 @@ _SUMMARY = np.dtype(
         ("logit_mass", "f4"),  # of exp(logit - best_logit)
         ("listed_ids", "i4", sampling.MAX_TOP_LOGPROBS),
         ("listed_logits", "f4", sampling.MAX_TOP_LOGPROBS),
-        ("padding", "i4"),  # to a multiple of 16 words, from which Triton learns that rows are aligned
+        ("row_mass", "f4"),  # the first slice's holds that of them all, once they are merged
     ]
 )
+"""A multiple of 16 words, from which Triton learns that scratch rows are aligned."""
 
 
 def _words(record: np.dtype[np.void], *names: str) -> list[Any]:
@@ -53,7 +54,7 @@ TOKEN_ID, LOGPROB = _words(sampling.SAMPLE, "token_id", "logprob")
 TOP_IDS, TOP_LOGPROBS = _words(sampling.SAMPLE, "top_ids", "top_logprobs")
 BEST_SCORE, MASS, BEST_LOGIT, LOGIT_MASS = _words(_SUMMARY, "best_score", "mass", "best_logit", "logit_mass")
 WINNER, WINNER_SCORE, WINNER_NOISE = _words(_SUMMARY, "winner", "winner_score", "winner_noise")
-LISTED_IDS, LISTED_LOGITS = _words(_SUMMARY, "listed_ids", "listed_logits")
+LISTED_IDS, LISTED_LOGITS, ROW_MASS = _words(_SUMMARY, "listed_ids", "listed_logits", "row_mass")
 
 MASKED = tl.constexpr(float("-inf"))
 _LIMIT = tl.constexpr(sampling.LOGIT_LIMIT)

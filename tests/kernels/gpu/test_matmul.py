@@ -5,9 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-import triton
 
-from paged_kernels.gpu.launch import Card
+from paged_kernels.gpu.card import find_card
 from paged_kernels.gpu.matmul import matmul, rows_to_warm
 from paged_kernels.quantization import quantize
 
@@ -26,12 +25,7 @@ def _seeded():
 
 def small_card(device):
     """The real card if there is one, with so few multiprocessors that small matrices take every tile."""
-    if device.type == "cpu":
-        return Card("sm_90", 2, 232448)
-    driver = triton.runtime.driver.active
-    target = driver.get_current_target()
-    shared_memory = driver.utils.get_device_properties(driver.get_current_device())["max_shared_mem"]
-    return Card(target.arch if target.backend == "hip" else f"sm_{target.arch}", 2, shared_memory)
+    return find_card(torch.empty(0, device=device).device)._replace(multiprocessors=2)
 
 
 def padded(values, rows, device):
