@@ -36,5 +36,7 @@ def alone(tiny_model):
     """The oracle: one request at a time on one mixed engine, with no cache."""
     from splitserve import LLM
 
-    with LLM(tiny_model, threads=1, enable_prefix_caching=False, num_gpu_blocks_override=64) as llm:
+    with LLM(
+        tiny_model, device="cpu", threads=1, enable_prefix_caching=False, num_gpu_blocks_override=64
+    ) as llm:
         yield llm

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from kv_transfer.protocol.messages import Role
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
-
-_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, AMD
+from paged_engine.weight_room import may_use_gpu
 
 
 class NodePlan(NamedTuple):
@@ -40,9 +39,7 @@ def usable_cores() -> int:
 
 def usable_gpus(engine: EngineOptions) -> list[int]:
     """The cards that the options allow. Torch is asked in another process, and only if there is a driver."""
-    if engine.device == "cpu" or engine.kernels == "cpu":
-        return []
-    if not any(Path(driver).exists() for driver in _GPU_DRIVERS):
+    if not may_use_gpu(engine):
         return []
     if index := engine.device.partition(":")[2]:
         return [int(index)]
@@ -71,9 +68,7 @@ def lay_out(
             )
     roles = _roles({"prefill": prefill or 0, "decode": decode or 0, "mixed": mixed or 0})
     if len(roles) > units:
-        remark = (
-            f"More nodes than {unit}s ({len(roles)} on {units}): they will slow each other down."
-        )
+        remark = f"More nodes than {unit}s ({len(roles)} on {units}): they will slow each other down."
     elif len(roles) < len(gpus):
         remark = f"A node uses one GPU, so {len(gpus) - len(roles)} of {len(gpus)} are idle. Add nodes to use them."
     each, spare = divmod(cores, len(roles))

@@ -19,7 +19,14 @@ PREFILL_BLOCKS = 16
 @pytest.fixture(scope="module", params=["shm", "zmq"])
 def started(request, tiny_model):
     port = free_port()
-    flags = ["--served-model-name=m", "--port=0", f"--control-port={port}", "--min-nodes=2", "--threads=1"]
+    flags = [
+        "--served-model-name=m",
+        "--port=0",
+        f"--control-port={port}",
+        "--min-nodes=2",
+        "--device=cpu",
+        "--threads=1",
+    ]
     with contextlib.ExitStack() as stack:
         coordinator = stack.enter_context(
             Command("coordinator", tiny_model, *flags, "--transport", request.param)

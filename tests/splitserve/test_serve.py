@@ -32,7 +32,7 @@ def test_a_real_model_streams_a_chat_across_two_nodes():
         pasted = subprocess.run(server.wait_for(r"curl .*\n.*")[0], shell=True, capture_output=True)
         assert len({server.process.pid, prefill["pid"], decode["pid"]}) == 3
         assert len(server.process.children()) == 3
-    with LLM() as llm:
+    with LLM(device="cpu") as llm:
         (offline,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=24, logprobs=0))[0].outputs
 
     assert "Paris" in offline.text

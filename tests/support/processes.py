@@ -76,7 +76,7 @@ class Command:
 
 
 def serve(model, *flags):
-    return Command("serve", model, "--served-model-name=m", "--port=0", *flags)
+    return Command("serve", model, "--served-model-name=m", "--port=0", "--device=cpu", *flags)
 
 
 def fill_pools_with_nan(client):
