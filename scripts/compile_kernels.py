@@ -256,7 +256,7 @@ def faults(launch: Launch, card: Card, usage: Usage | str) -> Iterator[str]:
         yield f"does not compile: {usage}"
         return
     if usage.shared_bytes > card.shared_memory_bytes:
-        yield f"needs {usage.shared_bytes} bytes of shared memory, and the card has {card.shared_memory_bytes}"
+        yield f"needs {usage.shared_bytes} bytes of shared memory; the card has {card.shared_memory_bytes}"
     if card.architecture == "sm_90" and launch.kernel is attend and launch.arguments["DIM"] == 128:
         if launch.arguments["qkv"].element_size() > 2:
             return  # exact float32 products use no tensor cores, and are not for serving

@@ -12,7 +12,7 @@ SPARE = 3
 
 
 def shuffled_tables(lengths, block_size):
-    """A block table for each length, and the pool's size. Its first and last blocks are in use, and some not."""
+    """A block table for each length, and the size of a pool whose first and last blocks are in use."""
     counts = [-(-length // block_size) for length in lengths]
     blocks = sum(counts) + SPARE
     inner = (1 + torch.randperm(blocks - 2, generator=torch.Generator().manual_seed(blocks))).tolist()
@@ -58,7 +58,7 @@ def padded_shape(spans, samples=0):
 
 
 def pool_beyond_32_bits(block_shape, blocks, device):
-    """A float16 pool whose last `blocks` lie past element 2^31. On the CPU, only touched pages take memory."""
+    """A float16 pool whose last `blocks` lie past element 2^31. On a CPU, untouched pages take no memory."""
     block_elements = torch.Size(block_shape).numel()
     elements = ((1 << 31) // block_elements + 1 + blocks) * block_elements
     if torch.device(device).type != "cpu":

@@ -272,7 +272,7 @@ def variant(launch):
 
 def random_shape(rng, limits):
     def up_to(limit):
-        return round(limit ** rng.random())
+        return min(limit, round(limit ** rng.uniform(0, 1.3)))
 
     context = up_to(limits.longest_context)
     longest = up_to(min(limits.longest_chunk, limits.tokens, context))

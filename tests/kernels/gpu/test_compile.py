@@ -21,7 +21,7 @@ def launches(card, everything):
     def changed(**arguments):
         return replace(tall, arguments=tall.arguments | arguments)
     yield "one warp", replace(changed(TILE_ROWS=64, TILE_KEYS=16), num_warps=1, num_stages=1)
-    yield "odd tile", changed(TILE_ROWS=100)
+    yield "odd tile", changed(TILE_ROWS=100, TILE_KEYS=16)
 
 script.launches_to_compile = launches
 script.CARDS["sm_90"] = script.CARDS["sm_90"]._replace(shared_memory_bytes=1024)
@@ -49,10 +49,10 @@ def test_each_kind_of_fault_is_reported():
     assert result.returncode == 1
     for fault in (
         "rotate_and_cache is never launched",
-        "odd tile 100x64x128 does not compile",
+        "odd tile 100x16x128 does not compile",
         "one warp 64x16x128 spills",
         "one warp 64x16x128 does not use HGMMA",
-        "of shared memory, and the card has 1024",
+        "of shared memory; the card has 1024",
     ):
         assert fault in result.stderr
     assert "_sweep_keys is never launched" not in result.stderr
