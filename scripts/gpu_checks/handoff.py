@@ -21,7 +21,9 @@ Answer = list[tuple[int, float | None]]
 
 
 def run(setting: Setting) -> dict[str, Any]:
-    length, blocks = setting.pick((1024, 512), (20, 16))
+    # The interpreter's products are BLAS's, whose bits depend on a row's place in its tile. So its prompt is
+    # short enough for every policy to cut it alike.
+    length, blocks = setting.pick((1024, 512), (8, 16))
     prompt, params = fresh_prompt(length), {"seed": 1, "max_tokens": 4, "logprobs": 0}
     figures: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:

@@ -70,7 +70,7 @@ def lay_out(
     if len(roles) > units:
         remark = f"More nodes than {unit}s ({len(roles)} on {units}): they will slow each other down."
     elif len(roles) < len(gpus):
-        remark = f"A node uses one GPU, so {len(gpus) - len(roles)} of {len(gpus)} are idle. Add nodes to use them."
+        remark = f"A node uses one GPU, so {len(gpus) - len(roles)} of {len(gpus)} are idle."
     each, spare = divmod(cores, len(roles))
     # Spare cores go to the first nodes, which read prompts and so gain most from them.
     nodes = [NodePlan(role, threads or max(each + (index < spare), 1)) for index, role in enumerate(roles)]
