@@ -35,6 +35,7 @@ class DevicePool:
         self.for_runner = self.rows[:blocks].view(-1)
         self._copy_blocks = copy_blocks
         self._threads = threading.local()
+        next(self.outgoing([blocks]))  # compiles the copy now, rather than while a link is being timed
 
     def share(self) -> PoolHandle:
         with _as_os_error("CUDA IPC cannot export the pool"), self._own_stream():

@@ -1,6 +1,7 @@
 """Chooses the device, the weights' type and the kernels, and refuses what this machine cannot run."""
 
 import os
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -88,10 +89,13 @@ def _open_triton(options: EngineOptions, device: torch.device, dtype: str) -> Ke
 
     if device.type == "cpu" and not triton.knobs.runtime.interpret:
         raise SetupError(
-            "--kernels triton needs a GPU. To run it slowly on the CPU instead, set TRITON_INTERPRET=1."
+            "--kernels triton needs a GPU. To run it slowly on the CPU instead, set TRITON_INTERPRET=1, "
+            "with Triton 3.7.1 or later."
         )
     if device.type != "cpu" and triton.knobs.runtime.interpret:
         raise SetupError(f"TRITON_INTERPRET keeps the kernels off {device}. Unset it, or pass --device cpu.")
+    # The interpreter's numpy warns of the infinities that the kernels mean to make.
+    warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")
     try:
         return TritonKernels(device, getattr(torch, dtype), deterministic=options.deterministic)
     except UnsupportedMachineError as error:

@@ -113,7 +113,8 @@ class Engine:
 
     def _calibrate(self) -> CostModel:
         """A first estimate from three steps. `advance` corrects it from then on."""
-        tokens = min(32, self.options.max_num_batched_tokens, self.max_model_len - 1)
+        enough = 32 if self.runner.device.type == "cpu" else 2048  # for arithmetic to outweigh all else
+        tokens = min(enough, self.options.max_num_batched_tokens, self.max_model_len - 1)
         context = min(1024, self.max_model_len - 1 - tokens)
         one_s, many_s = self._time_chunk(0, 1), self._time_chunk(0, tokens)
         deep_s = self._time_chunk(context, context + tokens)

@@ -1,6 +1,5 @@
 """The routes."""
 
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,13 +13,14 @@ from coordinator.api.errors import ApiError, internal_failure
 from coordinator.api.openai_request import unknown_model
 from coordinator.api.pipeline import Adapter, Exchange, Pipeline, error_response
 from coordinator.api.served_model import ServedModel
+from coordinator.api.version import installed_version
 from coordinator.backend import Backend
 
 MAX_BODY_BYTES = 8 * 2**20
 
 
 def build_app(pipeline: Pipeline) -> FastAPI:
-    app = FastAPI(title="Splitserve", version=version("splitserve"), openapi_url=None)
+    app = FastAPI(title="Splitserve", version=installed_version(), openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_error_object)
     _add_generation_route(app, pipeline, "/v1/chat/completions", prepare_chat)

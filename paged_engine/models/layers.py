@@ -1,19 +1,21 @@
 """The layers that families of models share. They own weights; a `Workspace` owns everything that changes."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from paged_engine.config import ModelConfig
 from paged_kernels.interface import Batch, Heads, Kernels, Matrix, Update
+
+if TYPE_CHECKING:  # so that a model can run where pydantic is not installed
+    from paged_engine.config import ModelConfig
 
 
 class Workspace:
     """The batch, and a buffer for each activation. Every layer and every step reuses them."""
 
     def __init__(
-        self, kernels: Kernels, config: ModelConfig, heads: Heads, batch: Batch, rotations: Tensor
+        self, kernels: Kernels, config: "ModelConfig", heads: Heads, batch: Batch, rotations: Tensor
     ) -> None:
         self.kernels = kernels
         self.heads = heads

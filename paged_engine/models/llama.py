@@ -1,15 +1,19 @@
 """Llama: a pre-norm decoder with RMSNorm, rotary grouped-query attention and SwiGLU."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
-from paged_engine.config import ModelConfig
 from paged_engine.models.layers import Attention, Embedding, Head, RMSNorm, SwiGLU, Workspace, keep_samples
-from paged_engine.models.weights import Weights
 from paged_kernels.interface import Update
+
+if TYPE_CHECKING:  # so that a model can run where pydantic is not installed
+    from paged_engine.config import ModelConfig
+    from paged_engine.models.weights import Weights
 
 
 class LlamaLayer:
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
+    def __init__(self, config: "ModelConfig", weights: "Weights", name: str) -> None:
         self.attention_norm = RMSNorm(weights.vector(f"{name}.input_layernorm"), config.rms_norm_eps)
         self.attention = Attention(
             qkv=weights.matrix(*(f"{name}.self_attn.{part}_proj" for part in "qkv")),
@@ -35,7 +39,7 @@ class LlamaLayer:
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+    def __init__(self, config: "ModelConfig", weights: "Weights") -> None:
         self.embedding = Embedding(weights.matrix("model.embed_tokens"))
         self.layers = [
             LlamaLayer(config, weights, f"model.layers.{index}") for index in range(config.num_hidden_layers)

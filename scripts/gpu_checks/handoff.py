@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.options import EngineOptions
+from scripts.gpu_checks.engine import engine_options
 from scripts.gpu_checks.setting import Setting
-from scripts.gpu_checks.steps import engine_options
 from scripts.measure.running import Server, fresh_prompt, running
 from splitserve.command.flags import to_flags
 from splitserve.offline_engine import OfflineEngine

@@ -1,5 +1,7 @@
 """Every Triton kernel against the reference, on the same inputs."""
 
+import math
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -20,7 +22,7 @@ from scripts.gpu_checks.setting import Setting
 Case = Callable[[Kernels], Tensor]
 
 _TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
-"""Of the largest expected value: a few roundings of each type."""
+"""Of a row's largest expected value: a few roundings of each type."""
 
 
 class _Inputs:
@@ -41,15 +43,27 @@ class _Inputs:
 
 
 def run(setting: Setting) -> dict[str, Any]:
+    """Each check's error. That of an exact check is 0 or 1."""
+    checks = {name: partial(_error, setting, fixed, case) for name, fixed, case in _cases(setting)}
+    checks["sampling"] = lambda: float(not _sampling_agrees(setting))
+    checks["block copy"] = lambda: float(not _block_copy_agrees(setting))
     errors = {}
-    for name, deterministic, case in _cases(setting):
-        actual = case(TritonKernels(setting.device, setting.dtype, deterministic=deterministic)).float().cpu()
-        expected = case(ReferenceKernels()).float()
-        errors[name] = float((actual - expected).abs().max() / expected.abs().max())
+    for name, check in checks.items():
+        try:
+            errors[name] = check()
+        except Exception:  # one kernel that does not compile should not hide how the others do
+            print(f"{name}:\n{traceback.format_exc()}", flush=True)
+            errors[name] = math.inf
     wrong = [name for name, error in errors.items() if not error <= _TOLERANCES[setting.dtype]]
-    exact = {"sampling": _sampling_agrees(setting), "block copy": _block_copy_agrees(setting)}
-    wrong += [name for name, agrees in exact.items() if not agrees]
-    return errors | exact | ({"failed": f"unlike the reference: {'; '.join(wrong)}"} if wrong else {})
+    figures = {name: error if math.isfinite(error) else str(error) for name, error in errors.items()}
+    return figures | ({"failed": f"unlike the reference: {'; '.join(wrong)}"} if wrong else {})
+
+
+def _error(setting: Setting, deterministic: bool, case: Case) -> float:
+    """The worst row's, on that row's own scale: attention over a long context gives small values."""
+    actual = case(TritonKernels(setting.device, setting.dtype, deterministic=deterministic)).float().cpu()
+    expected = case(ReferenceKernels()).float()
+    return float(((actual - expected).abs().amax(1) / expected.abs().amax(1)).max())
 
 
 def _cases(setting: Setting) -> Iterator[tuple[str, bool, Case]]:

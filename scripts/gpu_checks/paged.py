@@ -20,11 +20,12 @@ def paged_step(
     starts = [0, *itertools.accumulate(lengths)]
 
     batch = Batch.allocate(starts[-1], len(spans), max(counts))
-    batch.num_tokens[0], batch.num_chunks[0] = starts[-1], len(spans)
+    batch.num_tokens[0], batch.num_chunks[0], batch.num_samples[0] = starts[-1], len(spans), len(spans)
+    batch.sample_rows[:] = torch.tensor(starts[1:]) - 1
     batch.chunk_starts[:] = torch.tensor(starts)
     for chunk, (span, count) in enumerate(zip(spans, counts, strict=True)):
         rows = slice(starts[chunk], starts[chunk + 1])
         batch.positions[rows], batch.chunk_of_token[rows] = torch.arange(*span), chunk
         batch.block_tables[chunk, :count] = torch.tensor(list(itertools.islice(unused, count)))
-    shape = StepShape(starts[-1], len(spans), 0, max(lengths), max(stop for _, stop in spans))
+    shape = StepShape(starts[-1], len(spans), len(spans), max(lengths), max(stop for _, stop in spans))
     return Batch(**{name: tensor.to(device) for name, tensor in vars(batch).items()}), shape, len(order)

@@ -15,6 +15,9 @@ import triton
 
 T = TypeVar("T")
 
+STEP_OVER_FLOOR = 1.3
+"""The target for one sequence's decode step, over the time to read the weights."""
+
 LLAMA_3_1_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -62,8 +65,11 @@ class Setting:
     def verdict(self, met: bool) -> str:
         return self.pick("met" if met else "MISSED", "not judged")
 
+    def config(self, **changes: Any) -> dict[str, Any]:
+        return LLAMA_3_1_8B | self.pick(changes, _TINY)
+
     def write_config(self, folder: str, **changes: Any) -> dict[str, Any]:
-        config = LLAMA_3_1_8B | self.pick(changes, _TINY)
+        config = self.config(**changes)
         Path(folder, "config.json").write_text(json.dumps(config))
         return config
 

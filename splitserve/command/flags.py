@@ -92,7 +92,8 @@ def _build(options: type[BaseModel], given: dict[str, Any]) -> BaseModel:
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        raise SetupError(f"{flag_of(name)} {given[name]}: {problem['msg']}.") from None
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"{flag_of(name)} {given[name]}: {reason}.") from None
 
 
 def _count(text: str) -> int | str:

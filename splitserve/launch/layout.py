@@ -39,7 +39,7 @@ def usable_cores() -> int:
 
 def usable_gpus(engine: EngineOptions) -> list[int]:
     """The cards that the options allow. Torch is asked in another process, and only if there is a driver."""
-    if not may_use_gpu(engine):
+    if engine.kernels == "cpu" or not may_use_gpu(engine):
         return []
     if index := engine.device.partition(":")[2]:
         return [int(index)]

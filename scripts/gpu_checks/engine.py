@@ -11,10 +11,8 @@ from typing import Any
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.options import EngineOptions
-from scripts.gpu_checks.setting import Setting
+from scripts.gpu_checks.setting import STEP_OVER_FLOOR, Setting
 from splitserve.offline_engine import OfflineEngine
-
-STEP_OVER_FLOOR = 1.3
 
 
 def engine_options(setting: Setting, folder: str, **more: Any) -> EngineOptions:
