@@ -23,13 +23,13 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 RESULT_VERSION = 1
 
-_ENGINE = ("transformers", "pydantic", "psutil")
+_ENGINE = ("transformers", "pydantic")
 PARTS = {
     "kernels": (),
     "attention": (),
     "model": (),
     "engine": _ENGINE,
-    "handoff": (*_ENGINE, "fastapi", "httptools", "msgpack", "typer", "uvicorn", "uvloop", "zmq"),
+    "handoff": (*_ENGINE, "fastapi", "httptools", "msgpack", "psutil", "typer", "uvicorn", "uvloop", "zmq"),
 }
 """Each is a module of `gpu_checks`, with the packages that it needs besides torch and Triton."""
 
