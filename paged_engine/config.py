@@ -1,5 +1,6 @@
 """A model's config.json, checked and reduced to the fields that change its results."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +10,7 @@ from pydantic import (
     ConfigDict,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
@@ -128,7 +130,8 @@ def read_config(path: Path, model: str) -> ModelConfig:
     _check_architecture(fields, model)
     heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
     fields.setdefault("num_key_value_heads", heads)
-    if isinstance(heads, int) and isinstance(hidden, int) and heads > 0:
+    with contextlib.suppress(ValidationError):  # validating the whole config names the field at fault
+        hidden, heads = TypeAdapter(tuple[PositiveInt, PositiveInt]).validate_python((hidden, heads))
         fields.setdefault("head_dim", hidden // heads)
     try:
         return ModelConfig.model_validate(fields | {"rope": _rope_fields(fields, model)})

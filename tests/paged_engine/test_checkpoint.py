@@ -69,6 +69,12 @@ def test_a_bad_config_is_named(folder, changes, message):
     assert message in refusal(folder)
 
 
+@pytest.mark.parametrize("hidden_size", [64.0, "64"])
+def test_the_head_size_follows_from_a_size_however_it_is_spelt(folder, hidden_size):
+    edit_config(folder, hidden_size=hidden_size, head_dim=None)
+    assert Checkpoint.open(EngineOptions(model=str(folder))).config.head_dim == 16
+
+
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
 @pytest.mark.parametrize("kept", [None, 0, 0.5, 0.99])
 def test_a_missing_or_truncated_file_is_named(folder, name, kept):
