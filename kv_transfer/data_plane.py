@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from kv_transfer.gates import Gates
+from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.effects import (
     Closed,
@@ -20,7 +21,7 @@ from kv_transfer.protocol.effects import (
     Write,
     Written,
 )
-from kv_transfer.protocol.messages import CloseLink, OpenLink, TransportName
+from kv_transfer.protocol.messages import CloseLink, OpenLink, TransportChoice, TransportName
 from kv_transfer.transports.interface import Connection, Post, Transport
 from kv_transfer.transports.shm import ShmTransport
 from kv_transfer.transports.zmq import ZmqTransport
@@ -71,7 +72,7 @@ class _LinkThread(threading.Thread):
 
 
 class DataPlane:
-    def __init__(self, memory: PoolMemory) -> None:
+    def __init__(self, memory: PoolMemory, network: Network, transport: TransportChoice = "auto") -> None:
         self._memory = memory
         self._events: deque[TransportEvent] = deque()
         self._links: dict[int, _LinkThread] = {}
@@ -81,7 +82,7 @@ class DataPlane:
         os.set_blocking(self.wake_descriptor, False)
         os.set_blocking(self._waker, False)
         self._transports: dict[TransportName, Transport] = {
-            "zmq": ZmqTransport(memory, self._gates, self._post)
+            "zmq": ZmqTransport(memory, self._gates, self._post, network)
         }
         if memory.shareable:
             self._transports["shm"] = ShmTransport(memory, self._post)

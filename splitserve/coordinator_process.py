@@ -50,7 +50,7 @@ def run_coordinator(
         generation_config=server.generation_config,
     )
     revision = served_revision(engine) | {"tokenizer": checkpoint.tokenizer_fingerprint}
-    cluster = Cluster(secrets.randbits(62), options, offer_of(engine), revision)
+    cluster = Cluster(secrets.randbits(62), options, offer_of(engine, options.transport), revision)
     url = listeners.url
     if launcher is None:
         join = f"splitserve node --role prefill|decode|mixed --coordinator {listeners.control_address}"

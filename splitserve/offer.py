@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from kv_transfer.protocol.messages import Offer
+from kv_transfer.protocol.messages import Offer, TransportChoice
 from paged_engine.options import EngineOptions
 
 
-def offer_of(engine: EngineOptions) -> Offer:
+def offer_of(engine: EngineOptions, transport: TransportChoice) -> Offer:
     """The options that were given."""
     options = engine.model_dump(exclude_unset=True)
     sources = {name: _anywhere(options[name]) for name in ("model", "tokenizer") if options.get(name)}
-    return Offer(options | sources)
+    return Offer(options | sources, transport)
 
 
 def served_revision(offered: EngineOptions) -> dict[str, str]:

@@ -46,6 +46,13 @@ class CloseGate:
 
 
 @dataclass(frozen=True, slots=True)
+class Disconnect:
+    """This node no longer relies on a link to it. A transport that can shut the sender out does so."""
+
+    link: int
+
+
+@dataclass(frozen=True, slots=True)
 class Accepted:
     """A peer has opened a link to this node, and its test block has crossed."""
 
@@ -53,6 +60,8 @@ class Accepted:
     gigabytes_per_s: float
     one_sided: bool
     """The peer writes into the pool by itself, so only the peer can say that it has stopped."""
+    medium: str = ""
+    """What carries the bytes, where a transport has a choice. "tcp" counts as a fall-back."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,5 +92,5 @@ class Closed:
     reason: str
 
 
-TransportCommand = OpenLink | CloseLink | Write | Notify | OpenGate | CloseGate
+TransportCommand = OpenLink | CloseLink | Write | Notify | OpenGate | CloseGate | Disconnect
 TransportEvent = Accepted | Arrived | Drained | Written | Closed

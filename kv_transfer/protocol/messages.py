@@ -16,7 +16,8 @@ from paged_engine.core.sequence import Sequence, Token
 PROTOCOL_VERSION = "1"
 
 Role = Literal["prefill", "decode", "mixed"]
-TransportName = Literal["shm", "zmq"]
+TransportName = Literal["shm", "ucx", "zmq"]
+TransportChoice = Literal["auto", "shm", "ucx", "zmq"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,12 +142,18 @@ class Revoke:
 class LinkUp:
     link: int
     gigabytes_per_s: float
+    medium: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class LinkDown:
     link: int
     reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Drain:
+    """The node is to pass its sequences on and exit. Whichever side decides that tells the other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +168,7 @@ class Leave:
 class Offer:
     options: dict[str, Any]
     """Engine options. A node's own flags override them."""
+    transport: TransportChoice = "auto"
 
 
 @dataclass(frozen=True, slots=True)
@@ -201,6 +209,20 @@ class Push:
     spec: SequenceSpec
     link: int
     grant: Granted
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    """End `attempt`, but keep the KV of its first `length` tokens for the `Push` of `successor`."""
+
+    attempt: int
+    successor: int
+    length: PositiveInt
+
+
+@dataclass(frozen=True, slots=True)
+class Dismiss:
+    """Nothing depends on this draining node any more, or its time is up."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,8 +278,9 @@ class Working:
 
 
 Notice = Landed | Done | Stopped | Working
-FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Leave
-ToNode = Offer | Welcome | Refused | Evicted | Ping | Continue | Push | Cancel | Revoke | OpenLink | CloseLink
+FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Drain | Leave
+_Membership = Offer | Welcome | Refused | Evicted | Ping | Drain | Dismiss
+ToNode = _Membership | Continue | Push | Park | Cancel | Revoke | OpenLink | CloseLink
 Control = FromNode | ToNode
 
 

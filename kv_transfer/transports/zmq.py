@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import zmq
 
 from kv_transfer.gates import Gates
+from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
 from kv_transfer.protocol.effects import Accepted, Arrived, Write
@@ -37,7 +38,7 @@ class _TestPiece:
 
 
 class ZmqTransport:
-    def __init__(self, memory: PoolMemory, gates: Gates, post: Post, host: str = "127.0.0.1") -> None:
+    def __init__(self, memory: PoolMemory, gates: Gates, post: Post, network: Network) -> None:
         self._memory = memory
         self._gates = gates
         self._post = post
@@ -47,7 +48,7 @@ class ZmqTransport:
         self._socket.linger = 0
         self._socket.rcvhwm = _QUEUED_BLOCKS
         self._socket.maxmsgsize = max(memory.block_bytes, 1 << 17)
-        self.address = f"{host}:{self._socket.bind_to_random_port(f'tcp://{host}')}"
+        self.address = network.address(self._socket.bind_to_random_port(f"tcp://{network.host}"))
         self._thread = threading.Thread(target=self._listen, name="zmq-receiver", daemon=True)
         self._thread.start()
 

@@ -13,6 +13,7 @@ from decode_node.policy import DecodePolicy
 from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.host_pool import HostPool
+from kv_transfer.network import Network
 from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
 from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.checkpoint import Checkpoint
@@ -100,7 +101,7 @@ def _stream_all(server: Server) -> dict[str, float]:
 def _scripted_node(role: Role, coordinator: str, revision: dict[str, str], cores: list[int]) -> None:
     os.sched_setaffinity(0, cores)
     channel, memory = NodeChannel(coordinator), HostPool(BLOCKS, 64)
-    data = DataPlane(memory)
+    data = DataPlane(memory, Network())
     info = NodeInfo(
         name=None,
         role=role,

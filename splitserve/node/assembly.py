@@ -12,8 +12,9 @@ from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.device_pool import DevicePool
 from kv_transfer.host_pool import HostPool
+from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
-from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
+from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role, TransportChoice
 from kv_transfer.protocol.node_machine import NodeMachine
 from kv_transfer.transports.shm import host_id
 from paged_engine.checkpoint import Checkpoint
@@ -39,6 +40,8 @@ def assemble_node(
     name: str | None = None,
     nodes_on_host: int = 1,
     served: dict[str, str] | None = None,
+    network: Network | None = None,
+    transport: TransportChoice = "auto",
 ) -> Iterator[Node]:
     """`served` names the model that the coordinator asked for. It joins the node's revision."""
     with contextlib.ExitStack() as stack:
@@ -55,7 +58,7 @@ def assemble_node(
         )
         stack.callback(engine.close)
         (memory,) = pools
-        data = stack.enter_context(contextlib.closing(DataPlane(memory)))
+        data = stack.enter_context(contextlib.closing(DataPlane(memory, network or Network(), transport)))
         info = NodeInfo(
             name=name,
             role=role,

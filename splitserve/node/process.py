@@ -34,10 +34,13 @@ def run_node(
     if match is None or not 0 < int(match[1]) < 65536:
         raise SetupError(f"--coordinator {coordinator} is not HOST:PORT, as in 127.0.0.1:8100.")
     with contextlib.closing(NodeChannel(coordinator)) as channel:
-        offered = _ask_what_to_load(channel, coordinator).options
+        offer = _ask_what_to_load(channel, coordinator)
+        offered = offer.options
         options = EngineOptions(**offered | own.model_dump(exclude_unset=True))
         served = served_revision(EngineOptions(**offered))
-        with assemble_node(channel, role, options, name, nodes_on_host, served) as node:
+        with assemble_node(
+            channel, role, options, name, nodes_on_host, served, None, offer.transport
+        ) as node:
             if launcher:
                 # Less memory will be free by then, and a smaller pool could not hold its own requests.
                 pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]

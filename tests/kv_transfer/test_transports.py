@@ -9,6 +9,7 @@ import torch
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.device_pool import DevicePool, PeerDevicePool
 from kv_transfer.host_pool import HostPool
+from kv_transfer.network import Network
 from kv_transfer.protocol.effects import (
     Accepted,
     Arrived,
@@ -49,7 +50,7 @@ class End:
         self.rows = np.asarray(self.memory.rows)[:BLOCKS]
         self.rows[:] = np.random.default_rng(seed).integers(0, 256, self.rows.shape, np.uint8)
         self.before = self.rows.copy()
-        self.data = DataPlane(self.memory)
+        self.data = DataPlane(self.memory, Network())
 
     def next_event(self):
         return eventually(lambda: next(self.data.events(), None))

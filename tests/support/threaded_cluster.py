@@ -74,7 +74,7 @@ def threaded_cluster(model, nodes, **cluster_options):
                 model=model, **{"device": "cpu", "threads": 1, "num_gpu_blocks_override": 64} | settings
             )
             channel = stack.enter_context(contextlib.closing(NodeChannel(coordinator.channel.address)))
-            node = stack.enter_context(assemble_node(channel, role, engine))
+            node = stack.enter_context(assemble_node(channel, role, engine, transport=options.transport))
             node.memory.rows[:] = 0xFF  # NaN, in every type
             thread = threading.Thread(target=node.loop.run, daemon=True)
             thread.start()
