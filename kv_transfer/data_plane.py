@@ -14,6 +14,7 @@ from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.effects import (
     Closed,
     CloseGate,
+    Disconnect,
     Notify,
     OpenGate,
     TransportCommand,
@@ -106,6 +107,8 @@ class DataPlane:
                 thread.start()
             case CloseLink():
                 self._links[command.link].close()
+            case Disconnect():
+                pass  # neither shm nor zmq can shut a sender out
 
     def events(self) -> Iterator[TransportEvent]:
         """Execute every pending command before taking these: `Closed` retires its link."""
