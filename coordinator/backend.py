@@ -18,6 +18,14 @@ class UnavailableError(ServingError):
     """No node can take the request: HTTP 503."""
 
 
+class UnknownNodeError(LookupError):
+    """No member has that id: HTTP 404."""
+
+
+class LastNodeError(Exception):
+    """Without that node nothing would be served: HTTP 409."""
+
+
 class Generation(Protocol):
     """One admitted sequence."""
 

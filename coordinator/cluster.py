@@ -6,14 +6,18 @@ A driver feeds it envelopes, requests and the time, calls `dispatcher.dispatch`,
 import itertools
 import logging
 
+from coordinator.backend import LastNodeError, UnknownNodeError
 from coordinator.dispatcher import Dispatcher
+from coordinator.drains import Drains
 from coordinator.effects import Effects
 from coordinator.links import Link, Links
 from coordinator.registry import Member, Registry
 from coordinator.settings import ClusterOptions
 from kv_transfer.protocol.messages import (
     PROTOCOL_VERSION,
+    CloseLink,
     Control,
+    Drain,
     Envelope,
     Evicted,
     Granted,
@@ -50,6 +54,7 @@ class Cluster:
         self.registry = Registry(f"coordinator-{first_id:x}", revision, options.node_timeout_s, self.effects)
         self.links = Links(self.registry, options.transport, ids)
         self.dispatcher = Dispatcher(self.registry, self.links, ids, self.effects)
+        self._drains = Drains(self.registry, self.links, self.dispatcher, options.shutdown_timeout)
 
     def receive(self, envelope: Envelope, now: float) -> None:
         sender, message = envelope.sender, envelope.message
@@ -60,6 +65,7 @@ class Cluster:
                     self._on_message(member, message, now)
             except SessionBrokenError as error:
                 self._evict(member, str(error), now, crashed=False)
+            self._drains.advance(now)
         elif isinstance(message, Hello):
             self.registry.answer(sender, self._offer)
         elif isinstance(message, Join):
@@ -76,6 +82,21 @@ class Cluster:
         opening = any(link.state == "opening" for link in self.links.by_id.values())
         return len(self.registry.ready()) >= nodes and not opening
 
+    def drain(self, node_id: str, now: float, *, force: bool = False) -> None:
+        member = next((m for m in self.registry.members.values() if m.id == node_id), None)
+        if member is None:
+            names = ", ".join(sorted(m.id for m in self.registry.members.values())) or "none"
+            raise UnknownNodeError(f"There is no node {node_id!r:.100}. The nodes are: {names}.")
+        if self.registry.ready() == [member] and not force:
+            raise LastNodeError(f"{member.id} is the only ready node, so nothing would be served without it.")
+        self._drains.begin(member, now)
+        self._drains.advance(now)
+
+    def probe(self) -> None:
+        """Ping every member. A send is what finds out that a connection is gone."""
+        for member in self.registry.members.values():
+            self.registry.send(member, Ping())
+
     def on_unreachable(self, incarnation: str, now: float) -> None:
         if member := self.registry.members.get(incarnation):
             self._evict(member, "its connection is gone", now, crashed=True)
@@ -86,9 +107,10 @@ class Cluster:
             self.effects.silent_nodes.append(member.info)
             self._evict(member, f"it was silent for {now - member.session.heard_at:.0f} s", now, crashed=True)
         self.links.tick(now)
+        self.probe()
         for member in list(self.registry.members.values()):
-            self.registry.send(member, Ping())
             self._check_ready(member, now)
+        self._drains.advance(now)
         self.dispatcher.expire(now)
 
     def _on_message(self, member: Member, message: Control, now: float) -> None:
@@ -98,17 +120,21 @@ class Cluster:
             case Heartbeat():
                 self._on_heartbeat(member, message, now)
             case Granted():
-                self.dispatcher.on_granted(member, message)
+                self._on_granted(member, message, now)
             case Returned(reason="evicted"):
                 self.dispatcher.on_evicted_grant(message.attempt)
             case Returned():
-                if link := self.dispatcher.link_of(message.attempt):
-                    self._fail_link(link, "a transfer failed", now)
+                self._fail_transfer(message.attempt, "a transfer failed", now)
+            case Drain():
+                self._drains.begin(member, now)
             case Leave():
                 self._evict(member, message.reason, now, crashed=False)
-            case Revoke() | LinkUp() | LinkDown():
-                if link := self.links.by_id.get(message.link):
-                    self._on_link_message(link, message, now)
+            case LinkUp():
+                self._on_link_up(member, message, now)
+            case Revoke() if link := self.links.by_id.get(message.link):
+                self.registry.send(link.source, message)
+            case LinkDown() if link := self.links.by_id.get(message.link):
+                self._fail_link(link, message.reason, now)
 
     def _on_heartbeat(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
         first, member.stats = member.stats is None, heartbeat.stats
@@ -117,18 +143,30 @@ class Cluster:
             self._check_ready(member, now)
         self.dispatcher.on_held(member, heartbeat.attempts)
 
-    def _on_link_message(self, link: Link, message: Revoke | LinkUp | LinkDown, now: float) -> None:
-        if isinstance(message, Revoke):
-            self.registry.send(link.source, message)
-        elif isinstance(message, LinkDown):
-            self._fail_link(link, message.reason, now)
+    def _on_granted(self, member: Member, grant: Granted, now: float) -> None:
+        if (highest := max(grant.blocks, default=0)) < member.info.blocks:
+            self.dispatcher.on_granted(member, grant)
         else:
-            self.links.mark_up(link, message.gigabytes_per_s, now)
+            self._fail_transfer(grant.attempt, f"block {highest} is outside the pool of {member.id}", now)
+
+    def _on_link_up(self, member: Member, report: LinkUp, now: float) -> None:
+        link = self.links.by_id.get(report.link)
+        if link is None or link.state == "down":
+            self.registry.send(member, CloseLink(report.link))  # the first one came before the link did
+        elif link.state == "opening":
+            self.links.mark_up(link, report, now)
             self._check_ready(link.source, now)
             self._check_ready(link.target, now)
 
+    def _fail_transfer(self, attempt: int, reason: str, now: float) -> None:
+        if link := self.dispatcher.link_of(attempt):
+            self._fail_link(link, reason, now)
+
     def _fail_link(self, link: Link, reason: str, now: float) -> None:
-        if link.state != "down":
+        leaving = any(
+            n.state == "draining" and not self.dispatcher.depends_on(n) for n in (link.source, link.target)
+        )
+        if link.state != "down" and not leaving:
             log.warning("%s to %s is down: %s", link.source.id, link.target.id, reason)
         self.links.fail(link, reason, now)
         self.dispatcher.on_link_failed(link)
@@ -139,12 +177,12 @@ class Cluster:
         A newcomer that can reach none of its live peers is refused. One that has served before is kept: it
         can still serve by itself until its links heal.
         """
-        if member.ready or member.stats is None:
+        if member.state != "joining" or member.stats is None:
             return
         links = self.links.of(member)
         cut_off = all(link.state == "down" for link in links)
         if not links or any(link.state == "up" for link in links) or (cut_off and member.rejoined):
-            member.ready = True
+            member.state = "ready"
             log.info("%s (%s) is ready", member.id, member.info.role)
         elif cut_off and all(_both_alive(link) for link in links):
             reason = f"no KV can cross from {links[0].source.id} to {links[0].target.id}: {links[0].failure}"
@@ -152,7 +190,8 @@ class Cluster:
             self._evict(member, reason, now, crashed=False)
 
     def _evict(self, member: Member, reason: str, now: float, *, crashed: bool) -> None:
-        log.warning("%s is out: %s", member.id, reason)
+        drained = member.state == "draining" and not crashed and not self.dispatcher.depends_on(member)
+        log.log(logging.INFO if drained else logging.WARNING, "%s is out: %s", member.id, reason)
         self.registry.remove(member)
         self.dispatcher.on_node_lost(member, crashed=crashed)
         self.links.remove_member(member, now)

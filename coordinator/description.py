@@ -11,7 +11,7 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         {
             "id": member.id,
             "role": member.info.role,
-            "state": "ready" if member.ready else "joining",
+            "state": member.state,
             "pid": member.info.pid,
             **asdict(member.stats),
             "block_size": member.info.block_size,
@@ -26,6 +26,8 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
             "transport": link.transport,
             "state": link.state,
             "gigabytes_per_s": link.gigabytes_per_s and round(link.gigabytes_per_s, 3),
+            "medium": link.medium or None,
+            "warning": link.failure if link.state == "down" else link.warning,
         }
         for link in cluster.links.by_id.values()
     ]
@@ -37,4 +39,5 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         "queued": len(dispatcher.queue),
         "failed_transfers": dispatcher.failed_transfers,
         "failovers": dispatcher.failovers,
+        "moved": dispatcher.moved,
     }

@@ -11,7 +11,7 @@ from coordinator.links import Link, Links
 from coordinator.placement import Placement, fits, place
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
-from kv_transfer.protocol.messages import Cancel, Continue, Emitted, Granted, Push
+from kv_transfer.protocol.messages import Cancel, Continue, Emitted, Granted, Park, Push
 from paged_engine.core.sampling_params import SamplingParams
 
 MOST_CRASHES = 3
@@ -47,6 +47,7 @@ class Dispatcher:
         self.queue: list[Request] = []  # oldest first
         self.failed_transfers = 0
         self.failovers = 0
+        self.moved = 0
 
     @property
     def requests(self) -> int:
@@ -93,6 +94,22 @@ class Dispatcher:
             elif now - request.unservable_since > UNSERVABLE_S:
                 self.queue.remove(request)
                 self._fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.")
+
+    def depends_on(self, node: Member) -> bool:
+        return any(attempt.involves(node) for attempt in self._attempts.values())
+
+    def running_on(self, node: Member) -> list[Request]:
+        """The requests that the node has to itself, oldest first."""
+        requests = (a.request for a in self._attempts.values() if a.target is node and a.link is None)
+        return sorted(requests, key=attrgetter("admission"))
+
+    def move(self, request: Request, link: Link) -> None:
+        """Hand a sequence over from the link's source, as if that node had just read it as a prompt."""
+        old = self._attempt_of[request.admission]
+        self._end(old)
+        new = self._begin(request, Placement(link.target, link))
+        self._registry.send(link.source, Park(old.id, new.id, len(request.tokens)))
+        self.moved += 1
 
     def on_granted(self, node: Member, grant: Granted) -> None:
         attempt = self._attempts.get(grant.attempt)
@@ -149,7 +166,7 @@ class Dispatcher:
                     attempt.request, f"{MOST_CRASHES} nodes in a row failed while serving the request."
                 )
 
-    def _begin(self, request: Request, placement: Placement) -> None:
+    def _begin(self, request: Request, placement: Placement) -> _Attempt:
         target, link = placement
         attempt = _Attempt(next(self._ids), request, target, link, placement.reader, len(request.tokens))
         self._attempts[attempt.id] = self._attempt_of[request.admission] = attempt
@@ -158,6 +175,7 @@ class Dispatcher:
         target.load.tokens += len(request.tokens)
         attempt.reader.load.backlog_tokens += attempt.backlog_tokens
         self._registry.send(target, Continue(attempt.id, request.spec(), link.id if link else None))
+        return attempt
 
     def _clear_backlog(self, attempt: _Attempt) -> None:
         attempt.reader.load.backlog_tokens -= attempt.backlog_tokens

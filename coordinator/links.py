@@ -1,4 +1,4 @@
-"""The links between nodes: which should exist, and which work."""
+"""The links between nodes: which should exist, over which transport, and which work."""
 
 import logging
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from coordinator.registry import Member, Registry
-from kv_transfer.protocol.messages import CloseLink, OpenLink, TransportName
+from kv_transfer.protocol.messages import CloseLink, LinkUp, OpenLink, TransportChoice, TransportName
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +15,9 @@ AVOID_S = 10.0
 
 _OPENING_S = 15.0
 _LINKED_ROLES = (("prefill", "decode"), ("prefill", "mixed"), ("mixed", "decode"))
+_BEST_FIRST: tuple[TransportName, ...] = ("shm", "ucx", "zmq")
+_TRIES_ONCE_PROVEN = 6
+"""A transport that has worked for a pair is not given up for a slower one over a short outage."""
 
 
 @dataclass(slots=True, eq=False)
@@ -24,15 +27,20 @@ class Link:
     target: Member
     transport: TransportName
     since: float
+    tries_left: int = 1
+    """Failures until the pair goes on to its next transport."""
+    passed_over: str = ""
+    """How the better transports failed."""
     state: Literal["opening", "up", "down"] = "opening"
     gigabytes_per_s: float | None = None
+    medium: str = ""
+    warning: str | None = None
+    """Why it is slower than it could be."""
     failure: str = ""
 
 
 class Links:
-    def __init__(
-        self, registry: Registry, transport: TransportName | Literal["auto"], ids: Iterator[int]
-    ) -> None:
+    def __init__(self, registry: Registry, transport: TransportChoice, ids: Iterator[int]) -> None:
         self._registry = registry
         self._transport = transport
         self._ids = ids
@@ -43,8 +51,15 @@ class Links:
         self._into[member] = {}
         for other in self._into:
             for source, target in ((member, other), (other, member)):
-                if (source.info.role, target.info.role) in _LINKED_ROLES:
-                    self._open(source, target, now)
+                staying = "draining" not in (source.state, target.state)
+                if staying and (source.info.role, target.info.role) in _LINKED_ROLES:
+                    self._open_best(source, target, now)
+
+    def open_from(self, source: Member, now: float) -> None:
+        """Link a node to every ready one, whatever their roles."""
+        for target, links in self._into.items():
+            if target.ready and target is not source and source not in links:
+                self._open_best(source, target, now)
 
     def remove_member(self, member: Member, now: float) -> None:
         for link in self.of(member):
@@ -55,41 +70,85 @@ class Links:
     def of(self, member: Member) -> list[Link]:
         return [link for link in self.by_id.values() if member in (link.source, link.target)]
 
+    def out_of(self, source: Member) -> list[Link]:
+        return [links[source] for links in self._into.values() if source in links]
+
     def usable_into(self, target: Member) -> list[Link]:
         return [link for link in self._into[target].values() if link.state == "up"]
 
-    def mark_up(self, link: Link, gigabytes_per_s: float, now: float) -> None:
-        if link.state == "opening":
-            link.state, link.since, link.gigabytes_per_s = "up", now, gigabytes_per_s
-            log.info(
-                "%s to %s: %s at %.1f GB/s", link.source.id, link.target.id, link.transport, gigabytes_per_s
-            )
+    def mark_up(self, link: Link, report: LinkUp, now: float) -> None:
+        link.state, link.since, link.tries_left = "up", now, _TRIES_ONCE_PROVEN
+        link.gigabytes_per_s, link.medium = report.gigabytes_per_s, report.medium
+        link.warning = self._slowness(link)
+        summary = f"{link.source.id} to {link.target.id}: {link.transport} at {link.gigabytes_per_s:.1f} GB/s"
+        if link.warning:
+            log.warning("%s, because %s", summary, link.warning)
+        else:
+            log.info("%s", summary)
 
     def fail(self, link: Link, reason: str, now: float) -> None:
         if link.state != "down":
-            link.state, link.since, link.failure = "down", now, reason
+            link.state, link.since, link.failure = "down", now, link.passed_over + reason
+            link.tries_left -= 1
             self._registry.send(link.source, CloseLink(link.id))
             self._registry.send(link.target, CloseLink(link.id))
 
     def tick(self, now: float) -> None:
         for link in list(self.by_id.values()):
             if link.state == "opening" and now - link.since > _OPENING_S:
-                self.fail(link, f"no test block crossed in {_OPENING_S:g} s", now)
-            elif link.state == "down" and now - link.since > AVOID_S:
-                del self.by_id[link.id]
-                self._open(link.source, link.target, now)
+                self.fail(link, f"no test block crossed {link.transport} in {_OPENING_S:g} s", now)
+            if link.state == "down":
+                self._retry(link, now)
 
-    def _open(self, source: Member, target: Member, now: float) -> None:
-        """Under a new number, so that a grant made for an old link cannot be filled through this one."""
-        shares_memory = source.info.host == target.info.host and "shm" in target.info.addresses
-        best: TransportName = "shm" if shares_memory else "zmq"
-        link = Link(
-            next(self._ids), source, target, best if self._transport == "auto" else self._transport, now
-        )
-        self.by_id[link.id] = self._into[target][source] = link
-        if link.transport == "shm" and not shares_memory:
-            self.fail(link, "the two nodes cannot share memory; use --transport auto or zmq", now)
-        else:
-            self._registry.send(
-                source, OpenLink(link.id, link.transport, target.info.addresses[link.transport])
+    def _retry(self, link: Link, now: float) -> None:
+        source, target = link.source, link.target
+        choices = self._choices(source, target)
+        slower = choices[choices.index(link.transport) + 1 :]
+        if slower and not link.tries_left:
+            self._open(Link(next(self._ids), source, target, slower[0], now, 1, f"{link.failure}; "))
+        elif now - link.since <= AVOID_S:
+            return
+        elif link.tries_left:
+            self._open(
+                Link(next(self._ids), source, target, link.transport, now, link.tries_left, link.passed_over)
             )
+        else:
+            self._open_best(source, target, now)
+        del self.by_id[link.id]
+
+    def _choices(self, source: Member, target: Member) -> list[TransportName]:
+        if self._transport != "auto":
+            return [self._transport]
+        return [name for name in _BEST_FIRST if not _obstacle(name, source, target)] or ["zmq"]
+
+    def _open_best(self, source: Member, target: Member, now: float) -> None:
+        self._open(Link(next(self._ids), source, target, self._choices(source, target)[0], now))
+
+    def _open(self, link: Link) -> None:
+        """Always under a new number, so that a grant made for an old link cannot be filled through it."""
+        source, target = link.source, link.target
+        self.by_id[link.id] = self._into[target][source] = link
+        if obstacle := _obstacle(link.transport, source, target):
+            self.fail(link, f"{obstacle}; use --transport auto", link.since)
+        else:
+            address = target.info.addresses[link.transport]
+            self._registry.send(source, OpenLink(link.id, link.transport, address))
+
+    def _slowness(self, link: Link) -> str | None:
+        if link.passed_over:
+            return f"a faster transport failed: {link.passed_over.removesuffix('; ')}"
+        if link.medium == "tcp":
+            return "UCX has fallen back to TCP"
+        if self._transport == "auto" and link.transport == "zmq":
+            one_host = link.source.info.host == link.target.info.host
+            return _obstacle("shm" if one_host else "ucx", link.source, link.target)
+        return None
+
+
+def _obstacle(transport: TransportName, source: Member, target: Member) -> str | None:
+    if transport == "shm" and source.info.host != target.info.host:
+        return "the two nodes cannot share memory"
+    for node in (source, target):
+        if transport not in node.info.addresses:
+            return f"{node.id} does not have the {transport} transport"
+    return None

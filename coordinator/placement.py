@@ -34,6 +34,17 @@ def place(request: Request, ready: list[Member], links: Links) -> Placement | No
     return None
 
 
+def way_out(request: Request, links: list[Link]) -> Link | None:
+    """Which of a draining node's links a running sequence should take. None means that it should stay."""
+    if request.max_len - len(request.tokens) == 1:
+        return None
+    links = [link for link in links if link.state != "down" and link.target.ready]
+    links = [link for link in links if fits(request, link.target)]
+    links = [link for link in links if link.target.info.role != "prefill"] or links
+    usable = (link for link in links if link.state == "up" and _has_room(link.target, len(request.tokens)))
+    return min(usable, key=lambda link: link.target.load.sequences, default=None)
+
+
 def _candidates(request: Request, nodes: list[Member], links: Links) -> list[Placement]:
     """Best first. Nodes keep to their roles while each phase has a node, and a link joins the two."""
     if request.recompute_on in nodes:

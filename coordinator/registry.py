@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import Literal
 
 from coordinator.effects import Effects
 from kv_transfer.protocol.messages import Envelope, NodeInfo, NodeStats, Refused, ToNode, Welcome
@@ -28,7 +29,12 @@ class Member:
     rejoined: bool
     stats: NodeStats | None = None
     """From its last heartbeat. The first proves that its `Join` was not an old message."""
-    ready: bool = False
+    state: Literal["joining", "ready", "draining", "gone"] = "joining"
+
+    @property
+    def ready(self) -> bool:
+        """Whether new work may be placed on it."""
+        return self.state == "ready"
 
 
 class Registry:
@@ -55,7 +61,7 @@ class Registry:
         self.send(member, Welcome(member.id, self._timeout_s))
 
     def remove(self, member: Member) -> None:
-        member.ready = False
+        member.state = "gone"
         del self.members[member.session.remote]
 
     def forget_revision(self) -> None:

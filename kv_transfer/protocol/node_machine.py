@@ -23,12 +23,15 @@ from kv_transfer.protocol.messages import (
     CloseLink,
     Continue,
     Control,
+    Dismiss,
+    Drain,
     Envelope,
     Heartbeat,
     Leave,
     NodeInfo,
     NodeStats,
     OpenLink,
+    Park,
     Push,
     Revoke,
     Tokens,
@@ -60,6 +63,7 @@ class NodeMachine:
         self._heartbeat_due = False
         self._stepping = False
         self.next_pulse_at = 0.0
+        self.draining = False
         self.left_because: str | None = None
         """Set once the node has left. The driver flushes and exits."""
 
@@ -110,6 +114,16 @@ class NodeMachine:
                 self._heartbeat_due = True
         self._sender.push_filled()
 
+    def drain(self) -> None:
+        """Pass every sequence on with its KV, and then leave. Safe to repeat."""
+        if self.draining:
+            return
+        self.draining = True
+        if self._membership.joined:
+            self._outbox.messages.append(Drain())
+        else:
+            self.leave("it was drained")
+
     def leave(self, reason: str) -> None:
         """Give every sequence back to the coordinator, which continues them elsewhere."""
         self._outbox.messages.append(Leave(reason))
@@ -151,6 +165,8 @@ class NodeMachine:
                 self.scheduler.add(message.spec.start(message.attempt))
             case Push():
                 self._sender.start(message)
+            case Park():
+                self._sender.park(message)
             case Cancel():
                 self._cancel(message.attempt, now)
             case Revoke():
@@ -160,11 +176,15 @@ class NodeMachine:
             case CloseLink():
                 self._sender.close_link(message.link)
                 self._receiver.close_link(message.link, now)
+            case Drain():
+                self.draining = True
+            case Dismiss():
+                self.leave("it was drained")
 
     def _cancel(self, attempt: int, now: float) -> None:
         self._sender.cancel(attempt)
         self._receiver.cancel(attempt, now)
-        for sequence in [sequence for sequence in self.scheduler.sequences if sequence.id == attempt]:
+        if sequence := self.scheduler.find(attempt):
             self.scheduler.remove(sequence)
 
     def _pulse(self, now: float) -> None:
@@ -173,6 +193,8 @@ class NodeMachine:
         except SessionBrokenError as error:
             self._start_again(error, now)
         self.next_pulse_at = now + HEARTBEAT_S
+        if self.left_because:
+            return
         if not self._membership.joined:
             self._joins.append(self._membership.join())
             return
@@ -196,7 +218,9 @@ class NodeMachine:
 
     def _start_again(self, error: SessionBrokenError, now: float) -> None:
         """Drop every sequence and link. The weights and the prefix cache stay."""
-        log.warning("joining again: %s", error)
+        log.warning("%s: %s", "leaving" if self.draining else "joining again", error)
+        if self.draining:
+            self.left_because = str(error)
         self._sender.close_links()
         self._receiver.close_links(now)
         for sequence in list(self.scheduler.sequences):

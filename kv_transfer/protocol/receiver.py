@@ -12,7 +12,7 @@ Quarantine is skipped on links where this node does the copying, since it can si
 from dataclasses import dataclass
 from typing import Literal
 
-from kv_transfer.protocol.effects import Accepted, CloseGate, OpenGate
+from kv_transfer.protocol.effects import Accepted, CloseGate, Disconnect, OpenGate
 from kv_transfer.protocol.messages import (
     Done,
     Granted,
@@ -67,11 +67,12 @@ class Receiver:
 
     def on_accepted(self, link: Accepted) -> None:
         self._links[link.link] = link
-        self._outbox.messages.append(LinkUp(link.link, link.gigabytes_per_s))
+        self._outbox.messages.append(LinkUp(link.link, link.gigabytes_per_s, link.medium))
 
     def close_link(self, link: int, now: float) -> None:
         """Stop relying on a link. Its sender may not have heard yet, so quarantines stay."""
-        self._links.pop(link, None)
+        if self._links.pop(link, None):
+            self._outbox.commands.append(Disconnect(link))
         for attempt in [attempt for attempt, transfer in self._transfers.items() if transfer.link == link]:
             self.give_back(attempt, "transfer_failed", now)
 
@@ -80,7 +81,7 @@ class Receiver:
             self.close_link(link, now)
 
     def on_drained(self, link: int, now: float) -> None:
-        if link in self._links:
+        if self._links.pop(link, None):
             self._outbox.messages.append(LinkDown(link, "the sender closed it"))
         self.close_link(link, now)
         for attempt in list(self._quarantines):

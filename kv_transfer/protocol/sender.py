@@ -10,6 +10,7 @@ from kv_transfer.protocol.messages import (
     Granted,
     LinkDown,
     OpenLink,
+    Park,
     Push,
     Revoke,
     Stopped,
@@ -73,14 +74,29 @@ class Sender:
         self.blocks_sent += len(blocks)
         self._pool.release(blocks)
 
+    def park(self, park: Park) -> None:
+        """Tokens that the coordinator had not seen when it decided this are dropped, and sampled again."""
+        if old := self._scheduler.find(park.attempt):
+            tokens = old.tokens[: park.length]
+            heir = Sequence(park.successor, old.admission, old.params, tokens, old.prompt_len, old.choice)
+            heir.parked = True
+            self._scheduler.inherit(heir, old)
+            self._scheduler.remove(old)
+            self._scheduler.add(heir)
+
     def start(self, push: Push) -> None:
-        attempt = push.grant.attempt
+        grant, attempt = push.grant, push.grant.attempt
         if attempt in self._refused or not self._is_open(push.link):
             return  # the receiver has its `Stopped`, or the coordinator its `LinkDown`
-        sequence = push.spec.start(attempt)
-        sequence.leaving = True
-        self._transfers[attempt] = _Transfer(sequence, push.link, push.grant)
-        self._scheduler.add(sequence)
+        if grant.first_block + len(grant.blocks) != self._pool.blocks_for(len(push.spec.tokens) + 1):
+            self.on_revoke(Revoke(push.link, attempt))
+            return
+        sequence = self._scheduler.find(attempt)
+        if sequence is None:
+            sequence = push.spec.start(attempt)
+            self._scheduler.add(sequence)
+        sequence.parked, sequence.leaving = False, True
+        self._transfers[attempt] = _Transfer(sequence, push.link, grant)
 
     def cancel(self, attempt: int) -> None:
         if transfer := self._transfers.get(attempt):

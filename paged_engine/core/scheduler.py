@@ -43,11 +43,21 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.sequences, sequence, key=attrgetter("admission"))
 
+    def find(self, sequence_id: int) -> Sequence | None:
+        return next((sequence for sequence in self.sequences if sequence.id == sequence_id), None)
+
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence and release its blocks. Safe to repeat."""
         if sequence in self.sequences:
             self.sequences.remove(sequence)
         self._release(sequence)
+
+    def inherit(self, heir: Sequence, sequence: Sequence) -> None:
+        """Give a sequence without blocks the KV of one whose tokens begin with its own."""
+        heir.block_table = sequence.block_table[: self.pool.blocks_for(len(heir.tokens))]
+        heir.computed = min(sequence.computed, len(heir.tokens) - 1)
+        heir.cached_tokens = sequence.cached_tokens
+        self.pool.retain(heir.block_table)
 
     def plan(self) -> Plan:
         plan = Plan()
@@ -55,7 +65,7 @@ class Scheduler:
         backlog = 0
         most_sequences = min(self.max_num_seqs, self.max_tokens)
         short_of_blocks = False
-        for sequence in self.sequences:
+        for sequence in (sequence for sequence in self.sequences if not sequence.parked):
             if len(plan.chunks) + len(behind) == most_sequences:
                 break
             if sequence.block_table:

@@ -44,6 +44,8 @@ class Sequence:
     """A peer is filling its blocks, so no step may run it."""
     leaving: bool = False
     """It goes to a peer with its next token."""
+    parked: bool = False
+    """It keeps its blocks, unless an older sequence needs them, and waits to be told where to go."""
 
     @property
     def output_len(self) -> int:

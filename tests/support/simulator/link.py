@@ -1,4 +1,7 @@
-"""A link between two simulated nodes, which behaves as the real transport of its kind does."""
+"""A link between two simulated nodes, which behaves as the real transport of its kind does.
+
+`shm` writes at once. Over `ucx` and `zmq` the bytes travel, and so can arrive after their sender has gone.
+"""
 
 from functools import partial
 
@@ -10,13 +13,15 @@ from tests.support.simulator.clock import Pipe
 class SimulatedLink:
     def __init__(self, world, command, source, target):
         self.id = command.link
-        self.one_sided = command.transport == "shm"
+        self.one_sided = command.transport != "zmq"
+        self.transport = command.transport
         self.source, self.target = source, target
         self._world = world
         self.thread = Pipe(source.after, world.delay)
         """The sender's thread, which freezes and dies with its node."""
         self.wire = Pipe(world.clock.after, world.delay)
         self.open = True
+        self._shut_out = False
         self.thread.put(self._connect)
 
     def execute(self, command):
@@ -31,19 +36,28 @@ class SimulatedLink:
         self.thread.clear()
         self.thread.put(partial(self.end, reason))
 
+    def disconnect(self):
+        """Between hosts, a receiver can shut a `ucx` sender out. Within one host it cannot."""
+        if self.transport == "ucx" and self.source.info.host != self.target.info.host:
+            self._shut_out = True
+            self.wire.clear()
+            self.target.post(Drained(self.id))
+
     def end(self, reason):
         if self.open:
             self.open = False
             self.source.post(Closed(self.id, reason))
-            if self.one_sided:
+            if self.one_sided and not self._shut_out:
                 self.wire.put(partial(self.target.post, Drained(self.id)))
 
     def _connect(self):
+        medium = self._world.ucx_medium if self.transport == "ucx" else ""
         if self._works():
-            self.wire.put(partial(self.target.post, Accepted(self.id, 1.0, self.one_sided)))
+            self.wire.put(partial(self.target.post, Accepted(self.id, 1.0, self.one_sided, medium)))
 
     def _works(self):
-        if not self.target.alive or self._world.links_cut:
+        cut = self._world.links_cut or self.transport in self._world.broken_transports
+        if cut or self._shut_out or not self.target.alive:
             self.end("the receiver cannot be reached")
         return self.open
 
@@ -51,8 +65,11 @@ class SimulatedLink:
         if not self._works():
             return
         data = list(self.source.runner.pool[write.sources[index]])
-        if self.one_sided:
-            self.target.written_by_peer(write.attempt, write.targets[index], data)
+        land = partial(self.target.written_by_peer, write.attempt, write.targets[index], data)
+        if self.transport == "shm":
+            land()
+        elif self.transport == "ucx":
+            self.wire.put(land)
         elif not self._world.loses_piece():
             self.wire.put(partial(self._receive, write.attempt, write.start + index, data))
 

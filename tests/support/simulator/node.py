@@ -5,7 +5,7 @@ from functools import partial
 
 from decode_node.policy import DecodePolicy
 from kv_transfer.gates import Gates
-from kv_transfer.protocol.effects import CloseGate, OpenGate
+from kv_transfer.protocol.effects import CloseGate, Disconnect, OpenGate
 from kv_transfer.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
 from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.core.block_pool import BlockPool
@@ -23,18 +23,31 @@ BLOCK_SIZE = 2
 
 class SimulatedNode(Process):
     def __init__(
-        self, world, number, role, blocks, *, step_tokens=4, max_num_seqs=8, revision=None, overlap=False
+        self,
+        world,
+        number,
+        role,
+        blocks,
+        *,
+        step_tokens=4,
+        max_num_seqs=8,
+        revision=None,
+        overlap=False,
+        caching=True,
+        host="host",
+        transports=("shm", "ucx", "zmq"),
     ):
         super().__init__(world.clock)
         self.world = world
         self.name = f"process-{number}"
         self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens, "overlap": overlap}
+        self.settings |= {"caching": caching, "host": host, "transports": transports}
         self.info = NodeInfo(
             name=None,
             role=role,
             pid=number,
-            host="host",
-            addresses={"shm": self.name, "zmq": self.name},
+            host=host,
+            addresses=dict.fromkeys(transports, self.name),
             revision={"protocol": PROTOCOL_VERSION, "weights": "w"} | (revision or {}),
             blocks=blocks,
             block_size=BLOCK_SIZE,
@@ -44,7 +57,7 @@ class SimulatedNode(Process):
         )
         self.cost = CostModel(0.01, 0.002, 1e-5)
         policy = PrefillPolicy(self.cost, BLOCK_SIZE) if role == "prefill" else DecodePolicy(self.cost)
-        self.pool = BlockPool(blocks, BLOCK_SIZE)
+        self.pool = BlockPool(blocks, BLOCK_SIZE, caching=caching)
         self.scheduler = Scheduler(self.pool, policy, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
         self.machine = NodeMachine(self.name, self.info, self.scheduler, block_bytes=1)
         self.runner = FakeRunner(blocks, BLOCK_SIZE)
@@ -58,7 +71,7 @@ class SimulatedNode(Process):
         self.cut_off = False
         self.refusal = None
         self._events, self._envelopes = [], []
-        self._busy = False
+        self._busy = self._signalled = False
         self._pulse_at = None
         self._wake()
 
@@ -68,6 +81,11 @@ class SimulatedNode(Process):
 
     def deliver(self, envelope):
         self._envelopes.append(envelope)
+        self._wake()
+
+    def drain(self):
+        """As SIGTERM does: between two steps."""
+        self._signalled = True
         self._wake()
 
     def kill(self):
@@ -115,6 +133,8 @@ class SimulatedNode(Process):
             self.refusal = str(error)
             self.world.on_exit(self)
             return
+        if self._signalled:
+            machine.drain()
         chunks = machine.plan(now)
         self._flush()
         if events or envelopes:
@@ -143,13 +163,16 @@ class SimulatedNode(Process):
             match command:
                 case OpenLink():
                     target = self.world.processes[command.address]
-                    self.links[command.link] = SimulatedLink(self.world, command, self, target)
+                    link = SimulatedLink(self.world, command, self, target)
+                    self.links[link.id] = self.world.links[link.id] = link
                 case CloseLink():
                     self.links[command.link].close()
                 case OpenGate():
                     self.gates.open(command)
                 case CloseGate():
                     self.gates.close(command.attempt)
+                case Disconnect():
+                    self.world.links[command.link].disconnect()
                 case _:
                     self.links[command.link].execute(command)
         for envelope in envelopes:

@@ -14,18 +14,21 @@ _LAYOUTS = (
     ("prefill", "mixed", "decode"),
     ("mixed", "mixed"),
 )
+_TRANSPORTS = ("shm", "ucx", "zmq", "auto")
 _STORM_S = 2.0
 _FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", f"{MOST_CRASHES} nodes in a row")
 
 
 def run_scenario(seed):
     """Raises `AssertionError` if a promise is broken. The same seed replays the same run."""
-    world = World(seed, transport="zmq" if seed % 3 == 0 else "shm")
+    transport = _TRANSPORTS[seed // 2 % len(_TRANSPORTS)]
+    world = World(seed, transport, shutdown_timeout=0.1 if seed % 7 == 0 else 25)
     pick = world.random
     blocks = pick.choice((6, 8, 16))
-    world.start(
-        *pick.choice(_LAYOUTS), blocks=blocks, step_tokens=pick.choice((1, 3, 8)), overlap=seed % 2 == 1
-    )
+    settings = {"step_tokens": pick.choice((1, 3, 8)), "overlap": seed % 2 == 1, "caching": seed % 5 > 0}
+    for role in pick.choice(_LAYOUTS):
+        world.add_node(role, blocks, host="a" if transport == "shm" else pick.choice("abc"), **settings)
+    world.start()
     world.fault_rate = pick.choice((0, 0, 0.005, 0.03))
     stem = [pick.randrange(VOCABULARY) for _ in range(blocks * BLOCK_SIZE)]
     burst_at = pick.uniform(0, _STORM_S)
@@ -77,6 +80,16 @@ def _leave(world):
         world.random.choice(world.nodes).machine.leave("it was told to stop")
 
 
+def _terminate(world):
+    if world.nodes:
+        world.random.choice(world.nodes).drain()
+
+
+def _drain_the_busiest(world):
+    if world.nodes:
+        world.drain(max(world.nodes, key=lambda node: len(node.scheduler.sequences)), force=True)
+
+
 def _partition(world):
     if world.nodes:
         node = world.random.choice(world.nodes)
@@ -97,4 +110,15 @@ def _hold_link(world):
         _for_a_while(world, pipe.let_go)
 
 
-_FAULTS = (_crash, _freeze, _leave, _partition, _cut_links, _hold_link, _hold_link, World.restart_coordinator)
+_FAULTS = (
+    _crash,
+    _freeze,
+    _leave,
+    _terminate,
+    _drain_the_busiest,
+    _partition,
+    _cut_links,
+    _hold_link,
+    _hold_link,
+    World.restart_coordinator,
+)

@@ -25,25 +25,32 @@ class Client:
     output: list = field(default_factory=list)
     ending: str | None = None
 
+    def __post_init__(self):
+        self._expected = expected_output(self.prompt, self.params)
+
     def take(self, token):
+        assert self.ending is None, "a request ended twice"
         self.output.append((token.id, token.logprob))
-        expected = expected_output(self.prompt, self.params)
+        expected = self._expected
         assert self.output == expected[: len(self.output)], "a token is wrong, lost or doubled"
         assert bool(token.finish_reason) == (len(self.output) == len(expected))
         self.ending = token.finish_reason
 
 
 class World:
-    def __init__(self, seed=0, transport="shm", *, restarts=True):
+    def __init__(self, seed=0, transport="shm", *, restarts=True, **options):
         self.random = random.Random(seed)
         self.clock = Clock()
-        self.options = ClusterOptions(transport=transport, node_timeout_s=NODE_TIMEOUT_S)
+        self.options = ClusterOptions(transport=transport, **{"node_timeout_s": NODE_TIMEOUT_S} | options)
         self.restarts = restarts
         self.processes = {}
+        self.links = {}
         self.clients = []
         self.fault_rate = 0.0
         """The share of messages that are lost, repeated or overtaken."""
         self.links_cut = False
+        self.broken_transports = set()
+        self.ucx_medium = "rdma"
         self.poison = None
         """A seed whose sequence crashes any node that runs it."""
         self._numbers = itertools.count()
@@ -80,6 +87,13 @@ class World:
             self.cluster.dispatcher.cancel(client.request)
             del self._open[client.request]
             self._act()
+
+    def drain(self, node, **settings):
+        """As `splitserve drain` does."""
+        for member in list(self.cluster.registry.members.values()):
+            if member.info.pid == node.info.pid:
+                self.cluster.drain(member.id, self.clock.now, **settings)
+        self._act()
 
     def restart_coordinator(self):
         for client in self._open.values():
@@ -154,5 +168,5 @@ class World:
         for request, reason in effects.failures:
             self._open.pop(request).ending = reason
         for info in effects.silent_nodes if self.restarts else ():
-            self.on_exit(self.processes[info.addresses["shm"]])
+            self.on_exit(self.processes[info.addresses["zmq"]])
         effects.deliveries, effects.failures, effects.silent_nodes = [], [], []
