@@ -51,6 +51,7 @@ class NodeInfo:
     max_model_len: PositiveInt
     max_num_seqs: PositiveInt
     max_num_batched_tokens: PositiveInt
+    vocab_size: PositiveInt = 2**31
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,7 +57,7 @@ class NodeMachine:
         self._membership = Membership(process, info)
         self._outbox = Outbox()
         self._sender = Sender(scheduler, self._outbox)
-        self._receiver = Receiver(scheduler, self._outbox)
+        self._receiver = Receiver(scheduler, self._outbox, info.vocab_size)
         self._joins: list[Envelope] = []
         self._reported: NodeStats | None = None
         self._heartbeat_due = False

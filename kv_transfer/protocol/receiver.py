@@ -48,8 +48,9 @@ class _Quarantine:
 
 
 class Receiver:
-    def __init__(self, scheduler: Scheduler, outbox: Outbox) -> None:
+    def __init__(self, scheduler: Scheduler, outbox: Outbox, vocab_size: int) -> None:
         self._scheduler = scheduler
+        self._vocab_size = vocab_size
         self._pool = scheduler.pool
         self._outbox = outbox
         self._links: dict[int, Accepted] = {}
@@ -161,6 +162,8 @@ class Receiver:
 
     def _is_whole(self, transfer: _Transfer, token: Token) -> bool:
         """Whether every position has landed. A sequence that has ended needs none."""
+        if not 0 <= token.id < self._vocab_size:
+            return False
         expected = self._pool.blocks_for(transfer.sequence.pending)
         return token.finish_reason is not None or transfer.landed == expected
 

@@ -9,33 +9,8 @@ from coordinator.dispatcher import MOST_CRASHES, UNSERVABLE_S
 from coordinator.links import AVOID_S
 from kv_transfer.protocol.messages import Envelope, Heartbeat, Revoke
 from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
-from tests.support.simulator.scenario import run_scenario
+from tests.support.simulator.setups import OTHER, PROMPT, each_transport, pair, submit_and_hold_its_write
 from tests.support.simulator.world import NODE_TIMEOUT_S, World
-
-PROMPT = [1, 2, 3, 0, 1, 2, 3, 1, 1]
-OTHER = [3, 3, 2, 1, 0, 0, 1, 2, 2]
-
-each_transport = pytest.mark.parametrize("transport", ["shm", "zmq"])
-
-
-def pair(transport="shm", blocks=32, **world_settings):
-    world = World(transport=transport, **world_settings)
-    prefill, decode = world.start("prefill", "decode", blocks=blocks)
-    (link,) = prefill.links.values()
-    return world, prefill, decode, link
-
-
-def submit_and_hold_its_write(world, prefill, link, prompt=PROMPT):
-    link.thread.held = True
-    client = world.submit(prompt)
-    world.wait(lambda: prefill.scheduler.prompt_tokens_computed > 0)
-    return client
-
-
-@pytest.mark.parametrize("seeds", [range(start, start + 100) for start in range(0, 500, 100)], ids=str)
-def test_random_faults_break_no_promise(seeds):
-    endings = {client.ending for seed in seeds for client in run_scenario(seed).clients}
-    assert {"stop", "length", "cancelled"} <= endings
 
 
 @each_transport

@@ -14,7 +14,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.stepping import OverlappedStepper, PlainStepper
 from prefill_node.policy import PrefillPolicy
-from tests.support.fake_model import FakeRunner
+from tests.support.fake_model import VOCABULARY, FakeRunner
 from tests.support.simulator.clock import Pipe, Process
 from tests.support.simulator.link import SimulatedLink
 
@@ -34,14 +34,21 @@ class SimulatedNode(Process):
         revision=None,
         overlap=False,
         caching=True,
+        overbooking=1,
         host="host",
         transports=("shm", "ucx", "zmq"),
     ):
+        """`overbooking` overstates the pool to the coordinator, so that the node must settle who gets it."""
         super().__init__(world.clock)
         self.world = world
         self.name = f"process-{number}"
         self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens, "overlap": overlap}
-        self.settings |= {"caching": caching, "host": host, "transports": transports}
+        self.settings |= {
+            "caching": caching,
+            "overbooking": overbooking,
+            "host": host,
+            "transports": transports,
+        }
         self.info = NodeInfo(
             name=None,
             role=role,
@@ -49,11 +56,12 @@ class SimulatedNode(Process):
             host=host,
             addresses=dict.fromkeys(transports, self.name),
             revision={"protocol": PROTOCOL_VERSION, "weights": "w"} | (revision or {}),
-            blocks=blocks,
+            blocks=blocks * overbooking,
             block_size=BLOCK_SIZE,
             max_model_len=blocks * BLOCK_SIZE,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=step_tokens,
+            vocab_size=VOCABULARY,
         )
         self.cost = CostModel(0.01, 0.002, 1e-5)
         policy = PrefillPolicy(self.cost, BLOCK_SIZE) if role == "prefill" else DecodePolicy(self.cost)

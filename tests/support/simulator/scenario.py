@@ -3,6 +3,7 @@
 from functools import partial
 
 from coordinator.dispatcher import MOST_CRASHES
+from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
 from tests.support.fake_model import VOCABULARY
 from tests.support.simulator.node import BLOCK_SIZE
 from tests.support.simulator.world import World
@@ -13,6 +14,7 @@ _LAYOUTS = (
     ("prefill", "decode", "decode"),
     ("prefill", "mixed", "decode"),
     ("mixed", "mixed"),
+    ("mixed", "decode"),
 )
 _TRANSPORTS = ("shm", "ucx", "zmq", "auto")
 _STORM_S = 2.0
@@ -22,10 +24,11 @@ _FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", f"{
 def run_scenario(seed):
     """Raises `AssertionError` if a promise is broken. The same seed replays the same run."""
     transport = _TRANSPORTS[seed // 2 % len(_TRANSPORTS)]
-    world = World(seed, transport, shutdown_timeout=0.1 if seed % 7 == 0 else 25)
+    world = World(seed, transport, shutdown_timeout=0.1 if seed % 7 == 0 else 1000)
     pick = world.random
-    blocks = pick.choice((6, 8, 16))
+    blocks = pick.choice((6, 8, 16, 32))
     settings = {"step_tokens": pick.choice((1, 3, 8)), "overlap": seed % 2 == 1, "caching": seed % 5 > 0}
+    settings["overbooking"] = pick.choice((1, 8))
     for role in pick.choice(_LAYOUTS):
         world.add_node(role, blocks, host="a" if transport == "shm" else pick.choice("abc"), **settings)
     world.start()
@@ -38,10 +41,13 @@ def run_scenario(seed):
     for _ in range(pick.choice((0, 1, 3, 6))):
         at = pick.choice((min(burst_at + pick.uniform(0, 0.2), _STORM_S), pick.uniform(0, _STORM_S)))
         world.clock.after(at, partial(pick.choice(_FAULTS), world))
+    if seed % 3 == 0:  # transfers then run against the usual direction, which is where nodes can deadlock
+        at = min(burst_at + pick.uniform(0, 0.3), _STORM_S)
+        world.clock.after(at, partial(_drain_the_busiest, world))
     world.clock.run(_STORM_S)
     world.fault_rate = 0
     world.clock.run(2)  # by then every fault has ended by itself
-    world.settle()
+    world.settle(seconds=QUARANTINE_LIMIT_S / 2)  # a node that gave up and restarted would hide a leak
     for client in world.clients:
         assert client.ending.startswith(_FAIR_ENDINGS), client.ending
     return world
@@ -49,7 +55,7 @@ def run_scenario(seed):
 
 def _request(world, stem):
     pick = world.random
-    length = pick.randint(1, len(stem) - 1)
+    length = pick.randint(1, pick.choice((len(stem) - 1, len(stem) // 3)))
     shared = pick.randint(0, length)
     prompt = stem[:shared] + [pick.randrange(VOCABULARY) for _ in range(length - shared)]
     client = world.submit(

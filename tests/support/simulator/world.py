@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -104,12 +105,24 @@ class World:
     def wait(self, condition, seconds=120):
         assert self.clock.run(seconds, condition), f"it did not happen in {seconds} simulated seconds"
 
-    def settle(self):
+    def settle(self, seconds=120):
         """Run until every request has ended and nothing is left of it anywhere."""
-        self.wait(lambda: not self._open and all(node.clean for node in self.nodes))
+        self.wait(lambda: not self._open and all(node.clean for node in self.nodes), seconds)
         assert self.cluster.dispatcher.requests == 0
         for member in self.cluster.registry.members.values():
             assert (member.load.sequences, member.load.tokens, member.load.backlog_tokens) == (0, 0, 0)
+
+    def tally(self):
+        """What happened, to show that a run had something to survive."""
+        dispatcher = self.cluster.dispatcher
+        return Counter(
+            requests=len(self.clients),
+            finished=sum(client.ending in ("stop", "length") for client in self.clients),
+            failovers=dispatcher.failovers,
+            failed_transfers=dispatcher.failed_transfers,
+            moved=dispatcher.moved,
+            preemptions=sum(node.scheduler.preemptions for node in self.processes.values()),
+        )
 
     # What the simulated nodes and links call.
 

@@ -1,0 +1,79 @@
+"""Ways to break a rule of the handoff on purpose, to show that the simulator notices."""
+
+from unittest import mock
+
+from coordinator.dispatcher import Dispatcher
+from kv_transfer.protocol.receiver import Receiver
+from kv_transfer.protocol.sender import Sender
+from paged_engine.core.scheduler import Scheduler
+
+
+def _instead(owner, name):
+    """The decorated function replaces a method while its patch lasts, and is given the real one first."""
+
+    def decorate(function):
+        real = getattr(owner, name)
+        return lambda: mock.patch.object(owner, name, lambda *a, **k: function(real, *a, **k))
+
+    return decorate
+
+
+@_instead(Scheduler, "_make_room")
+def _transfers_are_never_evicted(real, scheduler, sequence, *rest):
+    everything = scheduler.sequences
+    scheduler.sequences = [
+        s for s in everything if not (s.receiving or s.leaving or s.parked) or s is sequence
+    ]
+    try:
+        return real(scheduler, sequence, *rest)
+    finally:
+        scheduler.sequences = everything
+
+
+@_instead(Scheduler, "_make_room")
+def _first_come_keeps_its_blocks(real, scheduler, sequence, needed, prefix, plan):
+    return needed + sum(map(scheduler.pool.is_cached, prefix)) <= scheduler.pool.available
+
+
+@_instead(Receiver, "_end_transfer")
+def _no_quarantine(real, receiver, transfer, revoked_at):
+    real(receiver, transfer, None)
+
+
+@_instead(Receiver, "close_link")
+def _eviction_ends_a_quarantine(real, receiver, link, now):
+    real(receiver, link, now)
+    for attempt in list(receiver._quarantines):
+        receiver._end_quarantine(link, attempt)
+
+
+@_instead(Sender, "on_revoke")
+def _unknown_revokes_go_unanswered(real, sender, revoke):
+    if revoke.attempt in sender._transfers:
+        real(sender, revoke)
+
+
+@_instead(Receiver, "_take_over")
+def _the_first_token_is_not_repeated(real, receiver, transfer, done):
+    real(receiver, transfer, done)
+    receiver._outbox.tokens.pop()
+
+
+@_instead(Dispatcher, "on_tokens")
+def _positions_are_ignored(real, dispatcher, node, rows):
+    for row in rows:
+        if attempt := dispatcher._attempts.get(row.attempt):
+            request = attempt.request
+            real(dispatcher, node, [row._replace(position=len(request.tokens) - request.prompt_len)])
+
+
+MUTATIONS = {
+    "1-nobody-is-evicted": _first_come_keeps_its_blocks,
+    "1-transfers-are-never-evicted": _transfers_are_never_evicted,
+    "3-no-quarantine": _no_quarantine,
+    "3-eviction-ends-a-quarantine": _eviction_ends_a_quarantine,
+    "4-unknown-revokes-go-unanswered": _unknown_revokes_go_unanswered,
+    "6-the-first-token-is-not-repeated": _the_first_token_is_not_repeated,
+    "6-positions-are-ignored": _positions_are_ignored,
+}
+"""By the number of the rule."""
