@@ -57,3 +57,6 @@ class Backend(Protocol):
 
     def describe(self) -> dict[str, Any]:
         """The body of `GET /cluster`."""
+
+    def drain(self, node_id: str, *, force: bool) -> int:
+        """Start draining a node, and return its pid. Raises `UnknownNodeError` or `LastNodeError`."""

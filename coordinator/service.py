@@ -2,13 +2,11 @@
 
 import asyncio
 import random
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import zmq
-
+from coordinator.awake_clock import AwakeClock
 from coordinator.backend import Generation, OverloadedError, UnavailableError
 from coordinator.cluster import Cluster
 from coordinator.description import describe_cluster
@@ -18,6 +16,10 @@ from kv_transfer.channel import CoordinatorChannel
 from kv_transfer.protocol.messages import NodeInfo
 from kv_transfer.protocol.session import HEARTBEAT_S
 from paged_engine.core.sampling_params import SamplingParams
+
+_PROBES = 3
+_PROBE_EVERY_S = 0.01
+"""ZeroMQ reports that a connection has ended a moment before a send to it fails."""
 
 
 class CoordinatorService:
@@ -40,6 +42,8 @@ class CoordinatorService:
         self._seeds = random.Random(options.seed)
         self._streams: dict[int, TokenStream] = {}
         self._loop = asyncio.get_running_loop()
+        self._clock = AwakeClock(longest_gap_s=2 * HEARTBEAT_S)
+        self._probes_left = 0
         self._turn_scheduled = False
         self._running = False
         self.started = asyncio.Event()
@@ -70,20 +74,42 @@ class CoordinatorService:
     def describe(self) -> dict[str, Any]:
         return describe_cluster(self._cluster) | {"control_address": self._channel.address}
 
+    def drain(self, node_id: str, *, force: bool) -> int:
+        pids = {member.id: member.info.pid for member in self._cluster.registry.members.values()}
+        self._cluster.drain(node_id, self._clock.now(), force=force)
+        self._schedule_turn()
+        return pids[node_id]
+
     async def run(self) -> None:
         """Serve the nodes until cancelled."""
-        descriptor = int(self._channel.socket.get(zmq.FD))
-        self._loop.add_reader(descriptor, self._turn)
+        messages, connections = self._channel.descriptors
+        self._loop.add_reader(messages, self._turn)
+        self._loop.add_reader(connections, self._check_connections)
         self._running = True
         try:
             while True:
-                self._turn()  # first, so that a pause of this process is not taken for the nodes' silence
-                self._cluster.tick(time.monotonic())
+                self._check_connections()
+                self._turn()
+                self._cluster.tick(self._clock.now())
                 self._turn()
                 await asyncio.sleep(HEARTBEAT_S)
         finally:
             self._running = False
-            self._loop.remove_reader(descriptor)
+            self._loop.remove_reader(messages)
+            self._loop.remove_reader(connections)
+
+    def _check_connections(self) -> None:
+        if self._channel.lost_a_connection():
+            if not self._probes_left:
+                self._loop.call_soon(self._probe)
+            self._probes_left = _PROBES
+
+    def _probe(self) -> None:
+        self._probes_left -= 1
+        self._cluster.probe()
+        self._turn()
+        if self._probes_left:
+            self._loop.call_later(_PROBE_EVERY_S, self._probe)
 
     def _cancel(self, request: int) -> None:
         if self._streams.pop(request, None):
@@ -100,9 +126,8 @@ class CoordinatorService:
         self._turn_scheduled = False
         if not self._running:
             return
-        cluster, now = self._cluster, time.monotonic()
-        for envelope in self._channel.receive():
-            cluster.receive(envelope, now)
+        cluster, now = self._cluster, self._clock.now()
+        self._receive(now)
         cluster.dispatcher.dispatch()
         self._send(now)
         self._deliver()
@@ -112,14 +137,24 @@ class CoordinatorService:
         if self._channel.readable:
             self._schedule_turn()
 
+    def _receive(self, now: float) -> None:
+        for envelope in self._channel.receive():
+            self._cluster.receive(envelope, now)
+
     def _send(self, now: float) -> None:
+        if unreachable := self._send_all():
+            self._receive(now)  # a node that said `Leave` before it went has not crashed
+            self._schedule_turn()
+        while unreachable:
+            for incarnation in unreachable:
+                self._cluster.on_unreachable(incarnation, now)
+            unreachable = self._send_all()
+
+    def _send_all(self) -> list[str]:
+        """Returns the receivers that could not be reached."""
         effects = self._cluster.effects
-        while effects.envelopes:
-            envelopes, effects.envelopes = effects.envelopes, []
-            for envelope in envelopes:
-                if not self._channel.send(envelope):
-                    self._cluster.on_unreachable(envelope.receiver, now)
-                    self._schedule_turn()
+        envelopes, effects.envelopes = effects.envelopes, []
+        return [envelope.receiver for envelope in envelopes if not self._channel.send(envelope)]
 
     def _deliver(self) -> None:
         effects, streams = self._cluster.effects, self._streams

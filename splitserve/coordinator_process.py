@@ -37,7 +37,7 @@ def run_coordinator(
     min_nodes: int,
     launcher: LauncherLink | None,
 ) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGINT, or until the requests that are live at a SIGTERM have ended."""
     checkpoint = Checkpoint.open(engine, weights=False)
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     model = ServedModel.load(
@@ -79,14 +79,31 @@ def run_coordinator(
             min_nodes=min_nodes,
             on_silent_node=on_silent_node,
         )
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop, closing = _watch_signals(options.shutdown_timeout)
         async with asyncio.TaskGroup() as group:
             background = [group.create_task(service.run()), group.create_task(announce(service))]
-            await serve_http(model, service, listeners.http, stop)
+            await serve_http(model, service, listeners.http, stop, closing)
             for task in background:
                 task.cancel()
 
     with contextlib.closing(CoordinatorChannel(listeners.control)) as channel:
         uvloop.run(serve(channel))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+
+
+def _watch_signals(timeout_s: float) -> tuple[asyncio.Event, asyncio.Event]:
+    """The `stop` and `closing` of `serve_http`."""
+    loop, stop, closing = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+    def on_sigterm() -> None:
+        if closing.is_set():
+            stop.set()
+        else:
+            log.info("shutting down: live requests have %g s to finish. Signal again to stop now.", timeout_s)
+            closing.set()
+            loop.call_later(timeout_s, stop.set)
+
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    return stop, closing

@@ -8,13 +8,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from coordinator.api.chat_completions import prepare_chat
+from coordinator.api.cluster_routes import add_cluster_routes
 from coordinator.api.completions import prepare_completion
-from coordinator.api.errors import ApiError, internal_failure
+from coordinator.api.errors import ApiError, internal_failure, shutting_down
 from coordinator.api.openai_request import unknown_model
 from coordinator.api.pipeline import Adapter, Exchange, Pipeline, error_response
-from coordinator.api.served_model import ServedModel
 from coordinator.api.version import installed_version
-from coordinator.backend import Backend
 
 MAX_BODY_BYTES = 8 * 2**20
 
@@ -25,17 +24,23 @@ def build_app(pipeline: Pipeline) -> FastAPI:
         app.add_exception_handler(kind, _as_error_object)
     _add_generation_route(app, pipeline, "/v1/chat/completions", prepare_chat)
     _add_generation_route(app, pipeline, "/v1/completions", prepare_completion)
-    _add_information_routes(app, pipeline.model, pipeline.backend)
+    _add_information_routes(app, pipeline)
+    add_cluster_routes(app, pipeline.backend)
     return app
 
 
 def _add_generation_route(app: FastAPI, pipeline: Pipeline, path: str, adapter: Adapter) -> None:
     @app.post(path)
     async def generate(request: Request) -> Response:
-        return Exchange(pipeline, adapter, await _read_body(request))
+        body = await _read_body(request)
+        if pipeline.closing.is_set():
+            raise shutting_down()
+        return Exchange(pipeline, adapter, body)
 
 
-def _add_information_routes(app: FastAPI, model: ServedModel, backend: Backend) -> None:
+def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
+    model, backend = pipeline.model, pipeline.backend
+
     def model_card() -> dict[str, Any]:
         return {
             "id": model.name,
@@ -60,6 +65,8 @@ def _add_information_routes(app: FastAPI, model: ServedModel, backend: Backend) 
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
+        if pipeline.closing.is_set():
+            raise shutting_down()
         if not backend.ready:
             raise ApiError("No node is ready.", status=503, code="unavailable")
         return Response()
@@ -67,10 +74,6 @@ def _add_information_routes(app: FastAPI, model: ServedModel, backend: Backend) 
     @app.get("/version")
     async def show_version() -> Response:
         return JSONResponse({"version": app.version})
-
-    @app.get("/cluster")
-    async def cluster() -> Response:
-        return JSONResponse(backend.describe())
 
 
 async def _read_body(request: Request) -> bytes:

@@ -53,5 +53,9 @@ def serving_failure(error: ServingError) -> ApiError:
     return ApiError(str(error), status=500)
 
 
+def shutting_down() -> ApiError:
+    return ApiError("The server is shutting down.", status=503, code="unavailable")
+
+
 def internal_failure() -> ApiError:
     return ApiError("The server failed on this request. Its log has the cause.", status=500)

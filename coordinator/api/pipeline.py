@@ -13,7 +13,7 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from coordinator.api.errors import ApiError, internal_failure, serving_failure
+from coordinator.api.errors import ApiError, internal_failure, serving_failure, shutting_down
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta, TextStream
 from coordinator.backend import Backend, Generation, ServingError
@@ -69,7 +69,9 @@ class Pipeline:
     model: ServedModel
     backend: Backend
     stop: asyncio.Event
-    """Set when the server is shutting down."""
+    """Set when live requests must end."""
+    closing: asyncio.Event
+    """Set when new requests are refused."""
 
 
 def error_response(error: ApiError) -> Response:
@@ -105,7 +107,7 @@ class Exchange(Response):
         elif client_left in done:
             return
         else:
-            error = ApiError("The server is shutting down.", status=503, code="unavailable")
+            error = shutting_down()
         if error is None:
             return
         if self._open_stream is None:

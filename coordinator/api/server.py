@@ -18,6 +18,8 @@ KEEP_ALIVE_S = 75
 GOODBYE_S = 0.6
 """How long clients have, at shutdown, to take the error that ends their request."""
 
+_IDLE_CHECK_S = 0.02
+
 
 class _EmbeddedServer(uvicorn.Server):
     @contextlib.contextmanager
@@ -27,11 +29,19 @@ class _EmbeddedServer(uvicorn.Server):
 
 
 async def serve_http(
-    model: ServedModel, backend: Backend, listener: socket.socket, stop: asyncio.Event
+    model: ServedModel,
+    backend: Backend,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    closing: asyncio.Event | None = None,
 ) -> None:
-    """Serve on a bound socket until `stop` is set. Then fail the live requests, and close the socket."""
+    """Serve on a bound socket until `stop` is set. Then fail the live requests, and close the socket.
+
+    Once `closing` is set, new requests are refused, and `stop` is set when the last live one has ended.
+    """
+    closing = closing or asyncio.Event()
     config = uvicorn.Config(
-        build_app(Pipeline(model, backend, stop)),
+        build_app(Pipeline(model, backend, stop, closing)),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -46,13 +56,24 @@ async def serve_http(
     server = _EmbeddedServer(config)
     serving = asyncio.create_task(server.serve([listener]))
     stopping = asyncio.create_task(stop.wait())
+    finishing = asyncio.create_task(_stop_when_idle(server, closing, stop))
     try:
         await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
     finally:
         stopping.cancel()
+        finishing.cancel()
         server.should_exit = True
         await asyncio.wait((serving,), timeout=GOODBYE_S)
         # What is left are clients that have stopped reading, or have not finished writing.
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         await serving
+
+
+async def _stop_when_idle(server: uvicorn.Server, closing: asyncio.Event, stop: asyncio.Event) -> None:
+    await closing.wait()
+    state = server.server_state
+    # A finished answer may still be on its way to a slow client.
+    while state.tasks or any(each.transport.get_write_buffer_size() for each in state.connections):
+        await asyncio.sleep(_IDLE_CHECK_S)
+    stop.set()

@@ -1,11 +1,19 @@
 """Messages as msgpack, validated back into their types."""
 
+from collections.abc import Sized
 from typing import Any, get_args
 
 import msgpack
 from pydantic import TypeAdapter
 
 from kv_transfer.protocol.messages import Control, Envelope
+
+LONGEST_MESSAGE_BYTES = 64 << 20
+_MOST_ITEMS = 1 << 22
+"""Of one list or map. The longest is a sequence's tokens."""
+_MOST_CONTAINERS = 1 << 20
+"""Lists and maps in one message. Each may cost one byte to send, and sixty to hold."""
+_LONGEST_TEXT_BYTES = 8 << 20
 
 
 class MalformedMessageError(ValueError):
@@ -28,13 +36,39 @@ class Codec:
     def decode(self, data: bytes, *header_types: type) -> tuple[Any, ...]:
         """The header values, then the message."""
         try:
-            name, fields, *header = msgpack.unpackb(data, strict_map_key=False)
+            name, fields, *header = _unpack(data)
             message = self._adapters[name].validate_python(fields)
-        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+        except (ValueError, TypeError, KeyError, OverflowError, msgpack.UnpackException) as error:
             raise MalformedMessageError(f"{type(error).__name__}: {str(error)[:200]!r}") from error
         if tuple(map(type, header)) != header_types:
             raise MalformedMessageError(f"{name} has the wrong header")
         return (*header, message)
+
+
+def _unpack(data: bytes) -> Any:
+    if len(data) <= _MOST_CONTAINERS:  # msgpack bounds every length by the data's
+        return msgpack.unpackb(data, strict_map_key=False, max_ext_len=0)
+    if len(data) > LONGEST_MESSAGE_BYTES:
+        raise ValueError(f"{len(data):,} bytes are too many")
+    containers = items = 0
+
+    def count(container: Sized) -> Sized:
+        nonlocal containers, items
+        containers, items = containers + 1, items + len(container)
+        if containers > _MOST_CONTAINERS or items > 2 * _MOST_ITEMS:
+            raise ValueError("too many values")
+        return container
+
+    return msgpack.unpackb(
+        data,
+        strict_map_key=False,
+        list_hook=count,
+        object_hook=count,
+        max_array_len=_MOST_ITEMS,
+        max_map_len=_MOST_ITEMS,
+        max_str_len=_LONGEST_TEXT_BYTES,
+        max_ext_len=0,
+    )
 
 
 class EnvelopeCodec:

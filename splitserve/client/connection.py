@@ -45,6 +45,10 @@ class Connection:
         with self._open(Request(self.url + path), QUERY_TIMEOUT_S) as response:
             return json.load(response)
 
+    def post(self, path: str) -> Any:
+        with self._open(Request(self.url + path, b""), QUERY_TIMEOUT_S) as response:
+            return json.load(response)
+
     def events(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
         """Post a request and yield its server-sent events. Closing the generator hangs up."""
         request = Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})

@@ -10,6 +10,8 @@ from rich.text import Text
 
 from splitserve.client.connection import Connection, printable
 
+_COUNTERS = {"moved": "moved by drains", "failovers": "failed over", "failed_transfers": "failed in transfer"}
+
 
 def show_status(url: str, as_json: bool) -> None:
     connection = Connection(url)
@@ -17,18 +19,28 @@ def show_status(url: str, as_json: bool) -> None:
     try:
         nodes, links = cluster["nodes"], cluster["links"]
         summary = f"{connection.url}: {cluster['requests']:,} requests, {cluster['queued']:,} queued"
+        counts = [f"{cluster[name]:,} {words}" for name, words in _COUNTERS.items() if cluster.get(name)]
+        warnings = [
+            _text(f"Warning: {link['from']} to {link['to']}: {link['warning']}", "yellow")
+            for link in links
+            if link.get("warning")
+        ]
         tables = [_nodes(nodes), _kv_cache(nodes)] if nodes else []
         tables += [_links(links)] if links else []
-    except (LookupError, TypeError, ValueError):
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise connection.unexpected() from None
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(summary if nodes else f"{summary}. No node has joined.")
+    if counts:
+        console.print(f"Sequences so far: {', '.join(counts)}")
     for table in tables:
         console.print()
         console.print(table)
+    for warning in warnings:
+        console.print(warning)
 
 
 def _nodes(nodes: list[dict[str, Any]]) -> Table:
@@ -67,8 +79,11 @@ def _links(links: list[dict[str, Any]]) -> Table:
     table = _table("Links", ["From", "To", "Transport", "State"], ["GB/s"])
     for link in links:
         speed = link["gigabytes_per_s"]
+        medium = f" ({link['medium']})" if link.get("medium") else ""
         table.add_row(
-            *(_text(link[name]) for name in ("from", "to", "transport")),
+            _text(link["from"]),
+            _text(link["to"]),
+            _text(f"{link['transport']}{medium}"),
             _state(link["state"]),
             "-" if speed is None else f"{speed:.2f}",
         )

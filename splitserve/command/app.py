@@ -135,6 +135,19 @@ def status(
 
 
 @app.command()
+def drain(
+    node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
+    url: Url = DEFAULT_URL,
+    force: Annotated[bool, typer.Option("--force", help="Even if no other node is ready.")] = False,
+    wait: Annotated[bool, typer.Option(help="Wait until it has left the cluster.")] = True,
+) -> None:
+    """Have a node pass its sequences to the others, with their KV, and exit."""
+    from splitserve.client.drain import drain_node
+
+    drain_node(url, node, force=force, wait=wait)
+
+
+@app.command()
 def chat(
     url: Url = DEFAULT_URL,
     model_name: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,

@@ -1,5 +1,6 @@
 """One process that the launcher keeps running."""
 
+import contextlib
 import json
 import signal
 import socket
@@ -29,6 +30,8 @@ class Child:
         self._unread = b""
         self._started_at = time.monotonic()
         self.restart_at = None
+        self.ready = False
+        """Whether this run of the process has said that it serves requests."""
         with theirs:
             # -P keeps the working directory's modules from shadowing ours. In its own process group, the
             # child does not see the terminal's Ctrl-C, so the launcher decides the order of stopping.
@@ -72,10 +75,10 @@ class Child:
         self.restart_at = now + wait_s
         return wait_s
 
-    def stop(self, deadline: float) -> None:
-        self.process.terminate()
-        try:
-            self.process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+    def stop(self, patience_s: float) -> None:
+        """A process that serves requests gets this long to end them with an error. Others hold nothing."""
+        if self.ready:
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(patience_s)
+        self.process.kill()

@@ -1,19 +1,14 @@
-"""Starts a coordinator and its nodes, restarts those that fail, and leaves none behind."""
+"""Starts a coordinator and its nodes, and leaves none behind."""
 
 import logging
-import select
-import signal
-import time
-from types import FrameType
-from typing import Any
 
 from coordinator.settings import ClusterOptions
 from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.command.flags import to_flags
 from splitserve.launch.child import Child
 from splitserve.launch.layout import Layout
+from splitserve.launch.supervisor import STOP_S, Supervisor, exit_on_signals, ignore_signals
 from splitserve.listeners import Listeners
 from splitserve.logs import log_to_stderr
 from splitserve.pool_size import model_len
@@ -22,17 +17,13 @@ from splitserve.server_options import ServerOptions
 
 log = logging.getLogger(__name__)
 
-_STOP_S = 3.0
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 def launch(
     layout: Layout, server: ServerOptions, cluster: ClusterOptions, engine: EngineOptions, control_port: int
 ) -> None:
     """Serve until SIGINT or SIGTERM. A failure before the cluster is first ready raises `SetupError`."""
     log_to_stderr("serve")
-    for number in _STOP_SIGNALS:
-        signal.signal(number, _stop)
+    exit_on_signals()
     # The launcher keeps both sockets, so that the ports survive a restart of the coordinator.
     listeners = Listeners.bind(server.host, server.port, control_port)
     log.info("fetching %s", engine.model)
@@ -56,58 +47,10 @@ def launch(
                 own += [f"--device=cuda:{gpu}", f"--gpu-memory-utilization={utilization}"]
             children.append(Child(f"node-{index}", node + own))
         message = ready_message(listeners.url, server.served_model_name or engine.model)
-        _Supervisor(children, message).run()
+        Supervisor(children, message, cluster.shutdown_timeout).run()
     finally:
-        deadline = time.monotonic() + _STOP_S
+        ignore_signals()
         for child in children:
-            child.stop(deadline)
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    """Unwind to the clean-up, from a download as well as from the supervisor's wait."""
-    for each in _STOP_SIGNALS:
-        signal.signal(each, signal.SIG_IGN)
-    raise SystemExit(0)
-
-
-class _Supervisor:
-    def __init__(self, children: list[Child], message: str) -> None:
-        self._children = children
-        self._message = message
-        self._ready = False
-
-    def run(self) -> None:
-        while True:
-            running = {child.link: child for child in self._children if child.restart_at is None}
-            restarts = [child.restart_at for child in self._children if child.restart_at is not None]
-            wait_s = max(min(restarts) - time.monotonic(), 0) if restarts else None
-            for link in select.select(list(running), [], [], wait_s)[0]:
-                self._hear(running[link])
-            for child in self._children:
-                if child.restart_at is not None and child.restart_at <= time.monotonic():
-                    child.start()
-
-    def _hear(self, child: Child) -> None:
-        news = child.read_news()
-        if news is None:
-            ending = f"{child.name} {child.reap()}"
-            if not self._ready:
-                raise SetupError(f"{ending} while starting.")
-            log.warning("%s; restarting it in %g s", ending, child.schedule_restart())
-        for kind, detail in news or ():
-            self._act(child, kind, detail)
-
-    def _act(self, child: Child, kind: str, detail: Any) -> None:
-        if kind == "ready" and not self._ready:
-            self._ready = True
-            print(self._message, flush=True)
-        elif kind == "error":
-            if not self._ready:
-                raise SetupError(detail)
-            log.error("%s: %s", child.name, detail)
-        elif kind == "restart_with":
-            child.restart_flags = detail
-        elif kind == "silent_node":
-            for node in self._children:
-                if node.process.pid == detail:
-                    node.process.kill()
+            child.stop(STOP_S)
+        for child in children:
+            child.process.wait()

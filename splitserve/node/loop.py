@@ -1,6 +1,8 @@
 """A node's step loop: it carries out what the node's state machine decides."""
 
+import contextlib
 import math
+import socket
 import time
 
 import zmq
@@ -22,30 +24,54 @@ class NodeLoop:
         self._poller = zmq.Poller()
         self._poller.register(channel.socket, zmq.POLLIN)
         self._poller.register(data.wake_descriptor, zmq.POLLIN)
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._poller.register(self._woken.fileno(), zmq.POLLIN)
+        self._drain_asked = False
         self.stopping = False
 
+    def drain(self) -> None:
+        """Pass every sequence on with its KV, and then leave. Safe in a signal handler or another thread."""
+        self._drain_asked = True
+        self._wake()
+
     def stop(self) -> None:
-        """Leave the cluster after the step under way. Safe in a signal handler or another thread."""
+        """Leave the cluster after the step under way. As safe as `drain`."""
         self.stopping = True
+        self._wake()
 
     def run(self) -> None:
-        machine = self._machine
-        while machine.left_because is None:
-            now = time.monotonic()
-            for event in self._data.events():
-                machine.on_event(event, now)
-            for envelope in self._channel.receive():
-                machine.receive(envelope, now)
-            if self.stopping:
-                machine.leave("it was told to stop")
-            chunks = machine.plan(now)
+        with self._woken, self._waker:
+            while self._machine.left_because is None:
+                self._turn()
             self._flush()
-            if chunks or self._stepper.in_flight:
-                self._stepper.advance(chunks, machine.complete)
-                self._flush()
-            else:
-                self._poller.poll(math.ceil(max(machine.next_pulse_at - time.monotonic(), 0) * 1000))
-                self._data.clear_wake()
+
+    def _turn(self) -> None:
+        machine, now = self._machine, time.monotonic()
+        for event in self._data.events():
+            machine.on_event(event, now)
+        for envelope in self._channel.receive():
+            machine.receive(envelope, now)
+        if self._drain_asked and not machine.draining:
+            machine.drain()
+        if self.stopping and machine.left_because is None:
+            machine.leave("it was told to stop")
+        if machine.left_because is not None:
+            return
+        chunks = machine.plan(now)
+        self._flush()
+        if chunks or self._stepper.in_flight:
+            self._stepper.advance(chunks, machine.complete)
+            self._flush()
+        elif machine.left_because is None:
+            ready = self._poller.poll(math.ceil(max(machine.next_pulse_at - time.monotonic(), 0) * 1000))
+            self._data.clear_wake()
+            if self._woken.fileno() in dict(ready):
+                self._woken.recv(1 << 12)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # already awake, or ended
+            self._waker.send(b"\0")
 
     def _flush(self) -> None:
         commands, envelopes = self._machine.flush()

@@ -6,6 +6,7 @@ import logging
 import re
 import signal
 import time
+from collections.abc import Callable
 
 from kv_transfer.channel import NodeChannel
 from kv_transfer.protocol.messages import Envelope, Hello, Offer, Role
@@ -45,12 +46,23 @@ def run_node(
                 # Less memory will be free by then, and a smaller pool could not hold its own requests.
                 pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
                 launcher.tell("restart_with", pool)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, lambda *_: node.loop.stop())
+            _on_signals([node.loop.drain, node.loop.stop])
             gc.freeze()  # or a full collection would walk all of torch between two tokens
             node.loop.run()
-            if not node.loop.stopping:
+            if not (node.machine.draining or node.loop.stopping):
                 raise SetupError(f"The node left the cluster: {node.machine.left_because}. Start it again.")
+            log.info("left the cluster: %s", node.machine.left_because)
+
+
+def _on_signals(actions: list[Callable[[], None]]) -> None:
+    """Each SIGINT or SIGTERM takes the next action. One more kills, which ends even a stuck step."""
+
+    def act(*_: object) -> None:
+        _on_signals(actions[1:])
+        actions[0]()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, act if actions else signal.SIG_DFL)
 
 
 def _ask_what_to_load(channel: NodeChannel, coordinator: str) -> Offer:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from paged_engine.options import DEFAULT_MODEL
@@ -58,6 +59,10 @@ def test_no_signal_at_any_stage_leaves_a_process_or_the_port_behind(tiny_model):
                     assert requests.enter_context(link).recv(16).startswith(b"HTTP/1.1 200")
                 children = server.process.children(recursive=True)
                 server.process.send_signal(number)
+                if (stage, number) == ("busy", signal.SIGTERM):  # the first waits for the requests
+                    server.wait_for("shutting down")
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        server.process.send_signal(number)
                 eventually(lambda children=children: not any(map(is_running, children)), seconds=5)
                 assert server.process.wait(5) == (-number if number == signal.SIGKILL else 0)
                 assert "Traceback" not in server.output

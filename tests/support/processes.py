@@ -63,10 +63,13 @@ class Command:
         return self
 
     def __exit__(self, *exception):
-        if self.process.poll() is None:
-            self.process.terminate()
         try:
-            self.process.wait(15)
+            # The first signal may start a drain or a shutdown that waits for requests. A second ends it.
+            for patience_s in (1, 15):
+                with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+                    self.process.terminate()
+                    self.process.wait(patience_s)
+            self.process.wait(0)
         except psutil.TimeoutExpired:
             self.process.kill()
             raise

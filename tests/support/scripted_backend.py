@@ -97,6 +97,7 @@ class ScriptedBackend:
         """What each new generation plays."""
         self.refusal: Exception | None = None
         self.generations: list[ScriptedGeneration] = []
+        self.drains: list[tuple[str, bool]] = []
 
     def play(self, *steps):
         self.script = steps
@@ -114,6 +115,12 @@ class ScriptedBackend:
     def describe(self):
         return self.cluster
 
+    def drain(self, node_id, *, force):
+        if self.refusal is not None:
+            raise self.refusal
+        self.drains.append((node_id, force))
+        return 4242
+
 
 class ApiServer:
     """`serve_http` on a loopback port, for the length of a `with` block."""
@@ -128,14 +135,21 @@ class ApiServer:
         self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), daemon=True)
 
     async def _serve(self):
-        stop = asyncio.Event()
+        stop, self._closing = asyncio.Event(), asyncio.Event()
         self._started.put((asyncio.get_running_loop(), stop))
-        await serve_http(self.model, self.backend, self._listener, stop)
+        await serve_http(self.model, self.backend, self._listener, stop, self._closing)
 
     def __enter__(self):
         self._thread.start()
         self._loop, self._stop = self._started.get(timeout=WAIT_S)
         return self
+
+    @property
+    def running(self):
+        return self._thread.is_alive()
+
+    def refuse_new_requests(self):
+        self._loop.call_soon_threadsafe(self._closing.set)
 
     def stop(self):
         if self._thread.is_alive():

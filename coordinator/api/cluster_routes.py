@@ -1,0 +1,51 @@
+"""The operator's routes: looking at the cluster, and draining a node."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from coordinator.api.errors import ApiError
+from coordinator.backend import Backend, LastNodeError, UnknownNodeError
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
+    @app.get("/cluster")
+    async def cluster() -> Response:
+        return JSONResponse(backend.describe())
+
+    @app.post("/cluster/nodes/{node_id:path}/drain")
+    async def drain(node_id: str, request: Request) -> Response:
+        if _is_cross_site(request):
+            raise ApiError("A web page may not drain a node.", status=403, code="cross_site_request")
+        force = _BOOLEANS.get(request.query_params.get("force", "false").lower())
+        if force is None:
+            raise ApiError("'force' must be true or false.", param="force")
+        try:
+            pid = backend.drain(node_id, force=force)
+        except UnknownNodeError as error:
+            raise ApiError(str(error), status=404, code="node_not_found") from None
+        except LastNodeError as error:
+            message = f"{error} Start another first, or add --force (?force=true)."
+            raise ApiError(message, status=409, code="last_node") from None
+        return JSONResponse({"id": node_id, "pid": pid, "state": "draining"}, 202)
+
+
+def _is_cross_site(request: Request) -> bool:
+    """A browser lets any page post to loopback, and names that page's site in `Origin`.
+
+    A site can point its own name at this server, so a name that matches `Host` proves nothing.
+    """
+    origin = request.headers.get("origin")
+    if origin is None:
+        return False
+    try:
+        site = urlsplit(origin)
+        if site.hostname != "localhost":
+            ipaddress.ip_address(site.hostname or "")
+    except ValueError:
+        return True
+    return site.netloc != request.headers.get("host")
