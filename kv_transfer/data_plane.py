@@ -1,6 +1,7 @@
 """Carries out a node's transport commands, off its step loop, and collects what happens."""
 
 import contextlib
+import logging
 import os
 import queue
 import threading
@@ -23,9 +24,14 @@ from kv_transfer.protocol.effects import (
     Written,
 )
 from kv_transfer.protocol.messages import CloseLink, OpenLink, TransportChoice, TransportName
-from kv_transfer.transports.interface import Connection, Post, Transport
+from kv_transfer.transports.interface import Connection, Post, Transport, require_inside
 from kv_transfer.transports.shm import ShmTransport
+from kv_transfer.transports.ucx import UcxTransport
+from kv_transfer.transports.ucx_agent import installed_nixl
 from kv_transfer.transports.zmq import ZmqTransport
+from paged_engine.core.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 _TEST_BYTES = 8 << 20
 _MOST_TEST_BLOCKS = 64
@@ -34,11 +40,13 @@ _MOST_TEST_BLOCKS = 64
 class _LinkThread(threading.Thread):
     """Each link has its own thread, so a frozen peer holds up only the blocks meant for it."""
 
-    def __init__(self, transport: Transport, command: OpenLink, block_bytes: int, post: Post) -> None:
+    def __init__(
+        self, transport: Transport | None, command: OpenLink, memory: PoolMemory, post: Post
+    ) -> None:
         super().__init__(name=f"link-{command.link}", daemon=True)
         self._transport = transport
         self._command = command
-        self._block_bytes = block_bytes
+        self._memory = memory
         self._post = post
         self._closing = False
         self.work: queue.SimpleQueue[Write | Notify | None] = queue.SimpleQueue()
@@ -51,25 +59,33 @@ class _LinkThread(threading.Thread):
         link, address = self._command.link, self._command.address
         reason = "closed"
         try:
+            if self._transport is None:
+                raise OSError("this node does not have that transport")
             with contextlib.closing(self._transport.connect(link, address)) as connection:
                 connection.announce(self._measure(connection))
                 while (item := self.work.get()) is not None and not self._closing:
                     if isinstance(item, Write):
+                        self._check(item)
                         connection.write(item)
                         self._post(Written(link))
                     else:
                         connection.notify(item.notice)
-        except OSError as error:
+        except (OSError, ValueError) as error:  # the second, of an address that cannot be encoded
             reason = f"{self._command.transport} to {address}: {error}"
         finally:
             self._post(Closed(link, reason))
 
+    def _check(self, write: Write) -> None:
+        require_inside(write.sources, self._memory.blocks, "sender")
+        if len(write.sources) != len(write.targets):
+            raise OSError(f"the grant has {len(write.targets)} blocks for {len(write.sources)}")
+
     def _measure(self, connection: Connection) -> float:
         connection.write_test_blocks(1)  # connects, and touches the pages
-        count = min(max(_TEST_BYTES // self._block_bytes, 1), _MOST_TEST_BLOCKS)
+        count = min(max(_TEST_BYTES // self._memory.block_bytes, 1), _MOST_TEST_BLOCKS)
         started = time.perf_counter()
         connection.write_test_blocks(count)
-        return count * self._block_bytes / (time.perf_counter() - started) / 1e9
+        return count * self._memory.block_bytes / (time.perf_counter() - started) / 1e9
 
 
 class DataPlane:
@@ -82,11 +98,17 @@ class DataPlane:
         """Readable when there may be events."""
         os.set_blocking(self.wake_descriptor, False)
         os.set_blocking(self._waker, False)
-        self._transports: dict[TransportName, Transport] = {
-            "zmq": ZmqTransport(memory, self._gates, self._post, network)
-        }
-        if memory.shareable:
-            self._transports["shm"] = ShmTransport(memory, self._post)
+        self._transports: dict[TransportName, Transport] = {}
+        self._ucx: UcxTransport | None = None
+        try:
+            self._transports["zmq"] = ZmqTransport(memory, self._gates, self._post, network)
+            if memory.shareable:
+                self._transports["shm"] = ShmTransport(memory, self._post)
+            if transport == "ucx" or (transport == "auto" and not network.is_loopback and installed_nixl()):
+                self._start_ucx(network, required=transport == "ucx")
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def addresses(self) -> dict[TransportName, str]:
@@ -101,14 +123,14 @@ class DataPlane:
             case CloseGate():
                 self._gates.close(command.attempt)
             case OpenLink():
-                transport = self._transports[command.transport]
-                thread = _LinkThread(transport, command, self._memory.block_bytes, self._post)
+                transport = self._transports.get(command.transport)
+                thread = _LinkThread(transport, command, self._memory, self._post)
                 self._links[command.link] = thread
                 thread.start()
             case CloseLink():
                 self._links[command.link].close()
-            case Disconnect():
-                pass  # neither shm nor zmq can shut a sender out
+            case Disconnect() if self._ucx:  # shm cannot shut a sender out, and zmq has its gates
+                self._ucx.disconnect(command.link)
 
     def events(self) -> Iterator[TransportEvent]:
         """Execute every pending command before taking these: `Closed` retires its link."""
@@ -131,6 +153,16 @@ class DataPlane:
             thread.join()
         os.close(self.wake_descriptor)
         os.close(self._waker)
+
+    def _start_ucx(self, network: Network, *, required: bool) -> None:
+        if not installed_nixl():
+            raise SetupError("The ucx transport needs NIXL: pip install 'splitserve[ucx]'")
+        try:
+            self._ucx = self._transports["ucx"] = UcxTransport(self._memory, self._post, network)
+        except OSError as error:
+            if required:
+                raise SetupError(f"Cannot start the ucx transport: {error}") from error
+            log.warning("cannot start the ucx transport, so going without it: %s", error)
 
     def _post(self, event: TransportEvent) -> None:
         self._events.append(event)

@@ -2,7 +2,8 @@
 
 Copies run on each thread's own stream, beside the steps. They need no event of their own: a block is pushed
 only after the node has waited for the event that ends the step which wrote it, a block is granted only when
-no step in flight uses it, and every copy is waited for before its notice goes out.
+no step in flight uses it, and every copy is waited for before its notice goes out. The same holds
+for the copies that UCX makes on streams of its own.
 """
 
 import contextlib
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from kv_transfer.pool_memory import PoolHandle, neighbour_runs
+from kv_transfer.pool_memory import PoolHandle, Region, neighbour_runs
 
 CopyBlocks = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 """`target[target_ids] = source[source_ids]` in one launch. Takes source, source_ids, target, target_ids."""
@@ -53,6 +54,11 @@ class DevicePool:
                 Tensor, *layout, torch.UntypedStorage, torch.uint8, *allocation
             )
         return PeerDevicePool(self, rows)
+
+    def region(self) -> Region:
+        with self._own_stream():  # gives this thread the pool's card, which UCX takes from it
+            gpu = self.rows.device.index if self.rows.is_cuda else None
+            return Region(self.rows.data_ptr(), self.rows.numel(), gpu, self.rows)
 
     def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
         """Blocks are gathered on the device, so that each batch crosses to the host in one copy."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kv_transfer.pool_memory import PoolHandle, neighbour_runs
+from kv_transfer.pool_memory import PoolHandle, Region, neighbour_runs
 
 
 class HostPool:
@@ -38,6 +38,9 @@ class HostPool:
             raise ConnectionRefusedError("the receiver did not share its pool")
         with open(handle.descriptors[0], "r+b", buffering=0) as file:
             return _MappedPool(self, mmap.mmap(file.fileno(), 0))
+
+    def region(self) -> Region:
+        return Region(self.rows.ctypes.data, self.rows.nbytes, None, self.rows)
 
     def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
         return (self.rows[block].data for block in blocks)

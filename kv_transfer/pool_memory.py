@@ -12,6 +12,17 @@ class PoolHandle(NamedTuple):
     descriptors: list[int]
 
 
+class Region(NamedTuple):
+    """Where a pool lies in its process, test block included."""
+
+    address: int
+    size: int
+    gpu: int | None
+    """The device's index, or None for host memory."""
+    owner: object = None
+    """Keeps the memory allocated, even once the pool is closed."""
+
+
 class PeerPool(Protocol):
     """Another node's pool, opened for writing."""
 
@@ -40,6 +51,9 @@ class PoolMemory(Protocol):
 
     def open_peer(self, handle: PoolHandle) -> PeerPool:
         """Open another node's pool of the same kind, and close the handle's descriptors."""
+
+    def region(self) -> Region:
+        """For a library that reads and writes the pool by address. Call it on the thread that will."""
 
     def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
         """Each block's bytes in host memory. They stay valid for as long as the block is not written."""

@@ -13,6 +13,12 @@ Post = Callable[[TransportEvent], None]
 """Hands an event to the node's loop, from any thread."""
 
 
+def require_inside(blocks: list[int], pool_blocks: int, owner: str) -> None:
+    for block in blocks:
+        if not 0 <= block < pool_blocks:
+            raise OSError(f"block {block} is outside the {owner}'s pool")
+
+
 class Connection(Protocol):
     """The sending end of one link. One thread makes every call; each may block, and raises `OSError`."""
 

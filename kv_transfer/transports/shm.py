@@ -18,7 +18,7 @@ from kv_transfer.pool_memory import PoolHandle, PoolMemory
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
 from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Write
 from kv_transfer.protocol.messages import Landed, Notice
-from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
+from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post, require_inside
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +134,7 @@ class ShmConnection:
         self._socket.send(self._codec.encode(Accepted(self._link, gigabytes_per_s, one_sided=True)))
 
     def write(self, write: Write) -> None:
-        if (highest := max(write.targets + write.upcoming)) >= self._peer.blocks:
-            raise OSError(f"block {highest} is outside the receiver's pool")
+        require_inside(write.targets + write.upcoming, self._peer.blocks, "receiver")
         self._peer.copy(write.sources, write.targets)
         self.notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
         # While the next chunk is computed, rather than between the first token and the second.

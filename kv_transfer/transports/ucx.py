@@ -1,0 +1,76 @@
+"""Between any two nodes that have NIXL: one-sided writes over RDMA, NVLink, `process_vm_writev` or TCP.
+
+A link is a TCP *side channel* for metadata and notices, and a NIXL agent of its own at each end. Nothing
+cancels a write, but destroying an agent closes its path. `ucx_incoming.py` says when a link is drained.
+
+UCX checks neither who writes nor where, so it needs a trusted network.
+"""
+
+import logging
+import socket
+import threading
+
+from kv_transfer.complaints import Complaints
+from kv_transfer.network import Network
+from kv_transfer.pool_memory import PoolMemory
+from kv_transfer.transports.interface import Post
+from kv_transfer.transports.ucx_agent import Agent, warn_if_exposed
+from kv_transfer.transports.ucx_incoming import IncomingLink
+from kv_transfer.transports.ucx_outgoing import UcxConnection
+
+log = logging.getLogger(__name__)
+
+_MOST_STRANGERS = 128
+"""Connections that have not yet answered their challenge. Each holds a thread for a few seconds."""
+
+
+class UcxTransport:
+    def __init__(self, memory: PoolMemory, post: Post, network: Network) -> None:
+        """Raises `OSError` if UCX cannot register the pool, or the port is taken."""
+        self._memory = memory
+        self._post = post
+        self._network = network
+        self._complaints = Complaints(log)
+        self._closing = threading.Event()
+        self._incoming: list[IncomingLink] = []
+        warn_if_exposed(network)
+        Agent(memory.region(), network, network.host, receives=False).close()  # fail now, not on a link
+        family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
+        self._listener = socket.create_server((network.host, network.port_to_bind(1)), family=family)
+        self.address = network.address(self._listener.getsockname()[1], 1)
+        self._thread = threading.Thread(target=self._listen, name="ucx-listener", daemon=True)
+        self._thread.start()
+
+    def connect(self, link: int, address: str) -> UcxConnection:
+        return UcxConnection(self._memory, self._network, self._closing, link, address)
+
+    def disconnect(self, link: int) -> None:
+        """Shut a link's sender out, where that is possible. `Drained` follows."""
+        for incoming in self._incoming:
+            if incoming.link == link:
+                incoming.disconnect()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._listener.shutdown(socket.SHUT_RDWR)  # interrupts `accept`
+        self._thread.join()
+        self._listener.close()
+        for incoming in self._incoming:
+            incoming.close()
+
+    def _listen(self) -> None:
+        while not self._closing.is_set():
+            try:
+                self._admit(self._listener.accept()[0])
+            except (OSError, RuntimeError) as error:
+                if not self._closing.wait(0.1):  # with no descriptor or thread left, do not spin
+                    self._complaints.add(f"cannot accept a ucx link: {error}")
+
+    def _admit(self, peer: socket.socket) -> None:
+        alive = [incoming for incoming in self._incoming if incoming.is_alive()]
+        if sum(not incoming.trusted for incoming in alive) >= _MOST_STRANGERS:
+            peer.close()
+            return
+        incoming = IncomingLink(peer, self._memory, self._network, self._post, self._complaints)
+        self._incoming = [*alive, incoming]  # a new list, since the node's loop may be reading the old one
+        incoming.start()

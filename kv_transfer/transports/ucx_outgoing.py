@@ -1,0 +1,150 @@
+"""The sending end of a `ucx` link. A notice goes out only once the data before it has reached the pool."""
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from kv_transfer.network import Network, split_address
+from kv_transfer.pool_memory import PoolMemory, Region, neighbour_runs
+from kv_transfer.protocol.effects import Accepted, Write
+from kv_transfer.protocol.messages import Landed, Notice
+from kv_transfer.transports.interface import LINK_TIMEOUT_S, require_inside
+from kv_transfer.transports.ucx_agent import Agent, Span, has_rdma
+from kv_transfer.transports.ucx_side_channel import (
+    Caller,
+    Challenge,
+    Farewell,
+    Invitation,
+    SideChannel,
+    kernel_id,
+    pid_namespace,
+    proof,
+    proves,
+    readable,
+)
+
+_BATCH_BYTES = 16 << 20
+"""NIXL reports only whole requests, so this is the least progress that keeps a link alive."""
+_BATCHES_IN_FLIGHT = 2
+_LONGEST_PAUSE_S = 0.002
+
+
+class UcxConnection:
+    def __init__(
+        self, memory: PoolMemory, network: Network, closing: threading.Event, link: int, address: str
+    ) -> None:
+        self._memory = memory
+        self._closing = closing
+        self._link = link
+        with contextlib.ExitStack() as stack:
+            connected = stack.enter_context(socket.create_connection(_parse(address), LINK_TIMEOUT_S))
+            self._channel = SideChannel(connected)
+            stack.callback(self._say_farewell)  # after the agent is closed
+            nonce = self._introduce(network.key)
+            region = memory.region()
+            self._agent = Agent(region, network, connected.getsockname()[0], receives=False)
+            stack.callback(self._agent.close)
+            peer = self._channel.expect(Invitation)
+            if not proves(peer.proof, network.key, "receiver", nonce):
+                raise PermissionError("the receiver does not have the cluster's key")
+            if peer.block_bytes != memory.block_bytes:
+                raise OSError(f"its blocks have {peer.block_bytes} bytes, and ours {memory.block_bytes}")
+            self._peer_blocks = peer.blocks
+            pool = Region(peer.address, (peer.blocks + 1) * peer.block_bytes, peer.gpu)
+            self._agent.connect(peer.metadata, pool)
+            self._same_kernel = peer.same_kernel
+            self._on_gpu = region.gpu is not None or peer.gpu is not None
+            self._resources = stack.pop_all()
+
+    def write_test_blocks(self, count: int) -> None:
+        self._copy([self._memory.blocks] * count, [self._peer_blocks] * count)
+
+    def announce(self, gigabytes_per_s: float) -> None:
+        self._channel.send(Accepted(self._link, gigabytes_per_s, one_sided=True, medium=self._medium()))
+
+    def write(self, write: Write) -> None:
+        require_inside(write.targets, self._peer_blocks, "receiver")
+        self._copy(write.sources, write.targets)
+        self._channel.send(Landed(write.attempt, write.start, write.start + len(write.sources)))
+
+    def notify(self, notice: Notice) -> None:
+        self._require_open()
+        self._channel.send(notice)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _introduce(self, key: bytes | None) -> bytes:
+        """Answer the receiver's challenge, and return ours."""
+        answer, nonce = proof(key, "sender", self._channel.expect(Challenge).nonce), secrets.token_bytes(16)
+        self._channel.send(Caller(answer, nonce, kernel_id(), pid_namespace(), os.getpid()))
+        return nonce
+
+    def _say_farewell(self) -> None:
+        with contextlib.suppress(OSError):
+            self._channel.socket.setblocking(False)
+            self._channel.send(Farewell())
+
+    def _medium(self) -> str:
+        """Empty where several media reach the peer, since UCX does not tell which it took."""
+        if self._agent.has_only_tcp():
+            return "tcp"
+        if not self._same_kernel:
+            return "rdma" if has_rdma() else "tcp"
+        return "" if self._on_gpu or has_rdma() or "UCX_TCP_MAX_BW" in os.environ else "cma"
+
+    def _copy(self, sources: list[int], targets: list[int]) -> None:
+        size = self._memory.block_bytes
+        spans = (
+            Span(source.start * size, target.start * size, (source.stop - source.start) * size)
+            for source, target in neighbour_runs(sources, targets)
+        )
+        for batch in _batches(spans):
+            if self._agent.unfinished == _BATCHES_IN_FLIGHT:
+                self._finish_oldest()
+            self._require_open()
+            self._agent.start_write(batch)
+        while self._agent.unfinished:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        """NIXL has nothing to wait on, so poll: the longer the wait has been, the less often."""
+        started = time.monotonic()
+        while not self._agent.finish_oldest():
+            self._require_open()
+            if (waited_s := time.monotonic() - started) > LINK_TIMEOUT_S:
+                raise TimeoutError(f"the receiver took no data for {LINK_TIMEOUT_S:g} s")
+            time.sleep(min(waited_s / 32, _LONGEST_PAUSE_S))
+
+    def _require_open(self) -> None:
+        """Over cma a write needs nothing of the receiver, and would not notice that it has hung up."""
+        if self._closing.is_set():
+            raise ConnectionAbortedError("this node is closing")
+        if readable([self._channel.socket.fileno()], 0):  # it says nothing after its invitation
+            raise ConnectionResetError("the receiver hung up")
+
+
+def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    batch: list[Span] = []
+    room = _BATCH_BYTES
+    for source, target, size in spans:
+        while size:
+            taken = min(size, room)
+            batch.append(Span(source, target, taken))
+            source, target, size, room = source + taken, target + taken, size - taken, room - taken
+            if not room:
+                yield batch
+                batch, room = [], _BATCH_BYTES
+    if batch:
+        yield batch
+
+
+def _parse(address: str) -> tuple[str, int]:
+    host, port = split_address(address)
+    if not port:
+        raise OSError("the address has no port")
+    return host, port
