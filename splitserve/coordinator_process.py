@@ -15,6 +15,7 @@ from coordinator.cluster import Cluster
 from coordinator.service import CoordinatorService
 from coordinator.settings import ClusterOptions
 from kv_transfer.channel import CoordinatorChannel
+from kv_transfer.cluster_key import read_key
 from kv_transfer.protocol.messages import NodeInfo
 from kv_transfer.transports.shm import host_id
 from paged_engine.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ from splitserve.launch.launcher_link import LauncherLink
 from splitserve.listeners import Listeners
 from splitserve.offer import offer_of, served_revision
 from splitserve.pool_size import model_len
-from splitserve.ready_message import ready_message
+from splitserve.ready_message import join_command, ready_message
 from splitserve.server_options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ def run_coordinator(
     launcher: LauncherLink | None,
 ) -> None:
     """Serve until SIGINT, or until the requests that are live at a SIGTERM have ended."""
+    key = read_key(server.cluster_key_file)
     checkpoint = Checkpoint.open(engine, weights=False)
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     model = ServedModel.load(
@@ -53,8 +55,7 @@ def run_coordinator(
     cluster = Cluster(secrets.randbits(62), options, offer_of(engine, options.transport), revision)
     url = listeners.url
     if launcher is None:
-        join = f"splitserve node --role prefill|decode|mixed --coordinator {listeners.control_address}"
-        log.info("listening on %s; start nodes with: %s", url, join)
+        log.info("listening on %s; start nodes with: %s", url, join_command(listeners.control_addresses, key))
 
     def on_silent_node(node: NodeInfo) -> None:
         if launcher and node.host == host_id():
@@ -86,7 +87,7 @@ def run_coordinator(
             for task in background:
                 task.cancel()
 
-    with contextlib.closing(CoordinatorChannel(listeners.control)) as channel:
+    with contextlib.closing(CoordinatorChannel(listeners.control, key)) as channel:
         uvloop.run(serve(channel))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)

@@ -4,6 +4,11 @@ import json
 import shlex
 
 
+def join_command(addresses: list[str], key: bytes | None) -> str:
+    command = f"splitserve node --role prefill|decode|mixed --coordinator {'|'.join(addresses)}"
+    return command if key is None else f"{command} --cluster-key-file FILE"
+
+
 def ready_message(url: str, model: str) -> str:
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     return (

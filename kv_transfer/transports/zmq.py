@@ -5,23 +5,34 @@ the receiver, and shows up a dead link.
 """
 
 import contextlib
+import errno
 import logging
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import zmq
 
+from kv_transfer.cluster_key import Curve, key_needed
+from kv_transfer.complaints import Complaints
 from kv_transfer.gates import Gates
-from kv_transfer.network import Network
+from kv_transfer.network import Network, join_address
 from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
 from kv_transfer.protocol.effects import Accepted, Arrived, Write
 from kv_transfer.protocol.messages import Landed, Notice
 from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
+from kv_transfer.zmq_sockets import HANDSHAKE_FAILED, Monitor, dial, drop_dead_connections
+from paged_engine.core.errors import SetupError
 
 log = logging.getLogger(__name__)
 
 _QUEUED_BLOCKS = 32
+_LONGEST_NOTICE_BYTES = 1 << 17
+_CURVE_BYTES = 64
+"""Encryption makes a frame longer, and the limit on its size counts that."""
+_LINGER_MS = 1000
+"""For the last notices of a link that is closed in good order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +50,10 @@ class _TestPiece:
 
 class ZmqTransport:
     def __init__(self, memory: PoolMemory, gates: Gates, post: Post, network: Network) -> None:
+        if network.key is None and not network.is_loopback:
+            raise key_needed(f"The KV address {network.host}")
+        self._curve = Curve(network.key)
+        self._malformed = Complaints(log)
         self._memory = memory
         self._gates = gates
         self._post = post
@@ -47,26 +62,41 @@ class ZmqTransport:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.linger = 0
         self._socket.rcvhwm = _QUEUED_BLOCKS
-        self._socket.maxmsgsize = max(memory.block_bytes, 1 << 17)
-        self.address = network.address(self._socket.bind_to_random_port(f"tcp://{network.host}"))
+        self._socket.maxmsgsize = max(memory.block_bytes, _LONGEST_NOTICE_BYTES) + _CURVE_BYTES
+        self._socket.ipv6 = ":" in network.host
+        drop_dead_connections(self._socket, after_s=120)
+        self._curve.guard(self._socket)
+        self.address = network.address(self._bind(join_address(network.host, network.port_to_bind())))
         self._thread = threading.Thread(target=self._listen, name="zmq-receiver", daemon=True)
         self._thread.start()
 
     def connect(self, link: int, address: str) -> "ZmqConnection":
-        return ZmqConnection(self._context, self._memory, self._codec, link, address)
+        return ZmqConnection(self._context, self._memory, self._codec, self._curve, link, address)
 
     def close(self) -> None:
         self._context.term()  # interrupts every blocked call, whose thread then closes its socket
         self._thread.join()
 
+    def _bind(self, address: str) -> int:
+        try:
+            self._socket.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            self._socket.close()
+            self._context.term()
+            flag = "--kv-port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--kv-host"
+            reason = zmq.strerror(error.errno or 0)
+            raise SetupError(f"Cannot listen on {address}: {reason}. Check {flag}.") from error
+        return int(self._socket.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
     def _listen(self) -> None:
+        """ZeroMQ hands a message over only once it is whole, so no sender can hold a gate open."""
         with self._socket, contextlib.suppress(zmq.ContextTerminated):
             while True:
                 peer = self._socket.recv()
                 try:
                     acknowledge = self._take(*self._codec.decode(self._socket.recv(), int))
                 except MalformedMessageError as error:
-                    log.warning("dropped a malformed message: %s", error)
+                    self._malformed.add(f"dropped a malformed message: {error}")
                     acknowledge = False
                 while self._socket.rcvmore:
                     self._socket.recv(copy=False)
@@ -101,60 +131,98 @@ class ZmqTransport:
 
 
 class ZmqConnection:
+    """One TCP connection. A second would hide that messages were lost, so the link ends with the first."""
+
     def __init__(
         self,
         context: "zmq.Context[zmq.Socket[bytes]]",
         memory: PoolMemory,
         codec: Codec,
+        curve: Curve,
         link: int,
         address: str,
     ) -> None:
         self._memory = memory
         self._codec = codec
         self._link = link
-        self._socket = context.socket(zmq.DEALER)
-        self._socket.linger = 0
-        self._socket.sndhwm = _QUEUED_BLOCKS
-        self._socket.sndtimeo = self._socket.rcvtimeo = int(LINK_TIMEOUT_S * 1000)
-        try:
-            self._socket.connect(f"tcp://{address}")
-        except zmq.ZMQError as error:
-            self._socket.close()
-            raise OSError(str(error)) from error
+        with _as_os_error(), contextlib.ExitStack() as stack:
+            self._socket = stack.enter_context(context.socket(zmq.DEALER))
+            self._socket.linger = 0
+            self._socket.sndhwm = _QUEUED_BLOCKS
+            self._socket.maxmsgsize = _LONGEST_NOTICE_BYTES
+            self._socket.reconnect_ivl = -1
+            curve.present(self._socket)
+            self._monitor = Monitor(
+                self._socket, zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | HANDSHAKE_FAILED
+            )
+            stack.callback(self._monitor.close)
+            dial(self._socket, address)
+            self._resources = stack.pop_all()
 
     def write_test_blocks(self, count: int) -> None:
-        for index, data in enumerate(self._memory.outgoing([self._memory.blocks] * count)):
-            self._send(_TestPiece(acknowledge=index == count - 1), data)
-        self._await_acknowledgement()
+        with self._acknowledged():
+            for index, data in enumerate(self._memory.outgoing([self._memory.blocks] * count)):
+                self._send(_TestPiece(acknowledge=index == count - 1), data)
 
     def announce(self, gigabytes_per_s: float) -> None:
-        self._send(Accepted(self._link, gigabytes_per_s, one_sided=False))
+        with _as_os_error():
+            self._send(Accepted(self._link, gigabytes_per_s, one_sided=False))
 
     def write(self, write: Write) -> None:
-        for index, data in enumerate(self._memory.outgoing(write.sources), write.start):
-            self._send(_Piece(write.attempt, index), data)
-        self._send(Landed(write.attempt, write.start, write.start + len(write.sources)))
-        self._await_acknowledgement()
+        with self._acknowledged():
+            for index, data in enumerate(self._memory.outgoing(write.sources), write.start):
+                self._send(_Piece(write.attempt, index), data)
+            self._send(Landed(write.attempt, write.start, write.start + len(write.sources)))
 
     def notify(self, notice: Notice) -> None:
-        self._send(notice)
+        with _as_os_error():
+            self._check_connection()
+            self._send(notice)
 
     def close(self) -> None:
-        self._socket.close()
+        self._resources.close()
+
+    @contextlib.contextmanager
+    def _acknowledged(self) -> Iterator[None]:
+        """Blocks must not linger: once their link has failed, they may hold other KV."""
+        with _as_os_error():
+            self._socket.linger = 0
+            yield
+            self._wait(zmq.POLLIN, f"no answer in {LINK_TIMEOUT_S:g} s")
+            self._socket.recv()
+            self._socket.linger = _LINGER_MS
 
     def _send(self, message: object, block: memoryview | None = None) -> None:
         header = self._codec.encode(message, self._link)
+        flags = zmq.NOBLOCK if block is None else zmq.NOBLOCK | zmq.SNDMORE
         try:
-            if block is None:
-                self._socket.send(header)
-            else:
-                self._socket.send(header, zmq.SNDMORE)
-                self._socket.send(block, copy=False)
-        except zmq.ZMQError as error:
-            raise TimeoutError("the receiver takes no data") from error
+            self._socket.send(header, flags)
+        except zmq.Again:
+            self._wait(zmq.POLLOUT, f"the receiver took no data for {LINK_TIMEOUT_S:g} s")
+            self._socket.send(header, flags)
+        if block is not None:
+            self._socket.send(block, zmq.NOBLOCK, copy=False)
 
-    def _await_acknowledgement(self) -> None:
-        try:
-            self._socket.recv()
-        except zmq.ZMQError as error:
-            raise TimeoutError(f"no answer in {LINK_TIMEOUT_S:g} s") from error
+    def _wait(self, event: int, complaint: str) -> None:
+        watched = [(self._socket, event), (self._monitor.socket, zmq.POLLIN)]
+        if self._socket not in dict(zmq.zmq_poll(watched, int(LINK_TIMEOUT_S * 1000))):
+            self._check_connection()
+            raise TimeoutError(complaint)
+
+    def _check_connection(self) -> None:
+        for event in self._monitor.events():
+            if event & HANDSHAKE_FAILED:
+                raise ConnectionRefusedError("what listens there is not a node with this cluster's key")
+            if event == zmq.EVENT_CLOSED:
+                raise ConnectionRefusedError("nothing listens there, or it cannot be reached")
+            raise ConnectionResetError("the receiver has gone")
+
+
+@contextlib.contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except zmq.Again as error:
+        raise ConnectionResetError("the connection has ended") from error
+    except zmq.ZMQError as error:
+        raise OSError(str(error)) from error

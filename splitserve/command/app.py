@@ -11,7 +11,7 @@ from paged_engine.options import DEFAULT_MODEL, EngineOptions
 from splitserve.command.bench import BenchCommand, bench
 from splitserve.command.flags import flags_from
 from splitserve.launch.launcher_link import launcher_link
-from splitserve.server_options import ServerOptions
+from splitserve.server_options import KEY_FILE_HELP, ServerOptions
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_CONTROL_PORT = 8100
@@ -97,7 +97,7 @@ def coordinator(
         from splitserve.listeners import Listeners
 
         if http_fd is None or control_fd is None:
-            listeners = Listeners.bind(server.host, server.port, control_port)
+            listeners = Listeners.bind(server, control_port)
         else:
             listeners = Listeners.inherit(http_fd, control_fd)
         run_coordinator(listeners, server, cluster, engine, min_nodes, launcher)
@@ -114,13 +114,35 @@ def node(
     ] = f"127.0.0.1:{DEFAULT_CONTROL_PORT}",
     node_id: Annotated[str | None, typer.Option(help="Its name in /cluster. Default: node-N.")] = None,
     nodes_on_host: Annotated[int, typer.Option(min=1, help="How many nodes share this host's memory.")] = 1,
+    kv_host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            help="The address to receive KV on. Default: the one that routes to the coordinator.",
+        ),
+    ] = None,
+    kv_port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65534, help="Its port for zmq; ucx takes the next. 0 takes any that is free."
+        ),
+    ] = 0,
+    advertise: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="What peers dial, if that is not where this node listens."),
+    ] = None,
+    cluster_key_file: Annotated[str | None, typer.Option(metavar="FILE", help=KEY_FILE_HELP)] = None,
     launcher_fd: Descriptor = None,
 ) -> None:
     """Start one node and join it to a coordinator, whose engine flags it takes unless given its own."""
     with launcher_link(launcher_fd, node_id or f"{role} node") as launcher:
-        from splitserve.node.process import run_node
+        from splitserve.node.addresses import NodeAddresses, plan_network
 
-        run_node(role, coordinator, engine, node_id, nodes_on_host, launcher)
+        network = plan_network(NodeAddresses(coordinator, kv_host, kv_port, advertise, cluster_key_file))
+
+        from splitserve.node.process import run_node  # only now, since importing torch takes seconds
+
+        run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher)
 
 
 @app.command()

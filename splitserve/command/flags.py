@@ -64,11 +64,12 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, flag = _kind(field), flag_of(name)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = "" if field.default is None else f" Default: {field.default}."
+    text = "FILE" if name.endswith("_file") else "TEXT"
     option = typer.Option(
         None,
         f"{flag}/{flag_of(f'no_{name}')}" if kind is bool else flag,
         help=f"{field.description}{default}",
-        metavar="|".join(map(str, choices)) or {int: "N", float: "X", str: "TEXT"}.get(kind),
+        metavar="|".join(map(str, choices)) or {int: "N", float: "X", str: text}.get(kind),
         show_default=False,
     )
     annotation = bool | None if kind is bool else str | None

@@ -20,6 +20,7 @@ from kv_transfer.transports.shm import host_id
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.options import EngineOptions
 from splitserve.engine import Engine
+from splitserve.node.addresses import check_advertised
 from splitserve.node.loop import NodeLoop
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,10 @@ def assemble_node(
         )
         stack.callback(engine.close)
         (memory,) = pools
-        data = stack.enter_context(contextlib.closing(DataPlane(memory, network or Network(), transport)))
+        network = network or Network()
+        data = stack.enter_context(contextlib.closing(DataPlane(memory, network, transport)))
+        if network.advertised_port or network.advertised_host not in (None, network.host):
+            check_advertised(data.addresses["zmq"])
         info = NodeInfo(
             name=name,
             role=role,

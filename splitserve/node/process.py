@@ -3,12 +3,12 @@
 import contextlib
 import gc
 import logging
-import re
 import signal
 import time
 from collections.abc import Callable
 
 from kv_transfer.channel import NodeChannel
+from kv_transfer.network import Network
 from kv_transfer.protocol.messages import Envelope, Hello, Offer, Role
 from kv_transfer.protocol.session import incarnation_of
 from paged_engine.core.errors import SetupError
@@ -26,21 +26,19 @@ _GIVE_UP_AFTER_S = 120.0
 def run_node(
     role: Role,
     coordinator: str,
+    network: Network,
     own: EngineOptions,
     name: str | None,
     nodes_on_host: int,
     launcher: LauncherLink | None,
 ) -> None:
-    match = re.fullmatch(r"\w[\w.-]*:(\d{1,5})", coordinator, re.ASCII)
-    if match is None or not 0 < int(match[1]) < 65536:
-        raise SetupError(f"--coordinator {coordinator} is not HOST:PORT, as in 127.0.0.1:8100.")
-    with contextlib.closing(NodeChannel(coordinator)) as channel:
+    with contextlib.closing(NodeChannel(coordinator, network.key)) as channel:
         offer = _ask_what_to_load(channel, coordinator)
         offered = offer.options
         options = EngineOptions(**offered | own.model_dump(exclude_unset=True))
         served = served_revision(EngineOptions(**offered))
         with assemble_node(
-            channel, role, options, name, nodes_on_host, served, None, offer.transport
+            channel, role, options, name, nodes_on_host, served, network, offer.transport
         ) as node:
             if launcher:
                 # Less memory will be free by then, and a smaller pool could not hold its own requests.

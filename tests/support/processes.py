@@ -34,10 +34,10 @@ def is_running(process):
 class Command:
     """`splitserve ARGUMENTS` for the length of a `with` block."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, prefix=()):
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         self.process = psutil.Popen(
-            [sys.executable, "-m", "splitserve", *map(str, arguments)],
+            [*prefix, sys.executable, "-m", "splitserve", *map(str, arguments)],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=os.environ | (env or {}),
