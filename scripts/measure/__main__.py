@@ -7,10 +7,12 @@ import argparse
 import json
 
 from paged_engine.options import DEFAULT_MODEL
-from scripts.measure import relay, servers, steps
+from scripts.measure import failover, relay, servers, steps, transports
 
 MEASUREMENTS = {
     "handoff": servers.handoff,
+    "transports": transports.transports,
+    "failover": failover.failover,
     "host-time": steps.host_time,
     "coordinator": relay.coordinator_rate,
     "start": servers.start,
