@@ -1,0 +1,146 @@
+"""One run: the reference answers, then a wave of requests for each fault."""
+
+import asyncio
+import contextlib
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from tqdm import tqdm
+
+from chaos_parts.faults import Fault, draw_faults, inflict
+from chaos_parts.fleet import Fleet, FleetError, View
+from chaos_parts.report import Report, is_clean
+from chaos_parts.workload import Answer, Body, Lost, ask, draw_requests
+
+_HUNG_AFTER_S = 300.0
+_CLEAN_WITHIN_S = 30.0
+
+Wave = list[asyncio.Task[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model: str
+    transport: str
+    requests: int
+    faults: int
+    prefill_nodes: int
+    decode_nodes: int
+    mixed_nodes: int
+    blocks: int
+    max_tokens: int
+    node_timeout_s: int
+    seed: int
+
+    @property
+    def roles(self) -> list[str]:
+        return (
+            ["prefill"] * self.prefill_nodes + ["decode"] * self.decode_nodes + ["mixed"] * self.mixed_nodes
+        )
+
+
+async def run(settings: Settings, logs: Path) -> Report:
+    draw = random.Random(settings.seed)
+    requests = draw_requests(settings.requests, settings.max_tokens, draw)
+    faults = draw_faults(settings.faults, settings.roles, draw)
+    flags = [f"--transport={settings.transport}", f"--node-timeout-s={settings.node_timeout_s}"]
+    flags += [f"--num-gpu-blocks-override={settings.blocks}", "--device=cpu", "--threads=1"]
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_HUNG_AFTER_S)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        with contextlib.closing(Fleet(session, logs, settings.model, flags)) as fleet:
+            references = await _answer_alone(fleet, requests)
+            for index, role in enumerate(settings.roles):
+                fleet.add_node(f"{role}-{index}", role)
+            with tqdm(total=len(requests), desc="under faults", unit="request") as bar:
+                return await _Storm(fleet, settings, requests, references, bar).run(faults)
+
+
+async def _answer_alone(fleet: Fleet, requests: list[Body]) -> list[Answer]:
+    fleet.add_node("reference", "mixed", "--no-enable-prefix-caching")
+    await fleet.wait_for(fleet.is_whole, "the reference node")
+    answers = []
+    for body in tqdm(requests, desc="references", unit="request"):
+        answer = await ask(fleet.session, fleet.url, body)
+        if isinstance(answer, Lost):
+            raise FleetError(f"The reference node gave no answer: {answer.reason}")
+        answers.append(answer)
+    fleet.nodes.pop("reference").close()
+    await fleet.wait_for(lambda view: not view["nodes"], "the reference node to go")
+    return answers
+
+
+class _Storm:
+    """A request meets two faults at most: the coordinator gives up on one under which three nodes die."""
+
+    def __init__(
+        self, fleet: Fleet, settings: Settings, requests: list[Body], references: list[Answer], bar: tqdm
+    ) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._requests = requests
+        self._references = references
+        self._bar = bar
+        self._waves: list[Wave] = []
+        self._report = Report()
+
+    async def run(self, faults: list[Fault]) -> Report:
+        fleet, count, waves = self._fleet, len(self._requests), max(len(faults), 1)
+        for number, fault in enumerate(faults or [None]):
+            if number == 0 or (fault and fault.on_a_whole_cluster):
+                await self._settle()
+            await fleet.wait_for(self._has_a_node_to_spare, "two healthy nodes")
+            indices = range(number * count // waves, (number + 1) * count // waves)
+            wave = [asyncio.create_task(self._request(index)) for index in indices]
+            self._waves.append(wave)
+            if fault:
+                await self._strike(fault, wave)
+        view = await self._settle()
+        self._report.counters = {name: view[name] for name in ("failovers", "moved", "failed_transfers")}
+        self._report.problems += fleet.wrong_exits
+        return self._report
+
+    async def _request(self, index: int) -> None:
+        answer = await ask(self._fleet.session, self._fleet.url, self._requests[index])
+        self._report.judge(index, answer, self._references[index])
+        self._bar.update()
+
+    async def _strike(self, fault: Fault, wave: Wave) -> None:
+        fleet, report = self._fleet, self._report
+
+        def targets(view: View) -> list[View]:
+            ended, nodes = sum(task.done() for task in wave) / len(wave), fleet.healthy(view)
+            busy = [node for node in nodes if node["running"] or node["waiting"]]
+            wanted = [node for node in busy if node["role"] == fault.role]
+            if len(nodes) < 2 or ended < fault.after:
+                return []
+            return wanted or (busy if ended >= 0.5 else []) or (nodes if ended == 1 else [])
+
+        node = max(targets(await fleet.wait_for(targets, "a node to hit")), key=lambda node: node["running"])
+        wave.append(
+            asyncio.create_task(inflict(fault, fleet.nodes[node["id"]], fleet, self._settings.node_timeout_s))
+        )
+        await asyncio.sleep(0)
+        report.faults[fault.kind] += 1
+        if node["running"] or node["waiting"]:
+            report.hits[node["role"]] += 1
+        self._bar.set_postfix(faults=report.faults.total(), lost=report.lost, changed=report.changed)
+
+    def _has_a_node_to_spare(self, view: View) -> bool:
+        return _have_ended(self._waves[:-1]) and len(self._fleet.healthy(view)) >= 2
+
+    async def _settle(self) -> View:
+        """Audit now, since the next kill would take a node's leak away with it."""
+        fleet = self._fleet
+        await fleet.wait_for(
+            lambda view: _have_ended(self._waves) and fleet.is_whole(view), "a whole cluster"
+        )
+        await asyncio.gather(*(task for wave in self._waves for task in wave))
+        view = await fleet.watch(lambda view: fleet.is_whole(view) and is_clean(view), _CLEAN_WITHIN_S)
+        self._report.audit(view)
+        return view
+
+
+def _have_ended(waves: list[Wave]) -> bool:
+    return all(task.done() for wave in waves for task in wave)
