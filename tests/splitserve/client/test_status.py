@@ -70,7 +70,19 @@ def test_failures_get_one_message(server, dead_url):
 
 def test_the_clients_load_no_heavy_package():
     program = (
-        "import sys, splitserve.client.status, splitserve.client.chat\n"
+        "import sys, splitserve.client.status, splitserve.client.chat, splitserve.client.drain\n"
         "assert not {'torch', 'transformers', 'openai', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_drains_failovers_and_slow_links_show(server, capsys):
+    link = LINK | {"to": "node-1", "transport": "ucx", "medium": "tcp", "warning": "it fell back\x1b"}
+    nodes = [NODE | {"state": "draining"}]
+    server.backend.cluster = CLUSTER | {"nodes": nodes, "links": [link], "moved": 3, "failovers": 1}
+    show_status(server.url, as_json=False)
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert rows[1] == "Sequences so far: 3 moved by drains, 1 failed over"
+    assert "node-0 prefill draining 4242 3 1 1,536 6" in rows
+    assert "node-0 node-1 ucx (tcp) up 3.80" in rows
+    assert rows[-1] == "Warning: node-0 to node-1: it fell back"
