@@ -67,6 +67,16 @@ class Client:
     def node(self, role):
         return next(node for node in self.cluster()["nodes"] if node["role"] == role)
 
+    def wait_for_nodes(self, nodes, links):
+        """Until the cluster has just that many of each, and all are in service."""
+
+        def whole():
+            cluster = self.cluster()
+            states = [part["state"] for part in cluster["nodes"] + cluster["links"]]
+            return states == ["ready"] * nodes + ["up"] * links
+
+        eventually(whole, seconds=180)
+
     def wait_until_clean(self):
         def clean():
             cluster = self.cluster()

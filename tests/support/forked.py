@@ -1,0 +1,82 @@
+"""The real command in a real process, forked from one that has done the imports: it starts in a moment."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+
+import psutil
+
+from splitserve.__main__ import main
+from tests.support.processes import START_S, Command
+from tests.support.waiting import eventually
+
+_PRELOADED = ["splitserve.node.process", "splitserve.coordinator_process", __name__]
+
+
+class Forked(Command):
+    """`freeze_at` is (class, method, condition): the process sends itself SIGSTOP, once, just before the
+    first call whose arguments meet the condition. A test can then kill it at an exact point.
+    """
+
+    def __init__(self, *arguments, freeze_at=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        self._child = context.Process(target=_run, args=(arguments, self._log.name, freeze_at), daemon=True)
+        self._child.start()
+        self.process = psutil.Process(self._child.pid)
+        self.process.poll = lambda: self._child.exitcode
+
+    def wait_until_frozen(self):
+        eventually(lambda: self.process.status() == psutil.STATUS_STOPPED, START_S)
+
+    def kill(self):
+        self._child.kill()
+        self._child.join()
+
+    def __exit__(self, *exception):
+        self.kill()
+        self._child.close()
+        print(self.output)  # pytest shows it when a test fails
+        self._log.close()
+
+
+def forked_node(address, model, role, *flags, freeze_at=None):
+    usual = ["--device=cpu", "--threads=1", "--num-gpu-blocks-override=64"]
+    return Forked(
+        "node", model, f"--role={role}", f"--coordinator={address}", *usual, *flags, freeze_at=freeze_at
+    )
+
+
+def after_ten_tokens(machine, now):
+    """A condition for `NodeMachine.plan`."""
+    return machine.scheduler.tokens_generated >= 10
+
+
+def after_a_first_piece(connection, write):
+    """A condition for a connection's `write`."""
+    return write.start > 0
+
+
+def _run(arguments, log, freeze_at):
+    with open(log, "a") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    if freeze_at:
+        _freeze_before(*freeze_at)
+    sys.argv = ["splitserve", *map(str, arguments)]
+    main()
+
+
+def _freeze_before(owner, name, condition):
+    method = getattr(owner, name)
+
+    def freezing(*arguments):
+        if condition(*arguments):
+            setattr(owner, name, method)
+            signal.raise_signal(signal.SIGSTOP)
+        return method(*arguments)
+
+    setattr(owner, name, freezing)
