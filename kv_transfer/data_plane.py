@@ -137,7 +137,7 @@ class DataPlane:
         while self._events:
             event = self._events.popleft()
             if isinstance(event, Closed):
-                del self._links[event.link]
+                self._links.pop(event.link).join()  # it may still be waking the loop
             yield event
 
     def clear_wake(self) -> None:

@@ -75,6 +75,7 @@ def assemble_node(
             max_model_len=engine.max_model_len,
             max_num_seqs=options.max_num_seqs,
             max_num_batched_tokens=engine.options.max_num_batched_tokens,
+            vocab_size=checkpoint.config.vocab_size,
         )
         machine = NodeMachine(channel.process, info, engine.scheduler, memory.block_bytes)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)

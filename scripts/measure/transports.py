@@ -1,0 +1,187 @@
+"""The transports alone, between two processes, and what they cost a node that has nothing to do."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import secrets
+import select
+import statistics
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import psutil
+
+from kv_transfer.data_plane import DataPlane
+from kv_transfer.host_pool import HostPool
+from kv_transfer.network import Network
+from kv_transfer.pool_memory import neighbour_runs
+from kv_transfer.protocol.effects import Closed, OpenGate, Write
+from kv_transfer.protocol.messages import OpenLink, TransportName
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.options import EngineOptions
+from scripts.measure.running import fresh_prompt, running
+from scripts.measure.servers import SPLIT
+
+PROMPT_TOKENS, PROMPTS_IN_POOL, ROUNDS, IDLE_S, LINK = 2000, 2, 31, 5, 1
+
+
+class Contestant(NamedTuple):
+    transport: TransportName
+    target: float
+    ucx_media: str | None = None
+    keyed: bool = False
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"UCX_TLS": self.ucx_media} if self.ucx_media else {}
+
+
+CONTESTANTS = {
+    "shm": Contestant("shm", 0.8),
+    "ucx": Contestant("ucx", 0.5),
+    "ucx_tcp": Contestant("ucx", 0.5, ucx_media="tcp"),
+    "zmq": Contestant("zmq", 0.3),
+    "zmq_keyed": Contestant("zmq", 0.3, keyed=True),
+}
+
+
+def transports(model: str) -> dict[str, Any]:
+    """Each transport's rate against memcpy for a 2,000-token prompt, and an idle node's share of a core."""
+    return rates(model) | {"idle_percent_of_a_core": idle(model)}
+
+
+def rates(model: str) -> dict[str, Any]:
+    options = EngineOptions(model=model)
+    config = Checkpoint.open(options, weights=False).config
+    token_bytes = config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * 2
+    count, block_bytes = PROMPT_TOKENS // options.block_size, options.block_size * token_bytes
+    shape = (PROMPTS_IN_POOL * count, block_bytes)
+    figures: dict[str, Any] = {"megabytes": count * block_bytes / 1e6, "block_bytes": block_bytes}
+    with contextlib.ExitStack() as stack:
+        pairs = {name: stack.enter_context(_linked(entry, shape)) for name, entry in CONTESTANTS.items()}
+        figures["ucx_medium"] = pairs["ucx"].medium
+        pools = _filled(shape), _filled(shape)
+        for layout in ("neighbours", "scattered"):
+            seconds: dict[str, list[float]] = {name: [] for name in ("memcpy", *pairs)}
+            for sources, targets in _prompts(count, scattered=layout == "scattered"):
+                seconds["memcpy"].append(_memcpy(*pools, sources, targets))
+                for name, pair in pairs.items():
+                    seconds[name].append(pair.time(sources, targets))
+            # The first rounds touch every page, as a server's first requests do.
+            steady = {name: times[PROMPTS_IN_POOL:] for name, times in seconds.items()}
+            figures[layout] = _summary(steady, count * block_bytes)
+    return figures
+
+
+def idle(model: str) -> dict[str, float]:
+    """The busier of two real nodes, once a request has crossed their link."""
+    figures = {}
+    for name, entry in CONTESTANTS.items():
+        if entry.keyed:
+            continue
+        with running(
+            "serve", model, *SPLIT, f"--transport={entry.transport}", env=entry.environment
+        ) as server:
+            server.token_times(fresh_prompt(64), 4)
+            nodes = [psutil.Process(node["pid"]) for node in server.cluster()["nodes"]]
+            time.sleep(1)
+            before = [sum(node.cpu_times()[:2]) for node in nodes]
+            time.sleep(IDLE_S)
+            used = [sum(node.cpu_times()[:2]) - start for node, start in zip(nodes, before, strict=True)]
+        figures[name] = 100 * max(used) / IDLE_S
+    return figures
+
+
+def _summary(seconds: dict[str, list[float]], size: int) -> dict[str, Any]:
+    figures = {name: {"gb_per_s": size / statistics.median(times) / 1e9} for name, times in seconds.items()}
+    for name, entry in CONTESTANTS.items():
+        ratios = [copy / own for copy, own in zip(seconds["memcpy"], seconds[name], strict=True)]
+        figures[name] |= {"of_memcpy": statistics.median(ratios), "target": entry.target}
+    return figures
+
+
+def _prompts(count: int, *, scattered: bool) -> Iterator[tuple[list[int], list[int]]]:
+    sources, targets = (list(range(PROMPTS_IN_POOL * count)) for _ in range(2))
+    if scattered:
+        random.Random(0).shuffle(sources)
+        random.Random(1).shuffle(targets)
+    for turn in range(PROMPTS_IN_POOL + ROUNDS):
+        first = turn % PROMPTS_IN_POOL * count
+        yield sources[first : first + count], targets[first : first + count]
+
+
+def _memcpy(source: HostPool, target: HostPool, sources: list[int], targets: list[int]) -> float:
+    """The same pieces as a transport moves, inside one process."""
+    pieces = list(neighbour_runs(sources, targets))
+    started = time.monotonic()
+    for source_run, target_run in pieces:
+        target.rows[target_run] = source.rows[source_run]
+    return time.monotonic() - started
+
+
+def _filled(shape: tuple[int, int]) -> HostPool:
+    pool = HostPool(*shape)
+    pool.rows[:] = 1
+    return pool
+
+
+class _Pair(NamedTuple):
+    sender: Connection
+    receiver: Connection
+    medium: str
+
+    def time(self, sources: list[int], targets: list[int]) -> float:
+        """From the sender's command to the receiver's `Landed`, on the clock that they share."""
+        self.receiver.send(OpenGate(LINK, 0, targets))
+        self.receiver.recv()
+        self.sender.send(Write(LINK, 0, 0, sources, targets))
+        started = self.sender.recv()
+        _next_event(self.sender)
+        return _next_event(self.receiver)[1] - started
+
+
+@contextlib.contextmanager
+def _linked(entry: Contestant, shape: tuple[int, int]) -> Iterator[_Pair]:
+    context = multiprocessing.get_context("spawn")
+    network = Network(key=secrets.token_bytes(32) if entry.keyed else None)
+    with contextlib.ExitStack() as stack:
+        pipes = []
+        for _ in range(2):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_end, args=(theirs, entry, network, shape))
+            process.start()
+            stack.callback(process.kill)
+            theirs.close()
+            pipes.append(ours)
+        sender, receiver = pipes
+        sender.recv()
+        sender.send(OpenLink(LINK, entry.transport, receiver.recv()))
+        sender.recv()
+        if sender in wait(pipes):  # its only event so far would be the link's failure
+            _next_event(sender)
+        yield _Pair(sender, receiver, _next_event(receiver)[0].medium)
+
+
+def _next_event(pipe: Connection) -> tuple[Any, float]:
+    event, at = pipe.recv()
+    if isinstance(event, Closed):
+        raise RuntimeError(event.reason)
+    return event, at
+
+
+def _end(pipe: Connection, entry: Contestant, network: Network, shape: tuple[int, int]) -> None:
+    """Answers each command with the time at which it began, and reports each event with its own."""
+    os.environ.update(entry.environment)
+    data = DataPlane(_filled(shape), network, entry.transport)
+    pipe.send(data.addresses[entry.transport])
+    while True:
+        if pipe in select.select([pipe, data.wake_descriptor], [], [])[0]:
+            command, started = pipe.recv(), time.monotonic()
+            data.execute(command)
+            pipe.send(started)
+        data.clear_wake()
+        for event in data.events():
+            pipe.send((event, time.monotonic()))
