@@ -52,6 +52,7 @@ class ZmqTransport:
     def __init__(self, memory: PoolMemory, gates: Gates, post: Post, network: Network) -> None:
         if network.key is None and not network.is_loopback:
             raise key_needed(f"The KV address {network.host}")
+        _keep_freed_frames()
         self._curve = Curve(network.key)
         self._malformed = Complaints(log)
         self._memory = memory
@@ -216,6 +217,14 @@ class ZmqConnection:
             if event == zmq.EVENT_CLOSED:
                 raise ConnectionRefusedError("nothing listens there, or it cannot be reached")
             raise ConnectionResetError("the receiver has gone")
+
+
+def _keep_freed_frames() -> None:
+    """ZeroMQ allocates every frame, and faulting its pages in again would cost a third of the rate.
+
+    glibc keeps twice as much free heap as the largest mapping that it has seen freed, up to 32 MiB.
+    """
+    bytes(30 << 20)
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ async def run(settings: Settings, logs: Path) -> Report:
             references = await _answer_alone(fleet, requests)
             for index, role in enumerate(settings.roles):
                 fleet.add_node(f"{role}-{index}", role)
-            with tqdm(total=len(requests), desc="under faults", unit="request") as bar:
+            with tqdm(total=len(requests), desc="under faults", unit="request", disable=None) as bar:
                 return await _Storm(fleet, settings, requests, references, bar).run(faults)
 
 
@@ -61,7 +61,7 @@ async def _answer_alone(fleet: Fleet, requests: list[Body]) -> list[Answer]:
     fleet.add_node("reference", "mixed", "--no-enable-prefix-caching")
     await fleet.wait_for(fleet.is_whole, "the reference node")
     answers = []
-    for body in tqdm(requests, desc="references", unit="request"):
+    for body in tqdm(requests, desc="references", unit="request", disable=None):
         answer = await ask(fleet.session, fleet.url, body)
         if isinstance(answer, Lost):
             raise FleetError(f"The reference node gave no answer: {answer.reason}")

@@ -28,6 +28,7 @@ class Case(NamedTuple):
     prompt_len: int
     output_len: int
     """When the signal is sent. With 0, that is as soon as some KV has crossed."""
+    flags: tuple[str, ...] = ()
 
     @property
     def prompt(self) -> list[int]:
@@ -42,8 +43,9 @@ class Case(NamedTuple):
 CASES = (
     Case("decode_killed_250+50", "decode", signal.SIGKILL, 250, 50),
     Case("decode_killed_50+250", "decode", signal.SIGKILL, 50, 250),
-    Case("prefill_killed_300+0", "prefill", signal.SIGKILL, 300, 0),
-    Case("decode_drained_50+250", "decode", signal.SIGTERM, 50, 250),  # last: it is not restarted
+    Case("decode_drained_50+250", "decode", signal.SIGTERM, 50, 250),  # it is not restarted
+    # In one step, all of the KV and the first token would cross together.
+    Case("prefill_killed_300+0", "prefill", signal.SIGKILL, 300, 0, ("--max-num-batched-tokens=64",)),
 )
 
 
@@ -55,12 +57,14 @@ def failover(model: str, transports: tuple[str, ...] = ("shm", "ucx", "zmq")) ->
     with LLM(model, enable_prefix_caching=False) as llm:
         results = [llm.generate([c.prompt], SamplingParams(**c.sampling), use_tqdm=False) for c in CASES]
     texts = [result.outputs[0].text for (result,) in results]
-    figures = {}
+    figures: dict[str, dict[str, Any]] = {}
     for transport in transports:
         if transport == "ucx" and not importlib.util.find_spec("nixl_cu12"):
             continue
-        with running("serve", model, *SPLIT, f"--transport={transport}") as server:
-            figures[transport] = {c.name: _disturb(server, c, t) for c, t in zip(CASES, texts, strict=True)}
+        figures[transport] = {}
+        for flags, cases in itertools.groupby(zip(CASES, texts, strict=True), lambda pair: pair[0].flags):
+            with running("serve", model, *SPLIT, f"--transport={transport}", *flags) as server:
+                figures[transport] |= {case.name: _disturb(server, case, text) for case, text in cases}
     return figures
 
 
