@@ -8,7 +8,7 @@ serve: .venv/installed
 	@exec $(BIN)/splitserve serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check
