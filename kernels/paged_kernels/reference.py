@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
-from paged_kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Samples, SamplingBatch, mix
+from paged_kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Masks, Samples, SamplingBatch, mix
 
 
 class ReferenceKernels:
@@ -112,7 +112,8 @@ class ReferenceKernels:
         for row, settings in enumerate(batch.settings):
             finite = logits[row].float().cpu().nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
             edits = batch.edits[settings["first_edit"] :][: settings["num_edits"]]
-            token_id = _pick(_edit(finite, edits, float(settings["repetition_penalty"])), settings)
+            scores = _edit(finite, edits, float(settings["repetition_penalty"]))
+            token_id = _pick(scores, _allowed(batch.masks, row, len(scores)), settings)
             samples["token_id"][row] = token_id
             if (count := int(settings["logprobs"])) >= 0:
                 logprobs = finite.log_softmax(-1)
@@ -162,8 +163,18 @@ def _edit(logits: Tensor, edits: NDArray[np.void], repetition_penalty: float) ->
     return logits.index_put((ids.long(),), new)
 
 
-def _pick(scores: Tensor, settings: np.void) -> int:
-    if settings["temperature"] == 0 or scores.max() == -torch.inf:
+def _allowed(masks: Masks | None, row: int, vocabulary: int) -> Tensor:
+    if masks is None or row not in masks.rows:
+        return torch.ones(vocabulary, dtype=torch.bool)
+    words, ids = masks.bits[masks.rows.tolist().index(row), : masks.words(vocabulary)], np.arange(vocabulary)
+    return torch.from_numpy((words[ids // 32] >> ids % 32) & 1 == 1)
+
+
+def _pick(scores: Tensor, allowed: Tensor, settings: np.void) -> int:
+    scores = scores.masked_fill(~allowed, -torch.inf)
+    if scores.max() == -torch.inf:
+        return int(allowed.int().argmax())
+    if settings["temperature"] == 0:
         return int(scores.argmax())
     scaled = (scores - scores.max()).double() / float(settings["temperature"])
     scaled[scaled.exp() < float(settings["min_p"])] = -torch.inf

@@ -2,9 +2,11 @@
 
 1. Logits are made finite: clamped to +-LOGIT_LIMIT, with NaN at the bottom. Log-probabilities use these.
 2. Each edit applies the repetition penalty if it says so, clamps again, and adds its offset.
+   Then every token that the row's mask forbids scores -inf.
 3. At temperature 0 the best score wins. Otherwise scores are divided by the temperature, and filtered by
    min-p, then top-k, then top-p over what is left. Tokens that tie with the last one kept are kept too.
-4. The best score plus Gumbel noise wins. Every tie goes to the lowest id, even when all are masked.
+4. The best score plus Gumbel noise wins. Every tie goes to the lowest id. If every score is -inf, the lowest
+   id that the mask allows wins, so a mask overrules the edits. One that allows nothing gives id 0.
 
 The noise needs no state. In unsigned 32-bit arithmetic, with `mix` as below:
 
@@ -57,11 +59,28 @@ Samples = NDArray[np.void]
 """One SAMPLE a row."""
 
 
+class Masks(NamedTuple):
+    rows: NDArray[np.int32]
+    """The rows of the batch that have a mask, ascending."""
+    bits: NDArray[np.int32]
+    """[len(rows), words], C-contiguous. Token t is allowed if bit t % 32 of word t // 32 is set."""
+
+    def words(self, vocabulary: int) -> int:
+        """How many words of each mask matter. Kernels read them unchecked, so a misfit is refused here."""
+        words, bits = -(-vocabulary // 32), self.bits
+        if bits.dtype != np.int32 or not bits.flags.c_contiguous:
+            raise ValueError("masks must be contiguous int32")
+        if bits.ndim != 2 or len(bits) != len(self.rows) or bits.shape[1] < words:
+            raise ValueError(f"masks of shape {bits.shape} do not cover {len(self.rows)} by {words} words")
+        return words
+
+
 class SamplingBatch(NamedTuple):
     settings: NDArray[np.void]
     """One SETTINGS a row. No row lists more tokens than there are logits."""
     edits: NDArray[np.void]
     """Every row's EDITs, end to end."""
+    masks: Masks | None = None
 
 
 def mix(words: Any) -> Any:

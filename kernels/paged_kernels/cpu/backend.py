@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from paged_kernels.cpu import packing, records
@@ -14,7 +15,7 @@ from paged_kernels.cpu.target import Target, Tiling
 from paged_kernels.cpu.team import Operation, Panels, Program, Team
 from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
-from paged_kernels.sampling import SAMPLE, Samples, SamplingBatch
+from paged_kernels.sampling import SAMPLE, Masks, Samples, SamplingBatch
 
 _BLOCK_BYTES = 256 << 10
 """A product takes this much of its input at a time, so that it stays in the L2 cache while panels go by."""
@@ -127,9 +128,9 @@ class CpuKernels:
         count, vocabulary = len(batch.settings), logits.shape[1]
         samples, rows = np.zeros(count, SAMPLE), np.array(count, np.int32)
         addresses = (array.ctypes.data for array in (batch.settings, batch.edits, samples))
-        arguments = np.array(
-            (logits.data_ptr(), 4 * logits.stride(0), vocabulary, *addresses), records.SAMPLING
-        )
+        masks = None if batch.masks is None else _mask_addresses(batch.masks, count, vocabulary)
+        fields = (logits.data_ptr(), 4 * logits.stride(0), vocabulary, *addresses)
+        arguments = np.array((*fields, 0 if masks is None else masks.ctypes.data), records.SAMPLING)
         kernel = self._library.address("sampling.sample")
         scratch_bytes = 3 * 4 * (vocabulary + 2 * LANES)  # gaps, ids and weights
         operation = Operation(kernel, arguments, rows.ctypes.data, 1, 1, scratch_bytes, None)
@@ -202,6 +203,13 @@ def _with_lookahead(operations: list[Operation]) -> list[Operation]:
             fields["next_panels"], fields["next_panel_bytes"], fields["next_columns"] = upcoming
             upcoming = Panels(int(fields["panels"]), int(fields["panel_bytes"]), operation.columns)
     return linked[::-1]
+
+
+def _mask_addresses(masks: Masks, count: int, vocabulary: int) -> NDArray[np.int64]:
+    masks.words(vocabulary)
+    addresses = np.zeros(count, np.int64)
+    addresses[masks.rows] = masks.bits.ctypes.data + 4 * masks.bits.shape[1] * np.arange(len(masks.rows))
+    return addresses
 
 
 def attention_scratch_bytes(queries: int, head_dim: int) -> int:

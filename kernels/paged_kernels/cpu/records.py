@@ -35,7 +35,8 @@ _PAGED = (
 )
 ROPE_AND_CACHE = _record(_PAGED + "rotations")
 ATTENTION = _record(_PAGED + "chunk_starts select tile_tokens out out_stride", "scale")
-SAMPLING = _record("logits logits_stride vocabulary settings edits samples")
+SAMPLING = _record("logits logits_stride vocabulary settings edits samples masks")
+"""`masks`, unless it is 0, points at the address of each row's mask, or at a 0 for a row with none."""
 
 TEAM = _record("threads semaphore closed signals scratch scratch_stride operations num_operations current")
 """`signals` points at the words that threads contend for, each in a slot of its own:"""

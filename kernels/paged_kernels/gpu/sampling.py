@@ -23,6 +23,7 @@ from paged_kernels.gpu.sampling_records import (
     LOGPROBS,
     MASKED,
     MASS,
+    NO_TOKEN,
     ROW_MASS,
     SAMPLE_WORDS,
     SCRATCH_WORDS_PER_SLICE,
@@ -97,6 +98,9 @@ def _merge_slices(
         scaled = (tl.load(fields + WINNER_SCORE, real, MASKED) - highest) / temperature
         part = tl.argmax(scaled + tl.load(fields + WINNER_NOISE, real, 0.0), 0)
     token_id = tl.load(summaries + part * SUMMARY_WORDS + WINNER)
+    if highest == MASKED:
+        token_id = tl.min(tl.load(summaries + tl.arange(0, SLICES) * SUMMARY_WORDS + WINNER, real, NO_TOKEN))
+        token_id = tl.where(token_id == NO_TOKEN, 0, token_id)
     if drawn & is_filtered(settings):
         mass = tl.sum(tl.load(fields + MASS, real, 0.0) * tl.exp((bests - highest) / temperature))
         # Fused multiply-adds may round this sum differently in each thread. It steers a loop with barriers,
@@ -122,11 +126,18 @@ def scratch(most_rows: int, vocabulary: int, device: torch.device | str) -> Tens
 
 
 def sample(
-    logits: Tensor, settings: Tensor, edits: Tensor, samples: Tensor, scratch: Tensor, count: int
+    logits: Tensor,
+    settings: Tensor,
+    edits: Tensor,
+    samples: Tensor,
+    scratch: Tensor,
+    count: int,
+    masks: Tensor | None = None,
 ) -> list[Launch]:
     """Write a SAMPLE for each of the first `count` rows of `logits`, which has a column for each token.
 
     `settings`, `edits` and `samples` are contiguous int32 [record, word]. Run the launches in order.
+    `masks` is int32: for each row, where in `masks` its words begin, or 0 if it has none; then the words.
     """
     vocabulary = logits.shape[1]
     slices = triton.cdiv(vocabulary, SLICE.value)
@@ -140,6 +151,8 @@ def sample(
         "scratch_stride": scratch.stride(0),
     }
     scan = shared | {"edits": edits, "vocabulary": vocabulary}
+    # Steps with and without masks launch the same binary, so the first mask compiles nothing.
+    scan |= {"masks": settings if masks is None else masks, "has_masks": int(masks is not None)}
     merge = shared | {"samples": samples, "slices": slices, "SLICES": triton.next_power_of_2(slices)}
     return [
         Launch(scan_slices, (count, slices), scan, num_warps=8, num_stages=1),

@@ -57,6 +57,7 @@ WINNER, WINNER_SCORE, WINNER_NOISE = _words(_SUMMARY, "winner", "winner_score", 
 LISTED_IDS, LISTED_LOGITS, ROW_MASS = _words(_SUMMARY, "listed_ids", "listed_logits", "row_mass")
 
 MASKED = tl.constexpr(float("-inf"))
+NO_TOKEN = tl.constexpr(2**31 - 1)
 _LIMIT = tl.constexpr(sampling.LOGIT_LIMIT)
 _FIRST_SALT, _SECOND_SALT = (tl.constexpr(salt) for salt in sampling.SALTS)
 

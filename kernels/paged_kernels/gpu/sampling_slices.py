@@ -17,6 +17,7 @@ from paged_kernels.gpu.sampling_records import (
     LOGPROBS,
     MASKED,
     MASS,
+    NO_TOKEN,
     NUM_EDITS,
     OFFSET,
     PENALTY,
@@ -68,8 +69,10 @@ def _apply_edits(logits, scores, first_id, end_id, settings, edits):
         tl.store(scores + ids, new + tl.load(floats(edits) + OFFSET + words, here, 0.0), here)
 
 
-@triton.jit(do_not_specialize_on_alignment=["settings", "edits"])
-def scan_slices(logits, settings, edits, scratch, logits_stride, scratch_stride, vocabulary):
+@triton.jit(do_not_specialize=["has_masks"], do_not_specialize_on_alignment=["settings", "edits", "masks"])
+def scan_slices(
+    logits, settings, edits, masks, scratch, logits_stride, scratch_stride, vocabulary, has_masks
+):
     row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits += row * logits_stride
     settings += row * SETTINGS_WORDS
@@ -84,16 +87,24 @@ def scan_slices(logits, settings, edits, scratch, logits_stride, scratch_stride,
         _summarize_logits(values, first_id, wanted, summary)
 
     temperature = tl.load(floats(settings) + TEMPERATURE)
+    mask_start = tl.load(masks + row, has_masks != 0, 0)
     edited, filtered = tl.load(settings + NUM_EDITS) > 0, (temperature > 0) & is_filtered(settings)
-    if edited | filtered:
-        tl.store(scores + ids, values)
     if edited:
+        tl.store(scores + ids, values)
         # A score is written, edited and read back by different threads.
         tl.debug_barrier()
         _apply_edits(logits, scores, first_id, tl.minimum(first_id + SLICE, vocabulary), settings, edits)
         tl.debug_barrier()
         values = tl.load(scores + ids)
+    first_allowed = first_id
+    if mask_start > 0:
+        words = tl.load(masks + mask_start + ids // 32, ids < vocabulary, 0)
+        allowed = (words >> (ids % 32)) & 1 != 0
+        values = tl.where(allowed, values, MASKED)
+        first_allowed = tl.min(tl.where(allowed, ids, NO_TOKEN))
     if filtered:
+        tl.debug_barrier()  # other threads may still be reading the edited scores
+        tl.store(scores + ids, values)
         groups = part * GROUPS_IN_SLICE + tl.arange(0, GROUPS_IN_SLICE)
         tl.store(maxima + groups, tl.max(tl.reshape(values, (GROUPS_IN_SLICE, GROUP)), 1))
 
@@ -109,6 +120,6 @@ def scan_slices(logits, settings, edits, scratch, logits_stride, scratch_stride,
             mass = tl.sum(tl.exp(scaled))
     tl.store(floats(summary) + BEST_SCORE, best)
     tl.store(floats(summary) + MASS, mass)
-    tl.store(summary + WINNER, first_id + index)
+    tl.store(summary + WINNER, tl.where(best > MASKED, first_id + index, first_allowed))
     tl.store(floats(summary) + WINNER_SCORE, score)
     tl.store(floats(summary) + WINNER_NOISE, noise)

@@ -44,7 +44,7 @@ def draw(device, logits, batch):
     scratch = sampling.scratch(count + 1, vocabulary, device)
     scratch.view(torch.float32).fill_(3e38)
     samples = words(np.zeros(count + 1, SAMPLE)).fill_(UNTOUCHED)
-    for launch in sampling.sample(buffer[:, :vocabulary], *map(words, batch), samples, scratch, count):
+    for launch in sampling.sample(buffer[:, :vocabulary], *map(words, batch[:2]), samples, scratch, count):
         launch.run()
     assert (samples[count] == UNTOUCHED).all()
     assert (scratch[count].view(torch.float32) == 3e38).all()

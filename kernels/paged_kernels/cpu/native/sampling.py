@@ -11,12 +11,21 @@ import numpy as np
 from paged_kernels import sampling
 from paged_kernels.cpu import records
 from paged_kernels.cpu.native.elementary import LN_2, LOG2_E, exp2, log
-from paged_kernels.cpu.native.language import Record, floats_at, helper, ints_at, kernel, record_reader
+from paged_kernels.cpu.native.language import (
+    Record,
+    floats_at,
+    helper,
+    ints_at,
+    kernel,
+    longs_at,
+    record_reader,
+)
 from paged_kernels.cpu.native.vectors import (
     Vector,
     bits_of,
     first_lanes,
     flag_bits,
+    flags_of,
     from_bits,
     lane,
     lane_max,
@@ -95,6 +104,27 @@ def _apply_edits(scores: int, edits: int, settings: Record) -> None:
         if edit.repeated:
             score = score / settings.repetition_penalty if score > 0 else score * settings.repetition_penalty
         floats_at(scores)[edit.token_id] = lane(_finite(splat(score)), 0) + edit.offset
+
+
+@helper
+def _apply_mask(scores: int, count: int, mask: int) -> Float:
+    """Return the highest score that is left."""
+    highest = splat(-np.inf)
+    for i in range(0, count, LANES):
+        allowed = flags_of(ints_at(mask)[i >> 5] >> (i & 31))
+        left = where(allowed, load(scores + 4 * i), splat(-np.inf))
+        store(scores + 4 * i, left)
+        highest = maximum(left, highest)
+    return lane_max(highest)
+
+
+@helper
+def _first_allowed(count: int, mask: int) -> Any:
+    for i in range(0, count, 32):
+        word = ints_at(mask)[i >> 5]
+        if word and i + lowest_bit(word) < count:
+            return i + lowest_bit(word)
+    return 0
 
 
 @helper
@@ -211,15 +241,20 @@ def sample() -> Any:
         for i in range(0, count, LANES):
             finite = _finite(load_first(logits + 4 * i, count - i))
             store(scores + 4 * i, where(first_lanes(count - i), finite, splat(-np.inf)))
-        highest = highest_logit = _highest(scores, count)
+        mask = longs_at(op.masks)[row] if op.masks else 0
+        changed = mask != 0 or settings.num_edits != 0
+        highest_logit = _highest(scores, count) if settings.logprobs >= 0 or not changed else np.float32(0)
+        highest = highest_logit
         log_total = _log_total(scores, count, highest) if settings.logprobs >= 0 else np.float32(0)
         if settings.logprobs > 0:
             _list_likeliest(scores, count, settings.logprobs, out)
-        if settings.num_edits:
+        if changed:
             _apply_edits(scores, op.edits, settings)
-            highest = _highest(scores, count)
+            highest = _apply_mask(scores, count, mask) if mask else _highest(scores, count)
 
-        if settings.temperature == 0 or highest == -np.inf:
+        if mask and highest == -np.inf:
+            out.token_id = _first_allowed(count, mask)
+        elif settings.temperature == 0 or highest == -np.inf:
             out.token_id = _first_at(scores, count, highest)
         else:
             out.token_id = _draw(scores, count, highest, settings)

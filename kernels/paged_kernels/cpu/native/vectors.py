@@ -95,6 +95,12 @@ def flag_bits(builder: Any, flags: Value) -> Value:
     return builder.zext(builder.bitcast(flags, ir.IntType(LANES)), I64)
 
 
+@primitive(Flags, types.int64)
+def flags_of(builder: Any, bits: Value) -> Value:
+    """Lane i is bit i."""
+    return builder.bitcast(builder.trunc(bits, ir.IntType(LANES)), FLAG_LANES)
+
+
 @primitive(types.int64, types.int64)
 def lowest_bit(builder: Any, bits: Value) -> Value:
     return builder.cttz(bits, ir.IntType(1)(0))
