@@ -52,8 +52,14 @@ class Backend(Protocol):
     def max_model_len(self) -> int:
         """Most tokens of prompt plus output: the model's limit, or the smallest pool's if that is less."""
 
-    async def submit(self, prompt: list[int], params: SamplingParams) -> Generation:
-        """Admit a sequence or raise `ServingError`. `params` is complete, except perhaps for its seed."""
+    async def submit(self, prompt: list[int], params: SamplingParams) -> list[Generation]:
+        """Admit `n` choices or raise `ServingError`. `params` is complete, except perhaps for its seed."""
+
+    async def score(self, prompt: list[int], params: SamplingParams) -> Generation:
+        """Likewise, a sequence whose tokens are the prompt's from the second on, with `prompt_logprobs`."""
+
+    def reset_prefix_cache(self) -> None:
+        """No request admitted after this reuses a block that was cached before it."""
 
     def describe(self) -> dict[str, Any]:
         """The body of `GET /cluster`."""

@@ -20,6 +20,7 @@ from kv_transfer.protocol.messages import (
     Drain,
     Envelope,
     Evicted,
+    ForgetCache,
     Granted,
     Heartbeat,
     Hello,
@@ -91,6 +92,10 @@ class Cluster:
             raise LastNodeError(f"{member.id} is the only ready node, so nothing would be served without it.")
         self._drains.begin(member, now)
         self._drains.advance(now)
+
+    def forget_caches(self) -> None:
+        for member in self.registry.members.values():
+            self.registry.send(member, ForgetCache())
 
     def probe(self) -> None:
         """Ping every member. A send is what finds out that a connection is gone."""

@@ -11,8 +11,10 @@ from coordinator.links import Link, Links
 from coordinator.placement import Placement, fits, place
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
-from kv_transfer.protocol.messages import Cancel, Continue, Emitted, Granted, Park, Push
+from kv_transfer.protocol.messages import Branch, Cancel, Continue, Emitted, Fork, Granted, Park, Push
+from paged_engine.core.forking import stem_params
 from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.scoring import scoring_params
 
 MOST_CRASHES = 3
 """A request may be what kills its nodes, so it is failed once this many died with no token in between."""
@@ -30,6 +32,8 @@ class _Attempt:
     """None once the target has the sequence to itself."""
     reader: Member
     backlog_tokens: int
+    shared_tokens: int
+    """Those whose blocks another choice accounts for."""
 
     def involves(self, node: Member) -> bool:
         return node is self.target or (self.link is not None and node is self.link.source)
@@ -44,6 +48,7 @@ class Dispatcher:
         self._admissions = itertools.count()
         self._attempts: dict[int, _Attempt] = {}
         self._attempt_of: dict[int, _Attempt] = {}  # by admission number
+        self._stem_of: dict[int, Request] = {}  # likewise, for choices that have not yet forked
         self.queue: list[Request] = []  # oldest first
         self.failed_transfers = 0
         self.failovers = 0
@@ -54,16 +59,33 @@ class Dispatcher:
         return len(self.queue) + len(self._attempts)
 
     def submit(self, prompt: list[int], params: SamplingParams) -> int:
-        """Queue a request whose parameters are complete. Its admission number is its id."""
+        """Queue a request whose parameters are complete. Its choices' ids run on from the one returned."""
         if params.max_tokens is None or params.seed is None:
             raise ValueError("a request needs its max_tokens and its seed before it is queued")
-        admission = next(self._admissions)
-        self.queue.append(
-            Request(admission, params, list(prompt), len(prompt), len(prompt) + params.max_tokens)
-        )
+        length, max_len = len(prompt), len(prompt) + params.max_tokens
+        waiting = self.queue
+        if params.n > 1 and length > 1:
+            stem = Request(next(self._admissions), stem_params(params), prompt[:-1], length - 1, max_len)
+            self.queue.append(stem)
+            waiting = stem.choices
+        for choice in range(params.n):
+            waiting.append(Request(next(self._admissions), params, list(prompt), length, max_len, choice))
+            if waiting is not self.queue:
+                self._stem_of[waiting[-1].admission] = stem
+        return waiting[-params.n].admission
+
+    def score(self, prompt: list[int], params: SamplingParams) -> int:
+        """Queue the scoring of a prompt of at least two tokens."""
+        admission, length = next(self._admissions), len(prompt)
+        self.queue.append(Request(admission, scoring_params(params), prompt, length, length + 1, scored=1))
         return admission
 
     def cancel(self, admission: int) -> None:
+        if stem := self._stem_of.pop(admission, None):
+            stem.choices = [choice for choice in stem.choices if choice.admission != admission]
+            if stem.choices:
+                return
+            admission = stem.admission
         if attempt := self._attempt_of.get(admission):
             self._withdraw(attempt)
             return
@@ -124,13 +146,20 @@ class Dispatcher:
             request = attempt.request
             if node is attempt.target:
                 attempt.link = None
-            if position != len(request.tokens) - request.prompt_len:
+            if request.choices:
+                if node is attempt.target:
+                    self._fork(attempt)
+                continue
+            if position != request.next_position:
                 continue  # both ends of a handoff report its token
             if attempt.backlog_tokens:
                 self._clear_backlog(attempt)
-            request.tokens.append(token.id)
+            if request.scored is None:
+                request.tokens.append(token.id)
+                attempt.target.load.tokens += 1
+            else:
+                request.scored += 1
             request.crashes = 0
-            attempt.target.load.tokens += 1
             self._effects.deliveries.append(Delivery(request.admission, token, cached_tokens))
             if token.finish_reason:
                 self._end(attempt)
@@ -168,13 +197,28 @@ class Dispatcher:
 
     def _begin(self, request: Request, placement: Placement) -> _Attempt:
         target, link = placement
-        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, len(request.tokens))
+        attempt = self._open(request, placement, len(request.tokens))
+        self._registry.send(target, Continue(attempt.id, request.spec(), link.id if link else None))
+        return attempt
+
+    def _fork(self, stem: _Attempt) -> None:
+        self._end(stem)
+        choices, branches = stem.request.choices, []
+        full = stem.request.prompt_len - stem.request.prompt_len % stem.target.info.block_size
+        for choice in choices:
+            del self._stem_of[choice.admission]
+            attempt = self._open(choice, Placement(stem.target), 0, full if choice is not choices[0] else 0)
+            branches.append(Branch(attempt.id, choice.admission, choice.choice))
+        self._registry.send(stem.target, Fork(stem.id, choices[0].spec(), branches))
+
+    def _open(self, request: Request, placement: Placement, backlog: int, shared: int = 0) -> _Attempt:
+        target, link = placement
+        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, backlog, shared)
         self._attempts[attempt.id] = self._attempt_of[request.admission] = attempt
         request.recompute_on = None
         target.load.sequences += 1
-        target.load.tokens += len(request.tokens)
-        attempt.reader.load.backlog_tokens += attempt.backlog_tokens
-        self._registry.send(target, Continue(attempt.id, request.spec(), link.id if link else None))
+        target.load.tokens += len(request.tokens) - shared
+        attempt.reader.load.backlog_tokens += backlog
         return attempt
 
     def _clear_backlog(self, attempt: _Attempt) -> None:
@@ -185,7 +229,7 @@ class Dispatcher:
         del self._attempts[attempt.id], self._attempt_of[attempt.request.admission]
         self._clear_backlog(attempt)
         attempt.target.load.sequences -= 1
-        attempt.target.load.tokens -= len(attempt.request.tokens)
+        attempt.target.load.tokens -= len(attempt.request.tokens) - attempt.shared_tokens
 
     def _withdraw(self, attempt: _Attempt) -> None:
         self._end(attempt)
@@ -198,4 +242,6 @@ class Dispatcher:
         bisect.insort(self.queue, attempt.request, key=attrgetter("admission"))
 
     def _fail(self, request: Request, reason: str) -> None:
-        self._effects.failures.append(Failure(request.admission, reason))
+        for failed in request.choices or [request]:
+            self._stem_of.pop(failed.admission, None)
+            self._effects.failures.append(Failure(failed.admission, reason))

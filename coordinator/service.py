@@ -57,19 +57,19 @@ class CoordinatorService:
     def max_model_len(self) -> int:
         return min([self._max_model_len, *(m.info.max_model_len for m in self._cluster.registry.ready())])
 
-    async def submit(self, prompt: list[int], params: SamplingParams) -> Generation:
-        dispatcher = self._cluster.dispatcher
-        if not self.ready:
-            raise UnavailableError("No node is ready to serve. Try again shortly.")
-        if len(dispatcher.queue) >= self._options.max_queued_requests:
-            raise OverloadedError(f"{len(dispatcher.queue)} requests are already waiting. Try again later.")
+    async def submit(self, prompt: list[int], params: SamplingParams) -> list[Generation]:
+        self._admit()
         if params.seed is None:
             params = params.model_copy(update={"seed": self._seeds.getrandbits(63)})
-        request = dispatcher.submit(prompt, params)
-        stream = self._streams[request] = TokenStream(partial(self._cancel, request))
-        dispatcher.dispatch()  # now, so that a burst counts as queued only if it really has to wait
+        return self._open_streams(self._cluster.dispatcher.submit(prompt, params), params.n)
+
+    async def score(self, prompt: list[int], params: SamplingParams) -> Generation:
+        self._admit()
+        return self._open_streams(self._cluster.dispatcher.score(prompt, params), 1)[0]
+
+    def reset_prefix_cache(self) -> None:
+        self._cluster.forget_caches()
         self._schedule_turn()
-        return stream
 
     def describe(self) -> dict[str, Any]:
         return describe_cluster(self._cluster) | {"control_address": self._channel.address}
@@ -97,6 +97,19 @@ class CoordinatorService:
             self._running = False
             self._loop.remove_reader(messages)
             self._loop.remove_reader(connections)
+
+    def _admit(self) -> None:
+        if not self.ready:
+            raise UnavailableError("No node is ready to serve. Try again shortly.")
+        if (queued := len(self._cluster.dispatcher.queue)) >= self._options.max_queued_requests:
+            raise OverloadedError(f"{queued} requests are already waiting. Try again later.")
+
+    def _open_streams(self, first: int, count: int) -> list[Generation]:
+        streams = {id_: TokenStream(partial(self._cancel, id_)) for id_ in range(first, first + count)}
+        self._streams |= streams
+        self._cluster.dispatcher.dispatch()  # now, so that a burst counts as queued only if it has to wait
+        self._schedule_turn()
+        return list(streams.values())
 
     def _check_connections(self) -> None:
         if self._channel.lost_a_connection():

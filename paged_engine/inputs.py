@@ -79,10 +79,12 @@ class StepInputs:
             positions += range(start, stop)
             chunk_of_token += [index] * (stop - start)
             chunk_starts.append(len(token_ids))
-            if stop >= known:
+            if sequence.scored is not None:
+                sample_rows += [len(token_ids) - stop + position for position in chunks[index].scores]
+            elif stop >= known:
                 sample_rows.append(len(token_ids) - 1)
             longest_chunk, longest_context = max(longest_chunk, stop - start), max(longest_context, stop)
-        if len(token_ids) > self.limits.tokens or len(chunks) > self.limits.chunks:
+        if len(token_ids) > self.limits.tokens or max(len(chunks), len(sample_rows)) > self.limits.chunks:
             raise ValueError(f"a step of {len(token_ids)} tokens in {len(chunks)} chunks is too large")
         if token_ids and (min(token_ids) < 0 or max(token_ids) >= self._vocabulary):
             raise ValueError("a token id is outside the model's vocabulary")

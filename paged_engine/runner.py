@@ -1,6 +1,7 @@
 """Executes the scheduler's steps: describes the batch, replays the forward pass and samples."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,13 +9,16 @@ from torch import Tensor
 from paged_engine import gpu_memory
 from paged_engine.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from paged_engine.core.sequence import Sequence, Token
-from paged_engine.core.step import Chunk
+from paged_engine.core.step import BlockCopy, Chunk
 from paged_engine.graphs import DecodeGraphs, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.models.layers import Model, Workspace
-from paged_engine.sampler import sampling_batch, to_tokens
+from paged_engine.sampler import rows_of, sampling_batch, to_tokens
 from paged_kernels.interface import Replay, Sampling
 from paged_kernels.staging import mark
+
+if TYPE_CHECKING:
+    from paged_engine.guides import Guides
 
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
@@ -48,11 +52,14 @@ class ModelRunner:
         self._block_shape = torch.Size([layers, work.heads.kv_heads, work.kernels.head_elements(work.heads)])
         self._logits = work.logits[:, :tokenizer_size]  # any further columns are padding, not tokens
         self._replay: Replay | None = None
+        self._pool: Tensor | None = None
         self._unsampled = 0
         """Rows of logits that the last forward pass made."""
         self._sampling: Sampling | None = None
         self._picked: dict[Sequence, int] = {}
         """Each sequence's row in `_sampling`."""
+        self.guides: Guides | None = None
+        """Set it before running any sequence that has a grammar."""
         self.device = work.kernels.device
         self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
         self.weight_bytes = weight_bytes
@@ -96,7 +103,7 @@ class ModelRunner:
         blocks = len(memory) // self.block_bytes
         pool = memory[: blocks * self.block_bytes].view(self._kv_dtype).view(blocks, *self._block_shape)
         self._inputs.use_pool(blocks)
-        work, model = self._work, self._model
+        work, model, self._pool = self._work, self._model, pool
         self._replay = work.kernels.capture(lambda: model.forward(work, pool), work.batch)
 
     def warm_up(self) -> None:
@@ -115,7 +122,7 @@ class ModelRunner:
                 self.run([Chunk(first.sequence, 1, 2)])
 
     def run(self, chunks: list[Chunk]) -> list[Token]:
-        """Write the chunks' KV, and return one token for each chunk that samples, in order."""
+        """Write the chunks' KV, and return a token for each chunk that samples and each score, in order."""
         self.forward(chunks)
         return self.sample(chunks)()
 
@@ -132,12 +139,12 @@ class ModelRunner:
 
     def sample(self, chunks: list[Chunk]) -> Callable[[], list[Token]]:
         """See `core.step.AsyncRunner`."""
-        sequences = [chunk.sequence for chunk in chunks if chunk.samples]
-        if len(sequences) != self._unsampled:
+        rows = rows_of(chunks)
+        if len(rows) != self._unsampled:
             raise ValueError("these are not the chunks of the last forward pass, or it was sampled already")
         self._unsampled = 0
-        self._picked = {sequence: row for row, sequence in enumerate(sequences)}
-        if not sequences:
+        self._picked = {row: index for index, row in enumerate(rows) if isinstance(row, Sequence)}
+        if not rows:
             wait = mark(self.device)
 
             def read_nothing() -> list[Token]:
@@ -145,9 +152,26 @@ class ModelRunner:
                 return []
 
             return read_nothing
-        batch = sampling_batch(sequences, self._logits.shape[1])
+        batch = sampling_batch(rows, self._logits.shape[1])
+        guides = self.guides
+        if guides and (masks := guides.masks(rows)):
+            batch = batch._replace(masks=masks)
         self._sampling = sampling = self._work.kernels.start_sampling(self._logits, batch)
-        return lambda: to_tokens(batch, sampling.read())
+
+        def read() -> list[Token]:
+            tokens = to_tokens(batch, sampling.read())
+            if guides and batch.masks:
+                guides.mark_failures(rows, batch.masks, tokens)
+            return tokens
+
+        return read
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        """See `core.step.Copier`."""
+        assert self._pool is not None
+        for source, target in copies:
+            self._pool[target] = self._pool[source]
+        mark(self.device)()
 
     def close(self) -> None:
         """Stop the kernels' work and let go of the pool, so that its owner can unmap it."""
@@ -161,6 +185,7 @@ class ModelRunner:
 
     def _detach(self) -> None:
         replay, self._replay, self._picked = self._replay, None, {}
+        self._pool = None
         if replay is not None:
             mark(self.device)()  # a step in flight still uses the pool and the graphs
 

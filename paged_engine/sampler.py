@@ -1,11 +1,14 @@
 """Turns sequences into the sampling kernel's inputs, and its outputs into tokens. It keeps no state."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.step import Chunk
 from paged_kernels.interface import Kernels
 from paged_kernels.sampling import EDIT, SETTINGS, Samples, SamplingBatch
 
@@ -16,20 +19,48 @@ _LIMIT = 1e37
 """Settings are kept between this and its reciprocal, so that float32 rounds none to zero or infinity."""
 
 
+class Score(NamedTuple):
+    """A row whose token is known. An offset beyond any logit makes the kernel pick it."""
+
+    token_id: int
+    logprobs: int
+
+
+Row = Sequence | Score
+
+
+def rows_of(chunks: list[Chunk]) -> list[Row]:
+    """What each row of a step's logits is for."""
+    rows: list[Row] = []
+    for chunk in chunks:
+        sequence = chunk.sequence
+        if chunk.samples:
+            rows.append(sequence)
+        elif sequence.scored is not None:
+            rows += [Score(sequence.tokens[at + 1], sequence.params.logprobs or 0) for at in chunk.scores]
+    return rows
+
+
 def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     """Pick each sequence's next token from its row of `logits`, which has a column for each real token."""
-    batch = sampling_batch(sequences, logits.shape[1])
+    batch = sampling_batch([*sequences], logits.shape[1])
     return to_tokens(batch, kernels.sample(logits, batch))
 
 
-def sampling_batch(sequences: list[Sequence], vocabulary: int) -> SamplingBatch:
+def sampling_batch(rows: list[Row], vocabulary: int) -> SamplingBatch:
     settings, edits, first_edit = [], [np.empty(0, EDIT)], 0
-    for sequence in sequences:
+    for row in rows:
         num_edits = 0
-        if _has_edits(sequence):
-            edits.append(_edits(sequence, vocabulary))
+        if isinstance(row, Score):
+            edits.append(np.array([(row.token_id, 0, _LIMIT)] * (row.token_id < vocabulary), EDIT))
             num_edits = len(edits[-1])
-        settings.append((*_settings(sequence, vocabulary), first_edit, num_edits))
+            fields: tuple[float, ...] = (0, 0, 1, 0, 1, 0, 0, 0, 0, min(row.logprobs, vocabulary))
+        else:
+            fields = _settings(row, vocabulary)
+            if _has_edits(row):
+                edits.append(_edits(row, vocabulary))
+                num_edits = len(edits[-1])
+        settings.append((*fields, first_edit, num_edits))
         first_edit += num_edits
     return SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits) if first_edit else edits[0])
 

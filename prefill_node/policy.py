@@ -22,4 +22,5 @@ class PrefillPolicy:
     def _end_on_block(self, chunk: Chunk) -> Chunk:
         """Only full blocks are pushed, so this lets all of a chunk travel while the next is computed."""
         edge = chunk.stop - chunk.stop % self._block_size
-        return chunk._replace(stop=edge) if edge > chunk.start and not chunk.samples else chunk
+        is_last = chunk.stop == len(chunk.sequence.tokens)
+        return chunk._replace(stop=edge) if edge > chunk.start and not is_last else chunk

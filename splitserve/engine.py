@@ -16,8 +16,9 @@ from paged_engine.core.policy import Policy
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Sequence, Token
-from paged_engine.core.step import Chunk
+from paged_engine.core.step import BlockCopy, Chunk
 from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
+from paged_engine.guides import Guides
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
 from prefill_node.policy import PrefillPolicy
@@ -25,6 +26,9 @@ from splitserve.pool_size import PoolBudget, format_bytes, host_budget, model_le
 
 _GPU_STEP_TOKENS = 4096
 """Steps that read prompts are not graphs, so a GPU needs large ones to hide the time of their launches."""
+
+_GRAMMAR_WAIT_S = 0.005
+"""With nothing to run but a grammar to wait for, a node reads its messages this often."""
 
 Allocator = Callable[[int, int, torch.device], memoryview | torch.Tensor]
 """Given a block count, a block's bytes and the runner's device, the pool's memory."""
@@ -68,11 +72,14 @@ class Engine:
         except BaseException:
             self.runner.close()
             raise
+        self._guides = Guides(checkpoint.tokenizer_folder / "tokenizer.json", checkpoint.tokenizer_size)
+        self.runner.guides = self._guides
         self.scheduler = Scheduler(
             BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
             self._policy(role),
             max_num_seqs=options.max_num_seqs,
             max_tokens=options.max_num_batched_tokens,
+            can_sample=self._guides.is_ready,
         )
         overlap = (
             self.runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
@@ -84,7 +91,7 @@ class Engine:
 
     @property
     def in_flight(self) -> bool:
-        return self._stepper.in_flight
+        return self._stepper.in_flight or bool(self._guides.awaited)
 
     def advance(self, chunks: list[Chunk], complete: Complete) -> None:
         """As `Stepper.advance`, and each step's time corrects the cost model."""
@@ -94,11 +101,17 @@ class Engine:
             self.cost.observe(done, self._step_began - began)
             complete(done, sampled)
 
-        if not self.in_flight:
+        if self._guides.awaited:
+            self._guides.wait(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
+        if not self._stepper.in_flight:
             self._step_began = time.perf_counter()
         self._stepper.advance(chunks, observe_and_complete)
 
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        self.runner.copy_blocks(copies)
+
     def close(self) -> None:
+        self._guides.close()
         self.runner.close()
 
     def _pool_budget(self, nodes_on_host: int) -> PoolBudget:

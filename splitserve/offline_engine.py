@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.sequence import Generated, Sequence, Token
 from paged_engine.options import EngineOptions
 from splitserve.engine import Engine
 
@@ -29,8 +29,8 @@ class OfflineEngine(Engine):
         self.scheduler.remove(sequence)
 
     def step(self) -> list[tuple[Sequence, Token]]:
-        generated: list[tuple[Sequence, Token]] = []
+        generated: list[Generated] = []
         self.advance(
             self.scheduler.plan().chunks, lambda *step: generated.extend(self.scheduler.complete(*step))
         )
-        return generated
+        return [(sequence, token) for sequence, token, _ in generated]

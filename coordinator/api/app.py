@@ -10,9 +10,10 @@ from starlette.requests import ClientDisconnect
 from coordinator.api.chat_completions import prepare_chat
 from coordinator.api.cluster_routes import add_cluster_routes
 from coordinator.api.completions import prepare_completion
-from coordinator.api.errors import ApiError, internal_failure, shutting_down
+from coordinator.api.errors import ApiError, error_response, internal_failure, shutting_down
+from coordinator.api.job import Adapter
 from coordinator.api.openai_request import unknown_model
-from coordinator.api.pipeline import Adapter, Exchange, Pipeline, error_response
+from coordinator.api.pipeline import Exchange, Pipeline
 from coordinator.api.version import installed_version
 
 MAX_BODY_BYTES = 8 * 2**20
@@ -95,11 +96,12 @@ def _check_size(size: int) -> None:
 
 
 async def _as_error_object(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
     if isinstance(error, ApiError):
-        return error_response(error)
+        return error_response(error, path)
     if isinstance(error, HTTPException):
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        response = error_response(ApiError(message, status=error.status_code))
+        message = f"{error.detail}: {request.method} {path:.200}"
+        response = error_response(ApiError(message, status=error.status_code), path)
         response.headers.update(error.headers or {})
         return response
-    return error_response(internal_failure())
+    return error_response(internal_failure(), path)

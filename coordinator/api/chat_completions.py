@@ -6,9 +6,9 @@ from pydantic import Field
 
 from coordinator.api.chat_template import Conversation
 from coordinator.api.errors import RequestError
+from coordinator.api.job import Job, Prompt
 from coordinator.api.openai_reply import OpenAIReply, finite
 from coordinator.api.openai_request import OpenAIRequest
-from coordinator.api.pipeline import Job
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
 from paged_engine.core.sampling_params import MAX_LOGPROBS
@@ -26,9 +26,10 @@ def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
         chosen["logprobs"] = request.top_logprobs
     elif request.top_logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
-    _, prompt = model.encode_chat(request, max_model_len)
+    _, prompt = model.encode_chat(request, max_model_len, keep=request.truncate_prompt_tokens)
     params = model.complete_params(chosen, room=max_model_len - len(prompt), default_max_tokens=None)
-    return Job(prompt, params, request.stream, ChatReply(request, model, prompt, params))
+    prompts = [Prompt(prompt, params)]
+    return Job(prompts, request.stream, ChatReply(request, model, prompts))
 
 
 class ChatReply(OpenAIReply):
@@ -36,14 +37,18 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole_text(self, text: str) -> dict[str, Any]:
+    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+        text = "".join(delta.text for delta in deltas)
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _chunk_text(self, text: str, *, first: bool) -> dict[str, Any]:
+    def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
         # The role rides on the first token: a chunk of its own would pass for a token in benchmarks.
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+        return {"delta": {"role": "assistant", "content": delta.text} if first else {"content": delta.text}}
 
-    def _logprobs(self, deltas: list[Delta]) -> dict[str, Any]:
+    def _text_fields(self, text: str) -> dict[str, Any]:
+        return {"delta": {"content": text}}
+
+    def _logprobs(self, choice: int, deltas: list[Delta], *, first: bool) -> dict[str, Any]:
         content = [
             self._entry(delta.token.id, delta.token.logprob)
             | {"top_logprobs": [self._entry(*rival) for rival in delta.token.top_logprobs]}
@@ -53,10 +58,10 @@ class ChatReply(OpenAIReply):
 
     def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         return {
-            "token": self._tokenizer.label(token_id),
+            "token": self._label(token_id),
             "logprob": finite(logprob),
             "bytes": list(self._tokenizer.piece(token_id)),
         }
 
-    def _add_prompt_ids(self, envelope: dict[str, Any]) -> None:
-        envelope["prompt_token_ids"] = self._prompt
+    def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        return envelope

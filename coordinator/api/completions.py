@@ -1,19 +1,39 @@
 """The adapter for `POST /v1/completions`."""
 
-from typing import Any
+import itertools
+from typing import Annotated, Any
 
-from pydantic import StrictInt, field_validator
+from pydantic import PlainValidator, StrictInt, field_validator
 
+from coordinator.api.detokenizer import Detokenizer
+from coordinator.api.errors import RequestError
+from coordinator.api.job import Job, Prompt
 from coordinator.api.openai_reply import OpenAIReply, finite
 from coordinator.api.openai_request import OpenAIRequest
-from coordinator.api.pipeline import Job
 from coordinator.api.served_model import COMPLETION_MAX_TOKENS, ServedModel
 from coordinator.api.text_stream import Delta
 from paged_engine.core.sequence import Token
 
+MAX_SEQUENCES = 2048
+"""Of one request: its prompts times `n`."""
+MAX_LISTED_LOGPROBS = 2**22
+"""Entries that one answer may list for its prompts. Each takes some hundreds of bytes until it is sent."""
+
+
+def _prompts(value: Any) -> list[str | list[int]]:
+    several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    prompts = value if several else [value]
+    if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in prompts):
+        raise ValueError("expected a string, a list of token ids, or a list of either")
+    return prompts
+
 
 class CompletionRequest(OpenAIRequest):
-    prompt: str | list[int]
+    prompt: Annotated[
+        list[str | list[int]],
+        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
+    ]
+    echo: bool = False
     logprobs: StrictInt | None = None
     add_special_tokens: bool = True
 
@@ -24,53 +44,101 @@ class CompletionRequest(OpenAIRequest):
             return 0 if value else None
         return value
 
-    @field_validator("prompt", mode="plain")
-    @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and prompt and all(isinstance(item, str | list) for item in prompt):
-            if len(prompt) > 1:
-                raise ValueError("several prompts in one request are not supported by this server")
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
-            return prompt
-        raise ValueError("expected a string or a list of token ids")
-
 
 def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     request = CompletionRequest.parse(body, model)
-    prompt = model.encode_prompt(request.prompt, max_model_len, add_special_tokens=request.add_special_tokens)
-    params = model.complete_params(
-        request.chosen_sampling() | {"logprobs": request.logprobs},
-        room=max_model_len - len(prompt),
-        default_max_tokens=COMPLETION_MAX_TOKENS,
-    )
-    return Job(prompt, params, request.stream, CompletionReply(request, model, prompt, params))
+    chosen = request.chosen_sampling() | {"logprobs": request.logprobs}
+    if request.echo and request.logprobs is not None:
+        chosen["prompt_logprobs"] = max(request.logprobs, request.prompt_logprobs or 0)
+    generates = not (chosen.get("max_tokens") == 0 and (request.echo or request.prompt_logprobs is not None))
+    if not generates:
+        chosen["max_tokens"] = 1
+    params = model.complete_params(chosen, room=max_model_len, default_max_tokens=COMPLETION_MAX_TOKENS)
+    if len(request.prompt) * params.n > MAX_SEQUENCES:
+        raise RequestError(
+            f"The prompts times 'n' are more than the limit of {MAX_SEQUENCES}.", param="prompt"
+        )
+    prompts = []
+    for given in request.prompt:
+        ids = model.encode_prompt(
+            given,
+            max_model_len,
+            add_special_tokens=request.add_special_tokens,
+            keep=request.truncate_prompt_tokens,
+        )
+        prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
+    if params.prompt_logprobs is not None:
+        _check_listing(sum(len(prompt.ids) for prompt in prompts) * params.n * (params.prompt_logprobs + 1))
+    return Job(prompts, request.stream, CompletionReply(request, model, prompts))
+
+
+def _check_listing(entries: int) -> None:
+    if entries > MAX_LISTED_LOGPROBS:
+        raise RequestError(
+            f"The answer would list {entries} log-probabilities of its prompts, and the limit is "
+            f"{MAX_LISTED_LOGPROBS}. Send fewer prompts at once.",
+            param="prompt",
+        )
 
 
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _whole_text(self, text: str) -> dict[str, Any]:
+    def __init__(self, request: CompletionRequest, model: ServedModel, prompts: list[Prompt]) -> None:
+        super().__init__(request, model, prompts)
+        self._top = request.logprobs
+        self._echoes = [""] * len(prompts)
+        self._offsets: list[list[int]] = []
+        """With `echo`, where each token of each prompt begins in its text."""
+        for number, (given, prompt) in enumerate(zip(request.prompt, prompts, strict=True)):
+            if request.echo:
+                self._add_echo(number, given if request.truncate_prompt_tokens is None else [], prompt.ids)
+
+    def _add_echo(self, number: int, given: str | list[int], ids: list[int]) -> None:
+        pieces = self._pieces(ids, skip_special_tokens=False)
+        if isinstance(given, str) and "".join(pieces) != given:  # the tokenizer has added to it
+            pieces = self._pieces(ids, skip_special_tokens=True)
+        text = self._echoes[number] = given if isinstance(given, str) else "".join(pieces)
+        added = max(sum(map(len, pieces)) - len(text), 0)  # as the space that SentencePiece puts first
+        starts = itertools.accumulate(map(len, pieces[: len(ids) - 1]), initial=-added)
+        self._offsets.append([min(max(start, 0), len(text)) for start in starts])
+
+    def _pieces(self, ids: list[int], *, skip_special_tokens: bool) -> list[str]:
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=skip_special_tokens)
+        return [*map(detokenizer.push, ids), detokenizer.flush()]
+
+    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+        return {"text": self._echoes[choice // self._n] + "".join(delta.text for delta in deltas)}
+
+    def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
+        return self._whole_fields(choice, [delta]) if first else {"text": delta.text}
+
+    def _text_fields(self, text: str) -> dict[str, Any]:
         return {"text": text}
 
-    def _chunk_text(self, text: str, *, first: bool) -> dict[str, Any]:
-        return {"text": text}
-
-    def _logprobs(self, deltas: list[Delta]) -> dict[str, Any]:
+    def _logprobs(self, choice: int, deltas: list[Delta], *, first: bool) -> dict[str, Any]:
+        prompt = choice // self._n
+        tokens = [delta.token for delta in deltas]
+        offsets = [len(self._echoes[prompt]) + delta.offset for delta in deltas]
+        unscored = []
+        if first and self._offsets:
+            unscored = self._prompts[prompt].ids[:1]
+            tokens, offsets = self._scores[prompt] + tokens, self._offsets[prompt] + offsets
+        blanks = [None] * len(unscored)
         return {
-            "tokens": [self._tokenizer.label(delta.token.id) for delta in deltas],
-            "token_logprobs": [finite(delta.token.logprob) for delta in deltas],
-            "top_logprobs": [self._likeliest(delta.token) for delta in deltas],
-            "text_offset": [delta.offset for delta in deltas],
+            "tokens": [*map(self._label, unscored), *(self._label(token.id) for token in tokens)],
+            "token_logprobs": [*blanks, *(finite(token.logprob) for token in tokens)],
+            "top_logprobs": [*blanks, *map(self._likeliest, tokens)],
+            "text_offset": offsets,
         }
 
     def _likeliest(self, token: Token) -> dict[str, float]:
-        """The likeliest tokens and the sampled one. Of tokens that print alike, the likelier is kept."""
+        """The likeliest tokens and the chosen one. Of tokens that print alike, the likelier is kept."""
         by_label: dict[str, float] = {}
-        for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
-            by_label.setdefault(self._tokenizer.label(token_id), finite(logprob))
+        for token_id, logprob in (*token.top_logprobs[: self._top], (token.id, token.logprob)):
+            by_label.setdefault(self._label(token_id), finite(logprob))
         return by_label
 
-    def _add_prompt_ids(self, envelope: dict[str, Any]) -> None:
-        envelope["choices"][0]["prompt_token_ids"] = self._prompt
+    def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        return fields

@@ -1,10 +1,20 @@
-"""Refusals and failures, in the shape of OpenAI's error object."""
+"""Refusals and failures, in the shape of OpenAI's error object, or of Anthropic's on its routes."""
 
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_json
+from starlette.responses import Response
 
 from coordinator.backend import OverloadedError, ServingError, UnavailableError
+
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
 
 class ApiError(Exception):
@@ -25,9 +35,20 @@ class ApiError(Exception):
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
 
 class RequestError(ApiError, ValueError):
     """A request that can never be served as it stands. Callers of `LLM` know it as a `ValueError`."""
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    body = error.anthropic_body() if path.startswith("/v1/messages") else error.body()
+    return Response(to_json(body), error.status, media_type="application/json")
 
 
 def invalid_field(error: ValidationError) -> RequestError:

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 from pydantic_core import to_json
 
 from coordinator.api.errors import ApiError
+from coordinator.api.job import Prompt, Usage
 from coordinator.api.openai_request import OpenAIRequest
-from coordinator.api.pipeline import Usage
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
-from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Token
 
 _DONE = b"data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0
@@ -30,13 +30,16 @@ class OpenAIReply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, request: OpenAIRequest, model: ServedModel, prompt: list[int], params: SamplingParams
-    ) -> None:
+    def __init__(self, request: OpenAIRequest, model: ServedModel, prompts: list[Prompt]) -> None:
+        """The prompts differ in nothing but their ids and lengths."""
         self._tokenizer = model.tokenizer
-        self._prompt = prompt
-        self._with_logprobs = params.logprobs is not None
+        self._prompts = prompts
+        self._n = prompts[0].params.n
+        self._scores: dict[int, list[Token]] = {}
+        self._with_logprobs = prompts[0].params.logprobs is not None
         self._with_ids = request.return_token_ids
+        self._with_prompt_logprobs = request.prompt_logprobs is not None
+        self._ids_as_labels = request.return_tokens_as_token_ids
         self._with_usage = request.stream_options.include_usage
         self._running_usage = self._with_usage and request.stream_options.continuous_usage_stats
         self._header = {
@@ -45,75 +48,104 @@ class OpenAIReply(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._streamed = 0
+        self._streamed = [0] * (len(prompts) * self._n)
         self._plain = not (self._with_logprobs or self._with_ids or self._running_usage)
-        # Most events differ only in their text, so the bytes on either side of it are made once.
-        marker = uuid.uuid4().hex
-        choice = {
-            "index": 0,
-            **self._chunk_text(marker, first=False),
-            "logprobs": None,
-            "finish_reason": None,
-        }
-        self._before_text, _, self._after_text = self._chunk(self._envelope(choice)).partition(
-            to_json(marker)
+        """Whether most events differ only in their text, so that the bytes round it can be made once."""
+        self._frames: dict[int, tuple[bytes, bytes]] = {}
+
+    @abstractmethod
+    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+        """The fields of a choice that hold the whole answer. They may replace `finish_reason`."""
+
+    @abstractmethod
+    def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
+        """The same for one token."""
+
+    @abstractmethod
+    def _text_fields(self, text: str) -> dict[str, Any]:
+        """What `_chunk_fields` gives in the middle of a plain stream."""
+
+    @abstractmethod
+    def _logprobs(self, choice: int, deltas: list[Delta], *, first: bool) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        """Which of the two gets what is said of a prompt."""
+
+    def take_scores(self, prompt: int, scores: list[Token]) -> None:
+        self._scores[prompt] = scores
+
+    def whole(self, choices: list[list[Delta]], usage: Usage) -> bytes:
+        envelope = self._header | {"choices": [], "usage": _usage_fields(usage)}
+        for choice, deltas in enumerate(choices):
+            self._add_choice(envelope, choice, self._whole_fields(choice, deltas), deltas, first=True)
+        return to_json(envelope)
+
+    def event(self, choice: int, delta: Delta) -> bytes:
+        self._streamed[choice] += 1
+        first = self._streamed[choice] == 1
+        if self._plain and not first and delta.finish_reason is None:
+            before, after = self._frames.get(choice) or self._frame(choice)
+            return before + to_json(delta.text) + after
+        return self._choice_chunk(
+            choice, self._chunk_fields(choice, delta, first=first), [delta], first=first
         )
 
-    @abstractmethod
-    def _whole_text(self, text: str) -> dict[str, Any]:
-        """The fields of a choice that hold the whole answer."""
-
-    @abstractmethod
-    def _chunk_text(self, text: str, *, first: bool) -> dict[str, Any]:
-        """The fields of a choice that hold one token's text."""
-
-    @abstractmethod
-    def _logprobs(self, deltas: list[Delta]) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _add_prompt_ids(self, envelope: dict[str, Any]) -> None: ...
-
-    def whole(self, deltas: list[Delta], usage: Usage) -> bytes:
-        text = self._whole_text("".join(delta.text for delta in deltas))
-        return to_json(self._describe(text, deltas, first=True) | {"usage": _usage_fields(usage)})
-
-    def event(self, delta: Delta) -> bytes:
-        self._streamed += 1
-        first = self._streamed == 1
-        if self._plain and not first and delta.finish_reason is None:
-            return self._before_text + to_json(delta.text) + self._after_text
-        envelope = self._describe(self._chunk_text(delta.text, first=first), [delta], first=first)
-        if self._running_usage:
-            envelope["usage"] = _counts(len(self._prompt), self._streamed)
-        return self._chunk(envelope)
-
     def last_events(self, usage: Usage) -> bytes:
-        if not self._with_usage:
-            return _DONE
-        return self._chunk(self._header | {"choices": [], "usage": _usage_fields(usage)}) + _DONE
+        idle = [choice for choice, count in enumerate(self._streamed) if count == 0]
+        events = [self._choice_chunk(c, self._whole_fields(c, []), [], first=True) for c in idle]
+        if self._with_usage:
+            events.append(self._chunk(self._header | {"choices": [], "usage": _usage_fields(usage)}))
+        return b"".join(events) + _DONE
 
     def error_events(self, error: ApiError) -> bytes:
         return b"data: %b\n\n%b" % (to_json(error.body()), _DONE)
 
-    def _describe(self, text: dict[str, Any], deltas: list[Delta], *, first: bool) -> dict[str, Any]:
-        last = deltas[-1]
-        choice = {
-            "index": 0,
-            **text,
-            "logprobs": self._logprobs(deltas) if self._with_logprobs else None,
-            "finish_reason": last.finish_reason,
-        }
-        if last.finish_reason is not None:
-            choice["stop_reason"] = last.stop_reason
-        envelope = self._envelope(choice)
-        if self._with_ids:
-            choice["token_ids"] = [delta.token.id for delta in deltas]
-            if first:
-                self._add_prompt_ids(envelope)
-        return envelope
+    def _label(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self._ids_as_labels else self._tokenizer.label(token_id)
 
-    def _envelope(self, choice: dict[str, Any]) -> dict[str, Any]:
-        return {**self._header, "choices": [choice]}
+    def _choice_chunk(self, choice: int, own: dict[str, Any], deltas: list[Delta], *, first: bool) -> bytes:
+        envelope: dict[str, Any] = self._header | {"choices": []}
+        self._add_choice(envelope, choice, own, deltas, first=first)
+        if self._running_usage:
+            envelope["usage"] = _counts(len(self._prompts[choice // self._n].ids), self._streamed[choice])
+        return self._chunk(envelope)
+
+    def _add_choice(
+        self, envelope: dict[str, Any], choice: int, own: dict[str, Any], deltas: list[Delta], *, first: bool
+    ) -> None:
+        fields = {
+            "index": choice,
+            "logprobs": self._logprobs(choice, deltas, first=first) if self._with_logprobs else None,
+            "finish_reason": deltas[-1].finish_reason if deltas else "length",
+            **own,
+        }
+        if fields["finish_reason"] is not None:
+            fields["stop_reason"] = deltas[-1].stop_reason if deltas else None
+        envelope["choices"].append(fields)
+        if self._with_ids:
+            fields["token_ids"] = [delta.token.id for delta in deltas]
+        if first:
+            holder, prompt = self._prompt_holder(envelope, fields), choice // self._n
+            if self._with_ids:
+                holder["prompt_token_ids"] = self._prompts[prompt].ids
+            if self._with_prompt_logprobs and "prompt_logprobs" not in holder:
+                holder["prompt_logprobs"] = [None, *map(self._by_id, self._scores[prompt])]
+
+    def _by_id(self, token: Token) -> dict[str, Any]:
+        """vLLM's form of one position of `prompt_logprobs`."""
+        ranked = [(None, (token.id, token.logprob)), *enumerate(token.top_logprobs, 1)]
+        return {
+            str(token_id): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._label(token_id)}
+            for rank, (token_id, logprob) in ranked
+        }
+
+    def _frame(self, choice: int) -> tuple[bytes, bytes]:
+        marker = uuid.uuid4().hex
+        fields = {"index": choice, "logprobs": None, "finish_reason": None, **self._text_fields(marker)}
+        before, _, after = self._chunk(self._header | {"choices": [fields]}).partition(to_json(marker))
+        self._frames[choice] = before, after
+        return before, after
 
     def _chunk(self, envelope: dict[str, Any]) -> bytes:
         if self._with_usage:

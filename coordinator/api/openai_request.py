@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 from pydantic_core import from_json
 
 from coordinator.api.chat_template import NullIsAbsent
@@ -10,16 +10,12 @@ from coordinator.api.errors import RequestError, invalid_field, unsupported
 from coordinator.api.served_model import ServedModel
 
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "use_beam_search": (False,),
     "length_penalty": (1,),
     "echo": (False,),
     "suffix": ("",),
-    "prompt_logprobs": (),
     "prompt_embeds": (),
-    "truncate_prompt_tokens": (),
-    "return_tokens_as_token_ids": (False,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
@@ -40,9 +36,11 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "modalities": (["text"],),
     "audio": (),
-    "cache_salt": (),
 }
-"""Fields that it would be wrong to ignore, each with the values, besides null, that ask for nothing."""
+"""Fields that it would be wrong to ignore, each with the values, besides null, that ask for nothing.
+
+A route that has a field of the name takes it.
+"""
 
 
 class StreamOptions(NullIsAbsent):
@@ -53,6 +51,7 @@ class StreamOptions(NullIsAbsent):
 class SamplingFields(NullIsAbsent):
     """The fields that pass to `SamplingParams` as they are. It checks their ranges."""
 
+    n: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -69,6 +68,8 @@ class SamplingFields(NullIsAbsent):
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    cache_salt: str | None = None
 
 
 class OpenAIRequest(SamplingFields):
@@ -77,6 +78,15 @@ class OpenAIRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_a_token(cls, keep: int) -> int:
+        if keep == 0:
+            raise ValueError("it must keep at least one token, or be -1 to keep as many as fit")
+        return keep
 
     @classmethod
     def parse(cls, body: bytes, model: ServedModel) -> Self:
@@ -93,7 +103,7 @@ class OpenAIRequest(SamplingFields):
         if request.model and request.model != model.name:
             raise unknown_model(request.model, model)
         for name, neutral in UNSUPPORTED_FIELDS.items():
-            if fields.get(name) is not None and fields[name] not in neutral:
+            if name not in cls.model_fields and fields.get(name) is not None and fields[name] not in neutral:
                 raise unsupported(name, f"This value of '{name}'" if neutral else None)
         return request
 

@@ -5,21 +5,22 @@ A route is only an `Adapter`. It turns its body into a `Job`, whose `Reply` writ
 
 import asyncio
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from coordinator.api.errors import ApiError, internal_failure, serving_failure, shutting_down
+from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
+from coordinator.api.job import Adapter, Job, Reply
+from coordinator.api.job_reader import JobReader, Read
 from coordinator.api.served_model import ServedModel
-from coordinator.api.text_stream import Delta, TextStream
-from coordinator.backend import Backend, Generation, ServingError
-from paged_engine.core.sampling_params import SamplingParams
+from coordinator.api.text_stream import Delta
+from coordinator.backend import Backend, ServingError
 
 logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 2.0
+"""A stream is never silent for twice this long, which is within the read timeouts of clients and proxies."""
 
 _LONG_ANSWER_TOKENS = 256
 """Formatting the log-probabilities of more tokens than this on the event loop would stall every stream."""
@@ -31,39 +32,6 @@ _STREAM_HEADERS = (
 )
 
 
-class Usage(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-
-
-class Reply(Protocol):
-    """One request's answer in a route's wire format."""
-
-    def whole(self, deltas: list[Delta], usage: Usage) -> bytes:
-        """The JSON body of an answer that is not streamed."""
-
-    def event(self, delta: Delta) -> bytes:
-        """The server-sent event for one token. This is the hot path."""
-
-    def last_events(self, usage: Usage) -> bytes:
-        """What follows the last token's event."""
-
-    def error_events(self, error: ApiError) -> bytes:
-        """What ends a stream that failed after its headers were sent."""
-
-
-class Job(NamedTuple):
-    prompt: list[int]
-    params: SamplingParams
-    stream: bool
-    reply: Reply
-
-
-Adapter = Callable[[bytes, ServedModel, int], Job]
-"""Takes the body, the model and the context limit, or raises `ApiError`. It runs off the event loop."""
-
-
 @dataclass(frozen=True)
 class Pipeline:
     model: ServedModel
@@ -72,10 +40,6 @@ class Pipeline:
     """Set when live requests must end."""
     closing: asyncio.Event
     """Set when new requests are refused."""
-
-
-def error_response(error: ApiError) -> Response:
-    return Response(to_json(error.body()), error.status, media_type="application/json")
 
 
 class Exchange(Response):
@@ -91,6 +55,7 @@ class Exchange(Response):
         self._adapter = adapter
         self._request_body = request_body
         self._open_stream: Reply | None = None
+        self._silent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._answer(scope, receive, send))
@@ -111,7 +76,7 @@ class Exchange(Response):
         if error is None:
             return
         if self._open_stream is None:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope["path"])(scope, receive, send)
         else:
             await send({"type": "http.response.body", "body": self._open_stream.error_events(error)})
 
@@ -120,16 +85,16 @@ class Exchange(Response):
         model, backend = self._pipeline.model, self._pipeline.backend
         try:
             job = await asyncio.to_thread(self._adapter, self._request_body, model, backend.max_model_len)
-            generation = await backend.submit(job.prompt, job.params)
+            reader = JobReader(job, model, backend)
             try:
-                reader = _Reader(job, generation, TextStream(model, job.params))
+                await reader.admit()
                 if job.stream:
-                    await self._stream(job.reply, reader, send)
+                    await self._stream(job, reader, send)
                 else:
-                    body = await _collect(job.reply, reader)
+                    body = await _collect(job, reader)
                     await Response(body, media_type="application/json")(scope, receive, send)
             finally:
-                generation.close()
+                reader.close()
         except ApiError as error:
             return error
         except ServingError as error:
@@ -139,50 +104,49 @@ class Exchange(Response):
             return internal_failure()
         return None
 
-    async def _stream(self, reply: Reply, reader: "_Reader", send: Send) -> None:
+    async def _stream(self, job: Job, reader: JobReader, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._open_stream = reply
-        while not reader.finished:
-            events = b"".join(map(reply.event, await reader.read()))
-            if reader.finished:
-                events += reply.last_events(reader.usage())
-            await send({"type": "http.response.body", "body": events, "more_body": not reader.finished})
+        reply = self._open_stream = job.reply
+        heavy = _lists_prompts(job)
+        keeping_alive = asyncio.create_task(self._keep_alive(send))
+        try:
+            while not reader.finished:
+                reads = await reader.read()
+                events = await asyncio.to_thread(_events, reply, reads) if heavy else _events(reply, reads)
+                if events:
+                    self._silent = False
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+        finally:
+            keeping_alive.cancel()
+        usage = reader.usage()
+        events = await asyncio.to_thread(reply.last_events, usage) if heavy else reply.last_events(usage)
+        await send({"type": "http.response.body", "body": events})
+
+    async def _keep_alive(self, send: Send) -> None:
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._silent:
+                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
 
-class _Reader:
-    """A generation's tokens as deltas, up to the one that ends the answer."""
-
-    def __init__(self, job: Job, generation: Generation, text: TextStream) -> None:
-        self._prompt_tokens = len(job.prompt)
-        self._generation = generation
-        self._text = text
-        self._cached_tokens = 0
-        self.finished = False
-
-    async def read(self) -> list[Delta]:
-        deltas = []
-        for token in await self._generation.read():
-            delta = self._text.push(token)
-            deltas.append(delta)
-            if delta.finish_reason is not None:
-                self._cached_tokens = self._generation.cached_tokens
-                # Nodes know nothing of stop strings, and must not keep working while a slow client reads.
-                self._generation.close()
-                self.finished = True
-                break
-        return deltas
-
-    def usage(self) -> Usage:
-        return Usage(self._prompt_tokens, self._cached_tokens, self._text.token_count)
+def _events(reply: Reply, reads: list[Read]) -> bytes:
+    return b"".join([reply.event(choice, delta) for choice, deltas in reads for delta in deltas])
 
 
-async def _collect(reply: Reply, reader: _Reader) -> bytes:
-    deltas: list[Delta] = []
+async def _collect(job: Job, reader: JobReader) -> bytes:
+    choices: list[list[Delta]] = [[] for _ in range(reader.choice_count)]
     while not reader.finished:
-        deltas += await reader.read()
-    if len(deltas) < _LONG_ANSWER_TOKENS:
-        return reply.whole(deltas, reader.usage())
-    return await asyncio.to_thread(reply.whole, deltas, reader.usage())
+        for choice, deltas in await reader.read():
+            choices[choice] += deltas
+    usage = reader.usage()
+    if usage.completion_tokens < _LONG_ANSWER_TOKENS and not _lists_prompts(job):
+        return job.reply.whole(choices, usage)
+    return await asyncio.to_thread(job.reply.whole, choices, usage)
+
+
+def _lists_prompts(job: Job) -> bool:
+    return any(prompt.params.prompt_logprobs is not None or not prompt.generates for prompt in job.prompts)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -73,15 +73,22 @@ class ServedModel:
         )
 
     def encode_prompt(
-        self, prompt: str | list[int], max_model_len: int, *, add_special_tokens: bool = True
+        self,
+        prompt: str | list[int],
+        max_model_len: int,
+        *,
+        add_special_tokens: bool = True,
+        keep: int | None = None,
     ) -> list[int]:
-        """Token ids pass unchanged."""
-        return self._encode(prompt, "prompt", max_model_len, add_special_tokens)
+        """Token ids pass unchanged. Only the last `keep` are kept, or with -1 as many as fit."""
+        return self._encode(prompt, "prompt", max_model_len, add_special_tokens, keep)
 
-    def encode_chat(self, conversation: Conversation, max_model_len: int) -> tuple[str, list[int]]:
+    def encode_chat(
+        self, conversation: Conversation, max_model_len: int, *, keep: int | None = None
+    ) -> tuple[str, list[int]]:
         """The prompt as text, and as ids."""
         text = self.template.render(conversation)
-        return text, self._encode(text, "messages", max_model_len, conversation.add_special_tokens)
+        return text, self._encode(text, "messages", max_model_len, conversation.add_special_tokens, keep)
 
     def complete_params(
         self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None
@@ -97,20 +104,18 @@ class ServedModel:
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)}
         if params.min_tokens and len(stop_ids) >= min(self.vocab_size, self.tokenizer.size):
             raise RequestError("'stop_token_ids' leaves no token for 'min_tokens'.", param="stop_token_ids")
-        max_tokens = min(params.max_tokens or room, room)
-        return params.model_copy(
-            update={
-                "max_tokens": max_tokens,
-                "min_tokens": min(params.min_tokens, max_tokens),
-                "stop_token_ids": tuple(sorted(stop_ids)),
-            }
-        )
+        return params.model_copy(update={"stop_token_ids": tuple(sorted(stop_ids))}).within(room)
 
-    def _encode(self, prompt: str | list[int], param: str, limit: int, add_special_tokens: bool) -> list[int]:
+    def _encode(
+        self, prompt: str | list[int], param: str, limit: int, add_special_tokens: bool, keep: int | None
+    ) -> list[int]:
+        keep = limit - 1 if keep == -1 else keep
         if prompt and isinstance(prompt, str):
+            if keep:  # twice what could be needed, so that the cut cannot change the tokens that are kept
+                prompt = prompt[-2 * (keep + 1) * self.tokenizer.longest_token :]
             # Tokenising megabytes takes seconds, so text that cannot fit is refused by its length.
             fewest = len(prompt) // self.tokenizer.longest_token
-            if fewest >= limit:
+            if min(fewest, keep or fewest) >= limit:
                 raise _too_long(f"at least {fewest}", limit, param)
             try:
                 prompt.encode()
@@ -119,6 +124,7 @@ class ServedModel:
             prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
         if not prompt or isinstance(prompt, str):
             raise RequestError(f"'{param}' is empty.", param=param)
+        prompt = prompt[-keep:] if keep else prompt
         if len(prompt) >= limit:
             raise _too_long(str(len(prompt)), limit, param)
         self._check_ids(prompt, param)

@@ -1,12 +1,13 @@
 """One sequence's tokens as the text that its reader sees. The server and `LLM` both read through this."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from coordinator.api.detokenizer import Detokenizer
+from coordinator.api.errors import RequestError
 from coordinator.api.served_model import ServedModel
 from coordinator.api.stop_strings import StopMatcher
 from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import FinishReason, Token
+from paged_engine.core.sequence import Token
 
 
 class Delta(NamedTuple):
@@ -17,7 +18,7 @@ class Delta(NamedTuple):
     """Empty if the token is special, is part of a character, or may be the start of a stop string."""
     offset: int
     """Characters decoded before this token."""
-    finish_reason: FinishReason | None = None
+    finish_reason: Literal["stop", "length"] | None = None
     stop_reason: str | int | None = None
     """The stop string or stop id that ended the answer. None for the model's own end-of-sequence ids."""
 
@@ -41,6 +42,12 @@ class TextStream:
         """Once a delta has a finish reason, the caller ends the sequence and drops any later tokens."""
         self.token_count += 1
         finish_reason = token.finish_reason
+        if finish_reason == "error":
+            raise RequestError(
+                f"The output's grammar could not go on at token {self.token_count}: it allowed no token, or "
+                "became too complex to follow.",
+                code="grammar_failed",
+            )
         text = self._detokenizer.push(token.id) if finish_reason is None else self._last_text(token)
         offset = self._decoded
         self._decoded += len(text)

@@ -28,9 +28,14 @@ class SequenceSpec:
     params: SamplingParams
     tokens: list[NonNegativeInt]
     prompt_len: PositiveInt
+    choice: NonNegativeInt = 0
+    stem: bool = False
+    scored: PositiveInt | None = None
 
     def start(self, attempt: int) -> Sequence:
-        return Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
+        sequence = Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
+        sequence.choice, sequence.stem, sequence.scored = self.choice, self.stem, self.scored
+        return sequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,6 +226,26 @@ class Park:
     length: PositiveInt
 
 
+class Branch(NamedTuple):
+    attempt: int
+    admission: int
+    choice: NonNegativeInt
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """End the attempt `stem`, and run these choices of `spec` to their ends on its KV."""
+
+    stem: int
+    spec: SequenceSpec
+    branches: list[Branch]
+
+
+@dataclass(frozen=True, slots=True)
+class ForgetCache:
+    """Empty the prefix cache."""
+
+
 @dataclass(frozen=True, slots=True)
 class Dismiss:
     """Nothing depends on this draining node any more, or its time is up."""
@@ -281,7 +306,7 @@ class Working:
 Notice = Landed | Done | Stopped | Working
 FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Drain | Leave
 _Membership = Offer | Welcome | Refused | Evicted | Ping | Drain | Dismiss
-ToNode = _Membership | Continue | Push | Park | Cancel | Revoke | OpenLink | CloseLink
+ToNode = _Membership | Continue | Push | Park | Fork | ForgetCache | Cancel | Revoke | OpenLink | CloseLink
 Control = FromNode | ToNode
 
 

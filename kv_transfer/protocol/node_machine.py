@@ -2,7 +2,8 @@
 
 A driver feeds it messages, transport events and the time, runs the steps that it plans, and carries out
 what `flush` returns. It must flush between `plan` and the step, and carry out the commands before it sends
-the envelopes: a block that a closing gate frees may be in that very step, or in the next grant.
+the envelopes: a block that a closing gate frees may be in that very step, or in the next grant. Before
+`plan`, it makes the copies that `take_copies` returns.
 """
 
 import logging
@@ -26,6 +27,8 @@ from kv_transfer.protocol.messages import (
     Dismiss,
     Drain,
     Envelope,
+    ForgetCache,
+    Fork,
     Heartbeat,
     Leave,
     NodeInfo,
@@ -40,9 +43,10 @@ from kv_transfer.protocol.outbox import Outbox
 from kv_transfer.protocol.receiver import Receiver
 from kv_transfer.protocol.sender import Sender
 from kv_transfer.protocol.session import HEARTBEAT_S, SessionBrokenError
+from paged_engine.core.forking import fork
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
-from paged_engine.core.step import Chunk
+from paged_engine.core.step import BlockCopy, Chunk
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +63,7 @@ class NodeMachine:
         self._sender = Sender(scheduler, self._outbox)
         self._receiver = Receiver(scheduler, self._outbox, info.vocab_size)
         self._joins: list[Envelope] = []
+        self._copies: list[BlockCopy] = []
         self._reported: NodeStats | None = None
         self._heartbeat_due = False
         self._stepping = False
@@ -89,6 +94,10 @@ class NodeMachine:
             case Closed():
                 self._sender.on_closed(event.link, event.reason)
 
+    def take_copies(self) -> list[BlockCopy]:
+        copies, self._copies = self._copies, []
+        return copies
+
     def plan(self, now: float) -> list[Chunk]:
         """The next step. If it is empty, nothing changes before a message, an event or `next_pulse_at`."""
         if now >= self.next_pulse_at:
@@ -107,8 +116,8 @@ class NodeMachine:
         return plan.chunks
 
     def complete(self, chunks: list[Chunk], sampled: list[Token]) -> None:
-        for sequence, token in self.scheduler.complete(chunks, sampled):
-            self._outbox.emit(sequence, token)
+        for sequence, token, position in self.scheduler.complete(chunks, sampled):
+            self._outbox.emit(sequence, token, position)
             self._sender.on_token(sequence, token)
             if token.finish_reason:
                 self._heartbeat_due = True
@@ -167,8 +176,17 @@ class NodeMachine:
                 self._sender.start(message)
             case Park():
                 self._sender.park(message)
+            case Fork():
+                self._fork(message)
             case Cancel():
                 self._cancel(message.attempt, now)
+            case _:
+                self._obey_as_a_node(message, now)
+
+    def _obey_as_a_node(self, message: Control, now: float) -> None:
+        match message:
+            case ForgetCache():
+                self.scheduler.pool.forget()
             case Revoke():
                 self._sender.on_revoke(message)
             case OpenLink():
@@ -180,6 +198,13 @@ class NodeMachine:
                 self.draining = True
             case Dismiss():
                 self.leave("it was drained")
+
+    def _fork(self, message: Fork) -> None:
+        choices = []
+        for attempt, admission, index in message.branches:
+            choices.append(message.spec.start(attempt))
+            choices[-1].admission, choices[-1].choice = admission, index
+        self._copies += fork(self.scheduler, self.scheduler.find(message.stem), choices)
 
     def _cancel(self, attempt: int, now: float) -> None:
         self._sender.cancel(attempt)

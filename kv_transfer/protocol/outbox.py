@@ -13,6 +13,5 @@ class Outbox:
     messages: list[FromNode] = field(default_factory=list)
     tokens: list[Emitted] = field(default_factory=list)
 
-    def emit(self, sequence: Sequence, token: Token) -> None:
-        """Report the token that was just appended to the sequence."""
-        self.tokens.append(Emitted(sequence.id, sequence.output_len - 1, token, sequence.cached_tokens or 0))
+    def emit(self, sequence: Sequence, token: Token, position: int) -> None:
+        self.tokens.append(Emitted(sequence.id, position, token, sequence.cached_tokens or 0))

@@ -79,7 +79,7 @@ class Sender:
         if old := self._scheduler.find(park.attempt):
             tokens = old.tokens[: park.length]
             heir = Sequence(park.successor, old.admission, old.params, tokens, old.prompt_len, old.choice)
-            heir.parked = True
+            heir.parked, heir.stem = True, old.stem
             self._scheduler.inherit(heir, old)
             self._scheduler.remove(old)
             self._scheduler.add(heir)

@@ -11,6 +11,13 @@ def hash_block(parent: bytes, tokens: list[int]) -> bytes:
     return hashlib.blake2b(parent + struct.pack(f"<{len(tokens)}I", *tokens), digest_size=32).digest()
 
 
+def first_parent(salt: str | None) -> bytes:
+    """What a sequence's first block is chained to. No salt gives the hash of a block."""
+    if salt is None:
+        return b""
+    return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
+
+
 class BlockPool:
     """A block is *in use* while anything refers to it, then *cached* if it has a hash, and else *free*."""
 
@@ -81,6 +88,13 @@ class BlockPool:
                 break
             blocks.append(block)
         return blocks
+
+    def forget(self) -> None:
+        """Empty the prefix cache. Blocks in use stay with their holders."""
+        self._free += self._cached
+        self._cached.clear()
+        self._block_of.clear()
+        self._hash_of.clear()
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)

@@ -5,20 +5,44 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_LOGPROBS = 20
+MAX_CHOICES = 128
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class StructuredOutputsParams(BaseModel):
+    """What the output must match: exactly one of these."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", populate_by_name=True, serialize_by_alias=True)
+
+    json_schema: dict[str, Any] | bool | str | None = Field(default=None, alias="json")
+    """Given as `json`: a JSON Schema, or its text."""
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None
+    """Lark, GBNF, or llguidance's own JSON."""
+    json_object: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = (self.json_schema, self.regex, self.choice, self.grammar, self.json_object or None)
+        if sum(kind is not None for kind in kinds) != 1:
+            raise ValueError("give exactly one of json, regex, choice, grammar and json_object")
+        return self
 
 
 class SamplingParams(BaseModel):
     """Sampling settings, with vLLM's names and meanings.
 
     The text layer completes them before a node sees them: `max_tokens` becomes a number,
-    `stop_token_ids` gains the model's end-of-sequence ids unless `ignore_eos` is set, and `seed` is filled
-    in. Nodes never read the fields that concern text.
+    `stop_token_ids` gains the model's end-of-sequence ids unless `ignore_eos` is set, `seed` is filled in,
+    and `structured_outputs` becomes a `grammar` of llguidance. Nodes never read the fields that concern text.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    """Choices, which share the prompt's KV."""
     temperature: float = Field(default=1.0, ge=0)
     """0 is greedy."""
     top_k: int = Field(default=0, ge=-1, lt=2**31)
@@ -42,6 +66,11 @@ class SamplingParams(BaseModel):
     ignore_eos: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     """Report each token's log-probability under the unfiltered model, and this many of the likeliest."""
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    """The same, for each token of the prompt but the first."""
+    structured_outputs: StructuredOutputsParams | None = None
+    cache_salt: str | None = Field(default=None, min_length=1, max_length=1024)
+    """Only sequences with the same salt share cached blocks."""
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
 
@@ -62,3 +91,10 @@ class SamplingParams(BaseModel):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})")
         return self
+
+    def within(self, room: int) -> Self:
+        """With the lengths lowered to the context that a prompt leaves."""
+        max_tokens = min(self.max_tokens or room, room)
+        return self.model_copy(
+            update={"max_tokens": max_tokens, "min_tokens": min(self.min_tokens, max_tokens)}
+        )

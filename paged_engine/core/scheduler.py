@@ -6,13 +6,14 @@ difference. Blocks go to the oldest sequence first, which is what keeps nodes fr
 
 import bisect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from paged_engine.core.block_pool import BlockPool, hash_block
+from paged_engine.core.block_pool import BlockPool, first_parent, hash_block
 from paged_engine.core.policy import Policy
-from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.scoring import record_score, within_logits
+from paged_engine.core.sequence import Generated, Sequence, Token
 from paged_engine.core.step import Chunk
 
 
@@ -28,7 +29,17 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, policy: Policy, *, max_num_seqs: int, max_tokens: int) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        policy: Policy,
+        *,
+        max_num_seqs: int,
+        max_tokens: int,
+        can_sample: Callable[[Sequence], bool] = lambda _: True,
+    ) -> None:
+        """A sequence is passed over until `can_sample` says yes, as while its grammar is being compiled."""
+        self._can_sample = can_sample
         self.pool = pool
         self.policy = policy
         self.max_num_seqs = max_num_seqs
@@ -65,7 +76,7 @@ class Scheduler:
         backlog = 0
         most_sequences = min(self.max_num_seqs, self.max_tokens)
         short_of_blocks = False
-        for sequence in (sequence for sequence in self.sequences if not sequence.parked):
+        for sequence in (s for s in self.sequences if not s.parked and (self._can_sample(s) or s.receiving)):
             if len(plan.chunks) + len(behind) == most_sequences:
                 break
             if sequence.block_table:
@@ -89,6 +100,7 @@ class Scheduler:
             plan.chunks = []
         elif behind:
             plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, self.max_tokens - len(plan.chunks))
+            plan.chunks = list(within_logits(plan.chunks, most_sequences))
         return plan
 
     def launch(self, chunks: list[Chunk]) -> None:
@@ -97,24 +109,28 @@ class Scheduler:
         for sequence, _, stop in chunks:
             sequence.launched = stop
 
-    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> list[tuple[Sequence, Token]]:
+    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> list[Generated]:
         """Record a step that has run. Sequences that it finished are removed."""
         tokens = iter(sampled)
-        generated = []
+        generated: list[Generated] = []
         for chunk in chunks:
             sequence, start, stop = chunk
             token = next(tokens) if chunk.samples else None
+            scores = () if sequence.scored is None else [next(tokens) for _ in chunk.scores]
             if not sequence.block_table:
                 continue  # removed while the step was in flight
             if start < sequence.prompt_len:
                 self.prompt_tokens_computed += min(stop, sequence.prompt_len) - start
             self.advance(sequence, stop)
             if token is not None:
-                token = sequence.append(token)
-                generated.append((sequence, token))
-                if token.finish_reason:
-                    self.remove(sequence)
-        self.tokens_generated += len(generated)
+                self.tokens_generated += not sequence.stem
+                generated.append(Generated(sequence, sequence.append(token), sequence.output_len - 1))
+            elif scores:
+                generated += [record_score(sequence, score) for score in scores]
+            else:
+                continue
+            if generated[-1].token.finish_reason:
+                self.remove(sequence)
         for block_table in self._in_flight.popleft() if self._in_flight else ():
             self.pool.release(block_table)
         return generated
@@ -133,7 +149,7 @@ class Scheduler:
         # The peer of a receiving sequence supplies one more token. The last token is always computed,
         # because the cache holds no logits.
         length = len(sequence.tokens) + sequence.receiving
-        prefix = pool.match(self._hashes(sequence, (length - 1) // pool.block_size))
+        prefix = pool.match(self._hashes(sequence, ((sequence.scored or length) - 1) // pool.block_size))
         fresh = pool.blocks_for(length) - len(prefix)
         needed = fresh + self.policy.headroom(len(plan.chunks))
         if not self._make_room(sequence, needed, prefix, plan):
@@ -199,5 +215,6 @@ class Scheduler:
         hashes, size = sequence.block_hashes, self.pool.block_size
         while len(hashes) <= index:
             start = len(hashes) * size
-            hashes.append(hash_block(hashes[-1] if hashes else b"", sequence.tokens[start : start + size]))
+            parent = hashes[-1] if hashes else first_parent(sequence.params.cache_salt)
+            hashes.append(hash_block(parent, sequence.tokens[start : start + size]))
         return hashes[index]

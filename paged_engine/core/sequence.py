@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from paged_engine.core.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
+"""An error is a grammar that could not go on. Its token means nothing."""
 
 
 class Token(NamedTuple):
@@ -18,7 +19,7 @@ class Token(NamedTuple):
     finish_reason: FinishReason | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
     """Everything else about a sequence is rebuilt from `params` and `tokens`, so any node can continue it."""
 
@@ -46,6 +47,10 @@ class Sequence:
     """It goes to a peer with its next token."""
     parked: bool = False
     """It keeps its blocks, unless an older sequence needs them, and waits to be told where to go."""
+    stem: bool = False
+    """It exists for its KV, which several choices will share, and parks at its first token."""
+    scored: int | None = None
+    """If set, it reports its prompt's own tokens from this index on, and samples nothing."""
 
     @property
     def output_len(self) -> int:
@@ -63,13 +68,23 @@ class Sequence:
     @property
     def ends_with_next_token(self) -> bool:
         """On this node, and whatever that token is."""
-        return self.leaving or self.output_len + 1 == self.params.max_tokens
+        return self.leaving or self.stem or self.output_len + 1 == self.params.max_tokens
 
     def append(self, token: Token) -> Token:
         """Add a sampled token, and return it marked with the reason to end, if there is one."""
         self.tokens.append(token.id)
+        self.parked |= self.stem
+        if token.finish_reason == "error":
+            return token
         if token.id in self.params.stop_token_ids:
             return token._replace(finish_reason="stop")
         if self.output_len == self.params.max_tokens:
             return token._replace(finish_reason="length")
         return token
+
+
+class Generated(NamedTuple):
+    sequence: Sequence
+    token: Token
+    position: int
+    """How many tokens the sequence had reported before this one."""

@@ -16,15 +16,33 @@ class Chunk(NamedTuple):
     @property
     def samples(self) -> bool:
         """Whether the chunk reaches the last known token, so that the step yields the next one."""
-        return self.stop >= len(self.sequence.tokens)
+        return self.stop >= len(self.sequence.tokens) and self.sequence.scored is None
+
+    @property
+    def scores(self) -> range:
+        """The positions whose logits rate the prompt's next token."""
+        sequence = self.sequence
+        if sequence.scored is None:
+            return range(0)
+        return range(max(self.start, sequence.scored - 1), min(self.stop, sequence.prompt_len - 1))
 
 
-class Runner(Protocol):
+class BlockCopy(NamedTuple):
+    source: int
+    target: int
+
+
+class Copier(Protocol):
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        """In order, and to the end: a source may be granted to a peer next."""
+
+
+class Runner(Copier, Protocol):
     def run(self, chunks: list[Chunk]) -> list[Token]:
-        """Write the chunks' KV, and return one token for each chunk that samples, in order."""
+        """Write the chunks' KV, and return a token for each chunk that samples and each score, in order."""
 
 
-class AsyncRunner(Protocol):
+class AsyncRunner(Copier, Protocol):
     """`run` in parts that do not wait for the device."""
 
     def forward(self, chunks: list[Chunk]) -> None:

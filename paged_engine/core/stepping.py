@@ -5,13 +5,13 @@ from typing import Protocol
 
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
-from paged_engine.core.step import AsyncRunner, Chunk, Runner
+from paged_engine.core.step import AsyncRunner, BlockCopy, Chunk, Copier, Runner
 
 Complete = Callable[[list[Chunk], list[Token]], None]
 """Records a step that has run. It must end in `Scheduler.complete`."""
 
 
-class Stepper(Protocol):
+class Stepper(Copier, Protocol):
     @property
     def in_flight(self) -> bool:
         """Whether a step has still to be completed, so that `advance` has work even with no chunks."""
@@ -29,6 +29,9 @@ class PlainStepper:
     def advance(self, chunks: list[Chunk], complete: Complete) -> None:
         if chunks:
             complete(chunks, self._runner.run(chunks))
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        self._runner.copy_blocks(copies)
 
 
 class OverlappedStepper:
@@ -55,3 +58,6 @@ class OverlappedStepper:
             last_chunks, read = self._last
             complete(last_chunks, read())
         self._last = (chunks, self._runner.sample(chunks)) if chunks else None
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        self._runner.copy_blocks(copies)

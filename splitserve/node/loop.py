@@ -58,6 +58,8 @@ class NodeLoop:
             machine.leave("it was told to stop")
         if machine.left_because is not None:
             return
+        if copies := machine.take_copies():
+            self._stepper.copy_blocks(copies)
         chunks = machine.plan(now)
         self._flush()
         if chunks or self._stepper.in_flight:

@@ -49,7 +49,7 @@ def generate(runner, sequences, *, overlap, blocks=BLOCKS, max_tokens=SMALL["max
     outputs = {each: [] for each in sequences}
 
     def complete(chunks, sampled):
-        for each, token in scheduler.complete(chunks, sampled):
+        for each, token, _ in scheduler.complete(chunks, sampled):
             outputs[each].append(token)
 
     for each in sequences:

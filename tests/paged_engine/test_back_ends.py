@@ -184,7 +184,7 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_on_every_back_end(tmp
 
 
 def test_a_dummy_matrix_larger_than_the_noise_has_no_equal_rows(tmp_path, device):
-    tensors = dict.fromkeys("ab", StoredTensor(tmp_path, "bfloat16", (2500, 1024)))
+    tensors = dict.fromkeys("ab", StoredTensor(tmp_path, "", "bfloat16", (2500, 1024)))
     read = DummyWeights(tensors, device)
     a = read("a")
     assert len(a[:, :8].float().unique(dim=0)) == 2500

@@ -12,6 +12,7 @@ import uvloop
 from coordinator.api.served_model import ServedModel
 from coordinator.api.server import serve_http
 from paged_engine.checkpoint import Checkpoint
+from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.options import EngineOptions
 
@@ -97,6 +98,7 @@ class ScriptedBackend:
         """What each new generation plays."""
         self.refusal: Exception | None = None
         self.generations: list[ScriptedGeneration] = []
+        self.resets = 0
         self.drains: list[tuple[str, bool]] = []
 
     def play(self, *steps):
@@ -109,8 +111,18 @@ class ScriptedBackend:
     async def submit(self, prompt, params):
         if self.refusal is not None:
             raise self.refusal
-        self.generations.append(ScriptedGeneration(prompt, params, self.script, self.cached_tokens))
-        return self.last
+        for _ in range(params.n):
+            self.generations.append(ScriptedGeneration(prompt, params, self.script, self.cached_tokens))
+        return self.generations[-params.n :]
+
+    async def score(self, prompt, params):
+        """Token i of the prompt gets -i."""
+        scores = [Token(token_id, -float(i), ((7, -0.5),)) for i, token_id in enumerate(prompt[1:], 1)]
+        until_the_end = SamplingParams(max_tokens=len(scores))
+        return ScriptedGeneration(prompt, until_the_end, [scores], 0)
+
+    def reset_prefix_cache(self):
+        self.resets += 1
 
     def describe(self):
         return self.cluster

@@ -55,7 +55,6 @@ def test_there_is_one_bos_token(serve, load_sentencepiece, sentencepiece_folder)
 def test_a_prompt_may_be_wrapped_in_a_list(api):
     assert sent(api, "completions", prompt=["123"]) == api.ids("123")
     assert sent(api, "completions", prompt=[[0, 9]]) == [0, 9]
-    assert "several prompts" in api.refusal("completions", prompt=["a", "b"])["message"]
 
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])

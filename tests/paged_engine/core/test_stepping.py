@@ -35,7 +35,7 @@ class Bench:
         return [(start, stop) for _, start, stop in chunks]
 
     def _complete(self, chunks, sampled):
-        for sequence, token in self.scheduler.complete(chunks, sampled):
+        for sequence, token, _ in self.scheduler.complete(chunks, sampled):
             self.outputs[sequence].append((token.id, token.logprob))
 
 
