@@ -75,7 +75,7 @@ class Checkpoint:
 
 def _check_length(config: ModelConfig, options: EngineOptions) -> None:
     limit = config.max_position_embeddings
-    if config.rope.rope_type == "dynamic" and (options.max_model_len or limit) > limit:
+    if config.rope and config.rope.rope_type == "dynamic" and (options.max_model_len or limit) > limit:
         raise SetupError(
             f"Beyond {limit} tokens, the dynamic RoPE of {options.model} changes with a sequence's length, "
             f"so its KV cannot be cached. Set --max-model-len to {limit} or less."
@@ -92,7 +92,7 @@ def _imagine_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTenso
     fields = read_json(path)
     named = fields.get("dtype") or fields.get("torch_dtype")
     dtype = named if named in ("float16", "float32") else "bfloat16"
-    return {name: StoredTensor(path, dtype, shape) for name, shape in config.tensor_shapes().items()}
+    return {name: StoredTensor(path, name, dtype, shape) for name, shape in config.tensor_shapes().items()}
 
 
 def _read_tokenizer(path: Path) -> tuple[str, int]:

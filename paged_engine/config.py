@@ -3,11 +3,12 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -16,12 +17,26 @@ from pydantic import (
 )
 
 from paged_engine.core.errors import SetupError
-
-ARCHITECTURES = {"llama": "LlamaForCausalLM"}
-"""The supported values of `model_type`, each with the class name that checkpoints give it."""
+from paged_engine.models.families import FAMILIES
+from paged_engine.models.family import Family
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 MAX_HEAD_DIM = 256
+
+_COMMON_FIELDS = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+    "norm_eps",
+    "tie_word_embeddings",
+)
+"""Read from every config.json. Any other field counts only if the family asks for it."""
 
 
 class RopeConfig(BaseModel):
@@ -54,7 +69,7 @@ class RopeConfig(BaseModel):
 
 
 class ModelConfig(BaseModel):
-    """Names and defaults are those of config.json."""
+    """Names and defaults are those of Llama's config.json, where it has the field."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -67,11 +82,17 @@ class ModelConfig(BaseModel):
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
     max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
+    norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
     mlp_bias: bool = False
-    rope: RopeConfig
+    sliding_window: PositiveInt | None = None
+    layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
+    max_window_layers: NonNegativeInt = 0
+    """Unless `layer_types` says which layers have the window, it is all but this many at the start."""
+    rope: RopeConfig | None
+    """None if positions are learned."""
 
     @model_validator(mode="after")
     def _heads_are_usable(self) -> Self:
@@ -81,34 +102,51 @@ class ModelConfig(BaseModel):
             raise ValueError(f"the head size must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}")
         return self
 
+    @model_validator(mode="after")
+    def _layer_types_are_usable(self) -> Self:
+        if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types must have an entry for each of {self.num_hidden_layers} layers")
+        if self.sliding_window is None and "sliding_attention" in (self.layer_types or ()):
+            raise ValueError("layer_types has sliding_attention, but the sliding window is off")
+        return self
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    def window(self, layer: int) -> int | None:
+        """How many positions a query of that layer sees, if not all."""
+        types = self.layer_types
+        slides = types[layer] == "sliding_attention" if types else layer >= self.max_window_layers
+        if slides and self.sliding_window and self.sliding_window < self.max_position_embeddings:
+            return self.sliding_window
+        return None
+
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor that the checkpoint must hold."""
-        hidden, inner = self.hidden_size, self.intermediate_size
+        """Every tensor that the checkpoint must hold. Matrices are [outputs, inputs], however stored."""
+        parts, hidden, inner = self.family.parts, self.hidden_size, self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        projections = {
-            "self_attn.q_proj": (queries, hidden, self.attention_bias),
-            "self_attn.k_proj": (keys, hidden, self.attention_bias),
-            "self_attn.v_proj": (keys, hidden, self.attention_bias),
-            "self_attn.o_proj": (hidden, queries, self.attention_bias),
-            "mlp.gate_proj": (inner, hidden, self.mlp_bias),
-            "mlp.up_proj": (inner, hidden, self.mlp_bias),
-            "mlp.down_proj": (hidden, inner, self.mlp_bias),
+        qkv_widths = (queries, keys, keys) if len(parts.qkv) == 3 else (queries + 2 * keys,)
+        norm = ((hidden,), self.family.layer_norm)
+        # Each module's shape, and whether it has a bias.
+        layer: dict[str, tuple[tuple[int, ...], bool]] = {
+            **dict.fromkeys((parts.attention_norm, parts.mlp_norm), norm),
+            **{n: ((width, hidden), self.qkv_bias) for n, width in zip(parts.qkv, qkv_widths, strict=True)},
+            **dict.fromkeys(parts.head_norms, ((self.head_dim,), False)),
+            parts.attention_output: ((hidden, queries), self.output_bias),
+            **dict.fromkeys(parts.mlp_input, ((inner, hidden), self.mlp_bias)),
+            parts.mlp_output: ((hidden, inner), self.mlp_bias),
         }
-        shapes: dict[str, tuple[int, ...]] = {
-            "model.embed_tokens.weight": (self.vocab_size, hidden),
-            "model.norm.weight": (hidden,),
-        }
+        table = ((self.vocab_size, hidden), False)
+        modules: dict[str, tuple[tuple[int, ...], bool]] = {parts.embedding: table, parts.final_norm: norm}
+        if parts.positions:
+            modules[parts.positions] = ((self.max_position_embeddings, hidden), False)
         if not self.tie_word_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
+            modules[parts.head] = table
         for index in range(self.num_hidden_layers):
-            layer = f"model.layers.{index}"
-            shapes[f"{layer}.input_layernorm.weight"] = (hidden,)
-            shapes[f"{layer}.post_attention_layernorm.weight"] = (hidden,)
-            for name, (outputs, inputs, has_bias) in projections.items():
-                shapes[f"{layer}.{name}.weight"] = (outputs, inputs)
-                if has_bias:
-                    shapes[f"{layer}.{name}.bias"] = (outputs,)
-        return shapes
+            modules |= {f"{parts.layer}.{index}.{name}": module for name, module in layer.items()}
+        weights = {f"{name}.weight": shape for name, (shape, _) in modules.items()}
+        return weights | {f"{name}.bias": shape[:1] for name, (shape, biased) in modules.items() if biased}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -126,40 +164,68 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config(path: Path, model: str) -> ModelConfig:
     """Read the config.json of `model`, and refuse whatever the engine would compute wrongly."""
-    fields = _without_nulls(read_json(path))
-    _check_architecture(fields, model)
-    heads, hidden = fields.get("num_attention_heads"), fields.get("hidden_size")
-    fields.setdefault("num_key_value_heads", heads)
-    with contextlib.suppress(ValidationError):  # validating the whole config names the field at fault
-        hidden, heads = TypeAdapter(tuple[PositiveInt, PositiveInt]).validate_python((hidden, heads))
-        fields.setdefault("head_dim", hidden // heads)
+    given = read_json(path)
+    family = _find_family(_without_nulls(given), model)
+    fields = _without_nulls({**family.defaults, **given})  # a null overrides a default, as in transformers
+    _check_choices(family, fields, model)
+    common = {name: fields.get(name, fields.get(family.spellings.get(name, name))) for name in _COMMON_FIELDS}
+    settings = _without_nulls({**common, **family.settings(fields)})
+    _imply_sizes(settings, family)
+    settings["rope"] = None if family.parts.positions else _rope_fields(fields, model)
     try:
-        return ModelConfig.model_validate(fields | {"rope": _rope_fields(fields, model)})
+        return ModelConfig.model_validate(settings)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+        place = [family.spellings.get(name, name) for name in map(str, first["loc"])]
+        problem = ": ".join([*place, first["msg"].removeprefix("Value error, ")])
         raise SetupError(f"{path} is not usable: {problem}.") from error
+
+
+def _imply_sizes(settings: dict[str, Any], family: Family) -> None:
+    heads, hidden = settings.get("num_attention_heads"), settings.get("hidden_size")
+    settings.setdefault("num_key_value_heads", heads)
+    with contextlib.suppress(ValidationError):  # validating the whole config names the field at fault
+        hidden, heads = TypeAdapter(tuple[PositiveInt, PositiveInt]).validate_python((hidden, heads))
+        settings.setdefault("head_dim", hidden // heads)
+        if len(family.parts.mlp_input) == 1:
+            settings.setdefault("intermediate_size", 4 * hidden)
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _check_architecture(fields: dict[str, Any], model: str) -> None:
+def _find_family(fields: dict[str, Any], model: str) -> Family:
+    supported = f"Supported: {', '.join(family.architecture for family in FAMILIES.values())}."
+    if fields.get("auto_map"):
+        raise SetupError(
+            f"{model} asks to run code of its own (auto_map in config.json), which is never done. {supported}"
+        )
     model_type = str(fields.get("model_type", "unnamed"))
-    expected = ARCHITECTURES.get(model_type)
-    names = fields.get("architectures") or [expected or model_type]
+    family = FAMILIES.get(model_type)
+    names = fields.get("architectures") or [family.architecture if family else model_type]
     names = names if isinstance(names, list) else [names]
     # Early Llama checkpoints spell the name with other capitals.
-    if expected is None or expected.lower() not in [str(name).lower() for name in names]:
+    if family is None or family.architecture.lower() not in [str(name).lower() for name in names]:
         raise SetupError(
             f"{model} has the architecture {names[0]} (model type {model_type}), which is not supported. "
-            f"Supported: {', '.join(ARCHITECTURES.values())}."
+            f"{supported}"
         )
+    return family
+
+
+def _check_choices(family: Family, fields: dict[str, Any], model: str) -> None:
     if "quantization_config" in fields:
-        raise SetupError(f"{model} is quantized, which is not supported. Use its 16-bit or 32-bit original.")
-    if fields.get("hidden_act", "silu") not in ("silu", "swish"):
-        raise SetupError(f"{model} uses the activation {fields['hidden_act']}; only silu is supported.")
+        raise SetupError(
+            f"{model} is quantized, which is not supported. "
+            "Use its 16-bit or 32-bit original, with --quantization int8 if need be."
+        )
+    for name, values in family.choices.items():
+        if name in fields and fields[name] not in values:
+            raise SetupError(
+                f"{model} sets {name} to {json.dumps(fields[name])}, which is not supported. "
+                f"Supported: {', '.join(map(json.dumps, values))}."
+            )
 
 
 def _rope_fields(fields: dict[str, Any], model: str) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class DummyWeights:
         self._noise = torch.from_numpy(noise).to(device).repeat(2)
 
     def __call__(self, name: str) -> Tensor:
-        _, dtype, shape = self._tensors[name]
+        dtype, shape = self._tensors[name].dtype, self._tensors[name].shape
         count = math.prod(shape)
         noise = self._noise[zlib.crc32(name.encode()) % _PERIOD :][: min(count, _PERIOD)]
         # A product keeps its input's size, a norm's weights lie near 1 and biases near 0: nothing overflows.

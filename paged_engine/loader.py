@@ -18,9 +18,9 @@ from paged_engine.core.errors import SetupError
 from paged_engine.graphs import CudaRecorder, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.memory import available_bytes
-from paged_engine.models.layers import Model, Workspace
-from paged_engine.models.llama import Llama
-from paged_engine.models.weights import LoadedWeights, Read, Survey, Weights, read_stored
+from paged_engine.models.decoder import Decoder
+from paged_engine.models.layers import Workspace
+from paged_engine.models.weights import LoadedWeights, Read, Survey, read_stored
 from paged_engine.options import EngineOptions
 from paged_engine.packed_weights import shared_matrices
 from paged_engine.rope import rotation_table
@@ -29,8 +29,6 @@ from paged_engine.weight_files import fingerprint
 from paged_engine.weight_room import check_room, may_use_gpu
 from paged_kernels.interface import Heads, Kernels, StepShape
 from paged_kernels.quantization import SCHEME, quantize
-
-FAMILIES: dict[str, Callable[[ModelConfig, Weights], Model]] = {"llama": Llama}
 
 
 def load_runner(
@@ -81,7 +79,7 @@ def _load(
     revision = {
         "weights": _fingerprint(checkpoint, options),
         "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
-        "rope": json.dumps(config.rope.model_dump(exclude_defaults=True)),
+        "rope": json.dumps(config.rope and config.rope.model_dump(exclude_defaults=True)),
         "tokenizer": checkpoint.tokenizer_fingerprint,
         "kernels": kernels.name,
         "kernel_version": kernels.version,
@@ -99,11 +97,10 @@ def _load(
     read: Read = partial(read_stored, checkpoint.tensors, device)
     if options.load_format == "dummy":
         read = dummy_weights.DummyWeights(checkpoint.tensors, device)
-    family = FAMILIES[config.model_type]
     survey = Survey(
         checkpoint.tensors, read, getattr(torch, dtype), options.quantization is not None, kernels
     )
-    family(config, survey)
+    Decoder(config, survey)
     if kernels.packed_layout is None:
         matrices = {name: pack() for name, pack in survey.packers.items()}
     else:
@@ -116,10 +113,13 @@ def _load(
     limits = step_limits(config, options)
     inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, options.block_size)
-    rotations = torch.from_numpy(rotation_table(config.rope, config.head_dim, limits.longest_context))
+    rotations = None
+    if config.rope:
+        table = rotation_table(config.rope, config.head_dim, limits.longest_context)
+        rotations = torch.from_numpy(table).to(device)
     return ModelRunner(
-        family(config, LoadedWeights(read, matrices)),
-        Workspace(kernels, config, heads, inputs.batch, rotations.to(device)),
+        Decoder(config, LoadedWeights(read, matrices)),
+        Workspace(kernels, config, heads, inputs.batch, rotations),
         inputs,
         layers=config.num_hidden_layers,
         kv_dtype=kv_dtype,
@@ -134,6 +134,8 @@ def _load(
 def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
     """The bounds of every step that an engine with these options can run."""
     tokens, longest = options.max_num_batched_tokens, options.max_model_len or config.max_position_embeddings
+    if config.rope is None:  # the table of learned positions ends there
+        longest = min(longest, config.max_position_embeddings)
     chunks = min(options.max_num_seqs, tokens)
     return StepShape(tokens, chunks, chunks, min(tokens, longest), longest)
 

@@ -20,8 +20,12 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 class StoredTensor(NamedTuple):
     file: Path
+    name: str
+    """As the file spells it."""
     dtype: str
     shape: tuple[int, ...]
+    transposed: bool = False
+    """Whether the file holds it with `shape` reversed."""
 
 
 def weight_file_names(source: Source) -> list[str]:
@@ -54,18 +58,20 @@ def _shard_names(source: Source) -> list[str]:
 def index_tensors(files: list[Path], config: ModelConfig) -> dict[str, StoredTensor]:
     """Say where each tensor that the model needs is, having checked its shape and type."""
     found = {name: tensor for file in files for name, tensor in _read_header(file).items()}
-    tensors = {}
+    family, tensors = config.family, {}
     for name, shape in config.tensor_shapes().items():
-        if name not in found:
+        stored = found.get(name) or found.get(name.removeprefix(family.optional_prefix))
+        if stored is None:
             raise SetupError(f"The weights in {files[0].parent} lack {name}, which config.json calls for.")
-        file, dtype, stored_shape = found[name]
-        if stored_shape != shape:
+        transposed = family.transposed and len(shape) == 2 and name.startswith(f"{family.parts.layer}.")
+        place, implied = f"{stored.name} in {stored.file}", list(shape[::-1] if transposed else shape)
+        if list(stored.shape) != implied:
             raise SetupError(
-                f"{name} in {file} has the shape {list(stored_shape)}, but config.json implies {list(shape)}."
+                f"{place} has the shape {list(stored.shape)}, but config.json implies {implied}."
             )
-        if dtype not in _DTYPES:
-            raise SetupError(f"{name} in {file} has the type {dtype}. Supported: {', '.join(_DTYPES)}.")
-        tensors[name] = StoredTensor(file, _DTYPES[dtype], shape)
+        if stored.dtype not in _DTYPES:
+            raise SetupError(f"{place} has the type {stored.dtype}. Supported: {', '.join(_DTYPES)}.")
+        tensors[name] = StoredTensor(stored.file, stored.name, _DTYPES[stored.dtype], shape, transposed)
     return tensors
 
 
@@ -74,7 +80,8 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         with safe_open(path, framework="numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             return {
-                name: StoredTensor(path, s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()
+                name: StoredTensor(path, name, s.get_dtype(), tuple(s.get_shape()))
+                for name, s in slices.items()
             }
     except (SafetensorError, OSError) as error:
         raise SetupError(f"{path} is damaged or unreadable ({error}). Download or copy it again.") from error

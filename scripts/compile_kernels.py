@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Compile every Triton kernel for four GPU architectures, with no GPU, and print what each one uses.
 
-The launches are those that the back end makes for a layer of Llama-3.1-8B in each mode, and attention's at
-other head sizes. Triton's own binder specialises them, so each binary is the one that a server would run.
+The launches are those that the back end makes for a layer of Llama-3.1-8B in each mode, those of other
+families at the same sizes, and attention's at other head sizes. Triton's own binder specialises them, so each
+binary is the one that a server would run.
 It fails if a kernel does not compile, needs more shared memory than the card has or is never launched, or if
 on sm_90 attention at head size 128 spills or its prefill does not use warp-group products (HGMMA).
 """
@@ -31,8 +32,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import paged_kernels.gpu
 from paged_engine.config import ModelConfig, RopeConfig
+from paged_engine.models.decoder import Decoder
 from paged_engine.models.layers import Workspace
-from paged_engine.models.llama import Llama
 from paged_kernels.gpu import attention, sampling
 from paged_kernels.gpu.attention_kernels import attend
 from paged_kernels.gpu.attention_tiles import HEIGHTS
@@ -63,6 +64,10 @@ MODEL = ModelConfig(
     num_key_value_heads=HEADS.kv_heads,
     head_dim=HEADS.head_dim,
     rope=RopeConfig(),
+)
+OTHER_FAMILIES = (
+    MODEL.model_copy(update={"model_type": "qwen3"}),
+    MODEL.model_copy(update={"model_type": "gpt2", "rope": None}),
 )
 LIMITS = StepShape(tokens=8192, chunks=256, samples=256, longest_chunk=8192, longest_context=131072)
 POOL_BLOCKS = 1 << 18
@@ -180,13 +185,13 @@ def attention_launches(heads: Heads, card: Card, dtype: torch.dtype) -> Iterator
 class EmptyWeights:
     """A checkpoint's tensors, with their shapes and no memory."""
 
-    def __init__(self, kernels: TritonKernels, quantized: bool) -> None:
+    def __init__(self, config: ModelConfig, kernels: TritonKernels, quantized: bool) -> None:
         self._kernels = kernels
         self._quantized = quantized
-        self._shapes = MODEL.tensor_shapes()
+        self._shapes = config.tensor_shapes()
 
-    def vector(self, name: str) -> torch.Tensor:
-        return empty(*self._shapes[f"{name}.weight"], dtype=torch.float32)
+    def floats(self, name: str) -> torch.Tensor:
+        return empty(*self._shapes[name], dtype=torch.float32)
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
         shapes = [self._shapes[f"{name}.weight"] for name in names]
@@ -197,7 +202,9 @@ class EmptyWeights:
         return self._kernels.pack(weight, gated=gated)
 
 
-def model_launches(card: Card, dtype: torch.dtype, deterministic: bool, quantized: bool) -> list[Launch]:
+def model_launches(
+    card: Card, dtype: torch.dtype, deterministic: bool, quantized: bool, config: ModelConfig = MODEL
+) -> list[Launch]:
     """What the back end launches while it warms up, and then to sample and to copy blocks."""
     launches: list[Launch] = []
     kernels = TritonKernels(
@@ -210,8 +217,8 @@ def model_launches(card: Card, dtype: torch.dtype, deterministic: bool, quantize
     )
     batch, pool = empty_batch(), empty_pool(HEADS, dtype)
     rotations = empty(LIMITS.longest_context, HEADS.head_dim, dtype=torch.float32)
-    work = Workspace(kernels, MODEL, HEADS, batch, rotations)
-    model = Llama(MODEL, EmptyWeights(kernels, quantized))
+    work = Workspace(kernels, config, HEADS, batch, rotations if config.rope else None)
+    model = Decoder(config, EmptyWeights(config, kernels, quantized))
     replay = kernels.capture(lambda: model.forward(work, pool), batch)
     for shape in kernels.shapes_to_warm(HEADS, LIMITS):
         replay(shape)
@@ -230,6 +237,9 @@ def launches_to_compile(card: Card, everything: bool) -> Iterator[tuple[str, Lau
             yield from (
                 (mode, each) for each in model_launches(card, torch.bfloat16, deterministic, quantized)
             )
+    for config in OTHER_FAMILIES:
+        launches = model_launches(card, torch.bfloat16, False, False, config)
+        yield from ((config.model_type, each) for each in launches)
     others = [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (64, 80, 96, 256)]
     others.append((replace(HEADS, window=4096), torch.bfloat16))
     if everything:

@@ -32,7 +32,7 @@ class Batch:
     chunk_of_token: Tensor  # [tokens]
     chunk_starts: Tensor  # [chunks + 1]: chunk c has rows chunk_starts[c] to chunk_starts[c + 1]
     block_tables: Tensor  # [chunks, blocks]
-    sample_rows: Tensor  # [chunks]: the rows whose logits are wanted
+    sample_rows: Tensor  # [samples]: the rows whose logits are wanted, any number to a chunk
 
     @staticmethod
     def allocate(
@@ -101,6 +101,22 @@ class Matrix:
     """Those of quantised weights, unless the back end keeps them within `data`."""
 
 
+class Norm(NamedTuple):
+    """RMSNorm, or with a bias LayerNorm, which first takes the mean away. The tensors are float32."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+
+
+class HeadNorms(NamedTuple):
+    """An RMSNorm of each query head and each key head. The weights are float32 [head_dim]."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
 class Update(NamedTuple):
     """What a sublayer adds to the residual, with its last product still to be taken."""
 
@@ -151,27 +167,31 @@ class Kernels(Protocol):
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         """out = table[token_ids]. The table is packed, so that a tied head can share it."""
 
-    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
-        """out = x[select]"""
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        """out = x[select], or with `add`, out += x[select]."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
-        """out = x / sqrt(mean(x^2) + eps) * weight. `weight` is float32."""
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        """out = x / sqrt(mean(x^2) + eps) * weight + bias, with x centred first if there is a bias."""
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor) -> None:
-        """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix."""
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False) -> None:
+        """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix. `gelu` is the tanh form."""
 
-    def add_and_norm(
-        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
-    ) -> None:
-        """residual += linear(update), then out = rms_norm(residual). The add can join either neighbour."""
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        """residual += linear(update), then out = norm(residual). The add can join either neighbour."""
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
-        `rotations` is float32 [position, head_dim]: cosines, then sines. Values too large for the cache's
-        type saturate.
+        `rotations` is float32 [position, head_dim]: cosines, then sines. Without it nothing is rotated.
+        `norms` apply before the rotation. Values too large for the cache's type saturate.
         """
 
     def attention(
@@ -184,7 +204,7 @@ class Kernels(Protocol):
         *,
         samples_only: bool = False,
     ) -> None:
-        """Causal attention of each query over the cache. Slots that were never written may hold NaN.
+        """Causal attention of each query over the cache. Slots after its position may hold NaN.
 
         With `samples_only`, row i of `out` is that of `batch.sample_rows[i]`, and no others are written.
         """

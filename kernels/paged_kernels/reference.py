@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
+from paged_kernels.interface import Batch, HeadNorms, Heads, Matrix, Norm, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Masks, Samples, SamplingBatch, mix
 
@@ -41,35 +41,52 @@ class ReferenceKernels:
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         out[: int(rows)] = _weights(table, token_ids[: int(rows)])
 
-    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
-        out[: int(rows)] = x[select[: int(rows)]]
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        picked = x[select[: int(rows)]]
+        out[: int(rows)] = out[: int(rows)] + picked if add else picked
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
         x = x[: int(rows)]
-        out[: int(rows)] = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+        if norm.bias is None:
+            out[: int(rows)] = _rms_norm(x, norm.weight, norm.eps)
+        else:
+            out[: int(rows)] = functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False, add: bool = False
+    ) -> None:
         y = functional.linear(x[: int(rows)], _weights(matrix, slice(None)), matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = functional.silu(gate) * up
+        if gelu:
+            y = functional.gelu(y, approximate="tanh")
         out[: int(rows)] = out[: int(rows)] + y if add else y
 
-    def add_and_norm(
-        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
-    ) -> None:
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
         self.linear(*update, residual, rows, add=True)
-        self.rms_norm(residual, weight, eps, out, rows)
+        self.norm(residual, norm, out, rows)
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> None:
         rows = int(batch.num_tokens)
         positions = batch.positions[:rows]
-        cos, sin = rotations[positions, None].chunk(2, dim=-1)
         q, k, v = _split_heads(qkv[:rows], heads)
+        if norms is not None:
+            q.copy_(_rms_norm(q.float(), norms.query_weight, norms.eps))
+            k = _rms_norm(k.float(), norms.key_weight, norms.eps)
 
         def rotate(x: Tensor) -> Tensor:
+            if rotations is None:
+                return x
+            cos, sin = rotations[positions, None].chunk(2, dim=-1)
             low, high = x.chunk(2, dim=-1)
             return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
@@ -140,6 +157,10 @@ def _weights(matrix: Matrix, outputs: Tensor | slice) -> Tensor:
     if matrix.scales is None:
         return matrix.data[outputs].float()
     return Quantized(matrix.data[outputs], matrix.scales[outputs]).dequantize()
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:

@@ -1,1 +1,1 @@
-"""One file for each family of models, built from the shared layers."""
+"""One decoder, built from shared layers, and a file for each family that says how its checkpoints differ."""

@@ -1,11 +1,11 @@
 """The layers that families of models share. They own weights; a `Workspace` owns everything that changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from paged_kernels.interface import Batch, Heads, Kernels, Matrix, Update
+from paged_kernels.interface import Batch, HeadNorms, Heads, Kernels, Matrix, Norm, Update
 
 if TYPE_CHECKING:  # so that a model can run where pydantic is not installed
     from paged_engine.config import ModelConfig
@@ -15,7 +15,7 @@ class Workspace:
     """The batch, and a buffer for each activation. Every layer and every step reuses them."""
 
     def __init__(
-        self, kernels: Kernels, config: "ModelConfig", heads: Heads, batch: Batch, rotations: Tensor
+        self, kernels: Kernels, config: "ModelConfig", heads: Heads, batch: Batch, rotations: Tensor | None
     ) -> None:
         self.kernels = kernels
         self.heads = heads
@@ -40,51 +40,45 @@ class Model(Protocol):
 @dataclass(frozen=True)
 class Embedding:
     table: Matrix
+    positions: Tensor | None
+    """Learned positions, [position, hidden]. They are few, so they are never quantised."""
 
     def __call__(self, work: Workspace) -> Tensor:
-        work.kernels.embed(self.table, work.batch.token_ids, work.residual, work.batch.num_tokens)
+        kernels, batch = work.kernels, work.batch
+        kernels.embed(self.table, batch.token_ids, work.residual, batch.num_tokens)
+        if self.positions is not None:
+            kernels.gather(self.positions, batch.positions, work.residual, batch.num_tokens, add=True)
         return work.residual
 
 
 @dataclass(frozen=True)
-class RMSNorm:
-    weight: Tensor
-    eps: float
-
-    def __call__(self, work: Workspace, x: Tensor, rows: Tensor, *, add: Update | None) -> Tensor:
-        """x += add, in place, and then the norm of x."""
-        if add is None:
-            work.kernels.rms_norm(x, self.weight, self.eps, work.normed, rows)
-        else:
-            work.kernels.add_and_norm(x, add, self.weight, self.eps, work.normed, rows)
-        return work.normed
-
-
-@dataclass(frozen=True)
 class Attention:
-    """Grouped-query attention with rotary positions."""
+    """Grouped-query attention, with rotary positions if the workspace has them."""
 
     qkv: Matrix
     output: Matrix
+    head_norms: HeadNorms | None
+    window: int | None
 
     def __call__(self, work: Workspace, x: Tensor, cache: Tensor, *, samples_only: bool) -> Update:
         """Every row of `x` is cached. With `samples_only`, the result has only the rows that sample."""
         kernels, batch = work.kernels, work.batch
+        heads = work.heads if self.window is None else replace(work.heads, window=self.window)
         kernels.linear(x, self.qkv, work.qkv, batch.num_tokens)  # [tokens, (heads + 2 kv heads) * dim]
-        kernels.rope_and_cache(work.qkv, work.rotations, cache, work.heads, batch)
-        kernels.attention(work.qkv, cache, work.heads, batch, work.attended, samples_only=samples_only)
+        kernels.rope_and_cache(work.qkv, work.rotations, cache, heads, batch, self.head_norms)
+        kernels.attention(work.qkv, cache, heads, batch, work.attended, samples_only=samples_only)
         return Update(work.attended, self.output)  # [rows, hidden]
 
 
 @dataclass(frozen=True)
-class SwiGLU:
-    """down(silu(gate(x)) * up(x))"""
+class MLP:
+    """down(silu(gate(x)) * up(x)) if `up` is gated, and otherwise down(gelu(up(x)))."""
 
-    gate_up: Matrix
+    up: Matrix
     down: Matrix
 
     def __call__(self, work: Workspace, x: Tensor, rows: Tensor) -> Update:
-        work.kernels.linear(x, self.gate_up, work.inner, rows)  # [rows, intermediate]
+        work.kernels.linear(x, self.up, work.inner, rows, gelu=not self.up.gated)  # [rows, intermediate]
         return Update(work.inner, self.down)  # [rows, hidden]
 
 
@@ -92,13 +86,22 @@ class SwiGLU:
 class Head:
     """The last norm and the projection onto the vocabulary. Its input is the rows that sample."""
 
-    norm: RMSNorm
+    norm: Norm
     projection: Matrix
 
     def __call__(self, work: Workspace, x: Tensor, *, add: Update | None) -> None:
         rows = work.batch.num_samples
-        normed = self.norm(work, x, rows, add=add)
+        normed = add_and_norm(work, x, add, self.norm, rows)
         work.kernels.linear(normed, self.projection, work.logits, rows)  # [samples, vocabulary]
+
+
+def add_and_norm(work: Workspace, x: Tensor, update: Update | None, norm: Norm, rows: Tensor) -> Tensor:
+    """x += update, in place, and then the norm of x."""
+    if update is None:
+        work.kernels.norm(x, norm, work.normed, rows)
+    else:
+        work.kernels.add_and_norm(x, update, norm, work.normed, rows)
+    return work.normed
 
 
 def keep_samples(work: Workspace, x: Tensor) -> Tensor:

@@ -20,8 +20,8 @@ Read = Callable[[str], Tensor]
 class Weights(Protocol):
     """What a model is built from. It is built twice: once to learn which matrices it wants."""
 
-    def vector(self, name: str) -> Tensor:
-        """A float32 copy."""
+    def floats(self, name: str) -> Tensor:
+        """A float32 copy of one tensor."""
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
         """Stack linear layers that read the same input, so that one product computes them all."""
@@ -40,7 +40,7 @@ class Survey:
         self._kernels = kernels
         self.packers: Packers = {}
 
-    def vector(self, name: str) -> Tensor:
+    def floats(self, name: str) -> Tensor:
         return torch.empty(0)
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
@@ -56,14 +56,14 @@ class Survey:
 
 
 class LoadedWeights:
-    """The results of a `Survey`'s packers, and the checkpoint's vectors."""
+    """The results of a `Survey`'s packers, and the checkpoint's other tensors."""
 
     def __init__(self, read: Read, matrices: dict[str, Matrix]) -> None:
         self._read = read
         self._matrices = matrices
 
-    def vector(self, name: str) -> Tensor:
-        return self._read(f"{name}.weight").to(torch.float32, copy=True)
+    def floats(self, name: str) -> Tensor:
+        return self._read(name).to(torch.float32, copy=True)
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
         return self._matrices[_matrix_name(names, gated)]
@@ -75,6 +75,7 @@ def _matrix_name(names: tuple[str, ...], gated: bool) -> str:
 
 def read_stored(tensors: dict[str, StoredTensor], device: torch.device, name: str) -> Tensor:
     # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
-    with safe_open(tensors[name].file, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(name)
-    return tensor.to(device)
+    stored = tensors[name]
+    with safe_open(stored.file, framework="pt") as file:
+        tensor: Tensor = file.get_tensor(stored.name).to(device)
+    return tensor.T.contiguous() if stored.transposed else tensor

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from paged_kernels.gpu.backend import TritonKernels
 from paged_kernels.gpu.blocks import copy_blocks
-from paged_kernels.interface import Heads, Kernels, Update
+from paged_kernels.interface import Heads, Kernels, Norm, Update
 from paged_kernels.quantization import quantize
 from paged_kernels.reference import ReferenceKernels
 from paged_kernels.sampling import EDIT, SETTINGS, SamplingBatch
@@ -99,14 +99,14 @@ def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels
     table = kernels.pack(stored(inputs.random(50, width)))
     gate_up = kernels.pack(stored(inputs.random(4 * width, width, scale=width**-0.5)), gated=True)
     down = kernels.pack(stored(inputs.random(width, 2 * width, scale=width**-0.5)), inputs.random(width))
-    norm = (1 + inputs.random(width, scale=0.1).float()).to(kernels.device)
+    norm = Norm((1 + inputs.random(width, scale=0.1).float()).to(kernels.device), 1e-5)
     residual, inner = inputs.buffer(count, width, wide=True), inputs.buffer(count, 2 * width)
     normed, out, rows = inputs.buffer(count, width), inputs.buffer(count, width), inputs.integers(count)
 
     kernels.embed(table, inputs.integers(*(7 * row % 50 for row in range(count))), residual, rows)
-    kernels.rms_norm(residual, norm, 1e-5, normed, rows)
+    kernels.norm(residual, norm, normed, rows)
     kernels.linear(normed, gate_up, inner, rows)
-    kernels.add_and_norm(residual, Update(inner, down), norm, 1e-5, normed, rows)
+    kernels.add_and_norm(residual, Update(inner, down), norm, normed, rows)
     kernels.gather(normed, inputs.integers(*reversed(range(count))), out, rows)
     return out
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paged_engine.models.decoder import Decoder
 from paged_engine.models.layers import Workspace
-from paged_engine.models.llama import Llama
+from paged_engine.models.llama import LLAMA
 from paged_kernels.gpu.backend import TritonKernels
 from paged_kernels.interface import Heads, Matrix
 from scripts.gpu_checks.paged import paged_step
@@ -29,7 +30,7 @@ class _RandomWeights:
         self.read_bytes = 0
         """What a step reads: all but the embedding."""
 
-    def vector(self, name: str) -> Tensor:
+    def floats(self, name: str) -> Tensor:
         return torch.ones(self._hidden, device=self._kernels.device)
 
     def matrix(self, *names: str, gated: bool = False) -> Matrix:
@@ -42,12 +43,12 @@ class _RandomWeights:
 
 def run(setting: Setting) -> dict[str, Any]:
     sequences, length = setting.pick((64, 4096), (2, 32))
-    config: Any = SimpleNamespace(**setting.config())
+    config: Any = SimpleNamespace(**setting.config(), family=LLAMA, norm_eps=1e-5, window=lambda _: None)
     head_dim = config.hidden_size // config.num_attention_heads
     heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim, 16)
     kernels = TritonKernels(setting.device, setting.dtype)
     weights = _RandomWeights(config, heads, kernels)
-    model = Llama(config, weights)
+    model = Decoder(config, weights)
     rotations = torch.rand(length, head_dim, device=setting.device)
 
     def seconds(spans: list[tuple[int, int]]) -> float:

@@ -76,6 +76,7 @@ def ragged(seed):
         (Heads(2, 1, 256, 16), torch.float16),
         (Heads(5, 1, 22, 32), torch.float32),
         (Heads(50, 1, 4, 16), torch.float16),
+        *((Heads(4, 2, 16, 16, window), torch.float32) for window in (1, 5, 16, 255, 256, 257, 300)),
     ],
     ids=str,
 )
@@ -87,8 +88,9 @@ def test_attention_matches_the_reference_with_the_same_bits_however_it_is_cut(bo
     assert torch.equal(scene.attend(wide, ragged(2)), whole)
 
 
-def test_decoding_gives_the_bits_of_prefill(cpu):
-    scene = Scene(Heads(6, 2, 32, 16), [520], torch.float16)
+@pytest.mark.parametrize("window", [None, 7, 260])
+def test_decoding_gives_the_bits_of_prefill(cpu, window):
+    scene = Scene(Heads(6, 2, 32, 16, window), [520], torch.float16)
     assert torch.equal(scene.attend(cpu, lambda: 1), scene.attend(cpu, lambda: 520))
 
 
@@ -130,11 +132,10 @@ def test_a_pool_may_be_larger_than_32_bit_offsets_reach(cpu):
     assert torch.equal(high, low)
 
 
-def test_a_window_of_the_reference_holds_a_query_and_the_positions_just_before_it(cpu):
+def test_a_window_holds_a_query_and_the_positions_just_before_it(cpu):
     scene = Scene(Heads(1, 1, 16, 16, window=5), [40])
     scene.qkv[0][:, :16] = 0  # every visible key weighs the same
     values = scene.qkv[0][:, 32:]
     expected = torch.stack([values[max(0, stop - 5) : stop].mean(0) for stop in range(1, 41)])
     torch.testing.assert_close(scene.attend(ReferenceKernels(), ragged(0)), expected)
-    with pytest.raises(ValueError, match="window"):
-        scene.attend(cpu, ragged(0))
+    torch.testing.assert_close(scene.attend(cpu, ragged(0)), expected)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from paged_kernels.interface import Norm
 from paged_kernels.quantization import quantize
 from paged_kernels.reference import ReferenceKernels
 
@@ -73,6 +74,14 @@ def test_the_activation_is_accurate_over_its_whole_range(cpu):
     )
 
 
+def test_gelu_is_accurate_over_its_whole_range(cpu):
+    x = torch.cat([torch.linspace(-12, 12, 601), torch.tensor([-1e30, -200.0, 0.0, 200.0, 1e30])])
+    out = torch.empty(1, len(x))
+    cpu.linear(torch.ones(1, 1), cpu.pack(x[:, None]), out, count(1), gelu=True)
+    expected = torch.nn.functional.gelu(x.double(), approximate="tanh").float()
+    torch.testing.assert_close(out[0], expected, atol=1e-9, rtol=5e-6)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embedding_reads_rows_back_from_a_packed_matrix(both_tilings, dtype):
     table, ids = stored(torch.randn(131, 85), dtype), torch.randperm(131, dtype=torch.int32)
@@ -83,10 +92,12 @@ def test_embedding_reads_rows_back_from_a_packed_matrix(both_tilings, dtype):
 
 
 @pytest.mark.parametrize("width", [1, 15, 16, 17, 576, 1001])
-def test_norm_matches_the_reference(cpu, width):
+@pytest.mark.parametrize("centred", [False, True])
+def test_norm_matches_the_reference(cpu, width, centred):
     x, weight = torch.randn(19, width) * torch.logspace(-4, 4, 19)[:, None], torch.randn(width)
+    norm = Norm(weight, 1e-5, torch.randn(width) if centred else None)
     ours, expected = (
-        guarded(18, width, lambda out, k=kernels: k.rms_norm(x, weight, 1e-5, out, count(18)))
+        guarded(18, width, lambda out, k=kernels: k.norm(x, norm, out, count(18)))
         for kernels in (cpu, REFERENCE)
     )
     torch.testing.assert_close(ours, expected)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 PAD_ID, BOS_ID, EOS_ID = range(len(SPECIAL_TOKENS))
@@ -32,18 +32,27 @@ TINY_LLAMA = {
 }
 
 
-def write_tiny_llama(folder, seed=0, *, dtype="bfloat16", max_shard_size="1GB", **config_overrides) -> Path:
-    """Write a Llama whose output depends on its whole context, with a tokenizer of one token a byte."""
-    model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA | config_overrides))
+def write_tiny_llama(folder, seed=0, **settings) -> Path:
+    return write_tiny_model(folder, "llama", seed, **settings)
+
+
+def write_tiny_model(
+    folder, model_type, seed=0, *, dtype="bfloat16", max_shard_size="1GB", **overrides
+) -> Path:
+    """Write a model whose output depends on its whole context, with a tokenizer of one token a byte."""
+    fields = TINY_LLAMA | overrides
+    if model_type == "gpt2":  # which knows the other sizes by these names too
+        del fields["intermediate_size"], fields["num_key_value_heads"]
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **fields))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() == 2:
                 # The usual small weights make attention uniform and negligible, which would hide wrong KV.
-                parameter.copy_(noise * 1.5 / parameter.shape[1] ** 0.5)
+                parameter.copy_(noise * 1.5 / parameter.shape[0 if ".c_" in name else 1] ** 0.5)
             else:
-                parameter.copy_(noise * 0.2 + ("norm" in name))
+                parameter.copy_(noise * 0.2 + name.endswith(".weight"))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     _byte_tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -13,7 +13,7 @@ from paged_kernels.cpu.compiler import Library
 from paged_kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
 from paged_kernels.cpu.target import Target, Tiling
 from paged_kernels.cpu.team import Operation, Panels, Program, Team
-from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
+from paged_kernels.interface import Batch, HeadNorms, Heads, Matrix, Norm, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import SAMPLE, Masks, Samples, SamplingBatch
 
@@ -55,8 +55,6 @@ class CpuKernels:
     def head_elements(self, heads: Heads) -> int:
         if heads.block_size % LANES:
             raise ValueError(f"the block size must be a multiple of {LANES}")
-        if heads.window is not None:
-            raise ValueError("the CPU kernels have no sliding window")
         return heads.block_size * (heads.head_dim + round_up(heads.head_dim, LANES))
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -68,21 +66,31 @@ class CpuKernels:
         fields["strip_bytes"] = table.data[0, 0].nbytes
         self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
 
-    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
         width = x.shape[1]
-        fields = _rows_of("x", x, width) | _rows_of("out", out, width) | {"select": select, "width": width}
+        fields = _rows_of("x", x, width) | _rows_of("out", out, width)
+        fields |= {"select": select, "width": width, "add": add}
         self._submit(self._library.address("norm.gather"), records.GATHER, fields, rows, _LIGHT_ROWS)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
-        width = len(weight)
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        width = len(norm.weight)
         fields = _rows_of("x", x, width) | _rows_of("out", out, width)
-        fields |= {"weight": weight, "width": width, "eps": eps}
-        self._submit(self._library.address("norm.rms_norm"), records.RMS_NORM, fields, rows, _LIGHT_ROWS)
+        fields |= {**norm._asdict(), "width": width}
+        kernel = self._library.address("norm.rms_norm" if norm.bias is None else "norm.layer_norm")
+        self._submit(kernel, records.NORM, fields, rows, _LIGHT_ROWS)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False, add: bool = False
+    ) -> None:
         kernel = self._library.address("linear.linear", _dtype_name(matrix.data), self._tiling)
         fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
-        fields |= {"panels": matrix.data, "bias": matrix.bias, "gated": matrix.gated, "add": add}
+        fields |= {
+            "panels": matrix.data,
+            "bias": matrix.bias,
+            "gated": matrix.gated,
+            "gelu": gelu,
+            "add": add,
+        }
         fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs, "panel_bytes": matrix.data[0].nbytes}
         fields |= {"columns": len(matrix.data), "threads": self._team.threads}
         fields |= {"next_panels": 0, "next_panel_bytes": 0, "next_columns": 0}
@@ -90,17 +98,22 @@ class CpuKernels:
         sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
         self._submit(kernel, records.LINEAR, fields, rows, block_rows, len(matrix.data), sums_bytes)
 
-    def add_and_norm(
-        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
-    ) -> None:
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
         self.linear(*update, residual, rows, add=True)
-        self.rms_norm(residual, weight, eps, out, rows)
+        self.norm(residual, norm, out, rows)
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> None:
         kernel = self._library.address("attention.rope_and_cache", _dtype_name(cache))
         fields = self._paged_fields(qkv, cache, heads, batch) | {"rotations": rotations}
+        fields |= norms._asdict() if norms else dict.fromkeys(HeadNorms._fields)
         self._submit(kernel, records.ROPE_AND_CACHE, fields, batch.num_tokens, _LIGHT_ROWS)
 
     def attention(

@@ -22,10 +22,10 @@ OPERATION = _record("kernel arguments rows block_rows columns next_panels next_p
 each block makes `columns` tasks. The rest locates the next matrix to be read, if there is one."""
 
 EMBED = _record("table strip_bytes token_ids out out_stride width")
-GATHER = _record("x x_stride select out out_stride width")
-RMS_NORM = _record("x x_stride weight out out_stride width", "eps")
+GATHER = _record("x x_stride select out out_stride width add")
+NORM = _record("x x_stride weight bias out out_stride width", "eps")
 LINEAR = _record(
-    "x x_stride panels panel_bytes bias out out_stride inputs outputs gated add "
+    "x x_stride panels panel_bytes bias out out_stride inputs outputs gated gelu add "
     "columns threads next_panels next_panel_bytes next_columns"
 )
 
@@ -33,8 +33,8 @@ _PAGED = (
     "qkv qkv_stride query_heads kv_heads head_dim positions chunk_of_token "
     "cache block_stride head_stride tile_bytes block_size block_tables table_stride "
 )
-ROPE_AND_CACHE = _record(_PAGED + "rotations")
-ATTENTION = _record(_PAGED + "chunk_starts select tile_tokens out out_stride", "scale")
+ROPE_AND_CACHE = _record(_PAGED + "rotations query_weight key_weight", "eps")
+ATTENTION = _record(_PAGED + "window chunk_starts select tile_tokens out out_stride", "scale")
 SAMPLING = _record("logits logits_stride vocabulary settings edits samples masks")
 """`masks`, unless it is 0, points at the address of each row's mask, or at a 0 for a row with none."""
 

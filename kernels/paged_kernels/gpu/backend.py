@@ -14,7 +14,7 @@ from paged_kernels.gpu import attention, matmul, rope, rowwise
 from paged_kernels.gpu.card import find_card
 from paged_kernels.gpu.launch import Card, Launch
 from paged_kernels.gpu.sampling_queue import SamplingQueue
-from paged_kernels.interface import Batch, Heads, Matrix, Replay, Sampling, StepShape, Update
+from paged_kernels.interface import Batch, HeadNorms, Heads, Matrix, Norm, Replay, Sampling, StepShape, Update
 from paged_kernels.quantization import Quantized
 from paged_kernels.sampling import Samples, SamplingBatch
 
@@ -105,30 +105,37 @@ class TritonKernels:
         if most := self._most(rows, out):
             self._execute(rowwise.gather_rows(table.data, token_ids, out, rows, most, table.scales))
 
-    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor) -> None:
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
         if most := self._most(rows, out):
-            self._execute(rowwise.gather_rows(x, select, out, rows, most))
+            self._execute(rowwise.gather_rows(x, select, out, rows, most, add=add))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, rows: Tensor) -> None:
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
         if most := self._most(rows, out):
-            self._execute(rowwise.rms_norm(x, weight, eps, out, rows, most))
+            self._execute(rowwise.norm(x, norm, out, rows, most))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor) -> None:
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False) -> None:
         if most := self._most(rows, out):
             self._linear(x, matrix, out, rows, most)
+            if gelu:
+                self._execute(rowwise.gelu(out, rows, most))
 
-    def add_and_norm(
-        self, residual: Tensor, update: Update, weight: Tensor, eps: float, out: Tensor, rows: Tensor
-    ) -> None:
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
         if most := self._most(rows, residual):
             addend = self._product_buffer(update.x, update.matrix.outputs)
             self._linear(*update, addend, rows, most)
-            self._execute(rowwise.rms_norm(residual, weight, eps, out, rows, most, addend))
+            self._execute(rowwise.norm(residual, norm, out, rows, most, addend))
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> None:
-        self._execute(rope.rope_and_cache(qkv, rotations, cache, heads, batch, self._shape(heads, batch)))
+        shape = self._shape(heads, batch)
+        self._execute(rope.rope_and_cache(qkv, rotations, cache, heads, batch, shape, norms))
 
     def attention(
         self,
@@ -177,7 +184,7 @@ class TritonKernels:
         for rows in sorted({*matmul.rows_to_warm(limits.tokens, self._deterministic), *doublings}):
             chunks = min(rows, limits.chunks)
             longest = min(rows - chunks + 1, limits.longest_chunk)
-            shapes.append(StepShape(rows, chunks, min(chunks, limits.samples), longest, longest))
+            shapes.append(StepShape(rows, chunks, min(rows, limits.samples), longest, longest))
         return shapes
 
     def close(self) -> None:
@@ -212,7 +219,7 @@ class TritonKernels:
         if self._step is not None:
             return self._step.shape
         tokens, (chunks, blocks) = len(batch.token_ids), batch.block_tables.shape
-        return StepShape(tokens, chunks, chunks, tokens, blocks * heads.block_size)
+        return StepShape(tokens, chunks, len(batch.sample_rows), tokens, blocks * heads.block_size)
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the current card, which in a new thread is the first."""

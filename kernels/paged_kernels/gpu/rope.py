@@ -1,4 +1,4 @@
-"""Rotary positions, fused with the write to the cache."""
+"""Rotary positions, fused with the norms of heads and with the write to the cache."""
 
 import torch
 import triton
@@ -6,17 +6,26 @@ import triton.language as tl
 from torch import Tensor
 
 from paged_kernels.gpu.launch import Launch
-from paged_kernels.interface import Batch, Heads, StepShape
+from paged_kernels.interface import Batch, HeadNorms, Heads, StepShape
 
 _QUERY_ELEMENTS = 2048
 """What one program rotates: with four warps, a 16-byte load of each half for each thread."""
 
 
 @triton.jit
-def _rotated(source, mask, cos, sin, HALF: tl.constexpr):
+def _rotated(source, mask, weight, eps, rotations, rotation_offset, dims, HALF: tl.constexpr):
+    """Both halves of some heads, normed if there is a weight, and rotated if there are rotations."""
     low = tl.load(source, mask, 0.0).to(tl.float32)
     high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
-    return low * cos - high * sin, high * cos + low * sin
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        low = low * scale * tl.load(weight + dims, dims < HALF, 0.0)
+        high = high * scale * tl.load(weight + HALF + dims, dims < HALF, 0.0)
+    if rotations is not None:
+        angles = rotations + rotation_offset + dims
+        cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    return low, high
 
 
 @triton.jit
@@ -28,6 +37,9 @@ def _store_saturated(target, x, mask, LIMIT: tl.constexpr):
 def rotate_and_cache(
     qkv,
     rotations,
+    query_weight,
+    key_weight,
+    eps,
     cache,
     num_tokens,
     positions,
@@ -57,8 +69,7 @@ def rotate_and_cache(
     block = tl.load(table + position // BLOCK_SIZE).to(tl.int64)
 
     dims = tl.arange(0, TILE_HALF)[None, :]
-    angles = rotations + position.to(tl.int64) * rotation_stride + dims
-    cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+    offset = position.to(tl.int64) * rotation_stride
 
     query_heads = part * TILE_QUERY_HEADS + tl.arange(0, TILE_QUERY_HEADS)[:, None]
     kv_heads = part * TILE_KV_HEADS + tl.arange(0, TILE_KV_HEADS)[:, None]
@@ -69,8 +80,8 @@ def rotate_and_cache(
     values = keys + KV_HEADS * DIM
 
     # Every load comes before the first store, which the compiler would not move a load across.
-    query_low, query_high = _rotated(queries, is_query, cos, sin, HALF)
-    key_low, key_high = _rotated(keys, is_kv, cos, sin, HALF)
+    query_low, query_high = _rotated(queries, is_query, query_weight, eps, rotations, offset, dims, HALF)
+    key_low, key_high = _rotated(keys, is_kv, key_weight, eps, rotations, offset, dims, HALF)
     value_low = tl.load(values, is_kv, 0.0).to(tl.float32)
     value_high = tl.load(values + HALF, is_kv, 0.0).to(tl.float32)
 
@@ -85,7 +96,13 @@ def rotate_and_cache(
 
 
 def rope_and_cache(
-    qkv: Tensor, rotations: Tensor, cache: Tensor, heads: Heads, batch: Batch, shape: StepShape
+    qkv: Tensor,
+    rotations: Tensor | None,
+    cache: Tensor,
+    heads: Heads,
+    batch: Batch,
+    shape: StepShape,
+    norms: HeadNorms | None = None,
 ) -> Launch:
     """Rotate the queries in place, and write the rotated keys and the values to the cache."""
     tile_half = triton.next_power_of_2(heads.head_dim // 2)
@@ -94,13 +111,14 @@ def rope_and_cache(
     arguments = {
         "qkv": qkv,
         "rotations": rotations,
+        **(norms._asdict() if norms else dict.fromkeys(HeadNorms._fields)),
         "cache": cache,
         "num_tokens": batch.num_tokens,
         "positions": batch.positions,
         "chunk_of_token": batch.chunk_of_token,
         "block_tables": batch.block_tables,
         "qkv_stride": qkv.stride(0),
-        "rotation_stride": rotations.stride(0),
+        "rotation_stride": 0 if rotations is None else rotations.stride(0),
         "block_stride": cache.stride(0),
         "head_stride": cache.stride(1),
         "table_stride": batch.block_tables.stride(0),

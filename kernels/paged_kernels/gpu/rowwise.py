@@ -1,19 +1,23 @@
 """Operations on one row at a time. A program whose row is not live leaves before it touches memory."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from paged_kernels.gpu.launch import Launch
+from paged_kernels.interface import Norm
 from paged_kernels.quantization import GROUP
 
 _COLUMNS = 1024  # one 16-byte load of 16-bit elements for each thread of four warps
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(u)) / 2 is the logistic function of 2u
 
 
 @triton.jit(do_not_specialize_on_alignment=["select", "rows"])
 def _gather_rows(
     x, scales, select, out, rows, x_stride, scales_stride, out_stride, width,
-    GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+    ADD: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(rows):
@@ -24,13 +28,22 @@ def _gather_rows(
     values = tl.load(x + source * x_stride + columns, inside).to(tl.float32)
     if scales is not None:
         values *= tl.load(scales + source * scales_stride + columns // GROUP, inside).to(tl.float32)
+    if ADD:
+        values += tl.load(out + row * out_stride + columns, inside).to(tl.float32)
     tl.store(out + row * out_stride + columns, values, inside)
 
 
 def gather_rows(
-    x: Tensor, select: Tensor, out: Tensor, rows: Tensor, most_rows: int, scales: Tensor | None = None
+    x: Tensor,
+    select: Tensor,
+    out: Tensor,
+    rows: Tensor,
+    most_rows: int,
+    scales: Tensor | None = None,
+    *,
+    add: bool = False,
 ) -> Launch:
-    """out = x[select]. With `scales`, x is int8 and is dequantised."""
+    """out = x[select], or with `add`, out += x[select]. With `scales`, x is int8 and is dequantised."""
     width = x.shape[1]
     arguments = {
         "x": x,
@@ -42,6 +55,7 @@ def gather_rows(
         "scales_stride": 0 if scales is None else scales.stride(0),
         "out_stride": out.stride(0),
         "width": width,
+        "ADD": add,
         "GROUP": GROUP,
         "COLUMNS": _COLUMNS,
     }
@@ -49,7 +63,9 @@ def gather_rows(
 
 
 @triton.jit(do_not_specialize_on_alignment=["rows"])
-def _rms_norm(x, add, weight, out, rows, x_stride, add_stride, out_stride, width, eps, COLUMNS: tl.constexpr):
+def _norm(
+    x, add, weight, bias, out, rows, x_stride, add_stride, out_stride, width, eps, COLUMNS: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(rows):
         return
@@ -63,35 +79,34 @@ def _rms_norm(x, add, weight, out, rows, x_stride, add_stride, out_stride, width
         values = (values.to(tl.float32) + addend.to(tl.float32)).to(x.dtype.element_ty)
         tl.store(x + row * x_stride + columns, values, inside)
     values = values.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values) / width + eps)
-    tl.store(out + row * out_stride + columns, values * scale * gains, inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / width + eps) * gains
+    if bias is not None:
+        values += tl.load(bias + columns, inside)
+    tl.store(out + row * out_stride + columns, values, inside)
 
 
-def rms_norm(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    out: Tensor,
-    rows: Tensor,
-    most_rows: int,
-    add: Tensor | None = None,
+def norm(
+    x: Tensor, norm: Norm, out: Tensor, rows: Tensor, most_rows: int, add: Tensor | None = None
 ) -> Launch:
-    """out = x / sqrt(mean(x^2) + eps) * weight. With `add`, first x += add, in place."""
+    """out = norm(x). With `add`, first x += add, in place."""
     columns = triton.next_power_of_2(x.shape[1])
     arguments = {
         "x": x,
         "add": add,
-        "weight": weight,
+        "weight": norm.weight,
+        "bias": norm.bias,
         "out": out,
         "rows": rows,
         "x_stride": x.stride(0),
         "add_stride": 0 if add is None else add.stride(0),
         "out_stride": out.stride(0),
         "width": x.shape[1],
-        "eps": float(eps),
+        "eps": float(norm.eps),
         "COLUMNS": columns,
     }
-    return Launch(_rms_norm, (most_rows,), arguments, num_warps=min(max(columns // 512, 1), 16))
+    return Launch(_norm, (most_rows,), arguments, num_warps=min(max(columns // 512, 1), 16))
 
 
 @triton.jit(do_not_specialize_on_alignment=["rows"])
@@ -120,3 +135,21 @@ def gated_activation(gate_up: Tensor, out: Tensor, rows: Tensor, most_rows: int)
         "COLUMNS": _COLUMNS,
     }
     return Launch(_gated_activation, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _gelu(x, rows, x_stride, width, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    places, inside = x + row * x_stride + columns, columns < width
+    values = tl.load(places, inside).to(tl.float32)
+    cubic = values * (1.0 + 0.044715 * values * values)
+    tl.store(places, values / (1.0 + tl.exp(-cubic * _GELU_SLOPE)), inside)
+
+
+def gelu(x: Tensor, rows: Tensor, most_rows: int) -> Launch:
+    """The tanh form of GELU, in place."""
+    arguments = {"x": x, "rows": rows, "x_stride": x.stride(0), "width": x.shape[1], "COLUMNS": _COLUMNS}
+    return Launch(_gelu, (most_rows, triton.cdiv(x.shape[1], _COLUMNS)), arguments)

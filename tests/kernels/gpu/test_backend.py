@@ -6,7 +6,7 @@ import torch
 
 from paged_kernels.gpu.backend import TritonKernels
 from paged_kernels.gpu.launch import Card
-from paged_kernels.interface import Batch, StepShape, Update
+from paged_kernels.interface import Batch, Norm, StepShape, Update
 from paged_kernels.quantization import quantize
 from paged_kernels.reference import ReferenceKernels
 from paged_kernels.sampling import EDIT, SETTINGS, SamplingBatch
@@ -31,7 +31,7 @@ def test_a_gated_block_adds_to_only_the_live_rows_of_a_residual_that_16_bits_can
         out = filled(kernels, torch.full((5, 40), 7.0))
         kernels.linear(filled(kernels, x), kernels.pack(weights[0], biases[0], gated=True), inner, rows)
         update = Update(inner, kernels.pack(weights[1], biases[1]))
-        kernels.add_and_norm(total, update, gains.to(kernels.device), 1e-5, out, rows)
+        kernels.add_and_norm(total, update, Norm(gains.to(kernels.device), 1e-5), out, rows)
         return total.cpu(), out.float().cpu()
 
     ours = run(TritonKernels(device, torch.float16, deterministic=mode == "deterministic"))
@@ -44,7 +44,7 @@ def test_a_replay_takes_its_bounds_from_the_shape_and_skips_what_has_no_rows():
     batch, x, matrix = Batch.allocate(9, 4, 1), kernels.buffer(9, 8), kernels.pack(torch.zeros(8, 8))
 
     def forward():
-        kernels.rms_norm(x, torch.ones(8), 1e-5, x, batch.num_tokens)
+        kernels.norm(x, Norm(torch.ones(8), 1e-5), x, batch.num_tokens)
         kernels.linear(x, matrix, kernels.buffer(4, 8), batch.num_samples)
 
     replay = kernels.capture(forward, batch)

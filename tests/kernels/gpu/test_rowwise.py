@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from paged_kernels.gpu.rowwise import gated_activation, gather_rows, rms_norm
+from paged_kernels.gpu.rowwise import gated_activation, gather_rows, gelu, norm
+from paged_kernels.interface import Norm
 from paged_kernels.quantization import quantize
 from paged_kernels.reference import ReferenceKernels
 
@@ -72,18 +73,20 @@ def test_gather_dequantises(device, rows, dtype, width):
 
 @dtypes
 @widths
-@pytest.mark.parametrize("wide_residual", [False, True])
+@pytest.mark.parametrize(("wide_residual", "centred"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("adds", [False, True])
-def test_norm(device, rows, dtype, width, wide_residual, adds):
+def test_norm(device, rows, dtype, width, wide_residual, centred, adds):
     # The squares of one row overflow float16, and those of another are small beside eps.
     sizes = torch.tensor([[1], [300], [1e-3]])
     x = (torch.randn(LIVE, width) * sizes).to(torch.float32 if wide_residual else dtype)
     add, weight = (torch.randn(LIVE, width) * sizes).to(dtype), torch.randn(width)
     residual, out = padded(x, device, UNTOUCHED), output(width, dtype, device)
-    rms_norm(residual, weight.to(device), 1e-5, out, rows, MOST, padded(add, device) if adds else None).run()
+    bias = torch.randn(width) if centred else None
+    on_device = Norm(weight.to(device), 1e-5, bias.to(device) if centred else None)
+    norm(residual, on_device, out, rows, MOST, padded(add, device) if adds else None).run()
 
     total, expected = x + add if adds else x, torch.empty(LIVE, width)
-    ReferenceKernels().rms_norm(total.float(), weight, 1e-5, expected, rows)
+    ReferenceKernels().norm(total.float(), Norm(weight, 1e-5, bias), expected, rows)
     assert_holds(residual, total, rtol=0, atol=0)
     assert_holds(out, expected)
 
@@ -95,6 +98,15 @@ def test_gated_activation(device, rows, dtype, width):
     up, out = torch.randn(LIVE, width).to(dtype), output(width, dtype, device)
     gated_activation(padded(torch.cat([gate, up], 1), device), out, rows, MOST).run()
     assert_holds(out, functional.silu(gate.float()) * up.float())
+
+
+@dtypes
+@widths
+def test_gelu(device, rows, dtype, width):
+    x = (torch.randn(LIVE, width) * torch.tensor([[1], [4], [200]])).to(dtype)
+    out = padded(x, device, UNTOUCHED)
+    gelu(out, rows, MOST).run()
+    assert_holds(out, functional.gelu(x.double(), approximate="tanh"))
 
 
 def test_a_launch_follows_the_live_count(device, rows):

@@ -13,6 +13,7 @@ from paged_kernels.cpu import records
 from paged_kernels.cpu.native.elementary import exp2
 from paged_kernels.cpu.native.elements import element_writer
 from paged_kernels.cpu.native.language import Record, floats_at, helper, ints_at, kernel, longs_at
+from paged_kernels.cpu.native.norm import normalise
 from paged_kernels.cpu.native.tiles import key_product, value_product
 from paged_kernels.cpu.native.vectors import (
     VECTOR_BYTES,
@@ -32,6 +33,7 @@ from paged_kernels.cpu.records import ITEM_BYTES, LANES, SPAN, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
 
 _SPAN_TILES = SPAN // LANES
+_NO_SCORE = float(np.finfo(np.float32).min)  # finite, or a span before a query's window would turn it NaN
 
 # What a query carries from span to span, in bytes from the start of its row of scratch.
 _HIGHEST = 0  # the highest score so far, in every lane
@@ -55,7 +57,11 @@ def rope_and_cache(dtype: str) -> Any:
         for row in range(first_row, end_row):
             position = ints_at(op.positions)[row]
             qkv, rotation = op.qkv + row * op.qkv_stride, op.rotations + 4 * position * dims
-            for i in range(0, half, LANES):
+            if op.query_weight:
+                for head in range(op.query_heads + op.kv_heads):
+                    weight = op.query_weight if head < op.query_heads else op.key_weight
+                    normalise(qkv + 4 * head * dims, weight, op.eps, qkv + 4 * head * dims, dims)
+            for i in range(0, half if op.rotations else 0, LANES):
                 cos, sin = (
                     load_first(rotation + 4 * i, half - i),
                     load_first(rotation + 4 * (half + i), half - i),
@@ -85,6 +91,13 @@ def _list_tiles(op: Record, chunk: int, head: int, start: int, stop: int, table:
 
 
 @helper
+def _hide_first(scores: int, hidden: int) -> None:
+    """Hide the keys of a span that lie before a query's window."""
+    for i in range(0, hidden, LANES):
+        store(scores + 4 * i, where(first_lanes(hidden - i), splat(-np.inf), load(scores + 4 * i)))
+
+
+@helper
 def _weigh(scores: int, visible: int, tiles: int, state: int) -> None:
     """One step of online softmax: turn a query's scores for a span into weights, in place.
 
@@ -111,7 +124,7 @@ def _weigh(scores: int, visible: int, tiles: int, state: int) -> None:
 
 @helper
 def _start_query(op: Record, query: int, state: int, width: int) -> None:
-    store(state + _HIGHEST, splat(-np.inf))
+    store(state + _HIGHEST, splat(_NO_SCORE))
     store(state + _TOTALS, splat(0.0))
     for i in range(0, op.head_dim, LANES):
         store(state + _MIXED + 4 * i, splat(0.0))
@@ -160,12 +173,14 @@ def attention(dtype: str, tiling: Tiling) -> Any:
         for q in range(queries):
             query = op.qkv + (first_row + q // group) * op.qkv_stride + 4 * (head * group + q % group) * dims
             _start_query(op, query, states + q * stride, width)
-        _list_tiles(op, chunk, head, 0, context, next_tiles)
-        for start in range(0, context, SPAN):
+        window = op.window if op.window else context
+        begin = max(position + 1 - window, 0) // SPAN * SPAN  # spans stay put as the window slides
+        _list_tiles(op, chunk, head, begin, context, next_tiles)
+        for start in range(begin, context, SPAN):
             tiles, next_tiles = next_tiles, tiles
             more = start + SPAN < context  # if not, the next task is likely to be the next head
             _list_tiles(
-                op, chunk, head if more else head + 1, start + SPAN if more else 0, context, next_tiles
+                op, chunk, head if more else head + 1, start + SPAN if more else begin, context, next_tiles
             )
             for first in range(max(start - position, 0) * group, queries, TILE_ROWS):
                 rows, state = min(TILE_ROWS, queries - first), states + first * stride
@@ -174,6 +189,8 @@ def attention(dtype: str, tiling: Tiling) -> Any:
                 score(rows, state + _MIXED + width, stride, dims, tiles, count, values_offset, scores)
                 for r in range(rows):
                     visible = position + (first + r) // group + 1 - start
+                    if visible > window:
+                        _hide_first(scores + r * 4 * SPAN, min(visible - window, SPAN))
                     _weigh(scores + r * 4 * SPAN, visible, count, state + r * stride)
                 mix(rows, scores, keys, tiles, next_tiles, values_offset, dim_groups, mixed, mixed_stride)
                 for r in range(rows):

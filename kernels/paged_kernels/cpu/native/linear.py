@@ -1,5 +1,6 @@
 """The kernels that read packed matrices; `packing.py` describes the layout."""
 
+import math
 from typing import Any
 
 from paged_kernels.cpu import records
@@ -8,13 +9,20 @@ from paged_kernels.cpu.native.elements import element_reader
 from paged_kernels.cpu.native.executor import first_task
 from paged_kernels.cpu.native.language import Record, floats_at, helper, ints_at, kernel
 from paged_kernels.cpu.native.tiles import panel_product, quantized_panel_product
-from paged_kernels.cpu.native.vectors import load, load_first, minimum, splat, store_first
+from paged_kernels.cpu.native.vectors import Vector, fma, load, load_first, minimum, splat, store_first
 from paged_kernels.cpu.records import ITEM_BYTES, LANES, TILE_ROWS
 from paged_kernels.cpu.target import Tiling
 from paged_kernels.quantization import GROUP
 
 _FEW_TILES = 3
 """With more tiles than this, arithmetic hides the wait for a matrix's first panel."""
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # doubled, since (1 + tanh(u)) / 2 is the logistic function of 2u
+_GELU_CUBIC = 0.044715 * _GELU_SLOPE
+
+
+@helper
+def _times_logistic(x: Vector, of: Vector) -> Vector:
+    return x / (exp2(minimum(of * -LOG2_E, splat(128.0))) + 1.0)
 
 
 @helper
@@ -53,7 +61,9 @@ def linear(dtype: str, tiling: Tiling) -> Any:
                     if op.gated:
                         up = load(source + 4 * strip)
                         up = up + load(bias + 4 * strip) if op.bias else up
-                        y = y / (exp2(minimum(y * -LOG2_E, splat(128.0))) + 1.0) * up
+                        y = _times_logistic(y, y) * up
+                    elif op.gelu:
+                        y = _times_logistic(y, y * fma(y * y, splat(_GELU_CUBIC), splat(_GELU_SLOPE)))
                     out = op.out + (row + index) * op.out_stride + 4 * (column * width + offset)
                     if op.add:
                         y = y + load_first(out, live - offset)

@@ -1,4 +1,4 @@
-"""The kernels that take one row at a time: RMSNorm, and picking rows."""
+"""The kernels that take one row at a time: the norms, and picking rows."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from paged_kernels.cpu import records
 from paged_kernels.cpu.native.elementary import sqrt
-from paged_kernels.cpu.native.language import Record, ints_at, kernel
+from paged_kernels.cpu.native.language import Record, helper, ints_at, kernel
 from paged_kernels.cpu.native.vectors import fma, lane_sum, load_first, splat, store_first
 from paged_kernels.cpu.records import LANES
 
@@ -16,24 +16,49 @@ def gather() -> Any:
         for row in range(first_row, end_row):
             x, out = op.x + ints_at(op.select)[row] * op.x_stride, op.out + row * op.out_stride
             for i in range(0, op.width, LANES):
-                store_first(out + 4 * i, load_first(x + 4 * i, op.width - i), op.width - i)
+                values = load_first(x + 4 * i, op.width - i)
+                if op.add:
+                    values = values + load_first(out + 4 * i, op.width - i)
+                store_first(out + 4 * i, values, op.width - i)
 
     return kernel(records.GATHER, task)
 
 
+@helper
+def normalise(x: int, weight: int, eps: Any, out: int, width: int) -> None:
+    """The RMSNorm of one row. `out` may be `x`."""
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        values = load_first(x + 4 * i, width - i)
+        squares = fma(values, values, squares)
+    scale = np.float32(1) / sqrt(lane_sum(squares) / np.float32(width) + eps)
+    for i in range(0, width, LANES):
+        values = load_first(x + 4 * i, width - i) * scale * load_first(weight + 4 * i, width - i)
+        store_first(out + 4 * i, values, width - i)
+
+
 def rms_norm() -> Any:
+    def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
+        for row in range(first_row, end_row):
+            normalise(op.x + row * op.x_stride, op.weight, op.eps, op.out + row * op.out_stride, op.width)
+
+    return kernel(records.NORM, task)
+
+
+def layer_norm() -> Any:
     def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
         width = op.width
         for row in range(first_row, end_row):
-            x = op.x + row * op.x_stride
-            out = op.out + row * op.out_stride
-            squares = splat(0.0)
+            x, out = op.x + row * op.x_stride, op.out + row * op.out_stride
+            sums = splat(0.0)
             for i in range(0, width, LANES):
-                values = load_first(x + 4 * i, width - i)
-                squares = fma(values, values, squares)
-            scale = np.float32(1) / sqrt(lane_sum(squares) / np.float32(width) + op.eps)
+                sums = sums + load_first(x + 4 * i, width - i)
+            mean = lane_sum(sums) / np.float32(width)
             for i in range(0, width, LANES):
-                values = load_first(x + 4 * i, width - i) * scale * load_first(op.weight + 4 * i, width - i)
+                store_first(out + 4 * i, load_first(x + 4 * i, width - i) - mean, width - i)
+            normalise(out, op.weight, op.eps, out, width)
+            for i in range(0, width, LANES):
+                values = load_first(out + 4 * i, width - i) + load_first(op.bias + 4 * i, width - i)
                 store_first(out + 4 * i, values, width - i)
 
-    return kernel(records.RMS_NORM, task)
+    return kernel(records.NORM, task)
