@@ -2,12 +2,11 @@
 """Compare the engine's greedy tokens and log-probabilities with those of transformers in float32.
 
 It fails unless, with float32 KV, every token is equal and every log-probability is within 1e-3.
-The same comparison with 16-bit KV is only reported.
+The same comparison with 16-bit KV is only reported. Without a GPU, Triton needs TRITON_INTERPRET=1.
 """
 
 import argparse
 import contextlib
-import mmap
 import sys
 from typing import Any, NamedTuple
 
@@ -74,11 +73,14 @@ class Agreement(NamedTuple):
     mean_difference: float
 
 
-def encode_prompts(checkpoint: Checkpoint) -> list[list[int]]:
+def encode_prompts(checkpoint: Checkpoint, longest: int) -> list[list[int]]:
     tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder)
     conversations = [[{"role": "user", "content": chat}] for chat in CHATS]
-    chats = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, return_dict=False)
-    return [*chats, *(tokenizer.encode(text) for text in TEXTS)]
+    if tokenizer.chat_template:
+        chats = tokenizer.apply_chat_template(conversations, add_generation_prompt=True, return_dict=False)
+    else:
+        chats = [tokenizer.encode(chat, verbose=False) for chat in CHATS]
+    return [ids[-longest:] for ids in (*chats, *(tokenizer.encode(text, verbose=False) for text in TEXTS))]
 
 
 def ask_transformers(checkpoint: Checkpoint, prompts: list[list[int]], new_tokens: int) -> list[Expected]:
@@ -110,12 +112,14 @@ def follow(runner: ModelRunner, options: EngineOptions, expected: Expected, bloc
     return tokens
 
 
-def compare(checkpoint: Checkpoint, cases: list[Expected], kv_cache_dtype: Dtype) -> Agreement:
-    options = EngineOptions(kv_cache_dtype=kv_cache_dtype, device="cpu")
+def compare(checkpoint: Checkpoint, cases: list[Expected], kernels: Any, kv_cache_dtype: Dtype) -> Agreement:
+    # Triton computes in the type of the weights, and the others always in float32.
+    dtype: Dtype = "float32" if kernels == "triton" else "auto"
+    options = EngineOptions(kernels=kernels, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     blocks = max(len(case.prompt) + len(case.tokens) for case in cases) // options.block_size + 1
     matches, differences = [], []
     with contextlib.closing(load_runner(checkpoint, options, lambda _: None)) as runner:
-        runner.attach(memoryview(mmap.mmap(-1, blocks * runner.block_bytes)))
+        runner.attach(torch.empty(blocks * runner.block_bytes, dtype=torch.uint8, device=runner.device))
         for case in cases:
             tokens = follow(runner, options, case, blocks)
             matches.append([ours.id == theirs for ours, theirs in zip(tokens, case.tokens, strict=True)])
@@ -135,16 +139,23 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--prompts", type=int, default=len(CHATS) + len(TEXTS), help="use only this many")
     parser.add_argument("--tokens", type=int, default=32, help="tokens to generate for each prompt")
+    parser.add_argument("--longest", type=int, default=4096, help="keep only this many tokens of a prompt")
+    parser.add_argument("--kernels", choices=("cpu", "triton", "reference"), default="cpu")
+    parser.add_argument("--exact-only", action="store_true", help="leave out the run with 16-bit KV")
     settings = parser.parse_args(arguments)
-    if settings.prompts < 1 or settings.tokens < 1:
-        parser.error("--prompts and --tokens must be at least 1")
+    if min(settings.prompts, settings.tokens, settings.longest) < 1:
+        parser.error("--prompts, --tokens and --longest must be at least 1")
 
     checkpoint = Checkpoint.open(EngineOptions(model=settings.model))
-    prompts = encode_prompts(checkpoint)[: settings.prompts]
+    room = checkpoint.config.max_position_embeddings - settings.tokens
+    if room < 1:
+        parser.error(f"{settings.model} has too few positions for {settings.tokens} tokens")
+    prompts = encode_prompts(checkpoint, min(settings.longest, room))[: settings.prompts]
     print(f"Prompt lengths: {sorted(map(len, prompts))}", flush=True)
     cases = ask_transformers(checkpoint, prompts, settings.tokens)
-    exact, default = compare(checkpoint, cases, "float32"), compare(checkpoint, cases, "auto")
-    for result in (exact, default):
+    exact = compare(checkpoint, cases, settings.kernels, "float32")
+    narrow = [] if settings.exact_only else [compare(checkpoint, cases, settings.kernels, "float16")]
+    for result in (exact, *narrow):
         print(
             f"{result.kv_cache_dtype} KV: {result.equal_outputs} of {len(cases)} outputs and "
             f"{result.equal_tokens} of {len(cases) * settings.tokens} tokens equal; the top {TOP_LOGPROBS} "

@@ -1,7 +1,12 @@
-"""The default model's real weights. The first run downloads them."""
+"""Real weights. The first run downloads them."""
 
 from scripts import check_accuracy
 
 
 def test_a_short_and_a_long_prompt_match_transformers():
     assert check_accuracy.main(["--prompts", "2", "--tokens", "8"]) == 0
+
+
+def test_gpt2_matches_transformers():
+    arguments = "--model openai-community/gpt2 --prompts 2 --tokens 4 --longest 40 --exact-only"
+    assert check_accuracy.main(arguments.split()) == 0
