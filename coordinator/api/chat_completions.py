@@ -2,33 +2,16 @@
 
 from typing import Any
 
-from pydantic import Field
-
-from coordinator.api.chat_template import Conversation
-from coordinator.api.errors import RequestError
-from coordinator.api.job import Job, Prompt
+from coordinator.api.chat_turn import ChatRequest, prepare_turn
+from coordinator.api.job import Job
 from coordinator.api.openai_reply import OpenAIReply, finite
-from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
-from paged_engine.core.sampling_params import MAX_LOGPROBS
-
-
-class ChatRequest(OpenAIRequest, Conversation):
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
 
 def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     request = ChatRequest.parse(body, model)
-    chosen = request.chosen_sampling()
-    if request.logprobs:
-        chosen["logprobs"] = request.top_logprobs
-    elif request.top_logprobs:
-        raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
-    _, prompt = model.encode_chat(request, max_model_len, keep=request.truncate_prompt_tokens)
-    params = model.complete_params(chosen, room=max_model_len - len(prompt), default_max_tokens=None)
-    prompts = [Prompt(prompt, params)]
+    prompts = [prepare_turn(request, model, max_model_len).prompt]
     return Job(prompts, request.stream, ChatReply(request, model, prompts))
 
 

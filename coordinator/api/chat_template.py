@@ -4,13 +4,17 @@ import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from coordinator.api.errors import RequestError
 from paged_engine.core.errors import SetupError
+
+MAX_MESSAGES = 16384
+MAX_TOOLS = 1024
+"""Of a request, and calls of one message."""
 
 
 class NullIsAbsent(BaseModel):
@@ -26,13 +30,37 @@ class NullIsAbsent(BaseModel):
         return fields
 
 
+class Function(NullIsAbsent):
+    name: str = Field(max_length=256, pattern=r"^[A-Za-z0-9_.:/-]+$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(NullIsAbsent):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(NullIsAbsent):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(NullIsAbsent):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(NullIsAbsent):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Any = Field(default=None, exclude=True)
+    reasoning: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     function_call: Any = Field(default=None, exclude=True)
 
     @field_validator("content", mode="before")
@@ -40,11 +68,11 @@ class Message(NullIsAbsent):
     def _join_parts(cls, content: Any) -> Any:
         return "\n".join(map(_text_of_part, content)) if isinstance(content, list) else content
 
-    @field_validator("tool_calls", "function_call")
+    @field_validator("function_call")
     @classmethod
     def _no_calls(cls, calls: Any) -> Any:
         if calls:
-            raise ValueError("tool calls are not supported by this server")
+            raise ValueError("it is not supported by this server: send 'tool_calls'")
         return calls
 
     @model_validator(mode="after")
@@ -69,7 +97,9 @@ def _text_of_part(part: Any) -> str:
 class Conversation(NullIsAbsent):
     """Everything that decides a chat's prompt."""
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}

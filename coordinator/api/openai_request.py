@@ -1,13 +1,15 @@
 """What the bodies of OpenAI's two generation routes have in common."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.errors import RequestError, invalid_field, unsupported
+from coordinator.api.grammars import Constraint
 from coordinator.api.served_model import ServedModel
+from paged_engine.core.sampling_params import StructuredOutputsParams
 
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -21,12 +23,7 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "web_search_options": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+    "structural_tag": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
@@ -72,7 +69,67 @@ class SamplingFields(NullIsAbsent):
     cache_salt: str | None = None
 
 
-class OpenAIRequest(SamplingFields):
+class NamedSchema(NullIsAbsent):
+    definition: dict[str, Any] | bool = Field({"type": "object"}, alias="schema")
+    strict: bool = True
+    """If it is set to false, keywords that cannot be enforced are ignored instead of refused."""
+
+
+class ResponseFormat(NullIsAbsent):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("the type json_schema needs 'json_schema'")
+        return self
+
+    def schema_to_follow(self) -> dict[str, Any] | bool | None:
+        if self.type != "json_schema" or self.json_schema is None:
+            return None if self.type == "text" else {"type": "object"}
+        schema = self.json_schema.definition
+        if self.json_schema.strict or isinstance(schema, bool):
+            return schema
+        return {"x-guidance": {"lenient": True}} | schema
+
+
+class GuideFields(NullIsAbsent):
+    """The ways to say what the output must match. `guided_*` are vLLM's former names."""
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_json: dict[str, Any] | bool | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    guided_grammar: str | None = None
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _empty_is_absent(cls, wanted: Any) -> Any:
+        if not isinstance(wanted, dict):
+            return wanted
+        return {name: value for name, value in wanted.items() if value is not None} or None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        schema = self.response_format.schema_to_follow() if self.response_format else None
+        given = [("response_format", "json", schema)]
+        for kind in ("json", "regex", "choice", "grammar"):
+            given.append((f"guided_{kind}", kind, getattr(self, f"guided_{kind}")))
+        found: dict[str, StructuredOutputsParams] = {
+            name: Constraint.model_validate({kind: value, "field": name})
+            for name, kind, value in given
+            if value is not None
+        }
+        if self.structured_outputs is not None:
+            found["structured_outputs"] = self.structured_outputs
+        if len(found) > 1:
+            first, second, *_ = found
+            raise RequestError(f"'{first}' and '{second}' cannot both guide the output.", param=second)
+        return next(iter(found.values()), None)
+
+
+class OpenAIRequest(SamplingFields, GuideFields):
     model: str | None = None
     max_completion_tokens: int | None = None
     stream: bool = False
@@ -120,6 +177,8 @@ class OpenAIRequest(SamplingFields):
             chosen["max_tokens"] = self.max_completion_tokens
         if self.stop == "":  # What forms send when their stop box is left blank.
             del chosen["stop"]
+        if (constraint := self.constraint()) is not None:
+            chosen["structured_outputs"] = constraint
         return chosen
 
 

@@ -11,9 +11,10 @@ from pydantic import ValidationError
 
 from coordinator.api.chat_template import ChatTemplate, Conversation
 from coordinator.api.errors import RequestError, invalid_field
+from coordinator.api.grammars import GrammarCompiler, field_of, parts_of
 from coordinator.api.tokenizer import Tokenizer, load_pretrained
 from paged_engine.core.errors import SetupError
-from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sampling_params import SamplingParams, StructuredOutputsParams
 
 COMPLETION_MAX_TOKENS = 16
 """OpenAI's default for a plain prompt. A chat has none."""
@@ -35,6 +36,7 @@ class ServedModel:
     vocab_size: int
     tokenizer: Tokenizer
     template: ChatTemplate
+    grammars: GrammarCompiler
     eos_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, Any]
     created: int = field(default_factory=lambda: int(time.time()))
@@ -50,6 +52,8 @@ class ServedModel:
         vocab_size: int,
         chat_template: str | None = None,
         generation_config: str = "auto",
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
     ) -> Self:
         """Blocks, and raises `SetupError`.
 
@@ -62,12 +66,14 @@ class ServedModel:
         for file in ("config.json", "generation_config.json"):
             ids = _read_config(folder / file).get("eos_token_id")
             named += ids if isinstance(ids, list) else [ids]
+        tokenizer = Tokenizer(pretrained)
         return cls(
             name=name,
             root=root,
             vocab_size=vocab_size,
-            tokenizer=Tokenizer(pretrained),
+            tokenizer=tokenizer,
             template=ChatTemplate(pretrained, chat_template),
+            grammars=GrammarCompiler(tokenizer_folder / "tokenizer.json", tokenizer.id_limit),
             eos_ids=tuple(sorted({i for i in named if isinstance(i, int) and 0 <= i < vocab_size})),
             sampling_defaults=defaults,
         )
@@ -101,10 +107,30 @@ class ServedModel:
         _check_stop_limits(params)
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
+        if (wanted := params.structured_outputs) is not None:
+            params = self.guided(params, self.grammars.compile(parts_of(wanted), field_of(wanted)))
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)}
         if params.min_tokens and len(stop_ids) >= min(self.vocab_size, self.tokenizer.size):
             raise RequestError("'stop_token_ids' leaves no token for 'min_tokens'.", param="stop_token_ids")
         return params.model_copy(update={"stop_token_ids": tuple(sorted(stop_ids))}).within(room)
+
+    def guided(self, params: SamplingParams, grammar: str) -> SamplingParams:
+        """Under a compiled grammar. Where that ends, only a stop id is allowed, so none may be held back."""
+        if params.min_tokens:
+            raise RequestError(
+                "'min_tokens' cannot be used with guided output, whose grammar decides where it may end.",
+                param="min_tokens",
+            )
+        stop_ids = tuple(sorted({*params.stop_token_ids, *self.eos_ids}))
+        if not stop_ids:
+            raise RequestError(
+                "This model has no end-of-sequence token, so guided output needs 'stop_token_ids'.",
+                param="stop_token_ids",
+            )
+        finished = StructuredOutputsParams(grammar=grammar)
+        return params.model_copy(
+            update={"structured_outputs": finished, "stop_token_ids": stop_ids, "ignore_eos": False}
+        )
 
     def _encode(
         self, prompt: str | list[int], param: str, limit: int, add_special_tokens: bool, keep: int | None

@@ -64,6 +64,7 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         vocabulary = self._backend.get_vocab()
         self.size = len(vocabulary)
+        self.id_limit: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(map(len, vocabulary))
         """In characters."""
         decoder = self._backend.decoder
