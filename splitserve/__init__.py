@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paged_engine.core.errors import SetupError
-    from paged_engine.core.sampling_params import SamplingParams
+    from paged_engine.core.sampling_params import SamplingParams, StructuredOutputsParams
     from splitserve.llm import LLM
     from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
     from splitserve.tuning.benchmark import bench
@@ -22,6 +22,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SetupError",
+    "StructuredOutputsParams",
     "__version__",
     "bench",
 ]
@@ -33,6 +34,7 @@ _HOMES = {
     "RequestOutput": "splitserve.outputs",
     "SamplingParams": "paged_engine.core.sampling_params",
     "SetupError": "paged_engine.core.errors",
+    "StructuredOutputsParams": "paged_engine.core.sampling_params",
     "bench": "splitserve.tuning.benchmark",
 }
 

@@ -7,8 +7,7 @@ import random
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any, Self
 
@@ -19,28 +18,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from coordinator.api.chat_template import Conversation
 from coordinator.api.errors import invalid_field
 from coordinator.api.served_model import COMPLETION_MAX_TOKENS, ServedModel
-from coordinator.api.text_stream import Delta, TextStream
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
 from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.sequence import Token
 from paged_engine.options import DEFAULT_MODEL, EngineOptions
+from splitserve.offline_batch import OfflineBatch, OfflineRequest
 from splitserve.offline_engine import OfflineEngine
 from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
 
 Prompt = str | list[int] | Mapping[str, Any]
-"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A mapping may add `cache_salt`."""
 
 Messages = Iterable[Mapping[str, Any]]
-
-
-@dataclass
-class _Request:
-    text: str | None
-    prompt: list[int]
-    params: SamplingParams
-    deltas: list[Delta] = field(default_factory=list)
-    cached_tokens: int = 0
 
 
 class LLM:
@@ -89,12 +79,18 @@ class LLM:
 
         `sampling_params` is one for all, or one for each. A bad prompt raises `ValueError` before any runs.
         """
-        plain = [_text_or_ids(prompt) for prompt in _several_prompts(prompts)]
+        given = _several_prompts(prompts)
+        plain = [_text_or_ids(prompt) for prompt in given]
         encoded = [
             (p if isinstance(p, str) else None, self._model.encode_prompt(p, self._max_model_len))
             for p in plain
         ]
-        return self._run(self._requests(encoded, sampling_params, COMPLETION_MAX_TOKENS), use_tqdm)
+        requests = self._requests(encoded, sampling_params, COMPLETION_MAX_TOKENS)
+        for request, prompt in zip(requests, given, strict=True):
+            if isinstance(prompt, Mapping) and (salt := prompt.get("cache_salt")) is not None:
+                checked = SamplingParams(cache_salt=salt).cache_salt
+                request.params = request.params.model_copy(update={"cache_salt": checked})
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
@@ -105,6 +101,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation in OpenAI's format, or a list of them. Otherwise as `generate`."""
         if isinstance(messages, str | Mapping):
@@ -114,6 +111,7 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "chat_template_kwargs": chat_template_kwargs,
+            "tools": None if tools is None else list(tools),
         }
         encoded: list[tuple[str | None, list[int]]] = []
         for one in items if items and isinstance(items[0], list | tuple) else [items]:
@@ -142,7 +140,7 @@ class LLM:
         encoded: list[tuple[str | None, list[int]]],
         given: SamplingParams | Iterable[SamplingParams] | None,
         default_max_tokens: int | None,
-    ) -> list[_Request]:
+    ) -> list[OfflineRequest]:
         given = SamplingParams.model_validate({}) if given is None else given
         each = [given] * len(encoded) if isinstance(given, SamplingParams) else list(given)
         if len(each) != len(encoded) or not all(isinstance(params, SamplingParams) for params in each):
@@ -156,10 +154,10 @@ class LLM:
                 room=self._max_model_len - len(prompt),
                 default_max_tokens=default_max_tokens,
             )
-            requests.append(_Request(text, prompt, complete))
+            requests.append(OfflineRequest(text, prompt, complete))
         return requests
 
-    def _run(self, requests: list[_Request], show_progress: bool) -> list[RequestOutput]:
+    def _run(self, requests: list[OfflineRequest], show_progress: bool) -> list[RequestOutput]:
         with self._lock:
             if self._engine is None:
                 raise RuntimeError("This LLM has been closed.")
@@ -167,59 +165,38 @@ class LLM:
                 if request.params.seed is None:
                     request.params = request.params.model_copy(update={"seed": self._seeds.getrandbits(63)})
             with _progress_bar(self._console, len(requests), show_progress) as advance:
-                self._drive(self._engine, requests, advance)
+                batch = OfflineBatch(self._engine, self._model, requests)
+                with _interrupts_deferred() as allow_interrupt, closing(batch):
+                    while not batch.finished:
+                        advance(*batch.step())
+                        allow_interrupt()
             return [self._output(request) for request in requests]
 
-    def _drive(
-        self, engine: OfflineEngine, requests: list[_Request], advance: Callable[[int, int], None]
-    ) -> None:
-        waiting = iter(requests)
-        running: dict[Sequence, tuple[_Request, TextStream]] = {}
-        with _interrupts_deferred() as allow_interrupt:
-            try:
-                while True:
-                    # The scheduler looks at all that it holds at every step, so a long list waits here.
-                    for request in itertools.islice(waiting, self._options.max_num_seqs - len(running)):
-                        sequence = engine.add(request.prompt, request.params)
-                        running[sequence] = request, TextStream(self._model, request.params)
-                    if not running:
-                        return
-                    before = len(running)
-                    generated = engine.step()
-                    for sequence, token in generated:
-                        request, text = running[sequence]
-                        request.deltas.append(text.push(token))
-                        if request.deltas[-1].finish_reason is not None:
-                            request.cached_tokens = sequence.cached_tokens or 0
-                            engine.abort(sequence)  # The engine knows nothing of stop strings.
-                            del running[sequence]
-                    advance(before - len(running), len(generated))
-                    allow_interrupt()
-            finally:
-                for sequence in running:
-                    engine.abort(sequence)
+    def _output(self, request: OfflineRequest) -> RequestOutput:
+        scored = request.params.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=str(next(self._request_ids)),
+            prompt=request.text,
+            prompt_token_ids=request.prompt,
+            outputs=[self._completion(request, index) for index in range(request.params.n)],
+            finished=True,
+            num_cached_tokens=request.cached_tokens,
+            prompt_logprobs=[None, *map(self._logprobs, request.scores)] if scored else None,
+        )
 
-    def _output(self, request: _Request) -> RequestOutput:
-        tokens = [delta.token for delta in request.deltas]
-        last = request.deltas[-1]
+    def _completion(self, request: OfflineRequest, index: int) -> CompletionOutput:
+        deltas = request.choices[index]
+        tokens, last = [delta.token for delta in deltas], deltas[-1]
         assert last.finish_reason is not None
         scored = request.params.logprobs is not None
-        completion = CompletionOutput(
-            index=0,
-            text="".join(delta.text for delta in request.deltas),
+        return CompletionOutput(
+            index=index,
+            text="".join(delta.text for delta in deltas),
             token_ids=[token.id for token in tokens],
             cumulative_logprob=sum(token.logprob or 0.0 for token in tokens) if scored else None,
             logprobs=[self._logprobs(token) for token in tokens] if scored else None,
             finish_reason=last.finish_reason,
             stop_reason=last.stop_reason,
-        )
-        return RequestOutput(
-            request_id=str(next(self._request_ids)),
-            prompt=request.text,
-            prompt_token_ids=request.prompt,
-            outputs=[completion],
-            finished=True,
-            num_cached_tokens=request.cached_tokens,
         )
 
     def _logprobs(self, token: Token) -> dict[int, Logprob]:

@@ -37,3 +37,5 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     """Prompt tokens that the prefix cache supplied."""
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """As a completion's `logprobs`, for each token of the prompt. The first has None."""

@@ -64,6 +64,10 @@ class Client:
         with urllib.request.urlopen(f"{self.url}/cluster", timeout=30) as response:
             return json.load(response)
 
+    def post(self, path):
+        with urllib.request.urlopen(self.url + path, b"", timeout=30) as response:
+            return response.status
+
     def node(self, role):
         return next(node for node in self.cluster()["nodes"] if node["role"] == role)
 

@@ -12,17 +12,31 @@ def _kv(token, previous):
     return hash((token, previous))
 
 
-def _sample(seed, values):
-    return Token(hash((seed, *values)) % VOCABULARY, logprob=-(hash(tuple(values)) % 1000) / 8)
+def _logprob(values):
+    return -(hash(tuple(values)) % 1000) / 8
 
 
-def expected_output(prompt, params):
-    """The (id, logprob) pairs that a sequence must get, however it is served."""
-    values, output = [], []
+def _sample(seed, choice, values):
+    return Token(hash((seed, choice, *values)) % VOCABULARY, _logprob(values))
+
+
+def _values(prompt):
+    values = []
     for token in prompt:
         values.append(_kv(token, values[-1] if values else 0))
+    return values
+
+
+def expected_scores(prompt):
+    values = _values(prompt)
+    return [(token, _logprob(values[:index])) for index, token in enumerate(prompt) if index]
+
+
+def expected_output(prompt, params, choice=0):
+    """The (id, logprob) pairs that a sequence must get, however it is served."""
+    values, output = _values(prompt), []
     while len(output) < params.max_tokens:
-        token = _sample(params.seed, values)
+        token = _sample(params.seed, choice, values)
         output.append((token.id, token.logprob))
         if token.id in params.stop_token_ids:
             break
@@ -49,18 +63,24 @@ class FakeRunner:
         ]
 
     def sample(self, chunks):
-        return partial(self._execute, self._launched)
+        return partial(self._execute, self._launched, [chunk.scores for chunk in chunks])
 
-    def _execute(self, launched):
-        picked = {}
-        for (sequence, start, stop), table, known in launched:
+    def copy_blocks(self, copies):
+        for source, target in copies:
+            self.pool[target] = list(self.pool[source])
+
+    def _execute(self, launched, scores):
+        picked, rows = {}, []
+        for ((sequence, start, stop), table, known), scored in zip(launched, scores, strict=True):
             tokens = known if stop <= len(known) else [*known, self._picked[sequence].id]
             values = [value for block in table for value in self.pool[block]][:start]
             for position in range(start, stop):
                 values.append(_kv(tokens[position], values[-1] if values else 0))
                 block, slot = divmod(position, self.block_size)
                 self.pool[table[block]][slot] = values[-1]
-            if stop == len(tokens):
-                picked[sequence] = _sample(sequence.params.seed, values)
+            rows += [Token(tokens[position + 1], _logprob(values[: position + 1])) for position in scored]
+            if stop == len(tokens) and sequence.scored is None:
+                picked[sequence] = _sample(sequence.params.seed, sequence.choice, values)
+                rows.append(picked[sequence])
         self._picked = picked
-        return list(picked.values())
+        return rows

@@ -6,6 +6,8 @@ import json
 import signal
 import socket
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -70,6 +72,45 @@ def test_a_connection_serves_several_requests(api):
     assert link.getresponse().status == 200
     assert link.sock is first
     link.close()
+
+
+def test_idle_connections_are_not_cut(api):
+    """One lies unused for 10 s. Meanwhile a prompt is held past the other's read timeout."""
+    idle = post(api)
+    idle.getresponse().read()
+    first, gate = idle.sock, Gate()
+    api.backend.play(gate, *api.ids("late"), EOS)
+    threading.Timer(10, gate.open).start()
+    stream = api.client.with_options(timeout=7).completions.create(model="m", prompt="Hi", stream=True)
+    assert "".join(map(api.text_of, stream)) == "late"
+    idle.request("GET", "/health")
+    assert idle.getresponse().status == 200
+    assert idle.sock is first
+    idle.close()
+
+
+def test_huge_input_does_not_freeze_the_api(api):
+    def trickle():
+        while not flood_over.is_set():
+            time.sleep(0.001)
+            yield 100
+        yield EOS
+
+    def status(body):
+        return api.raw("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": body}]})[0]
+
+    flood_over = threading.Event()
+    api.backend.max_model_len, api.backend.script = 32_000, trickle()
+    live = api.create("chat", stream=True)
+    next(live)
+    api.backend.play(100, EOS)
+    with ThreadPoolExecutor(102) as pool:
+        statuses = pool.map(status, ["word " * 10**6, "word " * 300_000, *["Hi"] * 100])
+        assert list(statuses) == [400, 400, *[200] * 100]
+    flood_over.set()
+    *chunks, last = live
+    assert chunks
+    assert last.choices[0].finish_reason == "stop"
 
 
 def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serve, smollm, caplog):

@@ -37,8 +37,11 @@ def test_every_sampling_field_reaches_the_backend(api, route):
         "ignore_eos": True,
         "include_stop_str_in_output": True,
         "skip_special_tokens": False,
+        "n": 2,
+        "prompt_logprobs": 0,
+        "cache_salt": "s",
     }
-    assert {*fields, "logprobs"} == set(SamplingParams.model_fields)
+    assert {*fields, "logprobs", "structured_outputs"} == set(SamplingParams.model_fields)
     assert params_for(api, route, **fields) == SamplingParams(**fields)
 
 
@@ -79,31 +82,21 @@ def test_fields_that_change_nothing_pass(api, route):
 
 def test_fields_that_would_change_the_output_are_refused_by_name(api, route):
     unsupported = {
-        "n": 2,
         "best_of": 3,
-        "echo": True,
+        "use_beam_search": True,
         "suffix": "end",
-        "prompt_logprobs": 0,
-        "tools": [{"type": "function", "function": {"name": "f"}}],
-        "tool_choice": "required",
-        "response_format": {"type": "json_object"},
-        "structured_outputs": {"regex": "a"},
-        "truncate_prompt_tokens": 5,
+        "bad_words": ["x"],
         "modalities": ["audio"],
-        "cache_salt": "s",
     }
+    if route == "chat":
+        unsupported["echo"] = True
+    else:
+        unsupported["tools"] = [{"type": "function", "function": {"name": "f"}}]
     for name, value in unsupported.items():
         error = api.refusal(route, **{name: value})
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
         assert name in error["message"]
     assert not api.backend.generations
-
-
-def test_tool_calls_in_the_history_are_refused(api):
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    assert (
-        "tool_calls" in api.refusal("chat", messages=[{"role": "assistant", "tool_calls": [call]}])["message"]
-    )
 
 
 def test_length_limits(api, route):

@@ -143,6 +143,7 @@ class SimulatedNode(Process):
             return
         if self._signalled:
             machine.drain()
+        self.stepper.copy_blocks(machine.take_copies())
         chunks = machine.plan(now)
         self._flush()
         if events or envelopes:

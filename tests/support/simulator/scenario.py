@@ -58,11 +58,14 @@ def _request(world, stem):
     length = pick.randint(1, pick.choice((len(stem) - 1, len(stem) // 3)))
     shared = pick.randint(0, length)
     prompt = stem[:shared] + [pick.randrange(VOCABULARY) for _ in range(length - shared)]
-    client = world.submit(
-        prompt, pick.randint(1, len(stem) - length), stop_token_ids=pick.choice(((), (), (0,)))
-    )
-    if pick.random() < 0.25:
-        world.clock.after(pick.uniform(0, 0.2), partial(world.cancel, client))
+    if length > 1 and pick.random() < 0.1:
+        clients = [world.score(prompt)]
+    else:
+        settings = {"stop_token_ids": pick.choice(((), (), (0,))), "n": pick.choice((1, 1, 1, 1, 1, 1, 2, 3))}
+        clients = world.submit_choices(prompt, pick.randint(1, len(stem) - length), **settings)
+    for client in clients:
+        if pick.random() < 0.25:
+            world.clock.after(pick.uniform(0, 0.2), partial(world.cancel, client))
 
 
 def _for_a_while(world, undo):

@@ -11,7 +11,7 @@ from coordinator.settings import ClusterOptions
 from kv_transfer.protocol.messages import Offer
 from kv_transfer.protocol.session import HEARTBEAT_S, process_of
 from paged_engine.core.sampling_params import SamplingParams
-from tests.support.fake_model import expected_output
+from tests.support.fake_model import expected_output, expected_scores
 from tests.support.simulator.clock import Clock
 from tests.support.simulator.node import SimulatedNode
 
@@ -23,16 +23,14 @@ class Client:
     prompt: list
     params: SamplingParams
     request: int
+    expected: list
     output: list = field(default_factory=list)
     ending: str | None = None
-
-    def __post_init__(self):
-        self._expected = expected_output(self.prompt, self.params)
 
     def take(self, token):
         assert self.ending is None, "a request ended twice"
         self.output.append((token.id, token.logprob))
-        expected = self._expected
+        expected = self.expected
         assert self.output == expected[: len(self.output)], "a token is wrong, lost or doubled"
         assert bool(token.finish_reason) == (len(self.output) == len(expected))
         self.ending = token.finish_reason
@@ -75,12 +73,25 @@ class World:
         return nodes
 
     def submit(self, prompt, max_tokens=6, **settings):
-        params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | settings)
-        client = Client(list(prompt), params, self.cluster.dispatcher.submit(list(prompt), params))
-        self.clients.append(client)
-        self._open[client.request] = client
-        self._act()
+        (client,) = self.submit_choices(prompt, max_tokens, **settings)
         return client
+
+    def submit_choices(self, prompt, max_tokens=6, **settings):
+        params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | settings)
+        first = self.cluster.dispatcher.submit(list(prompt), params)
+        answers = [expected_output(prompt, params, choice) for choice in range(params.n)]
+        return self._watch([Client(list(prompt), params, *choice) for choice in enumerate(answers, first)])
+
+    def score(self, prompt):
+        params = SamplingParams(prompt_logprobs=0)
+        request = self.cluster.dispatcher.score(list(prompt), params)
+        return self._watch([Client(list(prompt), params, request, expected_scores(prompt))])[0]
+
+    def _watch(self, clients):
+        self.clients += clients
+        self._open |= {client.request: client for client in clients}
+        self._act()
+        return clients
 
     def cancel(self, client):
         if client.ending is None:
@@ -109,6 +120,7 @@ class World:
         """Run until every request has ended and nothing is left of it anywhere."""
         self.wait(lambda: not self._open and all(node.clean for node in self.nodes), seconds)
         assert self.cluster.dispatcher.requests == 0
+        assert not self.cluster.dispatcher._stem_of
         for member in self.cluster.registry.members.values():
             assert (member.load.sequences, member.load.tokens, member.load.backlog_tokens) == (0, 0, 0)
 
