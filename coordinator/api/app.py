@@ -1,22 +1,35 @@
 """The routes."""
 
+import asyncio
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from coordinator.api.chat_completions import prepare_chat
 from coordinator.api.cluster_routes import add_cluster_routes
 from coordinator.api.completions import prepare_completion
 from coordinator.api.errors import ApiError, error_response, internal_failure, shutting_down
-from coordinator.api.job import Adapter
+from coordinator.api.job import Adapter, Job
+from coordinator.api.messages.routes import count_tokens, prepare_message
 from coordinator.api.openai_request import unknown_model
+from coordinator.api.openapi import openapi_document
 from coordinator.api.pipeline import Exchange, Pipeline
+from coordinator.api.request_body import MAX_BODY_BYTES, check_nesting, read_body
+from coordinator.api.responses.routes import prepare_response
+from coordinator.api.served_model import ServedModel
+from coordinator.api.token_routes import detokenize, tokenize, tokenizer_info
 from coordinator.api.version import installed_version
 
-MAX_BODY_BYTES = 8 * 2**20
+TEXT_THREADS = 2
+"""Of the routes that only handle text, so that a flood of them leaves threads to prepare generations."""
+
+TextAnswer = Callable[[bytes, ServedModel, int], dict[str, Any]]
+"""Takes what an `Adapter` takes."""
 
 
 def build_app(pipeline: Pipeline) -> FastAPI:
@@ -25,18 +38,47 @@ def build_app(pipeline: Pipeline) -> FastAPI:
         app.add_exception_handler(kind, _as_error_object)
     _add_generation_route(app, pipeline, "/v1/chat/completions", prepare_chat)
     _add_generation_route(app, pipeline, "/v1/completions", prepare_completion)
+    _add_generation_route(app, pipeline, "/v1/responses", prepare_response)
+    _add_generation_route(app, pipeline, "/v1/messages", prepare_message)
+    threads = asyncio.Semaphore(TEXT_THREADS)
+    _add_text_route(app, pipeline, "/v1/messages/count_tokens", count_tokens, threads)
+    _add_text_route(app, pipeline, "/tokenize", tokenize, threads)
+    _add_text_route(app, pipeline, "/detokenize", detokenize, threads)
     _add_information_routes(app, pipeline)
+    _add_description_routes(app, pipeline.model)
     add_cluster_routes(app, pipeline.backend)
     return app
 
 
 def _add_generation_route(app: FastAPI, pipeline: Pipeline, path: str, adapter: Adapter) -> None:
+    def prepare(body: bytes, model: ServedModel, max_model_len: int) -> Job:
+        check_nesting(body)
+        return adapter(body, model, max_model_len)
+
     @app.post(path)
     async def generate(request: Request) -> Response:
-        body = await _read_body(request)
+        body = await read_body(request)
         if pipeline.closing.is_set():
             raise shutting_down()
-        return Exchange(pipeline, adapter, body)
+        return Exchange(pipeline, prepare, body)
+
+
+def _add_text_route(
+    app: FastAPI, pipeline: Pipeline, path: str, answer: TextAnswer, threads: asyncio.Semaphore
+) -> None:
+    def work(body: bytes, max_model_len: int) -> Response:
+        check_nesting(body)
+        return _json(to_json(answer(body, pipeline.model, max_model_len)))
+
+    @app.post(path)
+    async def handle(request: Request) -> Response:
+        max_model_len = pipeline.backend.max_model_len
+        # The context does not bound this work, and a megabyte takes about a second.
+        body = await read_body(request, min(max(2 * 2**20, 16 * max_model_len), MAX_BODY_BYTES))
+        async with threads:
+            if await request.is_disconnected():
+                raise ApiError("The client left while its request waited.")
+            return await asyncio.to_thread(work, body, max_model_len)
 
 
 def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
@@ -72,27 +114,27 @@ def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
             raise ApiError("No node is ready.", status=503, code="unavailable")
         return Response()
 
+
+def _add_description_routes(app: FastAPI, model: ServedModel) -> None:
     @app.get("/version")
     async def show_version() -> Response:
         return JSONResponse({"version": app.version})
 
+    @app.get("/tokenizer_info")
+    async def show_tokenizer() -> Response:
+        return _json(to_json(tokenizer_info(model)))
 
-async def _read_body(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            _check_size(len(body))
-    except ClientDisconnect:
-        raise ApiError("The request's body was cut short.") from None
-    return bytes(body)
+    @functools.cache
+    def document() -> bytes:
+        return to_json(openapi_document(app.title, app.version, model.name))
+
+    @app.get("/openapi.json")
+    async def show_openapi() -> Response:
+        return _json(await asyncio.to_thread(document))
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        message = f"The request's body is larger than the limit of {MAX_BODY_BYTES} bytes."
-        raise ApiError(message, status=413, code="request_too_large")
+def _json(body: bytes) -> Response:
+    return Response(body, media_type="application/json")
 
 
 async def _as_error_object(request: Request, error: Exception) -> Response:

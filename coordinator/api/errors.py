@@ -39,7 +39,9 @@ class ApiError(Exception):
         kind = _ANTHROPIC_KINDS.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        # Claude Code shortens its conversation when it reads these words.
+        lead = "The prompt is too long. " * (self.code == "context_length_exceeded")
+        return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
 
 
 class RequestError(ApiError, ValueError):

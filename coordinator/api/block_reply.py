@@ -1,0 +1,112 @@
+"""An answer as a row of blocks (reasoning, text, tool calls) that open, grow and close one after another."""
+
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic_core import to_json
+
+from coordinator.api.chat_turn import CallArguments, CallStart, Reasoning, Turn
+from coordinator.api.job import Usage
+from coordinator.api.text_stream import Delta
+from paged_engine.core.sequence import Token
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Block:
+    kind: Literal["reasoning", "text", "call"]
+    index: int
+    call_id: str = ""
+    name: str = ""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    pieces: list[str] = field(default_factory=list)
+    complete: bool = False
+    """False while it grows, and if the answer was cut short in it."""
+
+    @property
+    def text(self) -> str:
+        """For a call, its arguments."""
+        return "".join(self.pieces)
+
+
+class BlockReply(ABC):
+    """A `Reply` of one choice, whose events are named after their `type`. Each route gives the shapes."""
+
+    def __init__(self, turn: Turn, *, stream: bool) -> None:
+        self._prompt = turn.prompt
+        self._parser = turn.parser()
+        self._stream = stream
+        self._blocks: list[Block] = []
+        self._tokens = 0
+        self._reasoning_tokens = 0
+        self._stop_string: str | None = None
+
+    @abstractmethod
+    def _first_events(self) -> list[Event]: ...
+
+    @abstractmethod
+    def _opened(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def _grown(self, block: Block, text: str) -> list[Event]: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> list[Event]: ...
+
+    @abstractmethod
+    def _last_events(self, usage: Usage) -> list[Event]: ...
+
+    @abstractmethod
+    def _body(self, usage: Usage) -> dict[str, Any]: ...
+
+    def take_scores(self, prompt: int, scores: list[Token]) -> None:
+        raise AssertionError("These routes never ask for a prompt's scores.")
+
+    def whole(self, choices: list[list[Delta]], usage: Usage) -> bytes:
+        for delta in choices[0]:
+            self._push(delta)
+        return to_json(self._body(usage))
+
+    def event(self, choice: int, delta: Delta) -> bytes:
+        return self._write(self._push(delta))
+
+    def last_events(self, usage: Usage) -> bytes:
+        return self._write(self._last_events(usage))
+
+    def _write(self, events: list[Event]) -> bytes:
+        return b"".join([b"event: %b\ndata: %b\n\n" % (e["type"].encode(), to_json(e)) for e in events])
+
+    def _push(self, delta: Delta) -> list[Event]:
+        events = [] if self._tokens else self._first_events()
+        self._tokens += 1
+        for piece in self._parser.push(delta):
+            if isinstance(piece, CallStart):
+                events += self._open(Block("call", len(self._blocks), piece.id, piece.name))
+                continue
+            if not isinstance(piece, CallArguments):
+                kind: Literal["reasoning", "text"] = "text"
+                if isinstance(piece, Reasoning):
+                    kind, self._reasoning_tokens = "reasoning", self._tokens
+                if not self._blocks or self._blocks[-1].kind != kind:
+                    events += self._open(Block(kind, len(self._blocks)))
+            self._blocks[-1].pieces.append(piece.text)
+            if self._stream:
+                events += self._grown(self._blocks[-1], piece.text)
+        if delta.finish_reason is not None:
+            self._stop_string = delta.stop_reason if isinstance(delta.stop_reason, str) else None
+            if not self._blocks:  # Clients read the first block without looking.
+                events += self._open(Block("text", 0))
+            events += self._close(complete=self._parser.finish_reason != "length")
+        return events
+
+    def _open(self, block: Block) -> list[Event]:
+        events = self._close(complete=True) if self._blocks else []
+        self._blocks.append(block)
+        return events + self._opened(block)
+
+    def _close(self, *, complete: bool) -> list[Event]:
+        self._blocks[-1].complete = complete
+        return self._closed(self._blocks[-1])

@@ -1,0 +1,88 @@
+"""What the routes that are translated to a chat request have in common."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import Field
+
+from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.errors import RequestError
+
+
+class SharedFields(NullIsAbsent):
+    """The fields that pass to the chat request as they are. It checks their ranges."""
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def shared_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SharedFields.model_fields}
+
+
+class History:
+    """Builds a chat's messages. Neighbours of one role are joined: templates want turns to alternate."""
+
+    def __init__(self) -> None:
+        self._messages: list[dict[str, Any]] = []
+
+    def say(self, role: str, text: str) -> None:
+        self._turn(role)["content"].append(text)
+
+    def think(self, text: str) -> None:
+        self._turn("assistant").setdefault("reasoning_content", []).append(text)
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        self._turn("assistant").setdefault("tool_calls", []).append(call)
+
+    def result(self, call_id: str, text: str) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+
+    def chat_fields(self, *, prefill: bool) -> dict[str, Any]:
+        """With `prefill`, the model goes on from an assistant's text at the end."""
+        messages = [
+            message | {name: "\n".join(filter(None, message[name])) for name in _TEXTS if name in message}
+            for message in self._messages
+        ]
+        prefill = prefill and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        if prefill and not messages[-1]["content"]:
+            return {"messages": messages[:-1]}
+        return {"messages": messages, "continue_final_message": prefill}
+
+    def _turn(self, role: str) -> dict[str, Any]:
+        if not self._messages or self._messages[-1]["role"] != role:
+            self._messages.append({"role": role, "content": []})
+        return self._messages[-1]
+
+
+_TEXTS = ("content", "reasoning_content")
+_QUOTED_FIELD = re.compile(r"'([a-z_]+)(?:\.[^' ]*)?'")
+
+
+@contextlib.contextmanager
+def own_field_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Make a refusal of the chat request name the fields that the client sent.
+
+    Paths into a field are dropped: translating moves things about.
+    """
+    try:
+        yield
+    except RequestError as error:
+        message = _QUOTED_FIELD.sub(
+            lambda quoted: f"'{names[quoted[1]]}'" if quoted[1] in names else quoted[0], str(error)
+        )
+        param = error.param and names.get(error.param, error.param)
+        raise RequestError(message, status=error.status, param=param, code=error.code) from None

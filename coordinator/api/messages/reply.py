@@ -1,0 +1,94 @@
+"""An answer as one of Anthropic's messages, or as its events."""
+
+import uuid
+from typing import Any
+
+from pydantic_core import from_json
+
+from coordinator.api.block_reply import Block, BlockReply, Event
+from coordinator.api.chat_turn import Turn
+from coordinator.api.errors import ApiError
+from coordinator.api.job import Usage
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, turn: Turn, model_name: str, *, stream: bool) -> None:
+        super().__init__(turn, stream=stream)
+        self._header = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
+        }
+
+    def error_events(self, error: ApiError) -> bytes:
+        return self._write([error.anthropic_body()])
+
+    def _first_events(self) -> list[Event]:
+        # What the cache held is told at the end, where the counts replace these.
+        usage = _usage_fields(Usage(len(self._prompt.ids), 0, 0))
+        empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": self._header | empty}]
+
+    def _opened(self, block: Block) -> list[Event]:
+        content = _content(block, signature="")
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+
+    def _grown(self, block: Block, text: str) -> list[Event]:
+        kind, field = _DELTAS[block.kind]
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}]
+
+    def _closed(self, block: Block) -> list[Event]:
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.kind != "reasoning":
+            return [stop]
+        signature = {"type": "signature_delta", "signature": block.id}
+        return [{"type": "content_block_delta", "index": block.index, "delta": signature}, stop]
+
+    def _last_events(self, usage: Usage) -> list[Event]:
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": _usage_fields(usage)}
+        return [ending, {"type": "message_stop"}]
+
+    def _body(self, usage: Usage) -> dict[str, Any]:
+        # Clients drop thinking that has no signature. Ours proves nothing, and is never checked.
+        content = [_content(block, signature=block.id) for block in self._blocks]
+        return {**self._header, "content": content, **self._ending(), "usage": _usage_fields(usage)}
+
+    def _ending(self) -> dict[str, Any]:
+        if self._parser.finish_reason != "stop":
+            reason = "max_tokens" if self._parser.finish_reason == "length" else "tool_use"
+            return {"stop_reason": reason, "stop_sequence": None}
+        reason = "end_turn" if self._stop_string is None else "stop_sequence"
+        return {"stop_reason": reason, "stop_sequence": self._stop_string}
+
+
+def _content(block: Block, *, signature: str) -> dict[str, Any]:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": signature}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _tool_input(block.text)}
+
+
+def _tool_input(arguments: str) -> dict[str, Any]:
+    """Of a call that was cut short, the values that are whole: what the SDKs make of the same stream."""
+    try:
+        fields = from_json(arguments, allow_inf_nan=False, allow_partial=True)
+    except ValueError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
+
+
+def _usage_fields(usage: Usage) -> dict[str, int]:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }

@@ -1,0 +1,213 @@
+"""The body of `POST /v1/messages`, and the chat request that it stands for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.chat_translation import History, SharedFields
+from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.typed_objects import ByType, OrString
+
+CHAT_FIELD_NAMES = {
+    "stop": "stop_sequences",
+    "response_format": "output_config.format",
+    "structured_outputs": "output_config.format",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+}
+
+_REFUSED_FIELDS = ("container", "mcp_servers", "thread", "resumption", "compaction")
+
+_BILLING_HEADER = "x-anthropic-billing-header:"
+"""Opens a block of Claude Code's system prompt that differs between requests, and would defeat caching."""
+
+_OR_TEXT = OrString(lambda text: [{"type": "text", "text": text}])
+_FAIL_FAST = Field(fail_fast=True)
+
+
+class TextBlock(NullIsAbsent):
+    type: Literal["text"]
+    text: str
+
+
+class PlainTextSource(NullIsAbsent):
+    type: Literal["text"]
+    data: str
+
+
+class DocumentBlock(NullIsAbsent):
+    type: Literal["document"]
+    source: Annotated[PlainTextSource, ByType("a document")]
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
+
+
+class ToolReferenceBlock(NullIsAbsent):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return self.tool_name
+
+
+class ThinkingBlock(NullIsAbsent):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUseBlock(NullIsAbsent):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any] = Field(default_factory=dict)
+
+
+class ToolResultBlock(NullIsAbsent):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[
+        list[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, ByType("a block")]],
+        _FAIL_FAST,
+        _OR_TEXT,
+    ] = Field(default_factory=list)
+    is_error: bool = False
+
+    @property
+    def text(self) -> str:
+        # Templates have no other place to say that a tool failed.
+        return "Error: " * self.is_error + "\n".join(block.text for block in self.content)
+
+
+Block = Annotated[
+    TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, ByType("a block")
+]
+_ROLE_OF_BLOCK = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
+
+
+class InputMessage(NullIsAbsent):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[list[Block], _FAIL_FAST, _OR_TEXT]
+
+    def add_to(self, history: History, path: str) -> None:
+        if not self.content:
+            history.say(self.role, "")
+        # Results must follow their calls directly.
+        for block in sorted(self.content, key=lambda block: not isinstance(block, ToolResultBlock)):
+            if _ROLE_OF_BLOCK.get(type(block), self.role) != self.role:
+                message = f"Invalid '{path}': a {block.type} block cannot have the role '{self.role}'."
+                raise RequestError(message, param="messages")
+            if isinstance(block, ThinkingBlock):
+                history.think(block.thinking)
+            elif isinstance(block, ToolUseBlock):
+                history.call(block.id, block.name, to_json(block.input).decode())
+            elif isinstance(block, ToolResultBlock):
+                history.result(block.tool_use_id, block.text)
+            else:
+                history.say(self.role, block.text)
+
+
+class ClientTool(NullIsAbsent):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any]
+    strict: bool | None = None
+
+    def as_function(self) -> dict[str, Any]:
+        function = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": self.input_schema,
+            "strict": self.strict,
+        }
+        return {"type": "function", "function": function}
+
+
+class ToolUsePolicy(NullIsAbsent):
+    type: Literal["auto", "any", "none", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def chat_fields(self) -> dict[str, Any]:
+        if self.type == "tool" and self.name is None:
+            raise RequestError("A 'tool_choice' of type 'tool' needs a 'name'.", param="tool_choice")
+        others = {"any": "required", "tool": {"type": "function", "function": {"name": self.name}}}
+        return {
+            "tool_choice": others.get(self.type, self.type),
+            "parallel_tool_calls": not self.disable_parallel_tool_use,
+        }
+
+
+class Thinking(NullIsAbsent):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+
+
+class OutputFormat(NullIsAbsent):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(NullIsAbsent):
+    format: OutputFormat | None = None
+
+
+class CountTokensRequest(SharedFields):
+    """All that decides the prompt."""
+
+    messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
+    system: Annotated[list[Annotated[TextBlock, ByType("a block")]], _FAIL_FAST, _OR_TEXT] = Field(
+        default_factory=list
+    )
+    tools: Annotated[list[Annotated[ClientTool, ByType("a tool", default="custom")]], _FAIL_FAST] = Field(
+        default_factory=list
+    )
+    tool_choice: ToolUsePolicy | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None
+    """The older name of `output_config.format`."""
+
+    def chat_fields(self) -> dict[str, Any]:
+        history = History()
+        for block in self.system:
+            if block.text and not block.text.startswith(_BILLING_HEADER):
+                history.say("system", block.text)
+        for number, message in enumerate(self.messages):
+            message.add_to(history, f"messages.{number}")
+        thinking = self.thinking is not None and self.thinking.type != "disabled"
+        fields = self.shared_fields() | history.chat_fields(prefill=True)
+        fields["chat_template_kwargs"] = {"enable_thinking": thinking} | self.chat_template_kwargs
+        fields["tools"] = [tool.as_function() for tool in self.tools] or None
+        if self.tool_choice is not None:
+            fields |= self.tool_choice.chat_fields()
+        if wanted := self.output_config.format or self.output_format:
+            schema = {"name": "output", "schema": wanted.json_schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+        return fields
+
+    def chat_field_names(self) -> dict[str, str]:
+        if self.output_config.format is None:
+            return CHAT_FIELD_NAMES | dict.fromkeys(
+                ("response_format", "structured_outputs"), "output_format"
+            )
+        return CHAT_FIELD_NAMES
+
+
+class MessagesRequest(CountTokensRequest):
+    max_tokens: int = Field(ge=1)
+    stop_sequences: Annotated[list[str], _FAIL_FAST] = Field(default_factory=list)
+
+    def chat_fields(self) -> dict[str, Any]:
+        return super().chat_fields() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
+
+
+def refuse_hosted_features(fields: dict[str, Any]) -> None:
+    for name in _REFUSED_FIELDS:
+        if fields.get(name):
+            raise unsupported(name)

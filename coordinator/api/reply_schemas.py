@@ -1,0 +1,197 @@
+"""The shapes of the replies, as JSON Schema, for the OpenAPI document. Tests hold the routes to them."""
+
+from typing import Any
+
+Schema = dict[str, Any]
+
+STRING: Schema = {"type": "string"}
+INTEGER: Schema = {"type": "integer"}
+NUMBER: Schema = {"type": "number"}
+BOOLEAN: Schema = {"type": "boolean"}
+OBJECT: Schema = {"type": "object"}
+
+
+def record(optional: dict[str, Schema] | None = None, /, **required: Schema) -> Schema:
+    return {"type": "object", "properties": required | (optional or {}), "required": list(required)}
+
+
+def array(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def either(*schemas: Schema) -> Schema:
+    return {"anyOf": list(schemas)}
+
+
+def nullable(schema: Schema) -> Schema:
+    return either(schema, {"type": "null"})
+
+
+def word(*choices: str) -> Schema:
+    return {"type": "string", "enum": list(choices)}
+
+
+def _table(values: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": values}
+
+
+def named(name: str) -> Schema:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _openai_answer(kind: str, choice: Schema, *, chunk: bool) -> Schema:
+    usage = record(
+        {"prompt_tokens_details": record(cached_tokens=INTEGER)},
+        prompt_tokens=INTEGER,
+        completion_tokens=INTEGER,
+        total_tokens=INTEGER,
+    )
+    header = {
+        "id": STRING,
+        "object": word(kind),
+        "created": INTEGER,
+        "model": STRING,
+        "choices": array(choice),
+    }
+    return record({"usage": nullable(usage)}, **header) if chunk else record(**header, usage=usage)
+
+
+def _choice(logprobs: Schema, **own: Schema) -> Schema:
+    return record(
+        {"stop_reason": nullable(either(STRING, INTEGER)), "token_ids": array(INTEGER)},
+        index=INTEGER,
+        finish_reason=nullable(word("stop", "length", "tool_calls")),
+        logprobs=nullable(logprobs),
+        **own,
+    )
+
+
+def _chat_schemas() -> dict[str, Schema]:
+    token = {"token": STRING, "logprob": NUMBER, "bytes": array(INTEGER)}
+    logprobs = record(content=array(record(**token, top_logprobs=array(record(**token)))))
+    function = {"name": STRING, "arguments": STRING}
+    call = record(id=STRING, type=word("function"), function=record(**function))
+    call_delta = record({"id": STRING, "type": word("function"), "function": record(function)}, index=INTEGER)
+    texts = dict.fromkeys(("content", "reasoning", "reasoning_content"), nullable(STRING))
+    message = record(texts | {"tool_calls": array(call)}, role=word("assistant"))
+    delta = record(texts | {"role": word("assistant"), "tool_calls": array(call_delta)})
+    return {
+        "ChatCompletion": _openai_answer("chat.completion", _choice(logprobs, message=message), chunk=False),
+        "ChatCompletionChunk": _openai_answer(
+            "chat.completion.chunk", _choice(logprobs, delta=delta), chunk=True
+        ),
+    }
+
+
+def _completion_schemas() -> dict[str, Schema]:
+    logprobs = record(
+        tokens=array(STRING),
+        token_logprobs=array(nullable(NUMBER)),
+        top_logprobs=array(nullable(_table(NUMBER))),
+        text_offset=array(INTEGER),
+    )
+    choice = _choice(logprobs, text=STRING)
+    return {
+        "Completion": _openai_answer("text_completion", choice, chunk=False),
+        "CompletionChunk": _openai_answer("text_completion", choice, chunk=True),
+    }
+
+
+def _responses_schemas() -> dict[str, Schema]:
+    status = word("in_progress", "completed", "incomplete")
+    part = record(type=word("output_text", "reasoning_text"), text=STRING)
+    call = {"id": STRING, "call_id": STRING, "name": STRING}
+    item = either(
+        record(type=word("message"), id=STRING, status=status, role=word("assistant"), content=array(part)),
+        record(type=word("reasoning"), id=STRING, status=status, summary=array(OBJECT), content=array(part)),
+        record({"namespace": STRING}, type=word("function_call"), **call, status=status, arguments=STRING),
+        record({"namespace": STRING}, type=word("custom_tool_call"), **call, input=STRING),
+    )
+    usage = record(
+        input_tokens=INTEGER,
+        input_tokens_details=record(cached_tokens=INTEGER),
+        output_tokens=INTEGER,
+        output_tokens_details=record(reasoning_tokens=INTEGER),
+        total_tokens=INTEGER,
+    )
+    response = record(
+        id=STRING,
+        object=word("response"),
+        created_at=INTEGER,
+        model=STRING,
+        status=word("in_progress", "completed", "incomplete", "failed"),
+        error=nullable(record(code=STRING, message=STRING)),
+        incomplete_details=nullable(record(reason=word("max_output_tokens"))),
+        output=array(named("OutputItem")),
+        usage=nullable(usage),
+        parallel_tool_calls=BOOLEAN,
+        tool_choice=either(STRING, OBJECT),
+        tools=array(OBJECT),
+    )
+    event = record(
+        {"response": named("Response"), "item": named("OutputItem"), "part": part}
+        | dict.fromkeys(("output_index", "content_index"), INTEGER)
+        | dict.fromkeys(("item_id", "delta", "text", "arguments", "input", "message"), STRING),
+        type=STRING,
+        sequence_number=INTEGER,
+    )
+    return {"OutputItem": item, "Response": response, "ResponseEvent": event}
+
+
+def _messages_schemas() -> dict[str, Schema]:
+    block = either(
+        record(type=word("text"), text=STRING),
+        record(type=word("thinking"), thinking=STRING, signature=STRING),
+        record(type=word("tool_use"), id=STRING, name=STRING, input=OBJECT),
+    )
+    usage = record(input_tokens=INTEGER, cache_read_input_tokens=INTEGER, output_tokens=INTEGER)
+    ending = {
+        "stop_reason": nullable(word("end_turn", "max_tokens", "stop_sequence", "tool_use")),
+        "stop_sequence": nullable(STRING),
+    }
+    header = {"id": STRING, "type": word("message"), "role": word("assistant"), "model": STRING}
+    delta = either(
+        record(type=word("text_delta"), text=STRING),
+        record(type=word("thinking_delta"), thinking=STRING),
+        record(type=word("signature_delta"), signature=STRING),
+        record(type=word("input_json_delta"), partial_json=STRING),
+    )
+    event = either(
+        record(type=word("message_start"), message=named("AnthropicMessage")),
+        record(type=word("content_block_start"), index=INTEGER, content_block=block),
+        record(type=word("content_block_delta"), index=INTEGER, delta=delta),
+        record(type=word("content_block_stop"), index=INTEGER),
+        record(type=word("message_delta"), delta=record(**ending), usage=usage),
+        record(type=word("message_stop")),
+        named("AnthropicError"),
+    )
+    return {
+        "AnthropicMessage": record(**header, content=array(block), **ending, usage=usage),
+        "AnthropicEvent": event,
+        "AnthropicError": record(type=word("error"), error=record(type=STRING, message=STRING)),
+        "TokenCount": record(input_tokens=INTEGER),
+    }
+
+
+def reply_schemas() -> dict[str, Schema]:
+    card = record(
+        id=STRING, object=word("model"), created=INTEGER, owned_by=STRING, root=STRING, max_model_len=INTEGER
+    )
+    error = record(message=STRING, type=STRING, param=nullable(STRING), code=nullable(STRING))
+    return {
+        **_chat_schemas(),
+        **_completion_schemas(),
+        **_responses_schemas(),
+        **_messages_schemas(),
+        "Error": record(error=error),
+        "Model": card,
+        "ModelList": record(object=word("list"), data=array(named("Model"))),
+        "Tokens": record(
+            count=INTEGER, max_model_len=INTEGER, tokens=array(INTEGER), token_strs=nullable(array(STRING))
+        ),
+        "DecodedText": record(prompt=STRING),
+        "TokenizerInfo": record({"chat_template": STRING}, tokenizer_class=STRING),
+        "Version": record(version=STRING),
+        "Cluster": record(nodes=array(OBJECT), links=array(OBJECT), queued=INTEGER, requests=INTEGER),
+        "DrainingNode": record(id=STRING, pid=INTEGER, state=word("draining")),
+    }

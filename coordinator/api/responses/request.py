@@ -1,0 +1,189 @@
+"""The body of `POST /v1/responses`, and the chat request that it stands for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.chat_translation import History, SharedFields
+from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.responses import tools as tool_types
+from coordinator.api.responses.tools import Choice, ChoiceMode, Offer, Tools
+from coordinator.api.typed_objects import ByType, OrString
+
+CHAT_FIELD_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+    "structured_outputs": "text.format",
+}
+
+_NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
+_REFUSED_FIELDS = ("top_logprobs", "moderation", "structured_outputs")
+
+
+class TextPart(NullIsAbsent):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class RefusalPart(NullIsAbsent):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Parts = Annotated[
+    list[Annotated[TextPart | RefusalPart, ByType("a part")]],
+    Field(fail_fast=True),
+    OrString(lambda text: [{"type": "input_text", "text": text}]),
+]
+
+
+def _text(parts: Parts) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+class MessageItem(NullIsAbsent):
+    type: Literal["message"] = "message"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Parts
+    status: str = "completed"
+
+    def add_to(self, history: History) -> None:
+        history.say("system" if self.role == "developer" else self.role, _text(self.content))
+
+
+class ReasoningItem(NullIsAbsent):
+    type: Literal["reasoning"]
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
+
+    def add_to(self, history: History) -> None:
+        if text := _text(self.content or self.summary):
+            history.think(text)
+
+
+class FunctionCallItem(NullIsAbsent):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+    def add_to(self, history: History) -> None:
+        history.call(self.call_id, tool_types.function_name(self.namespace, self.name), self.arguments)
+
+
+class CustomCallItem(NullIsAbsent):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def add_to(self, history: History) -> None:
+        name = tool_types.function_name(self.namespace, self.name)
+        history.call(self.call_id, name, tool_types.custom_arguments(self.input))
+
+
+class CallOutputItem(NullIsAbsent):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Parts
+
+    def add_to(self, history: History) -> None:
+        history.result(self.call_id, _text(self.output))
+
+
+class AdditionalToolsItem(NullIsAbsent):
+    type: Literal["additional_tools"]
+    tools: Tools
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem | AdditionalToolsItem,
+    ByType("an item", default="message"),
+]
+
+
+class PlainFormat(NullIsAbsent):
+    type: Literal["text", "json_object"]
+
+    def response_format(self) -> dict[str, Any]:
+        return {"type": self.type}
+
+
+class SchemaFormat(NullIsAbsent):
+    type: Literal["json_schema"]
+    name: str = "output"
+    json_schema: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+    def response_format(self) -> dict[str, Any]:
+        return {"type": self.type, "json_schema": {"schema": self.json_schema, "strict": self.strict}}
+
+
+class TextOptions(NullIsAbsent):
+    format: Annotated[PlainFormat | SchemaFormat, ByType("a format")] = PlainFormat(type="text")
+
+
+class ReasoningOptions(NullIsAbsent):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class ResponsesRequest(SharedFields):
+    input: Annotated[
+        list[Item],
+        Field(min_length=1, fail_fast=True),
+        OrString(lambda text: [{"role": "user", "content": text}]),
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    stop: Annotated[list[str], Field(fail_fast=True)] | str | None = None
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Choice = ChoiceMode(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+    def offers(self) -> dict[str, Offer]:
+        added = [tool for item in self.input if isinstance(item, AdditionalToolsItem) for tool in item.tools]
+        return tool_types.offers(self.tools + added)
+
+    def chat_fields(self) -> dict[str, Any]:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("include", "'message.output_text.logprobs' in 'include'")
+        history = History()
+        if self.instructions:
+            history.say("system", self.instructions)
+        for item in self.input:
+            if not isinstance(item, AdditionalToolsItem):
+                item.add_to(history)
+        last = self.input[-1]
+        return {
+            **self.shared_fields(),
+            **history.chat_fields(prefill=isinstance(last, MessageItem) and last.status != "completed"),
+            **tool_types.chat_tool_fields(self.offers(), self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": self.text.format.response_format(),
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort,
+            "stop": self.stop,
+        }
+
+
+def refuse_hosted_features(fields: dict[str, Any]) -> None:
+    for name in _NEED_STORAGE:
+        if fields.get(name):
+            raise RequestError(
+                f"'{name}' is not supported: this server stores nothing. Send the whole conversation in "
+                "'input', and wait for the answer.",
+                param=name,
+                code="unsupported_parameter",
+            )
+    for name in _REFUSED_FIELDS:
+        if fields.get(name):
+            raise unsupported(name)
