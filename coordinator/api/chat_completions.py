@@ -2,17 +2,20 @@
 
 from typing import Any
 
-from coordinator.api.chat_turn import ChatRequest, prepare_turn
+from coordinator.api.chat_turn import ChatRequest, Turn, prepare_turn
 from coordinator.api.job import Job
 from coordinator.api.openai_reply import OpenAIReply, finite
+from coordinator.api.pieces import CallStart, Content, Piece, Reasoning
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
 
 
 def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     request = ChatRequest.parse(body, model)
-    prompts = [prepare_turn(request, model, max_model_len).prompt]
-    return Job(prompts, request.stream, ChatReply(request, model, prompts))
+    turn = prepare_turn(request, model, max_model_len)
+    prompts = [turn.prompt]
+    reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
+    return Job(prompts, request.stream, reply)
 
 
 class ChatReply(OpenAIReply):
@@ -48,3 +51,62 @@ class ChatReply(OpenAIReply):
 
     def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
         return envelope
+
+
+class ParsedChatReply(ChatReply):
+    """For an answer that may hold reasoning or tool calls. It too has one chunk for each token."""
+
+    def __init__(self, request: ChatRequest, model: ServedModel, turn: Turn) -> None:
+        super().__init__(request, model, [turn.prompt])
+        self._plain = False
+        self._parsers = [turn.parser() for _ in range(self._n)]
+
+    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+        parser = self._parsers[choice]
+        said = _message_fields([piece for delta in deltas for piece in parser.push(delta)])
+        for call in said.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": None if "tool_calls" in said else "", "refusal": None}
+        return {"message": message | said, "finish_reason": parser.finish_reason}
+
+    def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
+        parser = self._parsers[choice]
+        said = _message_fields(parser.push(delta))
+        if parser.finish_reason == "stop":
+            said.setdefault("content", "")
+        return {
+            "delta": {"role": "assistant"} | said if first else said,
+            "finish_reason": parser.finish_reason,
+        }
+
+
+def _message_fields(pieces: list[Piece]) -> dict[str, Any]:
+    """A call has one entry however many pieces it has, since SDKs cannot merge entries of one chunk."""
+    fields: dict[str, Any] = {}
+    calls: dict[int, dict[str, Any]] = {}
+    texts: dict[str | int, list[str]] = {}
+    for piece in pieces:
+        if isinstance(piece, Content):
+            texts.setdefault("content", []).append(piece.text)
+        elif isinstance(piece, Reasoning):
+            texts.setdefault("reasoning", []).append(piece.text)
+        elif isinstance(piece, CallStart):
+            function = {"name": piece.name, "arguments": ""}
+            calls[piece.index] = {
+                "index": piece.index,
+                "id": piece.id,
+                "type": "function",
+                "function": function,
+            }
+        else:
+            texts.setdefault(piece.index, []).append(piece.text)
+    for key, parts in texts.items():
+        if isinstance(key, str):
+            fields[key] = "".join(parts)
+        else:
+            calls.setdefault(key, {"index": key, "function": {}})["function"]["arguments"] = "".join(parts)
+    if "reasoning" in fields:
+        fields["reasoning_content"] = fields["reasoning"]
+    if calls:
+        fields["tool_calls"] = list(calls.values())
+    return fields

@@ -1,20 +1,41 @@
 """A conversation as the text of a prompt."""
 
+import contextlib
 import inspect
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from coordinator.api.errors import RequestError
+from coordinator.api.tool_formats import (
+    END_THINK,
+    HERMES,
+    THINK,
+    TOOL_CALL_PARSERS,
+    Thinking,
+    ToolFormat,
+    format_in,
+)
+from coordinator.api.tool_history import (
+    Fields,
+    with_acceptable_ids,
+    with_calls_as_text,
+    with_single_calls,
+    with_tools_described,
+)
 from paged_engine.core.errors import SetupError
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 """Of a request, and calls of one message."""
+
+_HELLO = {"role": "user", "content": "Hello"}
 
 
 class NullIsAbsent(BaseModel):
@@ -41,6 +62,9 @@ class Tool(NullIsAbsent):
     type: Literal["function"] = "function"
     function: Function
 
+    def for_template(self) -> Fields:
+        return {"type": self.type, "function": {k: v for k, v in self.function if v is not None}}
+
 
 class CalledFunction(NullIsAbsent):
     name: str
@@ -51,6 +75,16 @@ class ToolCall(NullIsAbsent):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
+
+    def for_template(self) -> Fields:
+        """Templates expect a mapping. Text that is no JSON object stays: a model may have written it."""
+        arguments = self.function.arguments
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError):
+                decoded = from_json(arguments.strip().encode() or b"{}", allow_inf_nan=False)
+                arguments = decoded if isinstance(decoded, dict) else arguments
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id, "type": self.type, "function": function}
 
 
 class Message(NullIsAbsent):
@@ -81,6 +115,14 @@ class Message(NullIsAbsent):
             raise ValueError(f"a {self.role} message needs 'content'")
         return self
 
+    def for_template(self) -> Fields:
+        fields = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        if (reasoning := self.reasoning or self.reasoning_content) is not None:
+            fields |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if self.tool_calls:
+            fields["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return fields
+
 
 def _text_of_part(part: Any) -> str:
     if isinstance(part, str):
@@ -106,6 +148,14 @@ class Conversation(NullIsAbsent):
     add_special_tokens: bool = False
     """Off, because the template writes the special tokens: the tokenizer would add a second BOS."""
 
+    @field_validator("tools")
+    @classmethod
+    def _names_differ(cls, tools: list[Tool]) -> list[Tool]:
+        for name, count in Counter(tool.function.name for tool in tools).most_common(1):
+            if count > 1:
+                raise ValueError(f"{count} tools are named `{name}`")
+        return tools
+
     @model_validator(mode="after")
     def _one_ending(self) -> Self:
         if self.continue_final_message:
@@ -118,56 +168,118 @@ class Conversation(NullIsAbsent):
 class ChatTemplate:
     """Renders with transformers, in its Jinja sandbox, so that prompts are the ones that it would make."""
 
-    def __init__(self, pretrained: Any, override: str | None) -> None:
+    def __init__(
+        self, pretrained: Any, override: str | None, tool_call_parser: str, reasoning_parser: str
+    ) -> None:
         """`override` is a template, or the path of one, to use in place of the tokenizer's own."""
+        _check_choice("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS)
+        _check_choice("--reasoning-parser", reasoning_parser, ("qwen3", "deepseek_r1"))
         self._pretrained = pretrained
-        own = pretrained.chat_template
-        if override is not None:
-            self._source: str | None = _read_template(override)
-        else:
-            self._source = own.get("default") if isinstance(own, dict) else own
+        own = pretrained.chat_template if override is None else _read_template(override)
+        named = own if isinstance(own, dict) else {"default": own}
+        self._source: str = named.get("default") or ""
+        self._tool_source: str = named.get("tool_use") or self._source
         # A variable with one of these names would steer the renderer instead of reaching the template.
         arguments = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
-        self._check_syntax()
+        self._has_system_role = "probe" in self._probe([{"role": "system", "content": "probe"}, _HELLO])
+        self.parses_calls = tool_call_parser != "none"
+        self.tool_format, self._shows_tools, self._shows_calls = self._find_tool_format(tool_call_parser)
+        if reasoning_parser == "auto":
+            reasoning_parser = "qwen3" if THINK in self._source or END_THINK in self._source else "none"
+        self._reasoning_parser = reasoning_parser
 
     def render(self, conversation: Conversation) -> str:
-        if self._source is None:
+        if not self._source:
             raise RequestError(
                 "This model has no chat template. Send it a plain prompt, or give it a template with "
                 "--chat-template.",
                 param="messages",
             )
-        if reserved := self._reserved.intersection(conversation.chat_template_kwargs):
+        variables = conversation.chat_template_kwargs
+        if reserved := self._reserved.intersection(variables):
             raise RequestError(
                 f"'chat_template_kwargs' cannot set '{min(reserved)}'.", param="chat_template_kwargs"
             )
-        messages = [message.model_dump(exclude_none=True) for message in conversation.messages]
-        if "'developer'" not in self._source and '"developer"' not in self._source:
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if (effort := conversation.reasoning_effort) is not None:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        tools = [tool.for_template() for tool in conversation.tools]
+        messages = self._adapted([message.for_template() for message in conversation.messages], tools)
         try:
-            text: str = self._pretrained.apply_chat_template(
+            return self._apply(
                 messages,
-                chat_template=self._source,
-                tokenize=False,
+                tools if self._shows_tools else [],
                 add_generation_prompt=conversation.add_generation_prompt,
                 continue_final_message=conversation.continue_final_message,
-                **conversation.chat_template_kwargs,
+                **variables,
             )
         except Exception as error:  # A template is a program: it can raise anything.
             raise RequestError(f"The chat template refused 'messages': {error}", param="messages") from error
+
+    def thinking_after(self, prompt: str, conversation: Conversation) -> Thinking:
+        if self._reasoning_parser == "none":
+            return "never"
+        if conversation.continue_final_message and (so_far := conversation.messages[-1].content):
+            return "begun" if so_far.rfind(THINK) > so_far.rfind(END_THINK) else "never"
+        ending = prompt.rstrip()
+        if ending.endswith(END_THINK):
+            return "never"
+        return "begun" if ending.endswith(THINK) or self._reasoning_parser == "deepseek_r1" else "maybe"
+
+    def _adapted(self, messages: list[Fields], tools: list[Fields]) -> list[Fields]:
+        if "'developer'" not in self._source and '"developer"' not in self._source:
+            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+        if not self._shows_calls or (not tools and self._tool_source != self._source):
+            messages = with_calls_as_text(messages, self.tool_format)
+        elif self.tool_format.shape == "bare":
+            messages = with_single_calls(messages)
+        elif self.tool_format.short_ids:
+            messages = with_acceptable_ids(messages, self.tool_format)
+        if tools and not self._shows_tools:
+            return with_tools_described(
+                messages, tools, self.tool_format, has_system_role=self._has_system_role
+            )
+        return messages
+
+    def _apply(self, messages: list[Fields], tools: list[Fields], /, **settings: Any) -> str:
+        source = self._tool_source if tools else self._source
+        text: str = self._pretrained.apply_chat_template(
+            messages, tools=tools or None, chat_template=source, tokenize=False, **settings
+        )
         return text
 
-    def _check_syntax(self) -> None:
-        """Compile the template now. It may have its reasons to refuse this one conversation."""
+    def _find_tool_format(self, parser: str) -> tuple[ToolFormat, bool, bool]:
+        """The format, and whether the template itself is to show tools, and past calls."""
+        described = {"description": "A probe.", "parameters": {"type": "object", "properties": {}}}
+        tools = [{"type": "function", "function": {"name": "probe_listed", **described}}]
+        call = {"id": "probe1234", "type": "function", "function": {"name": "probe_called", "arguments": {}}}
+        result = {"role": "tool", "content": "done", "tool_call_id": "probe1234", "name": "f"}
+        loop = self._probe(
+            [_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}, result], tools
+        )
+        own = format_in(loop, "probe_called")
+        if parser == "auto" and own is None and "probe_called" in loop:
+            return HERMES, False, False  # Its own format could not be read back.
+        tool_format = TOOL_CALL_PARSERS.get(parser, own or HERMES)
+        if own is not None and own.opener == tool_format.opener:
+            tool_format = own
+        return tool_format, "probe_listed" in self._probe([_HELLO], tools), "probe_called" in loop
+
+    def _probe(self, messages: list[Fields], tools: list[Fields] | None = None) -> str:
+        """Empty if the template has its reasons to refuse this conversation."""
         try:
-            self.render(Conversation(messages=[Message(role="user", content="Hello")]))
-        except RequestError as error:
-            cause = error.__cause__
-            if isinstance(cause, TemplateSyntaxError):
-                raise SetupError(
-                    f"The chat template is not valid Jinja, at line {cause.lineno}: {cause.message}"
-                ) from cause
+            return self._apply(messages, tools or [], add_generation_prompt=True) if self._source else ""
+        except TemplateSyntaxError as error:
+            raise SetupError(
+                f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"
+            ) from error
+        except Exception:
+            return ""
+
+
+def _check_choice(flag: str, value: str, parsers: Collection[str]) -> None:
+    if value not in ("auto", "none", *parsers):
+        raise SetupError(f"{flag} is auto, none or one of {', '.join(parsers)}, not {value!r}.")
 
 
 def _read_template(text_or_path: str) -> str:

@@ -11,7 +11,9 @@ from coordinator.api.job import Prompt
 from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.pieces import CallArguments, CallStart, Content, Piece, Reasoning
 from coordinator.api.served_model import ServedModel
-from coordinator.api.text_stream import Delta
+from coordinator.api.tool_formats import END_THINK, THINK
+from coordinator.api.turn_grammar import Calls, turn_grammar
+from coordinator.api.turn_parser import Expected, TurnParser
 from paged_engine.core.sampling_params import MAX_LOGPROBS
 
 __all__ = [
@@ -44,24 +46,22 @@ class ChatRequest(OpenAIRequest, Conversation):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
-
-
-class TurnParser:
-    def __init__(self) -> None:
-        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-
-    def push(self, delta: Delta) -> list[Piece]:
-        self.finish_reason = delta.finish_reason
-        return [Content(delta.text)] if delta.text else []
+    include_reasoning: bool = True
 
 
 @dataclass(frozen=True)
 class Turn:
     prompt: Prompt
+    expected: Expected
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all of the answer is content, so that it needs no parser."""
+        return self.expected.thinking == "never" and self.expected.tool_format is None
 
     def parser(self) -> TurnParser:
         """A new one, for one choice."""
-        return TurnParser()
+        return TurnParser(self.expected)
 
 
 def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -> Turn:
@@ -70,11 +70,54 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
         chosen["logprobs"] = request.top_logprobs
     elif request.top_logprobs:
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
-    _, ids = model.encode_chat(request, max_model_len, keep=request.truncate_prompt_tokens)
+    wanted = chosen.pop("structured_outputs", None)
+    calls = _possible_calls(request, model)
+    text, ids = model.encode_chat(request, max_model_len, keep=request.truncate_prompt_tokens)
+    thinking = model.template.thinking_after(text, request)
     params = model.complete_params(chosen, room=max_model_len - len(ids), default_max_tokens=None)
-    return Turn(Prompt(ids, params))
+    if wanted is not None or (calls and (calls.required or any(f.strict for f in calls.functions))):
+        params = model.guided(params, turn_grammar(model, thinking, wanted, calls))
+    markers = [THINK, END_THINK] if thinking != "never" else []
+    markers += [calls.tool_format.opener, *calls.tool_format.other_markers] if calls else []
+    expected = Expected(
+        thinking,
+        calls.tool_format if calls else None,
+        {function.name for function in calls.functions} if calls else (),
+        request.parallel_tool_calls,
+        request.include_reasoning,
+        _hidden(markers, model) if params.skip_special_tokens else {},
+    )
+    return Turn(Prompt(ids, params), expected)
 
 
 def encode_turn(conversation: Conversation, model: ServedModel) -> list[int]:
     """The prompt's ids, for counting: they need not fit the model's context."""
     return model.encode_chat(conversation, MAX_COUNTED_TOKENS)[1]
+
+
+def _possible_calls(request: ChatRequest, model: ServedModel) -> Calls | None:
+    choice, functions = request.tool_choice, [tool.function for tool in request.tools]
+    required = choice not in ("none", "auto")
+    if isinstance(choice, NamedChoice):
+        functions = [function for function in functions if function.name == choice.function.name]
+        if not functions:
+            raise RequestError(
+                f"'tool_choice' names `{choice.function.name:.256}`, which is not in 'tools'.",
+                param="tool_choice",
+            )
+    if required and not functions:
+        raise RequestError("'tool_choice' requires a call, but there are no 'tools'.", param="tool_choice")
+    if required and not model.template.parses_calls:
+        raise RequestError(
+            "'tool_choice' cannot require a call, since the server has --tool-call-parser none.",
+            param="tool_choice",
+        )
+    if choice == "none" or not functions or not model.template.parses_calls:
+        return None
+    parallel = request.parallel_tool_calls and not isinstance(choice, NamedChoice)
+    return Calls(model.template.tool_format, functions, required, parallel)
+
+
+def _hidden(markers: list[str], model: ServedModel) -> dict[int, str]:
+    by_id = {model.tokenizer.id_of(marker): marker for marker in markers}
+    return {i: marker for i, marker in by_id.items() if i is not None and i in model.tokenizer.special_ids}

@@ -44,7 +44,7 @@ def parts_of(wanted: StructuredOutputsParams) -> list[Part]:
         _check_length(wanted.regex, field)
         return [{"lark_grammar": f"start: /{regex_to_lark(wanted.regex, 'd')}/"}]
     if wanted.choice is not None:
-        _check_size(wanted.choice, field)
+        check_size(wanted.choice, field)
         # One terminal, since a rule may have only some thousands of alternatives.
         return [{"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, wanted.choice))}]
     if wanted.grammar is not None:
@@ -54,7 +54,7 @@ def parts_of(wanted: StructuredOutputsParams) -> list[Part]:
 
 
 def schema_part(schema: Any, field: str) -> Part:
-    _check_size(schema, field)
+    check_size(schema, field)
     schema = {} if schema is True else schema
     options = schema.get("x-guidance", {}) if isinstance(schema, dict) else None
     if not isinstance(options, dict):
@@ -103,7 +103,7 @@ class GrammarCompiler:
         return grammar
 
     def is_special(self, token_id: int) -> bool:
-        """Whether grammars must name the token by its id, because no text matches it."""
+        """If so, no text matches it. That holds for added tokens in angle brackets, special or not."""
         return self._tokenizer is not None and self._tokenizer.is_special_token(token_id)
 
     def _find_fault(self, grammar: str) -> str:
@@ -118,7 +118,7 @@ class GrammarCompiler:
 def _grammar_parts(text: str, field: str) -> list[Part]:
     if text.lstrip().startswith("{"):
         definition = _read_json(text, field)
-        _check_size(definition, field, MAX_SCHEMA_DEPTH + 3)
+        check_size(definition, field, MAX_SCHEMA_DEPTH + 3)
         parts = definition.get("grammars")
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
             raise _invalid(field, "a grammar in JSON needs a list of objects in 'grammars'")
@@ -148,7 +148,7 @@ def _check_length(text: str, field: str) -> None:
         raise _invalid(field, "it holds a lone surrogate")
 
 
-def _check_size(document: Any, field: str, depth: int = MAX_SCHEMA_DEPTH) -> None:
+def check_size(document: Any, field: str, depth: int = MAX_SCHEMA_DEPTH) -> None:
     """Level by level, so that the work is bounded whatever the document's size."""
     level, size = [document], 0
     for _ in range(depth + 1):

@@ -72,7 +72,7 @@ class ServedModel:
             root=root,
             vocab_size=vocab_size,
             tokenizer=tokenizer,
-            template=ChatTemplate(pretrained, chat_template),
+            template=ChatTemplate(pretrained, chat_template, tool_call_parser, reasoning_parser),
             grammars=GrammarCompiler(tokenizer_folder / "tokenizer.json", tokenizer.id_limit),
             eos_ids=tuple(sorted({i for i in named if isinstance(i, int) and 0 <= i < vocab_size})),
             sampling_defaults=defaults,

@@ -24,7 +24,7 @@ class StopMatcher:
             self.matched = text[start:end]
             self._held = ""
             return text[: end if self._include_stop else start]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -43,7 +43,7 @@ class StopMatcher:
         return min(matches) if matches else None
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest ending of `text` that is an unfinished `stop` starts, or `len(text)`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0:

@@ -81,6 +81,10 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def id_of(self, spelling: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(spelling)
+        return token_id
+
     def piece(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text: perhaps only part of a character."""
         piece = self._pieces.get(token_id)
