@@ -24,7 +24,8 @@ from splitserve.launch.launcher_link import LauncherLink
 from splitserve.listeners import Listeners
 from splitserve.offer import offer_of, served_revision
 from splitserve.pool_size import model_len
-from splitserve.ready_message import join_command, ready_message
+from splitserve.ready_message import api_url, join_command, ready_message
+from splitserve.server_access import load_access, warn_of_gaps
 from splitserve.server_options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def run_coordinator(
 ) -> None:
     """Serve until SIGINT, or until the requests that are live at a SIGTERM have ended."""
     key = read_key(server.cluster_key_file)
+    access = load_access(server)
+    warn_of_gaps(server, access, listeners.http.getsockname()[0])
     checkpoint = Checkpoint.open(engine, weights=False)
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     model = ServedModel.load(
@@ -50,10 +53,12 @@ def run_coordinator(
         vocab_size=checkpoint.config.vocab_size,
         chat_template=server.chat_template,
         generation_config=server.generation_config,
+        tool_call_parser=server.tool_call_parser,
+        reasoning_parser=server.reasoning_parser,
     )
     revision = served_revision(engine) | {"tokenizer": checkpoint.tokenizer_fingerprint}
     cluster = Cluster(secrets.randbits(62), options, offer_of(engine, options.transport), revision)
-    url = listeners.url
+    url = api_url(listeners.url, server)
     if launcher is None:
         log.info("listening on %s; start nodes with: %s", url, join_command(listeners.control_addresses, key))
 
@@ -69,7 +74,7 @@ def run_coordinator(
         if launcher:
             launcher.tell("ready")
         else:
-            print(ready_message(url, server.served_model_name or engine.model), flush=True)
+            print(ready_message(listeners.url, server, engine.model), flush=True)
 
     async def serve(channel: CoordinatorChannel) -> None:
         service = CoordinatorService(
@@ -83,7 +88,7 @@ def run_coordinator(
         stop, closing = _watch_signals(options.shutdown_timeout)
         async with asyncio.TaskGroup() as group:
             background = [group.create_task(service.run()), group.create_task(announce(service))]
-            await serve_http(model, service, listeners.http, stop, closing)
+            await serve_http(model, service, listeners.http, stop, closing, access)
             for task in background:
                 task.cancel()
 

@@ -1,7 +1,11 @@
 """What is printed once the server can answer."""
 
 import json
+import re
 import shlex
+
+from splitserve.api_key import KEY_VARIABLE, server_keys
+from splitserve.server_options import ServerOptions
 
 
 def join_command(addresses: list[str], key: bytes | None) -> str:
@@ -9,11 +13,23 @@ def join_command(addresses: list[str], key: bytes | None) -> str:
     return command if key is None else f"{command} --cluster-key-file FILE"
 
 
-def ready_message(url: str, model: str) -> str:
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+def api_url(plain_url: str, server: ServerOptions) -> str:
+    return plain_url.replace("http:", "https:", 1) if server.ssl_certfile else plain_url
+
+
+def ready_message(plain_url: str, server: ServerOptions, model: str) -> str:
+    url, name = api_url(plain_url, server), server.served_model_name or model
+    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    key = f'-H "Authorization: Bearer ${KEY_VARIABLE}" ' if server_keys(server.api_key) else ""
     return (
         f"\nSplitserve is ready at {url}/v1\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-        f"    -d {shlex.quote(body)}\n\n"
+        f"    {key}-d {shlex.quote(body)}\n\n"
         f"Or run `splitserve chat` or `splitserve status`, with --url {url}\n"
     )
+
+
+def announced_url(line: str) -> str | None:
+    """The address, if this is the line of `ready_message` that gives it."""
+    match = re.match(r"Splitserve is ready at (\S+)/v1$", line)
+    return match[1] if match else None

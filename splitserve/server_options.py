@@ -1,23 +1,25 @@
-"""The settings of a coordinator's process: where it listens, and its HTTP side."""
+"""The settings of a coordinator's process: how it reads and writes text, where it listens, and for whom."""
 
-from typing import Literal
+import json
+import re
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from splitserve.api_key import KEY_VARIABLE
 
 KEY_FILE_HELP = "A file with the cluster's shared secret. Needed for nodes beyond loopback."
 
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
 
-class ServerOptions(BaseModel):
+
+class TextOptions(BaseModel):
     """Each field is a flag of the command; its description is the flag's help."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    host: str = Field(default="127.0.0.1", description="The address that the API listens on.")
-    port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 takes any that is free.")
-    control_host: str = Field(
-        default="127.0.0.1", description="The address that nodes join on. Beyond loopback it needs the key."
-    )
-    cluster_key_file: str | None = Field(default=None, description=KEY_FILE_HELP)
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The model's name in the API. Default: MODEL."
     )
@@ -28,3 +30,89 @@ class ServerOptions(BaseModel):
         default="auto",
         description="auto takes sampling defaults from the model's files; vllm uses neutral ones.",
     )
+    tool_call_parser: str = Field(
+        default="auto", description="The format of the model's tool calls. auto reads it off the template."
+    )
+    reasoning_parser: str = Field(
+        default="auto", description="The format of the model's reasoning. auto reads it off the template."
+    )
+    enable_auto_tool_choice: bool | None = Field(default=None, description="Has no effect: it is always on.")
+    trust_remote_code: bool | None = Field(
+        default=None, description="Has no effect: a model's own code never runs."
+    )
+
+
+class ServerOptions(TextOptions):
+    host: str = Field(default="127.0.0.1", description="The address that the API listens on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 takes any that is free.")
+    control_host: str = Field(
+        default="127.0.0.1", description="The address that nodes join on. Beyond loopback it needs the key."
+    )
+    cluster_key_file: str | None = Field(default=None, description=KEY_FILE_HELP)
+    api_key: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        repr=False,
+        exclude=True,  # from the command lines of child processes
+        description=f"Keys, of which all routes but /health need one. Default: those in ${KEY_VARIABLE}.",
+    )
+    ssl_certfile: str | None = Field(default=None, description="Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
+    ssl_ca_certs: str | None = Field(default=None, description="The authorities of clients' certificates.")
+    ssl_cert_reqs: Literal[0, 1, 2] = Field(
+        default=0, description="A client's certificate is 0: not asked for, 1: optional, 2: required."
+    )
+    allowed_origins: tuple[str, ...] | None = Field(
+        default=None, description="Sites whose pages may call the API, or *. Default: none."
+    )
+    allowed_methods: tuple[str, ...] | None = Field(
+        default=None, description="The methods that those pages may use. Default: *."
+    )
+    allowed_headers: tuple[str, ...] | None = Field(
+        default=None, description="The headers that those pages may send. Default: *."
+    )
+    allow_credentials: bool = Field(
+        default=False, description="Let those pages send cookies and client certificates."
+    )
+    enable_request_id_headers: bool | None = Field(
+        default=None, description="Has no effect: it is always on."
+    )
+
+    @field_validator("api_key")
+    @classmethod
+    def _fit_a_header(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if not all(re.fullmatch("[!-~]+", key) for key in keys or ()):
+            raise ValueError("a key should be printable ASCII with no space, and not empty")
+        return keys
+
+    @field_validator("allowed_origins", "allowed_methods", "allowed_headers", mode="before")
+    @classmethod
+    def _items(cls, given: Any) -> Any:
+        """Each value is vLLM's JSON list, or items with commas between."""
+        if given is None:
+            return None
+        items: list[Any] = []
+        for value in [given] if isinstance(given, str) else given:
+            try:
+                items += json.loads(value) if value.lstrip().startswith("[") else value.split(",")
+            except ValueError:
+                raise ValueError("""should be a JSON list, such as '["a", "b"]', or a,b""") from None
+        return [item.strip() if isinstance(item, str) else item for item in items]
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _as_browsers_spell_them(cls, origins: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        spelt = []
+        for origin in (each.lower().removesuffix("/") for each in origins or ()):
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError("an origin should be *, or a scheme and a host, as in https://app.example")
+            default = _DEFAULT_PORT.fullmatch(origin)
+            spelt.append(default[1] or default[2] if default else origin)
+        return origins and tuple(spelt)
+
+    @field_validator("allowed_methods", "allowed_headers")
+    @classmethod
+    def _are_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if not all(map(_TOKEN.fullmatch, names or ())):
+            raise ValueError("each should be a name that HTTP allows, or *")
+        return names

@@ -1,4 +1,4 @@
-"""The operator's routes: looking at the cluster, and draining a node."""
+"""The operator's routes: looking at the cluster, draining a node, and emptying the prefix cache."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -19,8 +19,7 @@ def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
 
     @app.post("/cluster/nodes/{node_id:path}/drain")
     async def drain(node_id: str, request: Request) -> Response:
-        if _is_cross_site(request):
-            raise ApiError("A web page may not drain a node.", status=403, code="cross_site_request")
+        _refuse_web_pages(request, "drain a node")
         force = _BOOLEANS.get(request.query_params.get("force", "false").lower())
         if force is None:
             raise ApiError("'force' must be true or false.", param="force")
@@ -32,6 +31,18 @@ def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
             message = f"{error} Start another first, or add --force (?force=true)."
             raise ApiError(message, status=409, code="last_node") from None
         return JSONResponse({"id": node_id, "pid": pid, "state": "draining"}, 202)
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        _refuse_web_pages(request, "reset the prefix cache")
+        backend.reset_prefix_cache()
+        return Response()
+
+
+def _refuse_web_pages(request: Request, action: str) -> None:
+    """Even those that CORS allows: leave to generate is not leave to operate the cluster."""
+    if _is_cross_site(request):
+        raise ApiError(f"A web page may not {action}.", status=403, code="cross_site_request")
 
 
 def _is_cross_site(request: Request) -> bool:

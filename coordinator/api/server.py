@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 import uvicorn
 
+from coordinator.api.access import Access
 from coordinator.api.app import build_app
 from coordinator.api.pipeline import Pipeline
+from coordinator.api.request_ids import ids_in_logs
 from coordinator.api.served_model import ServedModel
 from coordinator.backend import Backend
 
@@ -34,14 +36,15 @@ async def serve_http(
     listener: socket.socket,
     stop: asyncio.Event,
     closing: asyncio.Event | None = None,
+    access: Access | None = None,
 ) -> None:
     """Serve on a bound socket until `stop` is set. Then fail the live requests, and close the socket.
 
     Once `closing` is set, new requests are refused, and `stop` is set when the last live one has ended.
     """
-    closing = closing or asyncio.Event()
+    closing, access = closing or asyncio.Event(), access or Access()
     config = uvicorn.Config(
-        build_app(Pipeline(model, backend, stop, closing)),
+        access.wrap(build_app(Pipeline(model, backend, stop, closing))),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -53,7 +56,15 @@ async def serve_http(
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=1,
     )
-    server = _EmbeddedServer(config)
+    config.load()
+    config.ssl = access.tls
+    with ids_in_logs():
+        await _run(_EmbeddedServer(config), listener, stop, closing)
+
+
+async def _run(
+    server: uvicorn.Server, listener: socket.socket, stop: asyncio.Event, closing: asyncio.Event
+) -> None:
     serving = asyncio.create_task(server.serve([listener]))
     stopping = asyncio.create_task(stop.wait())
     finishing = asyncio.create_task(_stop_when_idle(server, closing, stop))

@@ -8,11 +8,18 @@ from typing import Any
 
 from paged_engine.core.errors import SetupError
 from splitserve.client.connection import Connection, RefusedError, printable
+from splitserve.client.credentials import Credentials
 
 
-def run_chat(url: str, model: str | None, system_prompt: str | None, quick: str | None) -> None:
+def run_chat(
+    url: str,
+    model: str | None,
+    system_prompt: str | None,
+    quick: str | None,
+    credentials: Credentials | None = None,
+) -> None:
     """Answer `quick`, or else each line of standard input. Piped, it writes the replies and nothing else."""
-    connection = Connection(url)
+    connection = Connection(url, credentials)
     # Asking even when the model is given finds a missing server before the user has typed anything.
     chat = _Chat(connection, _choose_model(connection, model), system_prompt)
     if quick is not None:

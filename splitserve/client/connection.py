@@ -1,16 +1,19 @@
 """Requests to a server, with every failure as one clear `SetupError`."""
 
 import json
+import ssl
 import unicodedata
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
 from typing import Any
-from urllib.error import HTTPError
+from urllib.error import HTTPError, URLError
 from urllib.parse import urlsplit
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 from paged_engine.core.errors import SetupError
+from splitserve.api_key import KEY_VARIABLE
+from splitserve.client.credentials import Credentials
 
 QUERY_TIMEOUT_S = 10
 TOKEN_TIMEOUT_S = 600
@@ -26,8 +29,24 @@ def printable(text: str) -> str:
     return "".join(c for c in text if c in "\n\t" or unicodedata.category(c) not in ("Cc", "Cs"))
 
 
+def tls_advice(cause: BaseException | str, *, secure: bool) -> str | None:
+    """What to change, if TLS could be why a first request failed."""
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return (
+            f"its certificate is not trusted ({cause.verify_message.rstrip('.')}). "
+            "Use the name that it was issued for, and give a private authority in --ssl-ca-certs."
+        )
+    if isinstance(cause, ssl.SSLError) and cause.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "it does not speak TLS. Use http://."
+    if not isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+        return None
+    if secure:
+        return "it hung up. If it asks for a client's certificate, give --ssl-certfile and --ssl-keyfile."
+    return "it hung up. If it serves TLS, use https://."
+
+
 class Connection:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
         """`url` may lack its scheme, and may end in /v1."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
@@ -38,8 +57,13 @@ class Connection:
         if not valid:
             raise SetupError(f"{url!r} is not a server's address, such as http://127.0.0.1:8000.")
         # A proxy named in the environment cannot reach this machine's loopback.
-        local = parts.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
-        self._opener = build_opener(ProxyHandler({} if local else None))
+        self.local = parts.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+        credentials = credentials or Credentials()
+        self.headers = credentials.headers()
+        self.tls = credentials.tls() if parts.scheme == "https" else None
+        if self.tls is None and (credentials.ssl_ca_certs or credentials.ssl_certfile):
+            raise SetupError(f"The --ssl flags need a --url that begins with https://, not {self.url}.")
+        self._opener = build_opener(ProxyHandler({} if self.local else None), HTTPSHandler(context=self.tls))
 
     def get(self, path: str) -> Any:
         with self._open(Request(self.url + path), QUERY_TIMEOUT_S) as response:
@@ -68,19 +92,28 @@ class Connection:
     def unexpected(self) -> SetupError:
         return SetupError(f"{self.url} answers, but not as a Splitserve server does. Check --url.")
 
+    def _unreachable(self, cause: BaseException | str) -> SetupError:
+        if advice := tls_advice(cause, secure=self.tls is not None):
+            return SetupError(f"Cannot talk to {self.url}: {advice}")
+        return SetupError(
+            f"Nothing answers at {self.url} ({cause}). "
+            "Start a server with `splitserve serve`, or name another with --url."
+        )
+
     @contextmanager
     def _open(self, request: Request, timeout_s: float) -> Iterator[HTTPResponse]:
+        for name, value in self.headers.items():
+            request.add_unredirected_header(name, value)
         try:
             response = self._opener.open(request, timeout=timeout_s)
         except HTTPError as error:
             with error:
                 reason = _error_message(error.read()) or printable(str(error.reason))
+            if error.code == 401:
+                reason = f"give a valid key in --api-key or ${KEY_VARIABLE}."
             raise RefusedError(f"{request.full_url} answered {error.code}: {reason}") from None
         except OSError as error:
-            raise SetupError(
-                f"Nothing answers at {self.url} ({getattr(error, 'reason', error)}). "
-                "Start a server with `splitserve serve`, or name another with --url."
-            ) from None
+            raise self._unreachable(error.reason if isinstance(error, URLError) else error) from None
         except (HTTPException, ValueError):
             raise self.unexpected() from None
         try:

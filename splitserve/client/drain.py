@@ -6,12 +6,15 @@ from urllib.parse import quote
 
 from paged_engine.core.errors import SetupError
 from splitserve.client.connection import Connection, printable
+from splitserve.client.credentials import Credentials
 
 _POLL_S = 0.1
 
 
-def drain_node(url: str, node_id: str, *, force: bool, wait: bool) -> None:
-    connection = Connection(url)
+def drain_node(
+    url: str, node_id: str, *, force: bool, wait: bool, credentials: Credentials | None = None
+) -> None:
+    connection = Connection(url, credentials)
     path = f"/cluster/nodes/{quote(node_id, safe='', errors='replace')}/drain?force={str(force).lower()}"
     try:
         before = connection.get("/cluster")

@@ -9,12 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from splitserve.client.connection import Connection, printable
+from splitserve.client.credentials import Credentials
 
 _COUNTERS = {"moved": "moved by drains", "failovers": "failed over", "failed_transfers": "failed in transfer"}
 
 
-def show_status(url: str, as_json: bool) -> None:
-    connection = Connection(url)
+def show_status(url: str, as_json: bool, credentials: Credentials | None = None) -> None:
+    connection = Connection(url, credentials)
     cluster = connection.get("/cluster")
     try:
         nodes, links = cluster["nodes"], cluster["links"]

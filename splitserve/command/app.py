@@ -1,5 +1,6 @@
 """The subcommands and their flags."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -8,8 +9,12 @@ import splitserve
 from coordinator.settings import ClusterOptions
 from kv_transfer.protocol.messages import Role
 from paged_engine.options import DEFAULT_MODEL, EngineOptions
+from splitserve.api_key import KEY_VARIABLE
+from splitserve.client.credentials import Credentials
 from splitserve.command.bench import BenchCommand, bench
-from splitserve.command.flags import flags_from
+from splitserve.command.configured import ConfigFile, ConfiguredCommand
+from splitserve.command.flags import NodeCount, flags_from
+from splitserve.command.run_batch import run_batch
 from splitserve.launch.launcher_link import launcher_link
 from splitserve.server_options import KEY_FILE_HELP, ServerOptions
 
@@ -29,7 +34,6 @@ app = typer.Typer(
 )
 
 MODEL_HELP = "A Hugging Face model id, or a folder."
-NodeCount = Annotated[int | None, typer.Option(min=0, max=1024, metavar="N", help="How many to start.")]
 Descriptor = Annotated[int | None, typer.Option(hidden=True)]
 """A socket that the launcher has passed down."""
 Url = Annotated[str, typer.Option(help="The server's address.")]
@@ -52,7 +56,7 @@ def _splitserve(
     """An LLM server that reads prompts and writes tokens on separate nodes."""
 
 
-@app.command()
+@app.command(cls=ConfiguredCommand)
 @with_server_flags
 def serve(
     server: ServerOptions,
@@ -65,18 +69,25 @@ def serve(
     control_port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port that nodes join on. 0 takes any that is free.")
     ] = 0,
+    config: ConfigFile = None,
+    launcher_fd: Descriptor = None,
 ) -> None:
     """Start a coordinator and its nodes on this machine: one prefill and one decode node by default."""
     from splitserve.launch.launcher import launch
     from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
+    from splitserve.server_access import load_access
 
-    layout = lay_out(
-        prefill_nodes, decode_nodes, mixed_nodes, usable_cores(), engine.threads, usable_gpus(engine)
-    )
-    launch(layout, server, cluster, engine, control_port)
+    with launcher_link(launcher_fd, "serve"):
+        if keys := load_access(server).keys:
+            # For the coordinator's process to inherit. Any user can read a command line.
+            os.environ[KEY_VARIABLE] = " ".join(keys)
+        layout = lay_out(
+            prefill_nodes, decode_nodes, mixed_nodes, usable_cores(), engine.threads, usable_gpus(engine)
+        )
+        launch(layout, server, cluster, engine, control_port)
 
 
-@app.command()
+@app.command(cls=ConfiguredCommand)
 @with_server_flags
 def coordinator(
     server: ServerOptions,
@@ -87,6 +98,7 @@ def coordinator(
         int, typer.Option(min=0, max=65535, help="The port that nodes join on.")
     ] = DEFAULT_CONTROL_PORT,
     min_nodes: Annotated[int, typer.Option(min=1, help="Refuse requests until this many have joined.")] = 1,
+    config: ConfigFile = None,
     launcher_fd: Descriptor = None,
     http_fd: Descriptor = None,
     control_fd: Descriptor = None,
@@ -103,7 +115,7 @@ def coordinator(
         run_coordinator(listeners, server, cluster, engine, min_nodes, launcher)
 
 
-@app.command()
+@app.command(cls=ConfiguredCommand)
 @flags_from(engine=EngineOptions)
 def node(
     engine: EngineOptions,
@@ -132,6 +144,7 @@ def node(
         typer.Option(metavar="HOST[:PORT]", help="What peers dial, if that is not where this node listens."),
     ] = None,
     cluster_key_file: Annotated[str | None, typer.Option(metavar="FILE", help=KEY_FILE_HELP)] = None,
+    config: ConfigFile = None,
     launcher_fd: Descriptor = None,
 ) -> None:
     """Start one node and join it to a coordinator, whose engine flags it takes unless given its own."""
@@ -146,18 +159,22 @@ def node(
 
 
 @app.command()
+@flags_from(credentials=Credentials)
 def status(
+    credentials: Credentials,
     url: Url = DEFAULT_URL,
     as_json: Annotated[bool, typer.Option("--json", help="Print /cluster as it is.")] = False,
 ) -> None:
     """Show a running server's nodes and links."""
     from splitserve.client.status import show_status
 
-    show_status(url, as_json)
+    show_status(url, as_json, credentials)
 
 
 @app.command()
+@flags_from(credentials=Credentials)
 def drain(
+    credentials: Credentials,
     node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
     url: Url = DEFAULT_URL,
     force: Annotated[bool, typer.Option("--force", help="Even if no other node is ready.")] = False,
@@ -166,11 +183,13 @@ def drain(
     """Have a node pass its sequences to the others, with their KV, and exit."""
     from splitserve.client.drain import drain_node
 
-    drain_node(url, node, force=force, wait=wait)
+    drain_node(url, node, force=force, wait=wait, credentials=credentials)
 
 
 @app.command()
+@flags_from(credentials=Credentials)
 def chat(
+    credentials: Credentials,
     url: Url = DEFAULT_URL,
     model_name: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     system_prompt: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
@@ -181,7 +200,8 @@ def chat(
     """Chat with a running server in the terminal."""
     from splitserve.client.chat import run_chat
 
-    run_chat(url, model_name, system_prompt, quick)
+    run_chat(url, model_name, system_prompt, quick, credentials)
 
 
+app.command(cls=ConfiguredCommand)(run_batch)
 app.command(cls=BenchCommand)(bench)

@@ -1,10 +1,12 @@
 """Turns the fields of an options class into flags, and options back into a command line."""
 
+import difflib
 import functools
 import inspect
+import json
 import re
 from collections.abc import Callable
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ValidationError
@@ -15,6 +17,13 @@ from paged_engine.core.errors import SetupError
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 
 Command = Callable[..., None]
+NodeCount = Annotated[int | None, typer.Option(min=0, max=1024, metavar="N", help="How many to start.")]
+
+
+class FlagError(SetupError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 def flag_of(field: str) -> str:
@@ -55,6 +64,8 @@ def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str
     for name, value in options.model_dump(exclude_unset=True, exclude_none=True, exclude=exclude).items():
         if isinstance(value, bool):
             flags.append(flag_of(name if value else f"no_{name}"))
+        elif isinstance(value, tuple):
+            flags.append(f"{flag_of(name)}={json.dumps(value)}")
         else:
             flags.append(f"{flag_of(name)}={value}")
     return flags
@@ -64,22 +75,22 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, flag = _kind(field), flag_of(name)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = "" if field.default is None else f" Default: {field.default}."
-    text = "FILE" if name.endswith("_file") else "TEXT"
+    text = "FILE" if name.endswith(("file", "_certs")) else "TEXT"
     option = typer.Option(
         None,
         f"{flag}/{flag_of(f'no_{name}')}" if kind is bool else flag,
         help=f"{field.description}{default}",
-        metavar="|".join(map(str, choices)) or {int: "N", float: "X", str: text}.get(kind),
+        metavar="|".join(map(str, choices)) or {int: "N", float: "X", str: text, tuple: "TEXT"}.get(kind),
         show_default=False,
     )
-    annotation = bool | None if kind is bool else str | None
+    annotation = {bool: bool | None, tuple: list[str] | None}.get(kind, str | None)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
 
 
 def _kind(field: FieldInfo) -> Any:
-    """The plain type of a field that may be optional or a choice."""
+    """The plain type of a field that may be optional, a choice or a tuple."""
     first = (get_args(field.annotation) or (field.annotation,))[0]
-    return type(first) if get_origin(field.annotation) is Literal else first
+    return type(first) if get_origin(field.annotation) is Literal else get_origin(first) or first
 
 
 def _build(options: type[BaseModel], given: dict[str, Any]) -> BaseModel:
@@ -94,7 +105,17 @@ def _build(options: type[BaseModel], given: dict[str, Any]) -> BaseModel:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         reason = problem["msg"].removeprefix("Value error, ")
-        raise SetupError(f"{flag_of(name)} {given[name]}: {reason}.") from None
+        raise _refusal(name, options.model_fields[name], given[name], reason) from None
+
+
+def _refusal(name: str, field: FieldInfo, value: Any, reason: str) -> FlagError:
+    if not field.repr:  # a secret
+        return FlagError(name, f"{flag_of(name)}: {reason}.")
+    text = " ".join(value) if isinstance(value, list) else str(value)
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    close = difflib.get_close_matches(text.lower(), [each for each in choices if isinstance(each, str)], 1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return FlagError(name, f"{flag_of(name)} {text}: {reason}.{hint}")
 
 
 def _count(text: str) -> int | str:

@@ -62,7 +62,7 @@ def launch(
                 utilization = engine.gpu_memory_utilization * gpu_share
                 own += [f"--device=cuda:{gpu}", f"--gpu-memory-utilization={utilization}"]
             children.append(Child(f"node-{index}", node + own))
-        message = ready_message(listeners.url, server.served_model_name or engine.model)
+        message = ready_message(listeners.url, server, engine.model)
         Supervisor(children, message, cluster.shutdown_timeout).run()
     finally:
         ignore_signals()

@@ -1,9 +1,7 @@
 """One benchmark, from its options to its result."""
 
 import asyncio
-import contextlib
 import math
-import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,6 +11,7 @@ from pydantic import ValidationError
 from tqdm import tqdm
 
 from paged_engine.core.errors import SetupError
+from splitserve.client.open_files import allow_connections
 from splitserve.tuning.client import Client
 from splitserve.tuning.load import run_load
 from splitserve.tuning.metrics import details, summarise
@@ -40,7 +39,6 @@ _RECORDED = {
     *SAMPLING,
 }
 """Named one by one, so that no option that may hold a secret reaches a result."""
-_SPARE_FILES = 256
 
 
 def bench(**options: Any) -> dict[str, Any]:
@@ -61,7 +59,7 @@ def bench(**options: Any) -> dict[str, Any]:
 
 def run_benchmark(options: BenchOptions) -> dict[str, Any]:
     check_destinations(options)
-    _allow_connections(options.max_concurrency or options.requests)
+    allow_connections(options.max_concurrency or options.requests)
     return uvloop.run(_measure(options))
 
 
@@ -139,15 +137,6 @@ def _check_fit(requests: list[Request], max_model_len: Any) -> None:
             f"A request needs {longest} tokens, and the server allows {max_model_len}. "
             "Lower --random-input-len or --random-output-len."
         )
-
-
-def _allow_connections(count: int) -> None:
-    """The usual limit of 1,024 open files would fail requests that the server never saw."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + _SPARE_FILES if hard == resource.RLIM_INFINITY else min(count + _SPARE_FILES, hard)
-    if 0 <= soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _loop_is_running() -> bool:

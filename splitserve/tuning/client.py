@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import ssl
 import time
 from typing import Any, Self
 
@@ -12,7 +13,9 @@ from pydantic_core import to_json
 from yarl import URL
 
 from paged_engine.core.errors import SetupError
-from splitserve.client.connection import printable
+from splitserve.api_key import client_key
+from splitserve.client.connection import printable, tls_advice
+from splitserve.tls import client_context
 from splitserve.tuning.options import SAMPLING, BenchOptions
 from splitserve.tuning.records import Failure, Reply, Request
 from splitserve.tuning.stream import StreamReader, error_text
@@ -40,6 +43,7 @@ class Client:
         self._url = (self._prefix if self.endpoint.startswith("/v1/") else self.base_url) + self.endpoint
         self.model = options.served_model_name or options.model
         self._headers = _headers(options, self._base)
+        self._tls = _tls(options) if self._base.scheme == "https" else None
         self._fields = _fixed_fields(options)
 
     async def __aenter__(self) -> Self:
@@ -49,7 +53,7 @@ class Client:
             {"keepalive_timeout": 2} if self._base.scheme == "https" else {"force_close": True}
         )
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=not self._options.insecure, **reuse),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True, **reuse),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(total=None),
             trust_env=self._base.host not in _LOOPBACK,
@@ -67,6 +71,8 @@ class Client:
                 return await self._list_models()
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 if time.monotonic() >= deadline:
+                    if advice := tls_advice(_cause(error), secure=self._tls is not None):
+                        raise SetupError(f"Cannot talk to {self.base_url}: {advice}") from None
                     raise SetupError(
                         f"No server is ready at {self.base_url} ({self._safe(_describe(error))}). "
                         "Start one with `splitserve serve`, or name another with --base-url."
@@ -148,6 +154,19 @@ async def _read(
                 timeout.reschedule(asyncio.get_running_loop().time() + silence_s * (1 + _SLACK))
 
 
+def _cause(error: Exception) -> BaseException:
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return ConnectionResetError()
+    return error.__cause__ or error
+
+
+def _tls(options: BenchOptions) -> ssl.SSLContext:
+    context = client_context(options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
+    if options.insecure:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
 def _describe(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
         return "connection refused"
@@ -171,7 +190,7 @@ def _headers(options: BenchOptions, url: URL) -> dict[str, str]:
     headers = {"content-type": "application/json"}
     if url.user:
         headers["authorization"] = aiohttp.encode_basic_auth(url.user, url.password or "")
-    elif key := (options.api_key or os.environ.get("OPENAI_API_KEY", "")).strip():
+    elif key := (options.api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or client_key(None):
         headers["authorization"] = f"Bearer {key}"
     headers |= {name.lower(): value for name, value in options.header.items()}
     if not all(_HEADER_NAME.fullmatch(name) and value.isprintable() for name, value in headers.items()):

@@ -36,9 +36,16 @@ class BenchOptions(BaseModel):
         default="openai", description="openai and vllm send completions; openai-chat sends chats."
     )
     endpoint: str | None = Field(default=None, description="The route. Default: that of --backend.")
-    api_key: str | None = Field(default=None, repr=False, description="Default: $OPENAI_API_KEY.")
+    api_key: str | None = Field(
+        default=None, repr=False, description="Default: $OPENAI_API_KEY, or else $SPLITSERVE_API_KEY."
+    )
     header: dict[str, str] = Field(default={}, repr=False)
     insecure: bool = Field(default=False, description="Accept any TLS certificate.")
+    ssl_ca_certs: str | None = Field(
+        default=None, description="Trust these PEM certificates, in place of the system's."
+    )
+    ssl_certfile: str | None = Field(default=None, description="A certificate, for a server that asks.")
+    ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
     model: str | None = Field(default=None, description="Default: the first that the server lists.")
     served_model_name: str | None = Field(default=None, description="The name in requests, if not --model.")
     tokenizer: str | None = Field(default=None, description="A model id or folder. Default: the model's.")

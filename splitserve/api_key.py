@@ -1,0 +1,36 @@
+"""Where API keys come from. No message here shows one."""
+
+import os
+import re
+
+from paged_engine.core.errors import SetupError
+
+KEY_VARIABLE = "SPLITSERVE_API_KEY"
+_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
+
+
+def check_key(key: str, source: str) -> str:
+    if not re.fullmatch("[!-~]+", key):
+        fault = "may hold only printable ASCII, and no space" if key else "is empty"
+        raise SetupError(f"The key in {source} {fault}.")
+    return key
+
+
+def server_keys(given: tuple[str, ...] | None) -> tuple[str, ...]:
+    """An empty variable is refused: it is likelier a secret that went missing than a wish for no key."""
+    if given is not None:
+        return given
+    for name in _VARIABLES:
+        if name in os.environ:
+            return tuple(check_key(key, f"${name}") for key in os.environ[name].split() or [""])
+    return ()
+
+
+def client_key(given: str | None) -> str | None:
+    """Of several keys in the environment, the first."""
+    if given is not None:
+        return check_key(given.strip(), "--api-key")
+    for name in _VARIABLES:
+        if keys := os.environ.get(name, "").split():
+            return check_key(keys[0], f"${name}")
+    return None

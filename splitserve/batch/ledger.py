@@ -1,0 +1,97 @@
+"""A batch's entries, and where each one's result is. It is a temporary database, so that memory is bounded.
+
+It is rebuilt on every run: the output file is the only thing that is stored.
+"""
+
+import hashlib
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from splitserve.batch.input_file import Entry, Fault
+
+_TABLES = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE entries (line INTEGER PRIMARY KEY, key TEXT UNIQUE, custom_id TEXT, url, body, fault);
+    CREATE UNIQUE INDEX custom_ids ON entries (custom_id) WHERE custom_id != 'null';
+    CREATE TABLE copies (digest BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID;
+    CREATE TABLE results (line INTEGER PRIMARY KEY, start INTEGER, size INTEGER, failed INTEGER);
+"""
+_UNANSWERED = "FROM entries WHERE line NOT IN (SELECT line FROM results)"
+
+
+class Span(NamedTuple):
+    """Of the output file, in bytes."""
+
+    start: int
+    size: int
+
+
+class Ledger:
+    """An entry's key is a digest of its content, so it survives edits to the other lines."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")  # on disk, and unlinked from the start
+        self._db.executescript(_TABLES)
+        self.total = 0
+
+    def add(self, entries: Iterable[Entry]) -> None:
+        for entry in map(self._unless_repeated, entries):
+            custom_id, fault = json.dumps(entry.custom_id), entry.fault and json.dumps(entry.fault)
+            row = entry.line, self._key(entry), custom_id, entry.url, entry.body, fault
+            self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", row)
+            self.total += 1
+
+    def line_of(self, key: str) -> int | None:
+        row = self._db.execute("SELECT line FROM entries WHERE key = ?", (key,)).fetchone()
+        return None if row is None else int(row[0])
+
+    def record(self, line: int, span: Span, *, failed: bool) -> bool:
+        """False if that line has a result already."""
+        row = line, *span, failed
+        return self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", row).rowcount > 0
+
+    def forget_results(self) -> None:
+        self._db.execute("DELETE FROM results")
+
+    def counts(self) -> tuple[int, int]:
+        """Entries with a result, and those of them that failed."""
+        done, failed = self._db.execute("SELECT count(*), total(failed) FROM results").fetchone()
+        return done, int(failed)
+
+    def unanswered(self, *, faulty: bool) -> Iterator[tuple[str, Entry]]:
+        """Keys and entries, in the input's order. Results may be recorded meanwhile."""
+        query = f"SELECT * {_UNANSWERED} AND line > ? AND (fault IS NOT NULL) = ? ORDER BY line LIMIT 1"
+        line = 0
+        while row := self._db.execute(query, (line, faulty)).fetchone():
+            line, key, custom_id, url, body, fault = row
+            yield key, Entry(line, json.loads(custom_id), url, body, fault and Fault(*json.loads(fault)))
+
+    def spans(self) -> Iterator[Span]:
+        """The results, in the input's order."""
+        return map(Span._make, self._db.execute("SELECT start, size FROM results ORDER BY line"))
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _unless_repeated(self, entry: Entry) -> Entry:
+        """A repeat loses its id, or its error would hide the first one's result from a reader by id."""
+        query = "SELECT line FROM entries WHERE custom_id = ? AND custom_id != 'null'"
+        first = self._db.execute(query, (json.dumps(entry.custom_id),)).fetchone()
+        if first is None:
+            return entry
+        reason = f"the custom_id {entry.custom_id!r} is already that of line {first[0]}."
+        return Entry(
+            entry.line, None, "", ascii(entry.custom_id).encode(), Fault("duplicate_custom_id", reason)
+        )
+
+    def _key(self, entry: Entry) -> str:
+        head = json.dumps([entry.custom_id, entry.url, entry.fault and entry.fault.code])
+        digest = hashlib.sha256(head.encode() + entry.body)
+        if entry.custom_id is None:  # only these can be alike
+            count = "INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1"
+            self._db.execute(count, (digest.digest(),))
+            copies = self._db.execute("SELECT count FROM copies WHERE digest = ?", (digest.digest(),))
+            digest.update(b"%d" % copies.fetchone())
+        return digest.hexdigest()[:32]
