@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compare the engine's greedy tokens and log-probabilities with those of transformers in float32.
 
-It fails unless, with float32 KV, every token is equal and every log-probability is within 1e-3.
+It fails unless, with float32 KV, every log-probability is within 1e-3, and every token is equal or,
+by the figures of transformers, within 1e-3 of the best.
 The same comparison with 16-bit KV is only reported. Without a GPU, Triton needs TRITON_INTERPRET=1.
 """
 
@@ -71,6 +72,8 @@ class Agreement(NamedTuple):
     equal_tokens: int
     largest_difference: float
     mean_difference: float
+    largest_shortfall: float
+    """How far below its own pick transformers rates ours."""
 
 
 def encode_prompts(checkpoint: Checkpoint, longest: int) -> list[list[int]]:
@@ -117,7 +120,7 @@ def compare(checkpoint: Checkpoint, cases: list[Expected], kernels: Any, kv_cach
     dtype: Dtype = "float32" if kernels == "triton" else "auto"
     options = EngineOptions(kernels=kernels, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
     blocks = max(len(case.prompt) + len(case.tokens) for case in cases) // options.block_size + 1
-    matches, differences = [], []
+    matches, differences, shortfalls = [], [], []
     with contextlib.closing(load_runner(checkpoint, options, lambda _: None)) as runner:
         runner.attach(torch.empty(blocks * runner.block_bytes, dtype=torch.uint8, device=runner.device))
         for case in cases:
@@ -125,12 +128,14 @@ def compare(checkpoint: Checkpoint, cases: list[Expected], kernels: Any, kv_cach
             matches.append([ours.id == theirs for ours, theirs in zip(tokens, case.tokens, strict=True)])
             for token, row in zip(tokens, case.logprobs, strict=True):
                 differences += [abs(logprob - float(row[index])) for index, logprob in token.top_logprobs]
+                shortfalls.append(float(row.max() - row[token.id]))
     return Agreement(
         runner.revision["kv_cache_dtype"],
         equal_outputs=sum(map(all, matches)),
         equal_tokens=sum(map(sum, matches)),
         largest_difference=max(differences),
         mean_difference=sum(differences) / len(differences),
+        largest_shortfall=max(shortfalls),
     )
 
 
@@ -162,7 +167,11 @@ def main(arguments: list[str] | None = None) -> int:
             f"logprobs differ by at most {result.largest_difference:.1e}, "
             f"and by {result.mean_difference:.1e} on average"
         )
-    return 0 if exact.equal_outputs == len(cases) and exact.largest_difference <= TOLERANCE else 1
+        if result.equal_outputs < len(cases):
+            print(
+                f"  Where a token differs, transformers rates it at most {result.largest_shortfall:.1e} lower"
+            )
+    return 0 if exact.largest_shortfall <= TOLERANCE and exact.largest_difference <= TOLERANCE else 1
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from paged_kernels.gpu.backend import TritonKernels
 from paged_kernels.gpu.blocks import copy_blocks
-from paged_kernels.interface import Heads, Kernels, Norm, Update
+from paged_kernels.interface import HeadNorms, Heads, Kernels, Norm, Update
 from paged_kernels.quantization import quantize
 from paged_kernels.reference import ReferenceKernels
-from paged_kernels.sampling import EDIT, SETTINGS, SamplingBatch
+from paged_kernels.sampling import EDIT, SETTINGS, Masks, SamplingBatch
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import Setting
 
@@ -75,6 +75,10 @@ def _cases(setting: Setting) -> Iterator[tuple[str, bool, Case]]:
                 mode == "deterministic",
                 partial(_mlp, dtype, rows, width, mode),
             )
+    yield "MLP, with LayerNorm and GELU", False, partial(_gelu_mlp, dtype, setting.pick(37, 3), width)
+    for title, rotated in (("attention, with head norms", True), ("attention, with no RoPE", False)):
+        case = partial(_attention, dtype, Heads(4, 2, 80, 16), [(3, 7)], normed=rotated, rotated=rotated)
+        yield title, False, case
     long = setting.pick(3000, 70)
     mixed, decodes = [(0, 33), (long, long + 1), (20, 24), (15, 16)], [(long, long + 1), (0, 1)]
     shapes = [Heads(8, 2, size, 16) for size in setting.pick((64, 80, 96, 128, 256), (80,))]
@@ -111,7 +115,33 @@ def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels
     return out
 
 
-def _attention(dtype: torch.dtype, heads: Heads, spans: list[tuple[int, int]], kernels: Kernels) -> Tensor:
+def _gelu_mlp(dtype: torch.dtype, count: int, width: int, kernels: Kernels) -> Tensor:
+    """What GPT-2 has in their place, after its learned positions."""
+    inputs = _Inputs(kernels, dtype)
+    positions, weight, bias = inputs.random(count, width), inputs.random(width), inputs.random(width)
+    norm = Norm(weight.float().to(kernels.device), 1e-5, bias.float().to(kernels.device))
+    matrix = kernels.pack(inputs.random(width, width, scale=width**-0.5), inputs.random(width))
+    residual, rows = inputs.buffer(count, width, wide=True), inputs.integers(count)
+    normed, inner = inputs.buffer(count, width), inputs.buffer(count, width)
+
+    kernels.gather(
+        positions.float().to(kernels.device), inputs.integers(*range(count)), residual, rows, add=True
+    )
+    kernels.norm(residual, norm, normed, rows)
+    kernels.linear(normed, matrix, inner, rows, gelu=True)
+    kernels.add_and_norm(residual, Update(inner, matrix), norm, normed, rows)
+    return normed
+
+
+def _attention(
+    dtype: torch.dtype,
+    heads: Heads,
+    spans: list[tuple[int, int]],
+    kernels: Kernels,
+    *,
+    normed: bool = False,
+    rotated: bool = True,
+) -> Tensor:
     """One step writes the earlier positions into a pool of NaN, and a second attends over them."""
     inputs, device = _Inputs(kernels, dtype), kernels.device
     history, _, blocks = paged_step([(0, stop) for _, stop in spans], heads.block_size, device)
@@ -120,14 +150,16 @@ def _attention(dtype: torch.dtype, heads: Heads, spans: list[tuple[int, int]], k
         (blocks, heads.kv_heads, kernels.head_elements(heads)), torch.nan, dtype=dtype, device=device
     )
     angles = inputs.random(shape.longest_context, heads.head_dim // 2).float()
-    rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device)
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device) if rotated else None
+    gains = (1 + inputs.random(2, heads.head_dim, scale=0.1)).float().to(device)
+    norms = HeadNorms(gains[0], gains[1], 1e-6) if normed else None
     kernels.rope_and_cache(
-        inputs.buffer(len(history.token_ids), heads.qkv_width), rotations, cache, heads, history
+        inputs.buffer(len(history.token_ids), heads.qkv_width), rotations, cache, heads, history, norms
     )
     qkv, out = inputs.buffer(shape.tokens, heads.qkv_width), inputs.buffer(shape.tokens, heads.query_width)
 
     def forward() -> None:
-        kernels.rope_and_cache(qkv, rotations, cache, heads, batch)
+        kernels.rope_and_cache(qkv, rotations, cache, heads, batch, norms)
         kernels.attention(qkv, cache, heads, batch, out)
 
     kernels.capture(forward, batch)(shape)
@@ -142,8 +174,10 @@ def _sampling_agrees(setting: Setting) -> bool:
     )
     settings["repetition_penalty"], settings["logprobs"], settings["num_edits"] = 1.3, 5, 2
     settings["seed_low"] = settings["position"] = np.arange(len(filters))
-    batch = SamplingBatch(settings, np.array([(3, 1, 2.5), (9, 0, -np.inf)], EDIT))
     shape = (len(filters), setting.pick(128256, 300))
+    bits = np.random.default_rng(0).integers(-(2**31), 2**31, (2, shape[1] // 32 + 1), np.int32)
+    masks = Masks(np.array([1, 4], np.int32), bits)
+    batch = SamplingBatch(settings, np.array([(3, 1, 2.5), (9, 0, -np.inf)], EDIT), masks)
     logits = 3 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
     expected = ReferenceKernels().sample(logits.clone(), batch)
     actual = TritonKernels(setting.device, setting.dtype).sample(logits.to(setting.device), batch)
