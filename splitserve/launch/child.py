@@ -12,6 +12,8 @@ from typing import Any
 _FIRST_BACK_OFF_S = 0.25
 _LONGEST_BACK_OFF_S = 30.0
 _HEALTHY_AFTER_S = 60.0
+_SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
+"""Most real-time signals have none."""
 
 
 class Child:
@@ -30,6 +32,7 @@ class Child:
         self._unread = b""
         self._started_at = time.monotonic()
         self.restart_at = None
+        self._killed_as_silent = False
         self.ready = False
         """Whether this run of the process has said that it serves requests."""
         with theirs:
@@ -62,9 +65,17 @@ class Child:
         """Wait for a process that has closed its link, and say how it ended."""
         self.link.close()
         code = self.process.wait()
-        if code == -signal.SIGKILL:
-            return "was killed (by the system, if memory ran out)"
-        return f"ended with {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+        if code >= 0:
+            return f"exited with code {code}"
+        if code != -signal.SIGKILL:
+            return f"ended with {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
+        if self._killed_as_silent:
+            return "was killed for being silent longer than --node-timeout-s"
+        return "was killed (by the system, if memory ran out)"
+
+    def kill_as_silent(self) -> None:
+        self._killed_as_silent = True
+        self.process.kill()
 
     def schedule_restart(self) -> float:
         """The wait doubles for as long as the process keeps failing."""

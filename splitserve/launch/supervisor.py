@@ -99,4 +99,4 @@ class Supervisor:
         elif kind == "silent_node":
             for node in self._children:
                 if node.process.pid == detail:
-                    node.process.kill()
+                    node.kill_as_silent()

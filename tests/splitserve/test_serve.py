@@ -85,6 +85,7 @@ def test_a_lost_node_is_restarted_and_its_stream_is_the_same(tmp_path, number):
         assert client.cluster()["failovers"] == 1
         eventually(lambda: [link["state"] for link in client.cluster()["links"]] == ["up"], seconds=60)
         assert client.node("decode")["pid"] != old["pid"]
+        assert ("killed for being silent" in server.output) == (number == signal.SIGSTOP)
         assert client.node("decode")["blocks"]["total"] == old["blocks"]["total"]
         client.wait_until_clean()
 

@@ -115,3 +115,12 @@ def test_the_wait_before_a_restart_doubles_until_a_run_is_healthy(monkeypatch):
     assert [child.schedule_restart() for _ in range(9)] == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30]
     monkeypatch.setattr("splitserve.launch.child._HEALTHY_AFTER_S", 0)
     assert child.schedule_restart() == 0.25
+
+
+@pytest.mark.parametrize(
+    ("number", "name"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGRTMIN + 1, f"signal {signal.SIGRTMIN + 1}")]
+)
+def test_the_signal_that_ended_a_child_is_named(number, name):
+    child = Child("node", ["--version"])
+    child.process.send_signal(number)
+    assert child.reap() == f"ended with {name}"
