@@ -36,7 +36,9 @@ class UcxTransport:
         warn_if_exposed(network)
         Agent(memory.region(), network, network.host, receives=False).close()  # fail now, not on a link
         family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
-        self._listener = socket.create_server((network.host, network.port_to_bind(1)), family=family)
+        both = network.host == "::" and socket.has_dualstack_ipv6()  # it may advertise an IPv4 address
+        address = (network.host, network.port_to_bind(1))
+        self._listener = socket.create_server(address, family=family, dualstack_ipv6=both)
         self.address = network.address(self._listener.getsockname()[1], 1)
         self._thread = threading.Thread(target=self._listen, name="ucx-listener", daemon=True)
         self._thread.start()

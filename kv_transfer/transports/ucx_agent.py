@@ -156,6 +156,7 @@ def _backend_parameters(region: Region, network: Network, local_host: str) -> di
 
 
 def _interface_of(host: str) -> str | None:
+    host = host.removeprefix("::ffff:")  # how a socket of both families spells an IPv4 address
     for name, addresses in psutil.net_if_addrs().items():
         for address in addresses:
             if address.family in (socket.AF_INET, socket.AF_INET6) and address.address == host:

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 from kv_transfer.channel import CoordinatorChannel, NodeChannel
-from kv_transfer.protocol.messages import Envelope, Hello
+from kv_transfer.protocol.effects import Accepted
+from kv_transfer.protocol.messages import Envelope, Hello, OpenLink
 from paged_engine.core.errors import SetupError
 from splitserve.listeners import Listeners
 from splitserve.node.addresses import NodeAddresses, plan_network
 from splitserve.server_options import ServerOptions
 from tests.support.answers import answer_alone, join_chunks, random_prompt
+from tests.support.link_ends import End
 from tests.support.namespaces import Hosts
 from tests.support.processes import Command, fill_pools_with_nan
 from tests.support.waiting import eventually
@@ -127,6 +129,23 @@ def test_a_node_advertises_the_address_that_routes_to_its_coordinator(hosts, key
         network = plan_network(NodeAddresses(f"{hosts.address('head')}:8100", kv_host, key_file=key_file))
     assert network.host == (kv_host or hosts.address("decode"))
     assert network.address(5000) == f"{hosts.address('decode')}:5000"
+
+
+@pytest.mark.parametrize("transport", ["ucx", "zmq"])
+def test_a_node_that_listens_on_the_ipv6_wildcard_is_reached_over_ipv4(
+    hosts, key_file, monkeypatch, transport
+):
+    if not socket.has_dualstack_ipv6():
+        pytest.skip("this host has no IPv6")
+    monkeypatch.setattr("kv_transfer.transports.ucx_agent.has_rdma", lambda: False)
+    with hosts.inside("decode"):
+        network = plan_network(NodeAddresses(f"{hosts.address('head')}:8100", "::", key_file=key_file))
+        with contextlib.closing(End(0, transport, network)) as end:
+            end.execute(OpenLink(1, transport, end.addresses[transport]))
+            assert isinstance(end.next_event(), Accepted)
+            listeners = map(str.split, Path("/proc/thread-self/net/tcp").read_text().splitlines())
+            on_loopback = [row for row in listeners if row[1].startswith("0100007F") and row[3] == "0A"]
+            assert not on_loopback, "UCX listens on interfaces other than the link's"
 
 
 def test_addresses_that_other_hosts_could_not_use_are_refused(hosts, key_file):
