@@ -50,6 +50,11 @@ def key_needed(subject: str) -> SetupError:
     )
 
 
+def stretch(key: bytes, purpose: bytes) -> bytes:
+    """64 bytes for a handshake. A recorded one lets guesses be tried offline, so each is made costly."""
+    return hashlib.scrypt(key, salt=purpose, n=1 << 14, r=8, p=1, dklen=64)
+
+
 class Curve:
     """Secures sockets under a key. With None it leaves them as they are."""
 
@@ -58,8 +63,7 @@ class Curve:
         if key is not None:
             if not zmq.has("curve"):
                 raise SetupError("--cluster-key-file needs a ZeroMQ with CURVE. pyzmq's wheels have it.")
-            # A recorded handshake lets guesses be tried offline, so each guess is made costly.
-            seed = hashlib.scrypt(key, salt=b"splitserve cluster key", n=1 << 14, r=8, p=1, dklen=64)
+            seed = stretch(key, b"splitserve cluster key")
             self._secrets = z85.encode(seed[:32]), z85.encode(seed[32:])
 
     @property

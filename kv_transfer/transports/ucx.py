@@ -6,10 +6,12 @@ cancels a write, but destroying an agent closes its path. `ucx_incoming.py` says
 UCX checks neither who writes nor where, so it needs a trusted network.
 """
 
+import dataclasses
 import logging
 import socket
 import threading
 
+from kv_transfer.cluster_key import stretch
 from kv_transfer.complaints import Complaints
 from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
@@ -29,7 +31,9 @@ class UcxTransport:
         """Raises `OSError` if UCX cannot register the pool, or the port is taken."""
         self._memory = memory
         self._post = post
-        self._network = network
+        self._network = dataclasses.replace(
+            network, key=network.key and stretch(network.key, b"splitserve ucx")
+        )
         self._complaints = Complaints(log)
         self._closing = threading.Event()
         self._incoming: list[IncomingLink] = []

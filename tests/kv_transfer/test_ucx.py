@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from kv_transfer.cluster_key import stretch
 from kv_transfer.network import Network
 from kv_transfer.protocol.effects import Accepted, Arrived, Drained
 from kv_transfer.protocol.messages import OpenLink, Stopped
@@ -22,6 +23,7 @@ from kv_transfer.transports.ucx_side_channel import (
     SideChannel,
     kernel_id,
     pid_namespace,
+    proof,
 )
 from paged_engine.core.errors import SetupError
 from tests.support.link_ends import End, choose_medium
@@ -130,6 +132,16 @@ def test_both_ends_must_have_the_key(start, sender_key, receiver_key, reason):
     sender.execute(OpenLink(LINK, "ucx", receiver.addresses["ucx"]))
     assert reason in sender.next_event().reason
     assert receiver.events() == []
+
+
+def test_a_recorded_proof_is_no_cheap_test_of_a_guessed_key(start):
+    sender = start(network=Network(key=KEY))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        sender.execute(OpenLink(LINK, "ucx", f"127.0.0.1:{listener.getsockname()[1]}"))
+        with listener.accept()[0] as connected:
+            channel = SideChannel(connected)
+            channel.send(Challenge(b"nonce"))
+            assert channel.expect(Caller).proof == proof(stretch(KEY, b"splitserve ucx"), "sender", b"nonce")
 
 
 def test_pools_with_different_blocks_do_not_link(start):
