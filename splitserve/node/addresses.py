@@ -50,6 +50,11 @@ def plan_network(flags: NodeAddresses) -> Network:
             f"{flag} {flags.advertise or flags.kv_host} is loopback, but the coordinator is on another host, "
             f"whose nodes could not reach this one. Leave {flag} out to use {local}."
         )
+    if advertised_port and not flags.kv_port:
+        raise SetupError(
+            f"--advertise {flags.advertise} names a port, but this node would listen on any that is free. "
+            "Add --kv-port with the port that it leads to."
+        )
     return Network(listening, flags.kv_port, advertised, advertised_port or None, key)
 
 

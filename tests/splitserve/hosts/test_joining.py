@@ -47,7 +47,8 @@ def test_wrong_address_advertised(tiny_model):
     with socket.socket() as held, ThreadedCoordinator(tiny_model) as coordinator:
         held.bind(("127.0.0.1", 0))
         wrong = f"127.0.0.1:{held.getsockname()[1]}"
-        with forked_node(coordinator.address, tiny_model, "decode", f"--advertise={wrong}") as node:
+        flags = [f"--advertise={wrong}", f"--kv-port={free_port()}"]
+        with forked_node(coordinator.address, tiny_model, "decode", *flags) as node:
             assert f"Nothing listens at {wrong}" in failure_of(node)
         assert coordinator.client.cluster()["nodes"] == []
 
@@ -85,6 +86,7 @@ def test_ipv6_a_host_name_and_a_fixed_port(tiny_model, alone, key_file):
         ({"coordinator": "0.0.0.0:8100"}, "names no host"),
         ({"advertise": "127.0.0.1:70000"}, "is not HOST or HOST:PORT"),
         ({"advertise": "0.0.0.0"}, "names no host"),
+        ({"advertise": "127.0.0.1:9000"}, "names a port.* Add --kv-port"),
         ({"kv_host": "a" * 70}, "--kv-host: 'a+' is not an address or a known name"),
     ],
 )
