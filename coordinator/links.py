@@ -96,9 +96,13 @@ class Links:
     def tick(self, now: float) -> None:
         for link in list(self.by_id.values()):
             if link.state == "opening" and now - link.since > _OPENING_S:
-                self.fail(link, f"no test block crossed {link.transport} in {_OPENING_S:g} s", now)
+                self._give_up(link, f"no test block crossed {link.transport} in {_OPENING_S:g} s", now)
             if link.state == "down":
                 self._retry(link, now)
+
+    def _give_up(self, link: Link, reason: str, now: float) -> None:
+        log.warning("%s to %s is down: %s", link.source.id, link.target.id, reason)
+        self.fail(link, reason, now)
 
     def _retry(self, link: Link, now: float) -> None:
         source, target = link.source, link.target
@@ -129,7 +133,7 @@ class Links:
         source, target = link.source, link.target
         self.by_id[link.id] = self._into[target][source] = link
         if obstacle := _obstacle(link.transport, source, target):
-            self.fail(link, f"{obstacle}; use --transport auto", link.since)
+            self._give_up(link, f"{obstacle}; use --transport auto", link.since)
         else:
             address = target.info.addresses[link.transport]
             self._registry.send(source, OpenLink(link.id, link.transport, address))

@@ -1,12 +1,17 @@
 """Which nodes are members of the cluster."""
 
 import itertools
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
 from coordinator.effects import Effects
 from kv_transfer.protocol.messages import Envelope, NodeInfo, NodeStats, Refused, ToNode, Welcome
 from kv_transfer.protocol.session import Session
+
+log = logging.getLogger(__name__)
+
+LONGEST_ID = 100
 
 
 @dataclass(slots=True, eq=False)
@@ -51,12 +56,15 @@ class Registry:
         """By incarnation."""
 
     def admit(self, incarnation: str, info: NodeInfo, now: float, *, rejoined: bool) -> None:
-        if reason := self._mismatch(info):
+        if reason := self._mismatch(info) or _flaw_in(info.name):
+            log.warning("refused a %s node (pid %d): %r", info.role, info.pid, reason)
             self.answer(incarnation, Refused(reason))
             return
         self._nodes_revision = info.revision
         session = Session(self._incarnation, incarnation, now)
         member = Member(self._unused_id(info.name), info, session, Load(), rejoined)
+        if info.name and member.id != info.name:
+            log.warning("the id %s is taken, so pid %d joins as %s", info.name, info.pid, member.id)
         self.members[incarnation] = member
         self.send(member, Welcome(member.id, self._timeout_s))
 
@@ -100,3 +108,10 @@ class Registry:
         taken = {member.id for member in self.members.values()}
         numbered = (f"node-{number}" for number in itertools.count())
         return next(name for name in itertools.chain([wanted], numbered) if name and name not in taken)
+
+
+def _flaw_in(name: str | None) -> str | None:
+    """An id goes into logs and terminals as it is."""
+    if name and not (name.isprintable() and len(name) <= LONGEST_ID):
+        return f"--node-id must be at most {LONGEST_ID} printable characters"
+    return None

@@ -70,9 +70,10 @@ def test_only_a_long_outage_costs_a_pair_its_transport(outage_s, transport):
     ("transport", "reason"),
     [("shm", "the two nodes cannot share memory"), ("ucx", "node-1 does not have the ucx transport")],
 )
-def test_a_node_that_cannot_use_the_transport_asked_for_is_refused(transport, reason):
+def test_a_node_that_cannot_use_the_transport_asked_for_is_refused(transport, reason, caplog):
     world = World(transport=transport, restarts=False)
     world.start("prefill", host="a")
     newcomer = world.add_node("decode", host="b", transports=("shm", "zmq"))
     world.wait(lambda: newcomer.refusal)
     assert f"{reason}; use --transport auto" in newcomer.refusal
+    assert f"node-0 to node-1 is down: {reason}" in caplog.text
