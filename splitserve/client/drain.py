@@ -38,6 +38,7 @@ def _wait_until_gone(connection: Connection, node_id: str, pid: int) -> Any:
 
 
 def _outcome(before: dict[str, Any], after: dict[str, Any]) -> str:
-    moved, recomputed = (max(after[name] - before[name], 0) for name in ("moved", "failovers"))
+    moved, *lost = (max(after[name] - before[name], 0) for name in ("moved", "failovers", "failed_transfers"))
+    recomputed = sum(lost)
     ready = sum(node["state"] == "ready" for node in after["nodes"])
     return f"Sequences moved with their KV: {moved:,}. Computed again: {recomputed:,}. Nodes ready: {ready}."
