@@ -6,10 +6,12 @@ cancels a write, but destroying an agent closes its path. `ucx_incoming.py` says
 UCX checks neither who writes nor where, so it needs a trusted network.
 """
 
+import dataclasses
 import logging
 import socket
 import threading
 
+from kv_transfer.cluster_key import stretch
 from kv_transfer.complaints import Complaints
 from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
@@ -29,14 +31,18 @@ class UcxTransport:
         """Raises `OSError` if UCX cannot register the pool, or the port is taken."""
         self._memory = memory
         self._post = post
-        self._network = network
+        self._network = dataclasses.replace(
+            network, key=network.key and stretch(network.key, b"splitserve ucx")
+        )
         self._complaints = Complaints(log)
         self._closing = threading.Event()
         self._incoming: list[IncomingLink] = []
         warn_if_exposed(network)
         Agent(memory.region(), network, network.host, receives=False).close()  # fail now, not on a link
         family = socket.AF_INET6 if ":" in network.host else socket.AF_INET
-        self._listener = socket.create_server((network.host, network.port_to_bind(1)), family=family)
+        both = network.host == "::" and socket.has_dualstack_ipv6()  # it may advertise an IPv4 address
+        address = (network.host, network.port_to_bind(1))
+        self._listener = socket.create_server(address, family=family, dualstack_ipv6=both)
         self.address = network.address(self._listener.getsockname()[1], 1)
         self._thread = threading.Thread(target=self._listen, name="ucx-listener", daemon=True)
         self._thread.start()
