@@ -104,6 +104,8 @@ class Cluster:
 
     def on_unreachable(self, incarnation: str, now: float) -> None:
         if member := self.registry.members.get(incarnation):
+            if now - member.session.heard_at > _PEER_ALIVE_S:  # frozen, perhaps, with its queue full
+                self.effects.silent_nodes.append(member.info)
             self._evict(member, "its connection is gone", now, crashed=True)
 
     def tick(self, now: float) -> None:

@@ -34,6 +34,7 @@ class _Attempt:
     backlog_tokens: int
     shared_tokens: int
     """Those whose blocks another choice accounts for."""
+    moving: bool = False
 
     def involves(self, node: Member) -> bool:
         return node is self.target or (self.link is not None and node is self.link.source)
@@ -131,7 +132,7 @@ class Dispatcher:
         self._end(old)
         new = self._begin(request, Placement(link.target, link))
         self._registry.send(link.source, Park(old.id, new.id, len(request.tokens)))
-        self.moved += 1
+        new.moving = True
 
     def on_granted(self, node: Member, grant: Granted) -> None:
         attempt = self._attempts.get(grant.attempt)
@@ -145,7 +146,8 @@ class Dispatcher:
                 continue
             request = attempt.request
             if node is attempt.target:
-                attempt.link = None
+                self.moved += attempt.moving
+                attempt.link, attempt.moving = None, False
             if request.choices:
                 if node is attempt.target:
                     self._fork(attempt)

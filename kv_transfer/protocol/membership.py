@@ -1,6 +1,7 @@
 """A node's side of joining a coordinator, noticing that it is gone, and joining again."""
 
 import logging
+from dataclasses import replace
 
 from kv_transfer.protocol.messages import (
     Control,
@@ -43,6 +44,7 @@ class Membership:
         if self._session is None and isinstance(message, Welcome):
             self._session = Session(self._incarnation, envelope.sender, now)
             self.timeout_s = message.timeout_s
+            self._info = replace(self._info, name=self._info.name or message.node_id)
             log.info("joined as %s", message.node_id)
         return message if self._session and self._session.accept(envelope, now) else None
 
