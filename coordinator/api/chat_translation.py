@@ -69,20 +69,25 @@ class History:
 
 
 _TEXTS = ("content", "reasoning_content")
-_QUOTED_FIELD = re.compile(r"'([a-z_]+)(?:\.[^' ]*)?'")
+_QUOTED_FIELD = re.compile(r"'([a-z_]+)(?:\.[^' ]*?(name|arguments)?)?'")
 
 
 @contextlib.contextmanager
 def own_field_names(names: Mapping[str, str]) -> Iterator[None]:
     """Make a refusal of the chat request name the fields that the client sent.
 
-    Paths into a field are dropped: translating moves things about.
+    Of a path into a field, only a last step that every API shares is kept: translating moves things about.
     """
+
+    def rename(quoted: re.Match[str]) -> str:
+        field, step = quoted.groups()
+        if field not in names:
+            return quoted[0]
+        return f"'{step}' in '{names[field]}'" if step else f"'{names[field]}'"
+
     try:
         yield
     except RequestError as error:
-        message = _QUOTED_FIELD.sub(
-            lambda quoted: f"'{names[quoted[1]]}'" if quoted[1] in names else quoted[0], str(error)
-        )
+        message = _QUOTED_FIELD.sub(rename, str(error))
         param = error.param and names.get(error.param, error.param)
         raise RequestError(message, status=error.status, param=param, code=error.code) from None

@@ -73,7 +73,7 @@ def tokenizer_info(model: ServedModel) -> dict[str, Any]:
     settings = pretrained.init_kwargs | {"model_max_length": pretrained.model_max_length}
     info = {name: settings[name] for name in _SETTINGS if name in settings}
     info |= {name: str(token) for name, token in pretrained.special_tokens_map.items()}
-    if (template := model.template._source) is not None:
+    if template := model.template._source:
         info["chat_template"] = template
     return info | {"tokenizer_class": type(pretrained).__name__}
 

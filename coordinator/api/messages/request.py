@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic_core import to_json
 
-from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
 from coordinator.api.chat_translation import History, SharedFields
 from coordinator.api.errors import RequestError, unsupported
 from coordinator.api.typed_objects import ByType, OrString
 
 CHAT_FIELD_NAMES = {
+    "messages": "messages",
+    "tools": "tools",
     "stop": "stop_sequences",
     "response_format": "output_config.format",
     "structured_outputs": "output_config.format",
@@ -23,7 +25,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 """Opens a block of Claude Code's system prompt that differs between requests, and would defeat caching."""
 
 _OR_TEXT = OrString(lambda text: [{"type": "text", "text": text}])
-_FAIL_FAST = Field(fail_fast=True)
+_BOUNDED = Field(max_length=MAX_MESSAGES, fail_fast=True)
 
 
 class TextBlock(NullIsAbsent):
@@ -73,7 +75,7 @@ class ToolResultBlock(NullIsAbsent):
     tool_use_id: str
     content: Annotated[
         list[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, ByType("a block")]],
-        _FAIL_FAST,
+        _BOUNDED,
         _OR_TEXT,
     ] = Field(default_factory=list)
     is_error: bool = False
@@ -92,7 +94,7 @@ _ROLE_OF_BLOCK = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolRes
 
 class InputMessage(NullIsAbsent):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[Block], _FAIL_FAST, _OR_TEXT]
+    content: Annotated[list[Block], _BOUNDED, _OR_TEXT]
 
     def add_to(self, history: History, path: str) -> None:
         if not self.content:
@@ -160,12 +162,12 @@ class OutputConfig(NullIsAbsent):
 class CountTokensRequest(SharedFields):
     """All that decides the prompt."""
 
-    messages: list[InputMessage] = Field(min_length=1, fail_fast=True)
-    system: Annotated[list[Annotated[TextBlock, ByType("a block")]], _FAIL_FAST, _OR_TEXT] = Field(
+    messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    system: Annotated[list[Annotated[TextBlock, ByType("a block")]], _BOUNDED, _OR_TEXT] = Field(
         default_factory=list
     )
-    tools: Annotated[list[Annotated[ClientTool, ByType("a tool", default="custom")]], _FAIL_FAST] = Field(
-        default_factory=list
+    tools: list[Annotated[ClientTool, ByType("a tool", default="custom")]] = Field(
+        default_factory=list, max_length=MAX_TOOLS, fail_fast=True
     )
     tool_choice: ToolUsePolicy | None = None
     thinking: Thinking | None = None
@@ -201,7 +203,7 @@ class CountTokensRequest(SharedFields):
 
 class MessagesRequest(CountTokensRequest):
     max_tokens: int = Field(ge=1)
-    stop_sequences: Annotated[list[str], _FAIL_FAST] = Field(default_factory=list)
+    stop_sequences: Annotated[list[str], _BOUNDED] = Field(default_factory=list)
 
     def chat_fields(self) -> dict[str, Any]:
         return super().chat_fields() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}

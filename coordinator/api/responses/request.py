@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.chat_template import MAX_MESSAGES, NullIsAbsent
 from coordinator.api.chat_translation import History, SharedFields
 from coordinator.api.errors import RequestError, unsupported
 from coordinator.api.responses import tools as tool_types
@@ -13,6 +13,7 @@ from coordinator.api.typed_objects import ByType, OrString
 
 CHAT_FIELD_NAMES = {
     "messages": "input",
+    "tools": "tools",
     "max_tokens": "max_output_tokens",
     "reasoning_effort": "reasoning.effort",
     "response_format": "text.format",
@@ -35,7 +36,7 @@ class RefusalPart(NullIsAbsent):
 
 Parts = Annotated[
     list[Annotated[TextPart | RefusalPart, ByType("a part")]],
-    Field(fail_fast=True),
+    Field(max_length=MAX_MESSAGES, fail_fast=True),
     OrString(lambda text: [{"type": "input_text", "text": text}]),
 ]
 
@@ -135,7 +136,7 @@ class ReasoningOptions(NullIsAbsent):
 class ResponsesRequest(SharedFields):
     input: Annotated[
         list[Item],
-        Field(min_length=1, fail_fast=True),
+        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
         OrString(lambda text: [{"role": "user", "content": text}]),
     ]
     instructions: str | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 from pydantic_core import from_json, to_json
 
-from coordinator.api.chat_template import NullIsAbsent
+from coordinator.api.chat_template import MAX_TOOLS, NullIsAbsent
 from coordinator.api.errors import RequestError
 from coordinator.api.typed_objects import ByType, OrString
 
@@ -73,7 +73,9 @@ class ToolNamespace(NullIsAbsent):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[Annotated[ResponsesFunction | CustomTool, ByType("a tool")]] = Field(fail_fast=True)
+    tools: list[Annotated[ResponsesFunction | CustomTool, ByType("a tool")]] = Field(
+        max_length=MAX_TOOLS, fail_fast=True
+    )
 
 
 class IgnoredTool(NullIsAbsent):
@@ -91,7 +93,7 @@ class IgnoredTool(NullIsAbsent):
 
 Tools = Annotated[
     list[Annotated[ResponsesFunction | CustomTool | ToolNamespace | IgnoredTool, ByType("a tool")]],
-    Field(fail_fast=True),
+    Field(max_length=MAX_TOOLS, fail_fast=True),
 ]
 
 
@@ -108,7 +110,9 @@ class NamedTool(NullIsAbsent):
 class AllowedTools(NullIsAbsent):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated[NamedTool | IgnoredTool, ByType("a tool")]] = Field(fail_fast=True)
+    tools: list[Annotated[NamedTool | IgnoredTool, ByType("a tool")]] = Field(
+        max_length=MAX_TOOLS, fail_fast=True
+    )
 
 
 Choice = Annotated[
