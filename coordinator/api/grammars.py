@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, reg
 from pydantic_core import from_json
 
 from coordinator.api.errors import RequestError
+from coordinator.api.grammar_trial import danger_in
 from paged_engine.core.sampling_params import StructuredOutputsParams
 
 MAX_SCHEMA_BYTES = 2**20
@@ -108,6 +109,8 @@ class GrammarCompiler:
 
     def _find_fault(self, grammar: str) -> str:
         assert self._tokenizer is not None
+        if danger := danger_in(grammar.encode()):
+            return danger
         # Both calls release the interpreter's lock.
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)

@@ -3,7 +3,15 @@
 from typing import Any, NamedTuple
 
 from coordinator.api.chat_template import Function
-from coordinator.api.grammars import Part, check_size, field_of, parts_of, quoted, schema_part
+from coordinator.api.grammars import (
+    MAX_SCHEMA_DEPTH,
+    Part,
+    check_size,
+    field_of,
+    parts_of,
+    quoted,
+    schema_part,
+)
 from coordinator.api.served_model import ServedModel
 from coordinator.api.tool_formats import ARGS, END_CALL, END_THINK, THINK, Thinking, ToolFormat
 from paged_engine.core.sampling_params import StructuredOutputsParams
@@ -35,64 +43,60 @@ class _Writer:
         """Without a grammar for the `answer`, it is any text."""
         if answer is not None and thinking == "never" and calls is None:
             return answer
-        rules, parts, ways = ["TEXT: /(?s:.+)/"], [], []
+        rules, parts, ways = ["TEXT: /(?s:.+)/", *self._start(thinking)], [], []
         if calls is not None:
-            check_size([function.parameters for function in calls.functions], "tools")
+            check_size([function.parameters for function in calls.functions], "tools", MAX_SCHEMA_DEPTH + 1)
             rules += self._calls(calls)
-            parts += [{"name": f"tool_{i}"} | _arguments(f) for i, f in enumerate(calls.functions)]
+            for number, function in enumerate(calls.functions):
+                parts.append({"name": f"tool_{number}"} | _tool_part(function, calls.tool_format))
             ways.append("calls")
-        if calls is None or not calls.required:
-            if answer is not None:
-                name = answer[0].get("name") or "turn_answer"
-                parts += [answer[0] | {"name": name}, *answer[1:]]
-                ways.append(f"@{name}")
-            elif calls is not None:
-                rules += self._prose(calls.tool_format)
-                ways = ["prose"] if calls.tool_format.shape != "bare" else ["calls", "prose"]
-        rules.append(f"reply: {' | '.join(ways)}")
+        if answer is not None and not (calls and calls.required):
+            name = answer[0].get("name") or "turn_answer"
+            parts += [answer[0] | {"name": name}, *answer[1:]]
+            ways.append(f"@{name}")
+        elif calls is not None and not calls.required:
+            rules += self._prose(calls.tool_format)
+            ways = ["calls", "prose"] if calls.tool_format.shape == "bare" else ["prose"]
+        return [{"lark_grammar": "\n".join([*rules, f"reply: {' | '.join(ways)}"])}, *parts]
+
+    def _start(self, thinking: Thinking) -> list[str]:
         if thinking == "never":
-            rules.append("start: reply")
+            return ["start: reply"]
+        thoughts = r"thoughts /\n{1,2}/?"
+        if thinking == "maybe":
+            thoughts = f"({self._marker(THINK)} {thoughts})?"
         else:
-            thoughts = r"thoughts /\n{1,2}/?"
-            opener = self._marker(THINK)
-            rules += self._text_through("thoughts", END_THINK)
-            if thinking == "maybe":
-                rules.append(f"start: ({opener} {thoughts})? reply")
-            else:  # The model may open the block itself, and any text covers that unless it is a token.
-                again = "" if self._special_id(THINK) is None else f"{opener}? "
-                rules.append(f"start: {again}{thoughts} reply")
-        return [{"lark_grammar": "\n".join(rules)}, *parts]
+            thoughts = f"{self._optional_token(THINK)} {thoughts}"
+        return [f"start: {thoughts} reply", *self._text_through("thoughts", END_THINK)]
 
     def _calls(self, calls: Calls) -> list[str]:
         """`calls`, and `opened`, which is what follows their first marker."""
         tool_format = calls.tool_format
         shape, opener = tool_format.shape, self._marker(tool_format.opener)
+        if shape == "bare":  # These models are taught one call a turn.
+            tools = " | ".join(f"@tool_{number}" for number in range(len(calls.functions)))
+            return [f"calls: {self._optional_token(tool_format.opener)} ({tools})"]
         if shape == "named":
             heads = [f"{quoted(function.name)} {self._marker(ARGS)}" for function in calls.functions]
         else:
-            key = tool_format.arguments_key
-            heads = [quoted(f'{function.name}", "{key}": ') for function in calls.functions]
-        first, another = {
-            "tagged": (rf'"\n" object "\n" {self._marker(END_CALL)}', rf'"\n" {opener} first'),
-            "bare": ("object", ""),  # These models are taught one call a turn.
-            "array": ('" "? "[" object', '", " object'),
-            "named": ("function", f"{opener} function"),
+            heads = [quoted(f'{function.name}", "arguments": ') for function in calls.functions]
+        first, another, end = {
+            "tagged": (rf'"\n" object "\n" {self._marker(END_CALL)}', rf'"\n" {opener} first', ""),
+            "array": ('" "? "[" object', '", " object', '"]"'),
+            "named": ("function", f"{opener} function", ""),
         }[shape]
-        more = f" ({another})*" if calls.parallel and another else ""
-        if shape == "bare":
-            opener = "" if self._special_id(tool_format.opener) is None else f"{opener}?"
         return [
-            "function: " + " | ".join(f"{head} @tool_{i}" for i, head in enumerate(heads)),
+            "function: " + " | ".join(f"{head} @tool_{number}" for number, head in enumerate(heads)),
             r'object: "{\"name\": \"" function "}"',
             f"first: {first}",
-            f"opened: first{more}" + (' "]"' if shape == "array" else ""),
+            f"opened: first ({another})* {end}" if calls.parallel else f"opened: first {end}",
             f"calls: {opener} opened",
         ]
 
     def _prose(self, tool_format: ToolFormat) -> list[str]:
         """Any text, in which the start of a call binds the model to finish it."""
         if tool_format.shape == "bare":
-            return [r"prose: /\s*[^{\s](?s:.*)/?"]
+            return ["prose: PROSE?", rf"PROSE: /\s*[^{{\s]/ TEXT? & ~({quoted(THINK)} TEXT?)"]
         return ["prose: TEXT? | lead opened", *self._text_through("lead", tool_format.opener)]
 
     def _text_through(self, rule: str, marker: str) -> list[str]:
@@ -105,12 +109,16 @@ class _Writer:
         token_id = self._special_id(marker)
         return quoted(marker) if token_id is None else f"<[{token_id}]>"
 
+    def _optional_token(self, marker: str) -> str:
+        return "" if self._special_id(marker) is None else f"{self._marker(marker)}?"
+
     def _special_id(self, marker: str) -> int | None:
         token_id = self._model.tokenizer.id_of(marker)
         return token_id if token_id is not None and self._model.grammars.is_special(token_id) else None
 
 
-def _arguments(function: Function) -> Part:
+def _tool_part(function: Function, tool_format: ToolFormat) -> Part:
+    """The arguments, or the whole of a bare call, which must be lexed like the JSON that may stand for it."""
     schema: dict[str, Any] = {"type": "object"} | (function.parameters or {"properties": {}})
     properties, required = schema.get("properties"), schema.get("required", [])
     # A schema allows other properties unless it says otherwise, but no function expects them.
@@ -121,4 +129,13 @@ def _arguments(function: Function) -> Part:
         and all(isinstance(name, str) and name in properties for name in required)
     ):
         schema["additionalProperties"] = False
+    if tool_format.shape == "bare":
+        # With an id of its own, the schema's references still start from it.
+        members = {"name": {"const": function.name}, "parameters": {"$id": "urn:tool:arguments"} | schema}
+        schema = {
+            "type": "object",
+            "properties": members,
+            "required": [*members],
+            "additionalProperties": False,
+        }
     return schema_part(schema | {"x-guidance": {"lenient": not function.strict}}, "tools")
