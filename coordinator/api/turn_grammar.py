@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from coordinator.api.chat_template import Function
+from coordinator.api.errors import RequestError
 from coordinator.api.grammars import (
     MAX_SCHEMA_DEPTH,
     Part,
@@ -120,6 +121,11 @@ class _Writer:
 def _tool_part(function: Function, tool_format: ToolFormat) -> Part:
     """The arguments, or the whole of a bare call, which must be lexed like the JSON that may stand for it."""
     schema: dict[str, Any] = {"type": "object"} | (function.parameters or {"properties": {}})
+    if schema["type"] != "object":
+        raise RequestError(
+            f"Invalid 'tools': the parameters of `{function.name}` must be an object.",
+            param="tools",
+        )
     properties, required = schema.get("properties"), schema.get("required", [])
     # A schema allows other properties unless it says otherwise, but no function expects them.
     if (

@@ -7,12 +7,13 @@ import argparse
 import json
 
 from paged_engine.options import DEFAULT_MODEL
-from scripts.measure import failover, relay, servers, steps, transports
+from scripts.measure import failover, guided, relay, servers, steps, transports
 
 MEASUREMENTS = {
     "handoff": servers.handoff,
     "transports": transports.transports,
     "failover": failover.failover,
+    "guided": guided.guided,
     "host-time": steps.host_time,
     "coordinator": relay.coordinator_rate,
     "start": servers.start,

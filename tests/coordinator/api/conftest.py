@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import http.client
 import json
 import warnings
@@ -9,6 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from coordinator.api.served_model import ServedModel
+from tests.support import chat_formats
 from tests.support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
 
 SENTENCEPIECE_WORDS = ["▁", "H", "i", "▁H", "▁Hi", "!"]
@@ -154,6 +156,30 @@ def load_sentencepiece(sentencepiece_folder):
     def load(**settings):
         folders = {"folder": sentencepiece_folder, "tokenizer_folder": sentencepiece_folder}
         return ServedModel.load(**{"name": "m", "root": "sp", "vocab_size": 300} | folders | settings)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def marked_folder(tmp_path_factory):
+    """Takes a kind of marker, and gives the folder of a tokenizer that has that kind."""
+
+    @functools.cache
+    def folder(marker_kind="special"):
+        path = tmp_path_factory.mktemp(marker_kind)
+        chat_formats.save_tokenizer(path, marker_kind)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tool_model(marked_folder):
+    """Takes one of `chat_formats.FORMATS`, and gives a model that can think and call tools in it."""
+
+    @functools.cache
+    def load(format_name, marker_kind="special", **settings):
+        return chat_formats.load(marked_folder(marker_kind), chat_formats.template(format_name), **settings)
 
     return load
 

@@ -1,0 +1,89 @@
+"""A chat turn without a server: its request, its tokens, and what is read from them."""
+
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from coordinator.api.chat_turn import ChatRequest, prepare_turn
+from coordinator.api.pieces import CallStart, Content, Reasoning
+from coordinator.api.text_stream import TextStream
+from paged_engine.core.sequence import Sequence, Token
+
+
+class Said(NamedTuple):
+    content: str = ""
+    calls: tuple[tuple[str, str], ...] = ()
+    reasoning: str = ""
+    finish_reason: str = "stop"
+
+
+def turn_for(model, **fields):
+    request = ChatRequest.model_validate({"messages": [{"role": "user", "content": "Hi"}]} | fields)
+    return prepare_turn(request, model, 100_000)
+
+
+def read_deltas(parser, deltas):
+    content, reasoning, calls = "", "", []
+    for delta in deltas:
+        for piece in parser.push(delta):
+            if isinstance(piece, CallStart):
+                assert piece.index == len(calls)
+                calls.append((piece.name, ""))
+                continue
+            assert piece.text
+            if isinstance(piece, Content):
+                content += piece.text
+            elif isinstance(piece, Reasoning):
+                assert not content
+                reasoning += piece.text
+            else:
+                assert piece.index == len(calls) - 1
+                calls[-1] = (calls[-1][0], calls[-1][1] + piece.text)
+    return Said(content, tuple(calls), reasoning, parser.finish_reason)
+
+
+def new_sequence(prompt):
+    return Sequence(0, 0, prompt.params, list(prompt.ids), len(prompt.ids))
+
+
+def read_ids(model, turn, ids):
+    sequence, text, deltas = new_sequence(turn.prompt), TextStream(model, turn.prompt.params), []
+    for token_id in ids:
+        deltas.append(text.push(sequence.append(Token(token_id))))
+        if deltas[-1].finish_reason:
+            break
+    return read_deltas(turn.parser(), deltas)
+
+
+def ids_of(model, text):
+    """With the end-of-sequence token."""
+    return [*model.tokenizer.encode(text, add_special_tokens=False), model.eos_ids[0]]
+
+
+def allowed_next(guides, sequence):
+    while not guides.is_ready(sequence):
+        guides.wait(1)
+    bits = guides.masks([sequence]).bits[0]
+    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
+
+
+def follows(guides, prompt, ids):
+    """Whether a node would let the model write these."""
+    sequence = new_sequence(prompt)
+    for token_id in ids:
+        if token_id not in allowed_next(guides, sequence):
+            return False
+        sequence.append(Token(token_id))
+    return True
+
+
+def wander(guides, prompt, seed, favourites, zeal=0.5):
+    """What a model writes that picks at random among the tokens that a node allows, but has favourites."""
+    rng, sequence = random.Random(seed), new_sequence(prompt)
+    while True:
+        allowed = allowed_next(guides, sequence)
+        liked = [token_id for token_id in favourites if token_id in allowed]
+        token_id = rng.choice(liked if liked and rng.random() < zeal else allowed)
+        if sequence.append(Token(token_id)).finish_reason:
+            return sequence.tokens[sequence.prompt_len :]
