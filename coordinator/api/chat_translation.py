@@ -39,6 +39,8 @@ class History:
         self._messages: list[dict[str, Any]] = []
 
     def say(self, role: str, text: str) -> None:
+        if role == "system" and self._messages and self._messages[-1]["role"] != "system":
+            role = "user"  # Agents send these in mid-conversation, where many templates refuse them.
         self._turn(role)["content"].append(text)
 
     def think(self, text: str) -> None:

@@ -164,7 +164,7 @@ def test_what_claude_code_sends_is_served(api):
     assert prompt.startswith("[system]You code.\nBe brief.")
     assert "[user]Notes\nHi[assistant]<think>Why?</think>" in prompt
     assert "Error: No such city" in prompt
-    assert prompt.endswith("[system]Reminder[assistant]")
+    assert prompt.endswith("</tool_response>\nReminder[assistant]")
     assert api.backend.last.params.max_tokens == 1024 - len(api.backend.last.prompt)
 
 
