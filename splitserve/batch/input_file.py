@@ -1,6 +1,7 @@
 """Reads a batch's input. A bad line becomes an entry with a fault, and harms no other."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
@@ -11,6 +12,8 @@ ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messa
 LONGEST_LINE = 32 * 2**20
 """In characters. Well above the server's limit on a body."""
 LONGEST_CUSTOM_ID = 1024
+
+_DOCUMENT_START = re.compile(r"\[\s*(\{|$)|\{$")
 
 
 class Fault(NamedTuple):
@@ -30,9 +33,16 @@ class Entry(NamedTuple):
 def read_entries(path: str) -> Iterator[Entry]:
     try:
         with open_text(path) as file:
+            first = True
             for number, (line, whole) in enumerate(_lines(file), 1):
                 # Files that were joined with `cat` have a byte-order mark at each seam.
                 text = line.strip().lstrip("\ufeff")
+                if first and _DOCUMENT_START.match(text):
+                    raise SetupError(
+                        f"{path} is a JSON array or is indented, and a batch has one request on each line. "
+                        "`jq -c '.[]'` converts an array, and `jq -c .` indented requests."
+                    )
+                first = first and not text
                 if not whole:
                     reason = f"it is longer than the limit of {LONGEST_LINE:,} characters."
                     yield _unreadable(number, text, Fault("line_too_long", reason))

@@ -1,26 +1,18 @@
 """What a client presents to a server, and whom it trusts."""
 
 import ssl
+from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ConfigDict, Field
-
-from splitserve.api_key import KEY_VARIABLE, client_key
+from splitserve.api_key import client_key
 from splitserve.tls import client_context
 
 
-class Credentials(BaseModel):
-    """Each field is a flag of the command; its description is the flag's help."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    api_key: str | None = Field(
-        default=None, repr=False, description=f"The server's key. Default: ${KEY_VARIABLE}."
-    )
-    ssl_ca_certs: str | None = Field(
-        default=None, description="Trust these PEM certificates, in place of the system's."
-    )
-    ssl_certfile: str | None = Field(default=None, description="A certificate, for a server that asks.")
-    ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
+@dataclass(frozen=True)
+class Credentials:
+    api_key: str | None = field(default=None, repr=False)
+    ssl_ca_certs: str | None = None
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
 
     def headers(self) -> dict[str, str]:
         key = client_key(self.api_key)

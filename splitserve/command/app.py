@@ -10,8 +10,8 @@ from coordinator.settings import ClusterOptions
 from kv_transfer.protocol.messages import Role
 from paged_engine.options import DEFAULT_MODEL, EngineOptions
 from splitserve.api_key import KEY_VARIABLE
-from splitserve.client.credentials import Credentials
 from splitserve.command.bench import BenchCommand, bench
+from splitserve.command.client_options import ClientOptions
 from splitserve.command.configured import ConfigFile, ConfiguredCommand
 from splitserve.command.flags import NodeCount, flags_from
 from splitserve.command.run_batch import run_batch
@@ -159,22 +159,22 @@ def node(
 
 
 @app.command()
-@flags_from(credentials=Credentials)
+@flags_from(client=ClientOptions)
 def status(
-    credentials: Credentials,
+    client: ClientOptions,
     url: Url = DEFAULT_URL,
     as_json: Annotated[bool, typer.Option("--json", help="Print /cluster as it is.")] = False,
 ) -> None:
     """Show a running server's nodes and links."""
     from splitserve.client.status import show_status
 
-    show_status(url, as_json, credentials)
+    show_status(url, as_json, client.credentials)
 
 
 @app.command()
-@flags_from(credentials=Credentials)
+@flags_from(client=ClientOptions)
 def drain(
-    credentials: Credentials,
+    client: ClientOptions,
     node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
     url: Url = DEFAULT_URL,
     force: Annotated[bool, typer.Option("--force", help="Even if no other node is ready.")] = False,
@@ -183,13 +183,13 @@ def drain(
     """Have a node pass its sequences to the others, with their KV, and exit."""
     from splitserve.client.drain import drain_node
 
-    drain_node(url, node, force=force, wait=wait, credentials=credentials)
+    drain_node(url, node, force=force, wait=wait, credentials=client.credentials)
 
 
 @app.command()
-@flags_from(credentials=Credentials)
+@flags_from(client=ClientOptions)
 def chat(
-    credentials: Credentials,
+    client: ClientOptions,
     url: Url = DEFAULT_URL,
     model_name: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
     system_prompt: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
@@ -200,7 +200,7 @@ def chat(
     """Chat with a running server in the terminal."""
     from splitserve.client.chat import run_chat
 
-    run_chat(url, model_name, system_prompt, quick, credentials)
+    run_chat(url, model_name, system_prompt, quick, client.credentials)
 
 
 app.command(cls=ConfiguredCommand)(run_batch)

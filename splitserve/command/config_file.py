@@ -50,6 +50,8 @@ def _read(path: str) -> str:
         raise SetupError(f"Cannot read --config {path}: {error.strerror}.") from None
     except UnicodeError:
         raise SetupError(f"--config {path} is not text. Save it as UTF-8.") from None
+    if not text.strip():  # more likely a failed copy than a wish for the defaults, which have no key
+        raise SetupError(f"--config {path} is empty.")
     if len(text) > _LONGEST_FILE:
         raise SetupError(f"--config {path} is longer than the limit of {_LONGEST_FILE:,} characters.")
     for number, line in enumerate(text.split("\n"), 1):
@@ -67,6 +69,8 @@ def _parse(path: str, text: str) -> yaml.Node | None:
         reason = ", ".join(filter(None, (error.context, error.problem)))
         if "alias" in reason or "tag" in reason:  # these quote the value
             reason = "a value begins with * or !"
+        if "\xa0" in text:
+            reason += " (the file has a no-break space, which YAML does not count as a space)"
         raise SetupError(
             f"{path}, line {lines}: not valid YAML: {reason}. "
             "Write `flag: value`, use spaces and not tabs, and quote a value that has punctuation."

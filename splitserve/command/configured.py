@@ -64,6 +64,8 @@ def _spread_keys(args: list[str]) -> list[str]:
     """`--api-key a b` becomes `--api-key a --api-key b`."""
     spread: list[str] = []
     for word in args:
+        if spread and spread[-1].replace("_", "-") == "--api-key" and word.startswith("--"):
+            raise SetupError("--api-key is followed by a flag, not by a key. Is a shell variable empty?")
         if len(spread) > 1 and spread[-2].replace("_", "-") == "--api-key" and not word.startswith("-"):
             spread.append("--api-key")
         spread.append(word)
@@ -83,7 +85,10 @@ def _params_by_key(command: Any) -> dict[str, Any]:
 def _default(param: Any, setting: Setting) -> Any:
     value = setting.value
     if param.multiple:
-        return [value] if isinstance(value, str) else value
+        if value == [] and param.name == "api_key":
+            raise SetupError(f"{setting.place}: {setting.key!r} lists no key. Add one, or remove the line.")
+        # Typer would take an empty list for no value, so it goes in JSON's spelling.
+        return [value] if isinstance(value, str) else value or ["[]"]
     if not isinstance(value, str):
         raise SetupError(f"{setting.place}: {setting.key!r} takes one value, not a list.")
     if not getattr(param, "is_flag", False):

@@ -8,8 +8,8 @@ from coordinator.settings import ClusterOptions
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.batch.options import BatchOptions
-from splitserve.client.credentials import Credentials
 from splitserve.command.bench import REQUESTS_FAILED
+from splitserve.command.client_options import ClientOptions
 from splitserve.command.configured import ConfigFile
 from splitserve.command.flags import NodeCount, flag_of, flags_from, to_flags
 from splitserve.server_options import TextOptions
@@ -20,14 +20,14 @@ from splitserve.server_options import TextOptions
     engine=EngineOptions,
     text=TextOptions,
     cluster=ClusterOptions,
-    credentials=Credentials,
+    client=ClientOptions,
 )
 def run_batch(
     batch: BatchOptions,
     engine: EngineOptions,
     text: TextOptions,
     cluster: ClusterOptions,
-    credentials: Credentials,
+    client: ClientOptions,
     input_file: Annotated[str, typer.Option("--input-file", "-i", metavar="FILE", help="A request a line.")],
     output_file: Annotated[
         str, typer.Option("--output-file", "-o", metavar="FILE", help="A result a line. A rerun resumes it.")
@@ -46,14 +46,14 @@ def run_batch(
     flags = [f"{flag_of(name)}={count}" for name, count in counts.items() if count is not None]
     flags += [*to_flags(engine, exclude={"model"}), *to_flags(text), *to_flags(cluster)]
     if url is None:
-        if credentials.model_fields_set:
-            raise SetupError(f"{flag_of(min(credentials.model_fields_set))} is for the server of --url.")
+        if client.model_fields_set:
+            raise SetupError(f"{flag_of(min(client.model_fields_set))} is for the server of --url.")
         target = started_target(flags, (decode_nodes or 0) + (mixed_nodes or 0) or 1, cluster, engine)
     elif flags:
         raise SetupError(f"{flags[0].partition('=')[0]} cannot change the running server of --url.")
     else:
         target = running_target(
-            url, credentials, engine.model if "model" in engine.model_fields_set else None
+            url, client.credentials, engine.model if "model" in engine.model_fields_set else None
         )
     if runner.run_batch(batch, target):
         raise typer.Exit(REQUESTS_FAILED)

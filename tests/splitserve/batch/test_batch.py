@@ -1,0 +1,230 @@
+"""`run-batch --url`, against the scripted server."""
+
+import fcntl
+import itertools
+import json
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
+
+from coordinator.backend import OverloadedError, ServingError, UnavailableError
+from paged_engine.core.errors import SetupError
+from splitserve.command.app import app
+from tests.support.guarded_server import GuardedServer
+from tests.support.scripted_backend import ScriptedBackend
+
+
+class FlakyBackend(ScriptedBackend):
+    def reset(self):
+        super().reset()
+        self.refusals = iter(())
+
+    async def submit(self, prompt, params):
+        self.refusal = next(self.refusals, None)
+        return await super().submit(prompt, params)
+
+
+def line(custom_id, url="/v1/completions", **body):
+    body = body or {"prompt": f"café\u2028{custom_id}", "max_tokens": 2, "echo": True}
+    return json.dumps(
+        {"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False
+    )
+
+
+THREE = [line("a"), line("b"), line("c")]
+
+
+class Batch:
+    def __init__(self, server, folder):
+        self.server, self.backend = server, server.backend
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+
+    def run(self, lines, *flags):
+        """The exit code."""
+        self.backend.generations.clear()
+        self.input.write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
+        files = ["-i", str(self.input), "-o", str(self.output)]
+        arguments = ["run-batch", *files, "--url", self.server.url, "--api-key=k", *flags]
+        return app(arguments, prog_name="splitserve", standalone_mode=False) or 0
+
+    @property
+    def results(self):
+        return [json.loads(text) for text in self.output.read_bytes().splitlines()]
+
+    @property
+    def texts(self):
+        return [(r["id"], r["custom_id"], r["response"]["body"]["choices"][0]["text"]) for r in self.results]
+
+    @property
+    def codes(self):
+        return [(result["custom_id"], result["error"] and result["error"]["code"]) for result in self.results]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with GuardedServer(FlakyBackend(), api_key=("k",)) as running:
+        yield running
+
+
+@pytest.fixture
+def batch(server, tmp_path):
+    server.backend.reset()
+    return Batch(server, tmp_path)
+
+
+def test_every_generation_route_answers_in_openais_shape(batch):
+    chat = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    lines = [
+        line("text"),
+        line("chat", "/v1/chat/completions", **chat),
+        line("response", "/v1/responses", model="m", input="Hi", max_output_tokens=16),
+        line("message", "/v1/messages", **chat),
+    ]
+    assert batch.run(lines) == 0
+    assert batch.codes == [("text", None), ("chat", None), ("response", None), ("message", None)]
+    for result in batch.results:
+        assert list(result) == ["id", "custom_id", "response", "error"]
+        assert (result["response"]["status_code"], result["response"]["request_id"][:4]) == (200, "req_")
+    text, reply, response, message = (result["response"]["body"] for result in batch.results)
+    assert Completion.model_validate(text).usage.completion_tokens == 2
+    assert ChatCompletion.model_validate(reply).usage.completion_tokens == 2
+    assert Response.model_validate(response).usage.output_tokens == 16
+    assert message["usage"]["output_tokens"] == 2
+
+
+def test_each_bad_line_gets_an_error_line_and_harms_no_other(batch, monkeypatch):
+    monkeypatch.setattr("splitserve.batch.input_file.LONGEST_LINE", 200_000)
+    cases = [
+        (line("a"), "a", None),
+        ("{oops", None, "invalid_json_line"),
+        ("{oops", None, "invalid_json_line"),
+        ("[1]", None, "invalid_json_line"),
+        ("[" * 100_000, None, "invalid_json_line"),
+        ("x" * 500_000, None, "line_too_long"),
+        (line("caf\udce9"), None, "invalid_encoding"),
+        ('{"url": "/v1/completions", "body": {}}', None, "invalid_custom_id"),
+        (line(7), None, "invalid_custom_id"),
+        (line("a"), None, "duplicate_custom_id"),
+        (line("a"), None, "duplicate_custom_id"),
+        (line("url", "/cluster/nodes/node-0/drain"), "url", "invalid_url"),
+        (line("get").replace("POST", "GET"), "get", "invalid_method"),
+        ('{"custom_id": "\\ud800", "url": "/v1/completions"}', "\ud800", "invalid_body"),
+        (line("stream", prompt="x", stream=True), "stream", "streaming_unsupported"),
+        (line("400", prompt="x", temperature=-1), "400", "invalid_request_error"),
+        (line("null"), "null", None),
+    ]
+    data = "\n".join(text for text, _, _ in cases).encode(errors="surrogateescape")
+    for sent in (2, 0):  # and then once more, resuming
+        assert batch.run(data) == 3
+        assert batch.codes == [(custom_id, code) for _, custom_id, code in cases]
+        assert len(batch.backend.generations) == sent
+    for number, result in enumerate(batch.results, 1):
+        assert not result["error"] or result["error"]["message"].startswith(f"Line {number}: ")
+    assert batch.results[-2]["response"]["status_code"] == 400
+    assert batch.backend.drains == []
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_refused_whole(batch, indent):
+    with pytest.raises(SetupError, match="one request on each line"):
+        batch.run(["", json.dumps(list(map(json.loads, THREE)), indent=indent)])
+
+
+def test_a_body_past_the_servers_limit_fails_alone(batch):
+    assert batch.run([line("big", prompt="x" * 20_000_000), line("a")], "--server-timeout=0") == 3
+    assert batch.codes == [("big", "request_too_large"), ("a", None)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("ending", ["\r\n", "\r", " \n\t\n\n"])
+def test_any_way_of_saving_gives_the_same_results(batch, encoding, ending):
+    batch.run(THREE)
+    clean = batch.texts
+    assert clean[0][2].startswith("café\u2028a")
+    assert batch.run((ending + ending.join(THREE) + ending).encode(encoding), "--overwrite") == 0
+    assert (batch.texts, len(batch.backend.generations)) == (clean, 3)
+
+
+def test_a_run_cut_at_any_point_resumes(batch):
+    batch.run(THREE)
+    clean, (first, _, last) = batch.texts, batch.output.read_bytes().splitlines(keepends=True)
+    written, whole = last + first, len(last)
+    for cut in (0, 1, 9, 40, whole - 2, whole - 1, whole, whole + 3, len(written) - 2, len(written) - 1):
+        batch.output.write_bytes(written[:cut])
+        assert batch.run(THREE) == 0
+        assert batch.texts == clean
+        assert len(batch.backend.generations) == 3 - (cut >= whole - 1) - (cut >= len(written) - 1)
+    batch.output.write_bytes(b"\xef\xbb\xbf" + written.replace(b"\n", b"\r\n\r\n") + b"\0" * 9)
+    assert batch.run(THREE) == 0
+    assert (batch.texts, len(batch.backend.generations)) == (clean, 1)
+    assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
+def test_another_batchs_output_is_refused_and_left_alone(batch):
+    batch.run(THREE)
+    ours = batch.output.read_bytes()
+    model_digest = batch.results[0]["id"].split("_")[3].encode()
+    same_ids = [line(name, prompt="other", max_tokens=1) for name in "abc"]
+    for lines, output, message in (
+        (same_ids, ours[:-5], "line 1 answers a request that the input does not hold"),
+        (THREE[:2], ours, "line 3 answers a request"),
+        (THREE, ours.replace(model_digest, b"00000000"), "another model"),
+        (THREE, ours.replace(b"_v1_", b"_v2_"), "not a result"),
+        (THREE, b"my notes", "not a result"),
+        (THREE, ours[:50] + b"\n" + ours, "not a result"),
+    ):
+        batch.output.write_bytes(output)
+        with pytest.raises(SetupError, match=message):
+            batch.run(lines)
+        assert batch.output.read_bytes() == output
+    assert batch.run(same_ids, "--overwrite") == 0
+    assert len(batch.results) == 3
+
+
+def test_mended_and_added_lines_run_without_the_rest(batch):
+    assert batch.run([line("a"), "{oops"]) == 3
+    with pytest.raises(SetupError, match="--retry-failed"):
+        batch.run(THREE)
+    assert batch.run(THREE, "--retry-failed") == 0
+    assert (batch.codes, len(batch.backend.generations)) == ([(name, None) for name in "abc"], 2)
+
+
+def test_the_servers_troubles_do_not_become_results(batch):
+    batch.backend.refusals = iter([OverloadedError("Full."), UnavailableError("Away."), ServingError("No.")])
+    assert batch.run(THREE[:1]) == 0
+    batch.backend.refusals = itertools.chain([None], itertools.repeat(UnavailableError("Away.")))
+    with pytest.raises(SetupError, match=r"has not served line 3 .*Away"):
+        batch.run(THREE, "--max-concurrency=1", "--server-timeout=0.1")
+    assert batch.codes == [("a", None), ("b", None)]
+    batch.backend.refusals = itertools.repeat(ServingError("No."))
+    assert batch.run(THREE) == 3
+    assert batch.results[2]["response"]["status_code"] == 500
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-o", "in.jsonl"], "is the input"),
+        (["-o", "."], "regular file"),
+        (["-i", "missing"], "Cannot read missing"),
+        (["-i", "/dev/null"], "holds no request"),
+        (["--api-key=wrong"], "401"),
+        (["--model=other"], "not --model other"),
+        (["--mixed-nodes=2"], "--mixed-nodes cannot change"),
+    ],
+)
+def test_a_wrong_flag_is_named_before_anything_is_written(batch, monkeypatch, flags, message):
+    monkeypatch.chdir(batch.input.parent)
+    with pytest.raises(SetupError, match=message):
+        batch.run(THREE, *flags, "--overwrite")
+    assert batch.input.read_text().count("custom_id") == 3
+    assert not batch.output.exists()
+
+
+def test_two_runs_do_not_share_an_output(batch):
+    with batch.output.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(SetupError, match="Another run-batch"):
+            batch.run(THREE)

@@ -1,0 +1,61 @@
+"""The scripted server behind the flags of `serve`, and certificates for it."""
+
+import asyncio
+import functools
+import shutil
+import subprocess
+from typing import NamedTuple
+
+import pytest
+
+from coordinator.api.server import serve_http
+from splitserve.server_access import load_access
+from splitserve.server_options import ServerOptions
+from tests.support.scripted_backend import ApiServer, ScriptedBackend, load_served_model
+
+_model = functools.cache(load_served_model)
+
+
+class GuardedServer(ApiServer):
+    def __init__(self, backend=None, **flags):
+        self._access = load_access(ServerOptions(**flags))
+        super().__init__(_model(), backend or ScriptedBackend())
+        if self._access.tls:
+            self.url = f"https://127.0.0.1:{self.port}"
+
+    async def _serve(self):
+        stop, self._closing = asyncio.Event(), asyncio.Event()
+        self._started.put((asyncio.get_running_loop(), stop))
+        await serve_http(self.model, self.backend, self._listener, stop, self._closing, self._access)
+
+
+class Certificates(NamedTuple):
+    """Paths. A private authority has signed the server's, which is for 127.0.0.1, and the client's."""
+
+    ca: str
+    server: str
+    server_key: str
+    client: str
+    client_key: str
+    locked_key: str
+
+    @property
+    def serving(self):
+        return {"ssl_certfile": self.server, "ssl_keyfile": self.server_key}
+
+
+def write_certificates(folder):
+    if shutil.which("openssl") is None:
+        pytest.skip("needs the openssl command")
+
+    def openssl(words):
+        subprocess.run(["openssl", *words.split()], cwd=folder, check=True, capture_output=True)
+
+    new = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    openssl(f"{new} -subj /CN=ca -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign")
+    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+    for name in ("server", "client"):
+        openssl(f"{new} -subj /CN={name} -keyout {name}.key -out {name}.pem {signed}")
+    openssl("pkey -in server.key -aes128 -passout pass:word -out locked.key")
+    names = ("ca.pem", "server.pem", "server.key", "client.pem", "client.key", "locked.key")
+    return Certificates(*(str(folder / name) for name in names))
