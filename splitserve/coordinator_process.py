@@ -71,10 +71,11 @@ def run_coordinator(
         gc.freeze()  # or a full collection would walk all of transformers, and stall every stream
         if service.max_model_len < max_model_len:
             log.warning("the smallest KV pool limits a request to %s tokens", f"{service.max_model_len:,}")
+        message = ready_message(listeners.url, server, engine.model, chats=model.template.exists)
         if launcher:
-            launcher.tell("ready")
+            launcher.tell("ready", message)
         else:
-            print(ready_message(listeners.url, server, engine.model), flush=True)
+            print(message, flush=True)
 
     async def serve(channel: CoordinatorChannel) -> None:
         service = CoordinatorService(

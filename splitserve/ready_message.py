@@ -17,15 +17,19 @@ def api_url(plain_url: str, server: ServerOptions) -> str:
     return plain_url.replace("http:", "https:", 1) if server.ssl_certfile else plain_url
 
 
-def ready_message(plain_url: str, server: ServerOptions, model: str) -> str:
+def ready_message(plain_url: str, server: ServerOptions, model: str, *, chats: bool) -> str:
+    """`chats` is whether the model has a chat template."""
     url, name = api_url(plain_url, server), server.served_model_name or model
-    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+    route = "chat/completions" if chats else "completions"
+    opening = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Once upon a"}
+    body = json.dumps({"model": name, **opening, "max_tokens": 64})
+    commands = "`splitserve chat` or `splitserve status`" if chats else "`splitserve status`"
     key = f'-H "Authorization: Bearer ${KEY_VARIABLE}" ' if server_keys(server.api_key) else ""
     return (
         f"\nSplitserve is ready at {url}/v1\n\n"
-        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
         f"    {key}-d {shlex.quote(body)}\n\n"
-        f"Or run `splitserve chat` or `splitserve status`, with --url {url}\n"
+        f"Or run {commands}, with --url {url}\n"
     )
 
 

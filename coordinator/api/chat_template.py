@@ -189,8 +189,12 @@ class ChatTemplate:
             reasoning_parser = "qwen3" if THINK in self._source or END_THINK in self._source else "none"
         self._reasoning_parser = reasoning_parser
 
+    @property
+    def exists(self) -> bool:
+        return bool(self._source)
+
     def render(self, conversation: Conversation) -> str:
-        if not self._source:
+        if not self.exists:
             raise RequestError(
                 "This model has no chat template. Send it a plain prompt, or give it a template with "
                 "--chat-template.",

@@ -16,7 +16,7 @@ from splitserve.launch.supervisor import STOP_S, Supervisor, exit_on_signals, ig
 from splitserve.listeners import Listeners
 from splitserve.logs import log_to_stderr
 from splitserve.pool_size import model_len
-from splitserve.ready_message import join_command, ready_message
+from splitserve.ready_message import join_command
 from splitserve.server_options import ServerOptions
 
 log = logging.getLogger(__name__)
@@ -62,8 +62,7 @@ def launch(
                 utilization = engine.gpu_memory_utilization * gpu_share
                 own += [f"--device=cuda:{gpu}", f"--gpu-memory-utilization={utilization}"]
             children.append(Child(f"node-{index}", node + own))
-        message = ready_message(listeners.url, server, engine.model)
-        Supervisor(children, message, cluster.shutdown_timeout).run()
+        Supervisor(children, cluster.shutdown_timeout).run()
     finally:
         ignore_signals()
         for child in children:

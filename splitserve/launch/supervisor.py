@@ -35,11 +35,10 @@ def ignore_signals() -> None:
 
 
 class Supervisor:
-    def __init__(self, children: list[Child], message: str, shutdown_timeout_s: float) -> None:
+    def __init__(self, children: list[Child], shutdown_timeout_s: float) -> None:
         """The first child is the coordinator."""
         self._children = list(children)
         self._coordinator = children[0]
-        self._message = message
         self._shutdown_timeout_s = shutdown_timeout_s
         self._ready = False
         self._deadline: float | None = None
@@ -89,7 +88,7 @@ class Supervisor:
             child.restart_flags = ["--min-nodes=1"]  # by then some may have drained
             if not self._ready:
                 self._ready = True
-                print(self._message, flush=True)
+                print(detail, flush=True)
         elif kind == "error":
             if not self._ready:
                 raise SetupError(detail)

@@ -45,6 +45,14 @@ def test_a_real_model_streams_a_chat_across_two_nodes():
     assert b'"role":"assistant"' in pasted.stdout
 
 
+def test_the_request_to_paste_works_without_a_chat_template(tmp_path):
+    (write_tiny_llama(tmp_path) / "chat_template.jinja").unlink()
+    with serve(tmp_path, "--mixed-nodes=1", "--num-gpu-blocks-override=64") as server:
+        pasted = subprocess.run(server.wait_for(r"curl .*\n.*")[0], shell=True, capture_output=True)
+        assert b'"object":"text_completion"' in pasted.stdout
+        assert "splitserve chat" not in server.output
+
+
 def test_no_signal_at_any_stage_leaves_a_process_or_the_port_behind(tiny_model):
     port, shared_before = free_port(), set(os.listdir("/dev/shm"))
     for stage in ("loading", "idle", "busy"):
