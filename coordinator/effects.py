@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from coordinator.observations import Observation
 from kv_transfer.protocol.messages import Envelope, NodeInfo
 from paged_engine.core.sequence import Token
 
@@ -25,5 +26,8 @@ class Effects:
     envelopes: list[Envelope] = field(default_factory=list)
     deliveries: list[Delivery] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    observations: list[Observation] = field(default_factory=list)
+    gaps_s: list[float] = field(default_factory=list)
+    """Before each delivered token that was not its sequence's first."""
     silent_nodes: list[NodeInfo] = field(default_factory=list)
     """Evicted for silence. Whoever launched them should kill them, which ends their peers' quarantines."""

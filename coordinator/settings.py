@@ -1,7 +1,10 @@
 """The coordinator's own settings."""
 
+from typing import Literal
+
 from pydantic import BaseModel, ConfigDict, Field
 
+from coordinator.terms import Slo
 from kv_transfer.protocol.messages import TransportChoice
 
 
@@ -14,8 +17,32 @@ class ClusterOptions(BaseModel):
         default="auto",
         description="How KV crosses. auto is shm within a host; between hosts ucx if installed, else zmq.",
     )
+    slo_ttft_ms: float | None = Field(
+        default=None, ge=0.001, le=1e9, description="The limit on the time to a request's first token."
+    )
+    slo_tpot_ms: float | None = Field(
+        default=None, ge=0.001, le=1e9, description="The limit on the mean gap between a request's tokens."
+    )
+    slo_itl_ms: float | None = Field(
+        default=None, ge=0.001, le=1e9, description="The limit on a request's longest gap between tokens."
+    )
+    slo_percentile: float = Field(
+        default=95, ge=50, lt=100, description="The percentage of requests that should meet the limits."
+    )
+    placement: Literal["split", "adaptive"] | None = Field(
+        default=None,
+        description="split holds nodes to their roles; adaptive, the default with an SLO, follows the load.",
+    )
+    router_mode: Literal["latency", "round-robin"] = Field(
+        default="latency", description="latency looks at caches and backlogs. round-robin is for comparison."
+    )
+    scheduling_policy: Literal["priority", "fcfs"] = Field(
+        default="priority", description="fcfs ignores the priority that a request gives itself."
+    )
     max_queued_requests: int = Field(
-        default=4096, ge=1, description="Past this many waiting, new requests get 429."
+        default=4096,
+        ge=1,
+        description="Past this many waiting, new requests get 429. Background ones are counted apart.",
     )
     node_timeout_s: float = Field(
         default=10.0,
@@ -28,3 +55,12 @@ class ClusterOptions(BaseModel):
         description="Seconds that live requests get on a draining node, and on the server after SIGTERM.",
     )
     seed: int | None = Field(default=None, description="Seeds the seeds of requests that bring none.")
+
+    @property
+    def slo(self) -> Slo:
+        limits_ms = self.slo_ttft_ms, self.slo_tpot_ms, self.slo_itl_ms
+        return Slo(*(limit and limit / 1000 for limit in limits_ms))
+
+    @property
+    def adaptive(self) -> bool:
+        return self.placement == "adaptive" if self.placement else bool(self.slo)
