@@ -1,7 +1,8 @@
 """The boundary between the API and the rest of the coordinator. Only token ids cross it."""
 
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
+from coordinator.terms import Terms
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Token
 
@@ -11,7 +12,11 @@ class ServingError(Exception):
 
 
 class OverloadedError(ServingError):
-    """The queue is full: HTTP 429."""
+    """The request would miss its limits, or the queue is full: HTTP 429."""
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class UnavailableError(ServingError):
@@ -39,8 +44,11 @@ class Generation(Protocol):
         The last of the sequence has a finish reason. Raises `ServingError` if the sequence failed.
         """
 
-    def close(self) -> None:
-        """Stop the work if it is still going, and forget the sequence. Safe to repeat."""
+    def close(self, *, finished: bool = False) -> None:
+        """Stop the work if it is still going, and forget the sequence. Safe to repeat.
+
+        `finished` says that the answer is whole, as after a stop string.
+        """
 
 
 class Backend(Protocol):
@@ -52,10 +60,10 @@ class Backend(Protocol):
     def max_model_len(self) -> int:
         """Most tokens of prompt plus output: the model's limit, or the smallest pool's if that is less."""
 
-    async def submit(self, prompt: list[int], params: SamplingParams) -> list[Generation]:
+    async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
         """Admit `n` choices or raise `ServingError`. `params` is complete, except perhaps for its seed."""
 
-    async def score(self, prompt: list[int], params: SamplingParams) -> Generation:
+    async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
         """Likewise, a sequence whose tokens are the prompt's from the second on, with `prompt_logprobs`."""
 
     def reset_prefix_cache(self) -> None:
@@ -66,3 +74,6 @@ class Backend(Protocol):
 
     def drain(self, node_id: str, *, force: bool) -> int:
         """Start draining a node, and return its pid. Raises `UnknownNodeError` or `LastNodeError`."""
+
+    def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
+        """A role given by hand stays until "auto" frees the node. Raises `UnknownNodeError`."""

@@ -1,18 +1,30 @@
 """Everything that the coordinator decides, with none of what it does.
 
-A driver feeds it envelopes, requests and the time, calls `dispatcher.dispatch`, and acts on `effects`.
+A driver feeds it envelopes, requests and the time, calls `dispatch`, and acts on `effects`.
 """
 
 import itertools
 import logging
+from typing import Literal
 
+from coordinator.admission import Admission
 from coordinator.backend import LastNodeError, UnknownNodeError
+from coordinator.cache_index import CacheIndex
+from coordinator.cores import Cores
+from coordinator.demand import Demand
 from coordinator.dispatcher import Dispatcher
 from coordinator.drains import Drains
 from coordinator.effects import Effects
+from coordinator.intake import Intake
 from coordinator.links import Link, Links
+from coordinator.placement import Router
 from coordinator.registry import Member, Registry
+from coordinator.request import Request
+from coordinator.roles import Roles
 from coordinator.settings import ClusterOptions
+from coordinator.terms import Terms
+from coordinator.timeline import Timeline
+from coordinator.waiting import Waiting
 from kv_transfer.protocol.messages import (
     PROTOCOL_VERSION,
     CloseLink,
@@ -33,9 +45,11 @@ from kv_transfer.protocol.messages import (
     Refused,
     Returned,
     Revoke,
+    Role,
     Tokens,
 )
 from kv_transfer.protocol.session import SessionBrokenError
+from paged_engine.core.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +68,51 @@ class Cluster:
         revision = {"protocol": PROTOCOL_VERSION, **revision}
         self.registry = Registry(f"coordinator-{first_id:x}", revision, options.node_timeout_s, self.effects)
         self.links = Links(self.registry, options.transport, ids)
-        self.dispatcher = Dispatcher(self.registry, self.links, ids, self.effects)
+        self.options = options
+        self.index, self.waiting, self.demand = CacheIndex(), Waiting(), Demand(options.slo.pace_s)
+        self._intake, timeline = Intake(), Timeline(self.effects, options.slo_percentile)
+        self.dispatcher = Dispatcher(self.registry, self.waiting, timeline, ids, self.effects)
+        self.router = Router(self.links, self.index, options)
+        self._admission = Admission(
+            options,
+            self.registry,
+            self.router,
+            self.dispatcher,
+            self.waiting,
+            timeline,
+            self.demand,
+            self.effects,
+        )
+        self.roles = Roles(self.registry, self.links, self.demand)
+        self._cores = Cores(self.registry, self.roles, options.slo.pace_s)
+        self._unsettled = False
         self._drains = Drains(self.registry, self.links, self.dispatcher, options.shutdown_timeout)
+
+    def submit(self, prompt: list[int], params: SamplingParams, terms: Terms, now: float) -> list[int]:
+        """The ids of its choices, or `OverloadedError`. `params` must be complete."""
+        requests = self._intake.generation(prompt, params)
+        self._admit(requests, terms, now)
+        return [choice.id for request in requests for choice in request.choices or [request]]
+
+    def score(self, prompt: list[int], params: SamplingParams, terms: Terms, now: float) -> int:
+        request = self._intake.scoring(prompt, params)
+        self._admit([request], terms, now)
+        return request.id
+
+    def cancel(self, request: int, reason: Literal["stop", "abort"], now: float) -> None:
+        self.dispatcher.cancel(request, reason, now)
+        self._unsettled = True
+
+    def dispatch(self, now: float) -> None:
+        """Place what can be placed. It costs nothing if only tokens of running streams have come."""
+        if self._unsettled or self.dispatcher.loads_changed:
+            self._admission.dispatch(now)
+            self._cores.share()
+            self._unsettled = self.dispatcher.loads_changed = False
 
     def receive(self, envelope: Envelope, now: float) -> None:
         sender, message = envelope.sender, envelope.message
+        self._unsettled |= not isinstance(message, Tokens | Heartbeat)
         member = self.registry.members.get(sender)
         if member is not None:
             try:
@@ -84,14 +138,18 @@ class Cluster:
         return len(self.registry.ready()) >= nodes and not opening
 
     def drain(self, node_id: str, now: float, *, force: bool = False) -> None:
-        member = next((m for m in self.registry.members.values() if m.id == node_id), None)
-        if member is None:
-            names = ", ".join(sorted(m.id for m in self.registry.members.values())) or "none"
-            raise UnknownNodeError(f"There is no node {node_id!r:.100}. The nodes are: {names}.")
+        member = self._member(node_id)
         if self.registry.ready() == [member] and not force:
             raise LastNodeError(f"{member.id} is the only ready node, so nothing would be served without it.")
         self._drains.begin(member, now)
+        self._regroup(now)
         self._drains.advance(now)
+
+    def set_role(self, node_id: str, role: Role | Literal["auto"], now: float) -> None:
+        """A role given by hand stays until "auto" frees the node."""
+        member = self._member(node_id)
+        self.roles.set(member, member.role if role == "auto" else role, now, pinned=role != "auto")
+        self._regroup(now)
 
     def forget_caches(self) -> None:
         for member in self.registry.members.values():
@@ -118,12 +176,33 @@ class Cluster:
         for member in list(self.registry.members.values()):
             self._check_ready(member, now)
         self._drains.advance(now)
-        self.dispatcher.expire(now)
+        self._admission.expire(now)
+        self.demand.fade(now)
+        self._regroup(now)
+        if self.options.adaptive:
+            self.roles.follow_demand(now)
+
+    def _admit(self, requests: list[Request], terms: Terms, now: float) -> None:
+        self._admission.admit(requests, terms, now)
+        self._unsettled = True
+        self.dispatch(now)  # so that the next of a burst is judged against this one
+
+    def _member(self, node_id: str) -> Member:
+        member = next((m for m in self.registry.members.values() if m.id == node_id), None)
+        if member is None:
+            names = ", ".join(sorted(m.id for m in self.registry.members.values())) or "none"
+            raise UnknownNodeError(f"There is no node {node_id!r:.100}. The nodes are: {names}.")
+        return member
+
+    def _regroup(self, now: float) -> None:
+        self._unsettled = True
+        if self.options.adaptive:
+            self._cores.regroup(now)
 
     def _on_message(self, member: Member, message: Control, now: float) -> None:
         match message:
             case Tokens():
-                self.dispatcher.on_tokens(member, message.rows)
+                self.dispatcher.on_tokens(member, message.rows, now)
             case Heartbeat():
                 self._on_heartbeat(member, message, now)
             case Granted():
@@ -134,6 +213,7 @@ class Cluster:
                 self._fail_transfer(message.attempt, "a transfer failed", now)
             case Drain():
                 self._drains.begin(member, now)
+                self._regroup(now)
             case Leave():
                 self._evict(member, message.reason, now, crashed=False)
             case LinkUp():
@@ -145,6 +225,8 @@ class Cluster:
 
     def _on_heartbeat(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
         first, member.stats = member.stats is None, heartbeat.stats
+        member.costs = heartbeat.costs or member.costs
+        self.index.update(member, heartbeat.gained, heartbeat.lost)
         if first:
             self.links.add_member(member, now)
             self._check_ready(member, now)
@@ -184,13 +266,14 @@ class Cluster:
         A newcomer that can reach none of its live peers is refused. One that has served before is kept: it
         can still serve by itself until its links heal.
         """
-        if member.state != "joining" or member.stats is None:
+        if member.state != "joining" or not member.costs:
             return
         links = self.links.of(member)
         cut_off = all(link.state == "down" for link in links)
         if not links or any(link.state == "up" for link in links) or (cut_off and member.rejoined):
             member.state = "ready"
-            log.info("%s (%s) is ready", member.id, member.info.role)
+            log.info("%s (%s) is ready", member.id, member.role)
+            self._regroup(now)
         elif cut_off and all(_both_alive(link) for link in links):
             reason = f"no KV can cross from {links[0].source.id} to {links[0].target.id}: {links[0].failure}"
             self.registry.answer(member.session.remote, Refused(reason))
@@ -200,8 +283,10 @@ class Cluster:
         drained = member.state == "draining" and not crashed and not self.dispatcher.depends_on(member)
         log.log(logging.INFO if drained else logging.WARNING, "%s is out: %s", member.id, reason)
         self.registry.remove(member)
-        self.dispatcher.on_node_lost(member, crashed=crashed)
+        self.index.remove(member)
+        self.dispatcher.on_node_lost(member, now, crashed=crashed)
         self.links.remove_member(member, now)
+        self._regroup(now)
 
 
 def _both_alive(link: Link) -> bool:

@@ -4,21 +4,13 @@ from dataclasses import asdict
 from typing import Any
 
 from coordinator.cluster import Cluster
+from coordinator.forecast import Outlook
+from coordinator.registry import Member
 
 
-def describe_cluster(cluster: Cluster) -> dict[str, Any]:
-    nodes = [
-        {
-            "id": member.id,
-            "role": member.info.role,
-            "state": member.state,
-            "pid": member.info.pid,
-            **asdict(member.stats),
-            "block_size": member.info.block_size,
-        }
-        for member in sorted(cluster.registry.members.values(), key=lambda m: (len(m.id), m.id))
-        if member.stats is not None
-    ]
+def describe_cluster(cluster: Cluster, now: float) -> dict[str, Any]:
+    members = sorted(cluster.registry.members.values(), key=lambda m: (len(m.id), m.id))
+    nodes = [_describe_node(member, now) for member in members if member.costs]
     links = [
         {
             "from": link.source.id,
@@ -31,13 +23,42 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         }
         for link in cluster.links.by_id.values()
     ]
-    dispatcher = cluster.dispatcher
+    dispatcher, options, ready = cluster.dispatcher, cluster.options, cluster.registry.ready()
+    limits = {
+        name: getattr(options, f"slo_{name}") for name in ("ttft_ms", "tpot_ms", "itl_ms", "percentile")
+    }
     return {
         "nodes": nodes,
         "links": links,
         "requests": dispatcher.requests,
-        "queued": len(dispatcher.queue),
+        "queued": len(cluster.waiting.queue),
+        "queued_background": len(cluster.waiting.background),
         "failed_transfers": dispatcher.failed_transfers,
         "failovers": dispatcher.failovers,
         "moved": dispatcher.moved,
+        "history_fetches": dispatcher.history_fetches,
+        "role_switches": cluster.roles.switches,
+        "placement": "adaptive" if options.adaptive else "split",
+        "slo": limits if options.slo else None,
+        "demand": {role: round(count, 3) for role, count in cluster.demand.nodes(ready).items()},
+        "nodes_wanted": cluster.demand.nodes_wanted(ready),
+    }
+
+
+def _describe_node(member: Member, now: float) -> dict[str, Any]:
+    assert member.stats is not None
+    outlook = Outlook(member, now)
+    return {
+        "id": member.id,
+        "role": member.role,
+        "role_pinned": member.pinned,
+        "state": member.state,
+        "pid": member.info.pid,
+        **asdict(member.stats),
+        "block_size": member.info.block_size,
+        "threads": member.threads,
+        "own_threads": member.info.threads,
+        "spare": member.spare,
+        "backlog_s": round(outlook.reading_ends_s(0, member.load.pace_s), 3),
+        "decode_step_s": round(outlook.decode_s(max(member.load.decoding, 1)), 5),
     }

@@ -1,26 +1,36 @@
-"""The life of a request: queued, placed as an attempt, handed off, and placed again if the attempt fails."""
+"""A request's attempts: placed, handed off, forked or moved, and given back to wait if they fail."""
 
-import bisect
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Literal
 
 from coordinator.effects import Delivery, Effects, Failure
-from coordinator.links import Link, Links
-from coordinator.placement import Placement, fits, place
+from coordinator.forecast import Placement
+from coordinator.links import Link
+from coordinator.load import Reading
+from coordinator.observations import Handoff, Recompute, Route
+from coordinator.placement import has_room
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
-from kv_transfer.protocol.messages import Branch, Cancel, Continue, Emitted, Fork, Granted, Park, Push
-from paged_engine.core.forking import stem_params
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.scoring import scoring_params
+from coordinator.timeline import Timeline
+from coordinator.waiting import Waiting
+from kv_transfer.protocol.messages import (
+    Branch,
+    Cancel,
+    Continue,
+    Emitted,
+    Fork,
+    Granted,
+    Park,
+    Push,
+    SequenceSpec,
+)
+from paged_engine.core.cost_model import pairs_of
+from paged_engine.core.sequence import Token
 
 MOST_CRASHES = 3
 """A request may be what kills its nodes, so it is failed once this many died with no token in between."""
-
-UNSERVABLE_S = 30.0
-"""How long a request waits while no node could take it: long enough for one to restart."""
 
 
 @dataclass(slots=True, eq=False)
@@ -31,92 +41,86 @@ class _Attempt:
     link: Link | None
     """None once the target has the sequence to itself."""
     reader: Member
-    backlog_tokens: int
-    shared_tokens: int
+    route: Route
+    read_from: float
+    """The earliest that its reader can have begun."""
+    reading: Reading | None = None
+    """None once the prompt has been read."""
+    shared_tokens: int = 0
     """Those whose blocks another choice accounts for."""
     moving: bool = False
+    then: Placement | None = None
+    """If set, this attempt only brings the request's history to the reader of that placement."""
 
     def involves(self, node: Member) -> bool:
         return node is self.target or (self.link is not None and node is self.link.source)
 
+    def spec(self) -> SequenceSpec:
+        return self.request.history_spec(self.then.cached_tokens) if self.then else self.request.spec()
+
 
 class Dispatcher:
-    def __init__(self, registry: Registry, links: Links, ids: Iterator[int], effects: Effects) -> None:
+    def __init__(
+        self, registry: Registry, waiting: Waiting, timeline: Timeline, ids: Iterator[int], effects: Effects
+    ) -> None:
         self._registry = registry
-        self._links = links
+        self._waiting = waiting
+        self._timeline = timeline
         self._ids = ids
         self._effects = effects
-        self._admissions = itertools.count()
         self._attempts: dict[int, _Attempt] = {}
-        self._attempt_of: dict[int, _Attempt] = {}  # by admission number
+        self._attempt_of: dict[int, _Attempt] = {}  # by the request's id
         self._stem_of: dict[int, Request] = {}  # likewise, for choices that have not yet forked
-        self.queue: list[Request] = []  # oldest first
+        self.loads_changed = False
+        """Set when a sequence or a reading comes or goes. Its reader clears it."""
         self.failed_transfers = 0
         self.failovers = 0
         self.moved = 0
+        self.history_fetches = 0
 
     @property
     def requests(self) -> int:
-        return len(self.queue) + len(self._attempts)
+        return len(self._waiting) + len(self._attempts)
 
-    def submit(self, prompt: list[int], params: SamplingParams) -> int:
-        """Queue a request whose parameters are complete. Its choices' ids run on from the one returned."""
-        if params.max_tokens is None or params.seed is None:
-            raise ValueError("a request needs its max_tokens and its seed before it is queued")
-        length, max_len = len(prompt), len(prompt) + params.max_tokens
-        waiting = self.queue
-        if params.n > 1 and length > 1:
-            stem = Request(next(self._admissions), stem_params(params), prompt[:-1], length - 1, max_len)
-            self.queue.append(stem)
-            waiting = stem.choices
-        for choice in range(params.n):
-            waiting.append(Request(next(self._admissions), params, list(prompt), length, max_len, choice))
-            if waiting is not self.queue:
-                self._stem_of[waiting[-1].admission] = stem
-        return waiting[-params.n].admission
+    def adopt(self, request: Request) -> None:
+        """Answer for a request that has been admitted, wherever it waits."""
+        self._stem_of |= {choice.id: request for choice in request.choices}
 
-    def score(self, prompt: list[int], params: SamplingParams) -> int:
-        """Queue the scoring of a prompt of at least two tokens."""
-        admission, length = next(self._admissions), len(prompt)
-        self.queue.append(Request(admission, scoring_params(params), prompt, length, length + 1, scored=1))
-        return admission
+    def begin(self, request: Request, placement: Placement, now: float) -> None:
+        if placement.history:
+            request.fetched = True
+            first_leg = Placement(placement.reader, placement.history, placement.cached_tokens)
+            attempt = self._open(request, first_leg, now)
+            attempt.reader, attempt.then = placement.reader, placement._replace(history=None)
+        else:
+            attempt = self._open(request, placement, now)
+        start, stop = placement.cached_tokens, len(request.tokens)
+        attempt.reading = Reading(stop - start, int(pairs_of(start, stop)), request.yielding)
+        attempt.reader.load.add_reading(attempt.reading, request.due_at, now)
+        attempt.reader.load.turn = attempt.target.load.turn = attempt.id
+        link = attempt.link.id if attempt.link else None
+        self._registry.send(attempt.target, Continue(attempt.id, attempt.spec(), link))
 
-    def cancel(self, admission: int) -> None:
-        if stem := self._stem_of.pop(admission, None):
-            stem.choices = [choice for choice in stem.choices if choice.admission != admission]
+    def cancel(self, request_id: int, reason: Literal["stop", "abort"], now: float) -> None:
+        if stem := self._stem_of.pop(request_id, None):
+            (choice,) = (choice for choice in stem.choices if choice.id == request_id)
+            self._timeline.on_end(choice, reason, now)
+            stem.choices.remove(choice)
             if stem.choices:
                 return
-            admission = stem.admission
-        if attempt := self._attempt_of.get(admission):
+            request_id = stem.id
+        if attempt := self._attempt_of.get(request_id):
             self._withdraw(attempt)
-            return
-        index = bisect.bisect_left(self.queue, admission, key=attrgetter("admission"))
-        if index < len(self.queue) and self.queue[index].admission == admission:
-            del self.queue[index]
+        request = attempt.request if attempt else self._waiting.remove(request_id)
+        if request and not stem:
+            self._timeline.on_end(request, reason, now)
 
-    def dispatch(self) -> None:
-        """Place waiting requests in order. Only one that no node could ever hold is passed over."""
-        ready = self._registry.ready() if self.queue else []
-        index = 0
-        while ready and index < len(self.queue):
-            request = self.queue[index]
-            if placement := place(request, ready, self._links):
-                self._begin(self.queue.pop(index), placement)
-            elif any(fits(request, node) for node in ready):
-                break
-            else:
-                index += 1
-
-    def expire(self, now: float) -> None:
-        ready = self._registry.ready()
-        for request in list(self.queue):
-            if any(fits(request, node) for node in ready):
-                request.unservable_since = None
-            elif request.unservable_since is None:
-                request.unservable_since = now
-            elif now - request.unservable_since > UNSERVABLE_S:
-                self.queue.remove(request)
-                self._fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.")
+    def fail(self, request: Request, reason: str, now: float) -> None:
+        """The request must be neither waiting nor placed."""
+        for failed in request.choices or [request]:
+            self._stem_of.pop(failed.id, None)
+            self._timeline.on_end(failed, "error", now)
+            self._effects.failures.append(Failure(failed.id, reason))
 
     def depends_on(self, node: Member) -> bool:
         return any(attempt.involves(node) for attempt in self._attempts.values())
@@ -126,45 +130,36 @@ class Dispatcher:
         requests = (a.request for a in self._attempts.values() if a.target is node and a.link is None)
         return sorted(requests, key=attrgetter("admission"))
 
-    def move(self, request: Request, link: Link) -> None:
+    def move(self, request: Request, link: Link, now: float) -> None:
         """Hand a sequence over from the link's source, as if that node had just read it as a prompt."""
-        old = self._attempt_of[request.admission]
+        old = self._attempt_of[request.id]
         self._end(old)
-        new = self._begin(request, Placement(link.target, link))
+        self.begin(request, Placement(link.target, link, len(request.tokens) - 1), now)
+        new = self._attempt_of[request.id]
         self._registry.send(link.source, Park(old.id, new.id, len(request.tokens)))
         new.moving = True
 
     def on_granted(self, node: Member, grant: Granted) -> None:
         attempt = self._attempts.get(grant.attempt)
         if attempt and attempt.target is node and attempt.link:
-            self._registry.send(attempt.link.source, Push(attempt.request.spec(), attempt.link.id, grant))
+            self._registry.send(attempt.link.source, Push(attempt.spec(), attempt.link.id, grant))
 
-    def on_tokens(self, node: Member, rows: list[Emitted]) -> None:
+    def on_tokens(self, node: Member, rows: list[Emitted], now: float) -> None:
         for attempt_id, position, token, cached_tokens in rows:
             attempt = self._attempts.get(attempt_id)
             if attempt is None or not attempt.involves(node):
                 continue
             request = attempt.request
-            if node is attempt.target:
-                self.moved += attempt.moving
-                attempt.link, attempt.moving = None, False
-            if request.choices:
+            if attempt.link and node is attempt.target:
+                self._on_landed(attempt, now)
+            if attempt.then or request.choices:
                 if node is attempt.target:
-                    self._fork(attempt)
-                continue
-            if position != request.next_position:
-                continue  # both ends of a handoff report its token
-            if attempt.backlog_tokens:
-                self._clear_backlog(attempt)
-            if request.scored is None:
-                request.tokens.append(token.id)
-                attempt.target.load.tokens += 1
-            else:
-                request.scored += 1
-            request.crashes = 0
-            self._effects.deliveries.append(Delivery(request.admission, token, cached_tokens))
-            if token.finish_reason:
-                self._end(attempt)
+                    go_on: Callable[[_Attempt, float], None] = (
+                        self._after_fetch if attempt.then else self._fork
+                    )
+                    go_on(attempt, now)
+            elif position == request.next_position:  # both ends of a handoff report its token
+                self._deliver(attempt, token, cached_tokens, now)
 
     def on_held(self, node: Member, attempts: list[int]) -> None:
         for attempt in attempts:
@@ -177,61 +172,116 @@ class Dispatcher:
 
     def on_evicted_grant(self, attempt_id: int) -> None:
         if attempt := self._attempts.get(attempt_id):
-            self._requeue(attempt)
+            self._requeue(attempt, "evicted")
 
     def on_link_failed(self, link: Link) -> None:
         for attempt in [attempt for attempt in self._attempts.values() if attempt.link is link]:
             self.failed_transfers += 1
-            attempt.request.recompute_on = attempt.target
-            self._requeue(attempt)
+            attempt.request.recompute_on = None if attempt.then else attempt.target
+            self._requeue(attempt, "failed_transfer")
 
-    def on_node_lost(self, node: Member, *, crashed: bool) -> None:
+    def on_node_lost(self, node: Member, now: float, *, crashed: bool) -> None:
         for attempt in [attempt for attempt in self._attempts.values() if attempt.involves(node)]:
             attempt.request.crashes += crashed
             if attempt.request.crashes < MOST_CRASHES:
                 self.failovers += 1
-                self._requeue(attempt)
+                self._requeue(attempt, "failover")
             else:
                 self._withdraw(attempt)
-                self._fail(
-                    attempt.request, f"{MOST_CRASHES} nodes in a row failed while serving the request."
-                )
+                reason = f"{MOST_CRASHES} nodes in a row failed while serving the request."
+                self.fail(attempt.request, reason, now)
 
-    def _begin(self, request: Request, placement: Placement) -> _Attempt:
-        target, link = placement
-        attempt = self._open(request, placement, len(request.tokens))
-        self._registry.send(target, Continue(attempt.id, request.spec(), link.id if link else None))
-        return attempt
+    def _deliver(self, attempt: _Attempt, token: Token, cached_tokens: int, now: float) -> None:
+        request = attempt.request
+        request.crashes = 0
+        self._effects.deliveries.append(Delivery(request.id, token, cached_tokens))
+        if request.scored is None:
+            request.tokens.append(token.id)
+            attempt.target.load.tokens += 1
+        else:
+            request.scored += 1
+            if not token.finish_reason:
+                return
+        if attempt.reading:
+            self._finish_reading(attempt, now)
+        if request.first_token_at is None:
+            self._timeline.on_first_token(request, attempt.read_from, cached_tokens, attempt.route, now)
+        else:
+            self._timeline.on_later_token(request, now)
+        if token.finish_reason:
+            self._end(attempt)
+            self._timeline.on_end(request, token.finish_reason, now)
 
-    def _fork(self, stem: _Attempt) -> None:
+    def _on_landed(self, attempt: _Attempt, now: float) -> None:
+        if not (attempt.then or attempt.moving or attempt.request.choices):
+            waited_s = 0.0 if attempt.reading else now - attempt.request.last_token_at
+            self._effects.observations.append(Handoff(waited_s))
+        self.moved += attempt.moving
+        attempt.link, attempt.moving = None, False
+
+    def _after_fetch(self, attempt: _Attempt, now: float) -> None:
+        """The history is in the reader's cache, as its newest entry."""
+        assert attempt.then is not None
+        self._withdraw(attempt)
+        self.history_fetches += 1
+        target, link = attempt.then.target, attempt.then.link
+        if (
+            target.ready
+            and has_room(target, attempt.request)
+            and (not link or (link.state == "up" and link.source.ready))
+        ):
+            self.begin(attempt.request, attempt.then, now)
+        else:
+            self._waiting.put_back(attempt.request)
+
+    def _fork(self, stem: _Attempt, now: float) -> None:
+        self._finish_reading(stem, now)
         self._end(stem)
         choices, branches = stem.request.choices, []
         full = stem.request.prompt_len - stem.request.prompt_len % stem.target.info.block_size
         for choice in choices:
-            del self._stem_of[choice.admission]
-            attempt = self._open(choice, Placement(stem.target), 0, full if choice is not choices[0] else 0)
+            del self._stem_of[choice.id]
+            attempt = self._open(choice, Placement(stem.target), now, full if choice is not choices[0] else 0)
+            attempt.route, attempt.read_from = stem.route, stem.read_from
+            attempt.target.load.decoding += 1
             branches.append(Branch(attempt.id, choice.admission, choice.choice))
         self._registry.send(stem.target, Fork(stem.id, choices[0].spec(), branches))
 
-    def _open(self, request: Request, placement: Placement, backlog: int, shared: int = 0) -> _Attempt:
-        target, link = placement
-        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, backlog, shared)
-        self._attempts[attempt.id] = self._attempt_of[request.admission] = attempt
+    def _open(self, request: Request, placement: Placement, now: float, shared: int = 0) -> _Attempt:
+        target, link = placement.target, placement.link
+        route: Route = (
+            "remote" if link else "kept" if target.role == "prefill" and request.decodes else "local"
+        )
+        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, route, now, None, shared)
+        self._attempts[attempt.id] = self._attempt_of[request.id] = attempt
         request.recompute_on = None
-        target.load.sequences += 1
-        target.load.tokens += len(request.tokens) - shared
-        attempt.reader.load.backlog_tokens += backlog
+        target.load.add_sequence(len(request.tokens) - shared, request.expected_tokens, request.pace_s)
+        self.loads_changed = True
         return attempt
 
-    def _clear_backlog(self, attempt: _Attempt) -> None:
-        attempt.reader.load.backlog_tokens -= attempt.backlog_tokens
-        attempt.backlog_tokens = 0
+    def _finish_reading(self, attempt: _Attempt, now: float) -> None:
+        assert attempt.reading is not None
+        load = attempt.reader.load
+        if not attempt.reading.background:
+            if load.reading_since < now:  # else it shared its last step with the prompt before it
+                load.read_from, load.reading_since = load.reading_since, now
+            attempt.read_from = max(attempt.read_from, load.read_from)
+        load.remove_reading(attempt.reading)
+        attempt.reading = None
+        attempt.target.load.decoding += 1
+        self.loads_changed = True
 
     def _end(self, attempt: _Attempt) -> None:
-        del self._attempts[attempt.id], self._attempt_of[attempt.request.admission]
-        self._clear_backlog(attempt)
-        attempt.target.load.sequences -= 1
-        attempt.target.load.tokens -= len(attempt.request.tokens) - attempt.shared_tokens
+        request, load = attempt.request, attempt.target.load
+        del self._attempts[attempt.id], self._attempt_of[request.id]
+        if attempt.reading:
+            attempt.reader.load.remove_reading(attempt.reading)
+        else:
+            load.decoding -= 1
+        load.remove_sequence(
+            len(request.tokens) - attempt.shared_tokens, request.expected_tokens, request.pace_s
+        )
+        self.loads_changed = True
 
     def _withdraw(self, attempt: _Attempt) -> None:
         self._end(attempt)
@@ -239,11 +289,8 @@ class Dispatcher:
         if attempt.link:
             self._registry.send(attempt.link.source, Cancel(attempt.id))
 
-    def _requeue(self, attempt: _Attempt) -> None:
+    def _requeue(self, attempt: _Attempt, cause: Literal["failover", "failed_transfer", "evicted"]) -> None:
         self._withdraw(attempt)
-        bisect.insort(self.queue, attempt.request, key=attrgetter("admission"))
-
-    def _fail(self, request: Request, reason: str) -> None:
-        for failed in request.choices or [request]:
-            self._stem_of.pop(failed.admission, None)
-            self._effects.failures.append(Failure(failed.admission, reason))
+        self._waiting.put_back(attempt.request)
+        if not attempt.then:
+            self._effects.observations.append(Recompute(cause, len(attempt.request.tokens)))

@@ -42,4 +42,4 @@ class Drains:
             self._links.open_from(member, now)
         for request in requests:
             if link := way_out(request, self._links.out_of(member)):
-                self._dispatcher.move(request, link)
+                self._dispatcher.move(request, link, now)

@@ -39,6 +39,11 @@ class Link:
     failure: str = ""
 
 
+def hands_over(source: Member, target: Member) -> bool:
+    """Whether, by their roles, one reads prompts for the other."""
+    return (source.role, target.role) in _LINKED_ROLES
+
+
 class Links:
     def __init__(self, registry: Registry, transport: TransportChoice, ids: Iterator[int]) -> None:
         self._registry = registry
@@ -48,18 +53,23 @@ class Links:
         self._into: dict[Member, dict[Member, Link]] = {}
 
     def add_member(self, member: Member, now: float) -> None:
-        self._into[member] = {}
+        """Open the links that its role calls for. Those of an earlier role stay."""
+        self._into.setdefault(member, {})
         for other in self._into:
             for source, target in ((member, other), (other, member)):
-                staying = "draining" not in (source.state, target.state)
-                if staying and (source.info.role, target.info.role) in _LINKED_ROLES:
-                    self._open_best(source, target, now)
+                if "draining" not in (source.state, target.state) and hands_over(source, target):
+                    self.open(source, target, now)
+
+    def open(self, source: Member, target: Member, now: float) -> None:
+        """Unless the pair has a link, even one that is down."""
+        if source not in self._into[target]:
+            self._open_best(source, target, now)
 
     def open_from(self, source: Member, now: float) -> None:
         """Link a node to every ready one, whatever their roles."""
-        for target, links in self._into.items():
-            if target.ready and target is not source and source not in links:
-                self._open_best(source, target, now)
+        for target in self._into:
+            if target.ready and target is not source:
+                self.open(source, target, now)
 
     def remove_member(self, member: Member, now: float) -> None:
         for link in self.of(member):
@@ -73,8 +83,12 @@ class Links:
     def out_of(self, source: Member) -> list[Link]:
         return [links[source] for links in self._into.values() if source in links]
 
-    def usable_into(self, target: Member) -> list[Link]:
-        return [link for link in self._into[target].values() if link.state == "up"]
+    def usable(self, source: Member, target: Member) -> Link | None:
+        link = self._into[target].get(source)
+        return link if link and link.state == "up" else None
+
+    def usable_into(self, target: Member) -> Iterator[Link]:
+        return (link for link in self._into[target].values() if link.state == "up")
 
     def mark_up(self, link: Link, report: LinkUp, now: float) -> None:
         link.state, link.since, link.tries_left = "up", now, _TRIES_ONCE_PROVEN

@@ -2,12 +2,23 @@
 
 import itertools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from coordinator.effects import Effects
-from kv_transfer.protocol.messages import Envelope, NodeInfo, NodeStats, Refused, ToNode, Welcome
+from coordinator.load import Load
+from kv_transfer.protocol.messages import (
+    Assign,
+    Envelope,
+    NodeInfo,
+    NodeStats,
+    Refused,
+    Role,
+    ToNode,
+    Welcome,
+)
 from kv_transfer.protocol.session import Session
+from paged_engine.core.cost_model import CostModel, cost_at
 
 log = logging.getLogger(__name__)
 
@@ -15,23 +26,20 @@ LONGEST_ID = 100
 
 
 @dataclass(slots=True, eq=False)
-class Load:
-    """What has been placed on a node. The coordinator counts this itself, so it is never out of date."""
-
-    sequences: int = 0
-    tokens: int = 0
-    """Of those sequences: prompts, and outputs so far."""
-    backlog_tokens: int = 0
-    """Prompt tokens that the node has still to read, for itself or for a peer."""
-
-
-@dataclass(slots=True, eq=False)
 class Member:
     id: str
     info: NodeInfo
     session: Session
-    load: Load
     rejoined: bool
+    role: Role
+    pinned: bool
+    """Its role was set by hand."""
+    threads: int
+    spare: bool = False
+    """It lends its cores to another node of its host, and gets only what that one has no room for."""
+    load: Load = field(default_factory=Load)
+    costs: dict[int, CostModel] = field(default_factory=dict)
+    """By thread count, from its last heartbeat."""
     stats: NodeStats | None = None
     """From its last heartbeat. The first proves that its `Join` was not an old message."""
     state: Literal["joining", "ready", "draining", "gone"] = "joining"
@@ -40,6 +48,10 @@ class Member:
     def ready(self) -> bool:
         """Whether new work may be placed on it."""
         return self.state == "ready"
+
+    @property
+    def cost(self) -> CostModel:
+        return self.costs.get(self.threads) or cost_at(self.costs, self.threads)
 
 
 class Registry:
@@ -62,7 +74,9 @@ class Registry:
             return
         self._nodes_revision = info.revision
         session = Session(self._incarnation, incarnation, now)
-        member = Member(self._unused_id(info.name), info, session, Load(), rejoined)
+        member = Member(
+            self._unused_id(info.name), info, session, rejoined, info.role, info.pinned, info.threads
+        )
         if info.name and member.id != info.name:
             log.warning("the id %s is taken, so pid %d joins as %s", info.name, info.pid, member.id)
         self.members[incarnation] = member
@@ -72,12 +86,16 @@ class Registry:
         member.state = "gone"
         del self.members[member.session.remote]
 
+    def assign(self, member: Member) -> None:
+        """Tell a node the role and the threads that it now has here."""
+        self.send(member, Assign(member.role, member.pinned, member.threads))
+
     def forget_revision(self) -> None:
         """Let the next node set the revision. No node and no request of the present one may be left."""
         self._nodes_revision = {}
 
     def ready(self) -> list[Member]:
-        return [member for member in self.members.values() if member.ready]
+        return [member for member in self.members.values() if member.state == "ready"]
 
     def silent(self, now: float) -> list[Member]:
         return [m for m in self.members.values() if now - m.session.heard_at > self._timeout_s]

@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 
 from coordinator.registry import Member
+from coordinator.terms import Slo
 from kv_transfer.protocol.messages import SequenceSpec
+from paged_engine.core.forking import stem_params
 from paged_engine.core.sampling_params import SamplingParams
 
 
 @dataclass(slots=True, eq=False)
 class Request:
-    admission: int
+    id: int
     params: SamplingParams
     tokens: list[int]
     """The prompt, then every token that has gone to the client."""
@@ -20,16 +22,59 @@ class Request:
     """If there are any, this is their stem, which no client reads."""
     scored: int | None = None
     """If set, it reports its prompt's tokens, and this is the index of the next."""
+
+    admission: int = 0
+    """Its place in the order: lower goes first, here and on nodes. It is fixed before the first attempt."""
+    slo: Slo = field(default_factory=Slo)
+    pace_s: float | None = None
+    background: bool = False
+    """No limit applies to it, and it has waited, or waits, for spare capacity."""
+    yielding: bool = False
+    """Requests that come after it go before it."""
+    expected_tokens: int = 1
+    """A guess at the length of its output."""
+    block_hashes: list[bytes] = field(default_factory=list)
+
     crashes: int = 0
     """Nodes that were lost while they held it, since its last token."""
     recompute_on: Member | None = None
     """The receiver of its failed transfer."""
     unservable_since: float | None = None
+    fetched: bool = False
+    """Its history has been sent for, which happens at most once."""
+
+    arrived_at: float = 0.0
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    longest_gap_s: float = 0.0
+    forecast_ttft_s: float = 0.0
 
     @property
     def next_position(self) -> int:
         return len(self.tokens) - self.prompt_len if self.scored is None else self.scored - 1
 
+    @property
+    def sequences(self) -> int:
+        """That it will decode as."""
+        return len(self.choices) or 1
+
+    @property
+    def decodes(self) -> bool:
+        """Whether a token can follow its next."""
+        return self.max_len - len(self.tokens) > 1
+
+    @property
+    def due_at(self) -> float | None:
+        """For its first token, while that has yet to come."""
+        return self.arrived_at + self.slo.ttft_s if self.slo.ttft_s and self.first_token_at is None else None
+
     def spec(self) -> SequenceSpec:
         kind = self.choice, bool(self.choices), self.scored
-        return SequenceSpec(self.admission, self.params, list(self.tokens), self.prompt_len, *kind)
+        return SequenceSpec(
+            self.admission, self.params, list(self.tokens), self.prompt_len, *kind, self.pace_s
+        )
+
+    def history_spec(self, length: int) -> SequenceSpec:
+        """A stem that carries the first `length` positions: a hit stops one token short of its prompt."""
+        tokens = self.tokens[: length + 1]
+        return SequenceSpec(self.admission, stem_params(self.params), tokens, len(tokens), stem=True)

@@ -4,16 +4,17 @@ import asyncio
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from coordinator.awake_clock import AwakeClock
-from coordinator.backend import Generation, OverloadedError, UnavailableError
+from coordinator.backend import Generation, UnavailableError
 from coordinator.cluster import Cluster
 from coordinator.description import describe_cluster
 from coordinator.settings import ClusterOptions
+from coordinator.terms import Terms
 from coordinator.token_stream import TokenStream
 from kv_transfer.channel import CoordinatorChannel
-from kv_transfer.protocol.messages import NodeInfo
+from kv_transfer.protocol.messages import NodeInfo, Role
 from kv_transfer.protocol.session import HEARTBEAT_S
 from paged_engine.core.sampling_params import SamplingParams
 
@@ -35,7 +36,6 @@ class CoordinatorService:
     ) -> None:
         self._cluster = cluster
         self._channel = channel
-        self._options = options
         self._max_model_len = max_model_len
         self._min_nodes = min_nodes
         self._on_silent_node = on_silent_node
@@ -57,28 +57,32 @@ class CoordinatorService:
     def max_model_len(self) -> int:
         return min([self._max_model_len, *(m.info.max_model_len for m in self._cluster.registry.ready())])
 
-    async def submit(self, prompt: list[int], params: SamplingParams) -> list[Generation]:
-        self._admit()
+    async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
+        self._require_a_node()
         if params.seed is None:
             params = params.model_copy(update={"seed": self._seeds.getrandbits(63)})
-        return self._open_streams(self._cluster.dispatcher.submit(prompt, params), params.n)
+        return self._open_streams(self._cluster.submit(prompt, params, terms, self._clock.now()))
 
-    async def score(self, prompt: list[int], params: SamplingParams) -> Generation:
-        self._admit()
-        return self._open_streams(self._cluster.dispatcher.score(prompt, params), 1)[0]
+    async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
+        self._require_a_node()
+        return self._open_streams([self._cluster.score(prompt, params, terms, self._clock.now())])[0]
 
     def reset_prefix_cache(self) -> None:
         self._cluster.forget_caches()
         self._schedule_turn()
 
     def describe(self) -> dict[str, Any]:
-        return describe_cluster(self._cluster) | {"control_address": self._channel.address}
+        return describe_cluster(self._cluster, self._clock.now()) | {"control_address": self._channel.address}
 
     def drain(self, node_id: str, *, force: bool) -> int:
         pids = {member.id: member.info.pid for member in self._cluster.registry.members.values()}
         self._cluster.drain(node_id, self._clock.now(), force=force)
         self._schedule_turn()
         return pids[node_id]
+
+    def set_role(self, node_id: str, role: Role | Literal["auto"]) -> None:
+        self._cluster.set_role(node_id, role, self._clock.now())
+        self._schedule_turn()
 
     async def run(self) -> None:
         """Serve the nodes until cancelled."""
@@ -98,16 +102,13 @@ class CoordinatorService:
             self._loop.remove_reader(messages)
             self._loop.remove_reader(connections)
 
-    def _admit(self) -> None:
+    def _require_a_node(self) -> None:
         if not self.ready:
             raise UnavailableError("No node is ready to serve. Try again shortly.")
-        if (queued := len(self._cluster.dispatcher.queue)) >= self._options.max_queued_requests:
-            raise OverloadedError(f"{queued} requests are already waiting. Try again later.")
 
-    def _open_streams(self, first: int, count: int) -> list[Generation]:
-        streams = {id_: TokenStream(partial(self._cancel, id_)) for id_ in range(first, first + count)}
+    def _open_streams(self, requests: list[int]) -> list[Generation]:
+        streams = {id_: TokenStream(partial(self._cancel, id_)) for id_ in requests}
         self._streams |= streams
-        self._cluster.dispatcher.dispatch()  # now, so that a burst counts as queued only if it has to wait
         self._schedule_turn()
         return list(streams.values())
 
@@ -124,9 +125,9 @@ class CoordinatorService:
         if self._probes_left:
             self._loop.call_later(_PROBE_EVERY_S, self._probe)
 
-    def _cancel(self, request: int) -> None:
+    def _cancel(self, request: int, finished: bool) -> None:
         if self._streams.pop(request, None):
-            self._cluster.dispatcher.cancel(request)
+            self._cluster.cancel(request, "stop" if finished else "abort", self._clock.now())
             self._schedule_turn()
 
     def _schedule_turn(self) -> None:
@@ -141,7 +142,7 @@ class CoordinatorService:
             return
         cluster, now = self._cluster, self._clock.now()
         self._receive(now)
-        cluster.dispatcher.dispatch()
+        cluster.dispatch(now)
         self._send(now)
         self._deliver()
         if not self.started.is_set() and cluster.has_formed(self._min_nodes):
@@ -180,3 +181,4 @@ class CoordinatorService:
         for node in effects.silent_nodes:
             self._on_silent_node(node)
         effects.deliveries, effects.failures, effects.silent_nodes = [], [], []
+        effects.observations, effects.gaps_s = [], []

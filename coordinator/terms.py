@@ -6,8 +6,8 @@ from typing import Literal
 Limit = Literal["ttft", "tpot", "itl"]
 
 _TPOT_SHARE = 0.9
-_ITL_SHARE = 0.6
-"""One slow step breaks a limit on gaps, where a limit on their mean forgives it."""
+_ITL_SHARE = 0.5
+"""One slow step breaks a limit on gaps, and a sequence that is handed over may wait out two."""
 
 
 @dataclass(frozen=True, slots=True)

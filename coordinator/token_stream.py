@@ -10,7 +10,7 @@ MOST_UNREAD_TOKENS = 8192
 
 
 class TokenStream:
-    def __init__(self, cancel: Callable[[], None]) -> None:
+    def __init__(self, cancel: Callable[[bool], None]) -> None:
         self._cancel = cancel
         self._unread: list[Token] = []
         self._error: ServingError | None = None
@@ -40,8 +40,8 @@ class TokenStream:
         tokens, self._unread = self._unread, []
         return tokens
 
-    def close(self) -> None:
-        self._cancel()
+    def close(self, *, finished: bool = False) -> None:
+        self._cancel(finished)
 
     def _wake(self) -> None:
         if self._reader and not self._reader.done():

@@ -56,6 +56,10 @@ def choose_dtype(options: EngineOptions, stored: str, device: torch.device) -> s
     return dtype
 
 
+def own_threads(options: EngineOptions) -> int:
+    return options.threads or len(os.sched_getaffinity(0))
+
+
 def open_kernels(
     options: EngineOptions, device: torch.device, dtype: str, report: Callable[[str], None]
 ) -> Kernels:
@@ -68,7 +72,7 @@ def open_kernels(
             )
         return ReferenceKernels(device)
     try:
-        return CpuKernels(options.threads or len(os.sched_getaffinity(0)), report)
+        return CpuKernels(max(own_threads(options), options.max_threads or 1), report)
     except UnsupportedMachineError as error:
         raise SetupError(f"The CPU kernels cannot run: {error}. --kernels reference can, slowly.") from error
 

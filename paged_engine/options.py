@@ -44,6 +44,12 @@ class EngineOptions(BaseModel):
     threads: int | None = Field(
         default=None, ge=1, le=1024, description="CPU threads of a node. Default: its cores."
     )
+    max_threads: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="Most threads while its host's other nodes idle. With an SLO, serve gives every core.",
+    )
     max_model_len: int | None = Field(
         default=None,
         ge=2,

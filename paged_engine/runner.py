@@ -173,6 +173,9 @@ class ModelRunner:
             self._pool[target] = self._pool[source]
         mark(self.device)()
 
+    def use_threads(self, count: int) -> None:
+        self._work.kernels.use_threads(count)
+
     def close(self) -> None:
         """Stop the kernels' work and let go of the pool, so that its owner can unmap it."""
         self._detach()

@@ -1,7 +1,7 @@
 """Read prompts oldest first, in chunks as large as a step allows."""
 
-from paged_engine.core.cost_model import CostModel
-from paged_engine.core.policy import LONGEST_STEP_S, fill_step
+from paged_engine.core.cost_model import CostModel, Work
+from paged_engine.core.policy import LONGEST_STEP_S, fill_step, step_limit_s
 from paged_engine.core.sequence import Sequence
 from paged_engine.core.step import Chunk
 
@@ -12,12 +12,16 @@ class PrefillPolicy:
         self._block_size = block_size
 
     def headroom(self, decoding: int) -> int:
-        """None: a sequence leaves this node with its first token, so nothing here grows."""
-        return 0
+        """Usually none: a sequence leaves this node with its first token, unless it is kept."""
+        return decoding
 
-    def prompt_chunks(self, decodes: list[Chunk], behind: list[Sequence], tokens: int) -> list[Chunk]:
-        chunks = fill_step(behind, tokens, LONGEST_STEP_S - self._cost.seconds(decodes), self._cost)
-        return [self._end_on_block(chunk) for chunk in chunks]
+    def prompt_chunks(
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+    ) -> list[Chunk]:
+        work = Work.of(decodes)
+        limit_s = step_limit_s(self._cost.seconds(work), LONGEST_STEP_S, pace_s)
+        chunks = fill_step(work, behind, tokens, limit_s, self._cost)
+        return chunks if pace_s else [self._end_on_block(chunk) for chunk in chunks]
 
     def _end_on_block(self, chunk: Chunk) -> Chunk:
         """Only full blocks are pushed, so this lets all of a chunk travel while the next is computed."""

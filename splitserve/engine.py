@@ -6,22 +6,20 @@ from collections.abc import Callable
 
 import torch
 
-from decode_node.policy import DecodePolicy
 from kv_transfer.protocol.messages import Role
-from paged_engine.back_ends import choose_device
+from paged_engine.back_ends import choose_device, own_threads
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
-from paged_engine.core.policy import Policy
-from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.sequence import Token
 from paged_engine.core.step import BlockCopy, Chunk
 from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
 from paged_engine.guides import Guides
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
-from prefill_node.policy import PrefillPolicy
+from splitserve.calibration import calibrate
+from splitserve.duty import Duty
 from splitserve.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
 
 _GPU_STEP_TOKENS = 4096
@@ -41,9 +39,12 @@ def private_memory(blocks: int, block_bytes: int, device: torch.device) -> memor
 
 
 def _with_device_defaults(options: EngineOptions) -> EngineOptions:
-    if "max_num_batched_tokens" in options.model_fields_set or choose_device(options).type == "cpu":
+    if choose_device(options).type == "cpu":
         return options
-    return options.model_copy(update={"max_num_batched_tokens": _GPU_STEP_TOKENS})
+    changes: dict[str, int | None] = {"max_threads": None}
+    if "max_num_batched_tokens" not in options.model_fields_set:
+        changes["max_num_batched_tokens"] = _GPU_STEP_TOKENS
+    return options.model_copy(update=changes)
 
 
 class Engine:
@@ -56,6 +57,7 @@ class Engine:
         role: Role = "mixed",
         allocate: Allocator = private_memory,
         nodes_on_host: int = 1,
+        before_timing: Callable[[], None] = lambda: None,
     ) -> None:
         longest = model_len(options, checkpoint.config.max_position_embeddings)
         self.options = options = _with_device_defaults(options)
@@ -68,7 +70,8 @@ class Engine:
             self.runner.attach(allocate(blocks, block_bytes, self.runner.device))
             report(f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * block_bytes)}")
             self.runner.warm_up()
-            self.cost = self._calibrate()
+            before_timing()
+            self.duty = Duty(role, self._calibrate(options), options.block_size, self.runner.use_threads)
         except BaseException:
             self.runner.close()
             raise
@@ -76,7 +79,7 @@ class Engine:
         self.runner.guides = self._guides
         self.scheduler = Scheduler(
             BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
-            self._policy(role),
+            self.duty,
             max_num_seqs=options.max_num_seqs,
             max_tokens=options.max_num_batched_tokens,
             can_sample=self._guides.is_ready,
@@ -98,7 +101,7 @@ class Engine:
 
         def observe_and_complete(done: list[Chunk], sampled: list[Token]) -> None:
             began, self._step_began = self._step_began, time.perf_counter()
-            self.cost.observe(done, self._step_began - began)
+            self.duty.observe(done, self._step_began - began)
             complete(done, sampled)
 
         if self._guides.awaited:
@@ -119,26 +122,9 @@ class Engine:
             return host_budget(self.runner.weight_bytes, nodes_on_host)
         return PoolBudget(*self.runner.device_budget(), raise_with="--gpu-memory-utilization")
 
-    def _policy(self, role: Role) -> Policy:
-        if role == "prefill":
-            return PrefillPolicy(self.cost, self.options.block_size)
-        return DecodePolicy(self.cost) if role == "decode" else DecodePolicy.mixed(self.cost)
-
-    def _calibrate(self) -> CostModel:
-        """A first estimate from three steps. `advance` corrects it from then on."""
-        enough = 32 if self.runner.device.type == "cpu" else 2048  # for arithmetic to outweigh all else
-        tokens = min(enough, self.options.max_num_batched_tokens, self.max_model_len - 1)
-        context = min(1024, self.max_model_len - 1 - tokens)
-        one_s, many_s = self._time_chunk(0, 1), self._time_chunk(0, tokens)
-        deep_s = self._time_chunk(context, context + tokens)
-        # The floors keep noise from making a term zero, from where no correction could raise it.
-        token_s = max(many_s - one_s, many_s / 2) / tokens
-        pair_s = max(deep_s - many_s, deep_s / 20) / (tokens * max(context, 1))
-        return CostModel(one_s, token_s, pair_s)
-
-    def _time_chunk(self, start: int, stop: int) -> float:
-        sequence = Sequence(0, 0, SamplingParams(temperature=0, seed=0), [0] * (stop + 1), stop + 1)
-        sequence.block_table = [0] * (stop // self.options.block_size + 1)
-        started = time.perf_counter()
-        self.runner.run([Chunk(sequence, start, stop)])
-        return time.perf_counter() - started
+    def _calibrate(self, options: EngineOptions) -> dict[int, CostModel]:
+        costs = {}
+        for threads in sorted({own_threads(options), max(own_threads(options), options.max_threads or 1)}):
+            self.runner.use_threads(threads)
+            costs[threads] = calibrate(self.runner, options, self.max_model_len)
+        return costs

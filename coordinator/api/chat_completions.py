@@ -15,7 +15,7 @@ def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     turn = prepare_turn(request, model, max_model_len)
     prompts = [turn.prompt]
     reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
-    return Job(prompts, request.stream, reply)
+    return Job(prompts, request.stream, reply, request.priority)
 
 
 class ChatReply(OpenAIReply):

@@ -16,6 +16,7 @@ class SharedFields(NullIsAbsent):
 
     model: str | None = None
     stream: bool = False
+    priority: int = 0
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None

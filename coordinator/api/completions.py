@@ -69,7 +69,7 @@ def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> J
         prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
     if params.prompt_logprobs is not None:
         _check_listing(sum(len(prompt.ids) for prompt in prompts) * params.n * (params.prompt_logprobs + 1))
-    return Job(prompts, request.stream, CompletionReply(request, model, prompts))
+    return Job(prompts, request.stream, CompletionReply(request, model, prompts), request.priority)
 
 
 def _check_listing(entries: int) -> None:

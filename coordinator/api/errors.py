@@ -27,6 +27,7 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
+        self.headers: dict[str, str] = {}
 
     def body(self) -> dict[str, Any]:
         if self.status == 429:
@@ -50,7 +51,7 @@ class RequestError(ApiError, ValueError):
 
 def error_response(error: ApiError, path: str) -> Response:
     body = error.anthropic_body() if path.startswith("/v1/messages") else error.body()
-    return Response(to_json(body), error.status, media_type="application/json")
+    return Response(to_json(body), error.status, error.headers, media_type="application/json")
 
 
 def invalid_field(error: ValidationError) -> RequestError:
@@ -70,7 +71,9 @@ def unsupported(field: str, what: str | None = None) -> RequestError:
 
 def serving_failure(error: ServingError) -> ApiError:
     if isinstance(error, OverloadedError):
-        return ApiError(str(error), status=429, code="overloaded")
+        refusal = ApiError(str(error), status=429, code="overloaded")
+        refusal.headers["retry-after"] = str(error.retry_after_s)
+        return refusal
     if isinstance(error, UnavailableError):
         return ApiError(str(error), status=503, code="unavailable")
     return ApiError(str(error), status=500)

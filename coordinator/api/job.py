@@ -48,6 +48,7 @@ class Job(NamedTuple):
     prompts: list[Prompt]
     stream: bool
     reply: Reply
+    priority: int
 
 
 Adapter = Callable[[bytes, ServedModel, int], Job]

@@ -6,6 +6,7 @@ from coordinator.api.job import Job, Usage
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta, TextStream
 from coordinator.backend import Backend, Generation
+from coordinator.terms import Terms
 from paged_engine.core.sequence import Token
 
 Read = tuple[int, list[Delta]]
@@ -25,7 +26,7 @@ class _Choice:
             deltas.append(self.text.push(token))
             if deltas[-1].finish_reason is not None:
                 # Nodes know nothing of stop strings, and must not keep working while a slow client reads.
-                self.generation.close()
+                self.generation.close(finished=True)
                 self.finished = True
                 break
         return self.index, deltas
@@ -34,7 +35,8 @@ class _Choice:
 class JobReader:
     """Call `admit`, then `read` until `finished`, and `close` whatever happens."""
 
-    def __init__(self, job: Job, model: ServedModel, backend: Backend) -> None:
+    def __init__(self, job: Job, model: ServedModel, backend: Backend, terms: Terms) -> None:
+        self._terms = terms
         self._job = job
         self._model = model
         self._backend = backend
@@ -60,7 +62,7 @@ class JobReader:
         scored = await self._score()
         index = 0
         for number, (ids, params, generates) in enumerate(self._job.prompts):
-            generations = await self._backend.submit(ids, params) if generates else []
+            generations = await self._backend.submit(ids, params, self._terms) if generates else []
             self._generations += generations
             self._cache_reports += [] if number in scored else generations[:1]
             for choice, generation in enumerate(generations, index):
@@ -112,7 +114,7 @@ class JobReader:
             if len(ids) == 1:
                 self._job.reply.take_scores(number, [])
                 continue
-            self._generations.append(await self._backend.score(ids, params))
+            self._generations.append(await self._backend.score(ids, params, self._terms))
             reading[number] = self._generations[-1]
         if reading:
             all_scores = await asyncio.gather(*map(_read_to_end, reading.values()), return_exceptions=True)

@@ -133,6 +133,7 @@ class OpenAIRequest(SamplingFields, GuideFields):
     model: str | None = None
     max_completion_tokens: int | None = None
     stream: bool = False
+    priority: int = 0
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

@@ -5,8 +5,10 @@ A route is only an `Adapter`. It turns its body into a `Job`, whose `Reply` writ
 
 import asyncio
 import logging
+import time
 from dataclasses import dataclass
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,8 +16,10 @@ from coordinator.api.errors import ApiError, error_response, internal_failure, s
 from coordinator.api.job import Adapter, Job, Reply
 from coordinator.api.job_reader import JobReader, Read
 from coordinator.api.served_model import ServedModel
+from coordinator.api.slo_headers import slo_of
 from coordinator.api.text_stream import Delta
 from coordinator.backend import Backend, ServingError
+from coordinator.terms import Terms
 
 logger = logging.getLogger(__name__)
 
@@ -84,8 +88,10 @@ class Exchange(Response):
         """Send the answer, or return the error to send in its place."""
         model, backend = self._pipeline.model, self._pipeline.backend
         try:
+            began, slo = time.monotonic(), slo_of(Headers(scope=scope))
             job = await asyncio.to_thread(self._adapter, self._request_body, model, backend.max_model_len)
-            reader = JobReader(job, model, backend)
+            terms = Terms(job.priority, slo, len(job.prompts) > 1, time.monotonic() - began)
+            reader = JobReader(job, model, backend, terms)
             try:
                 await reader.admit()
                 if job.stream:

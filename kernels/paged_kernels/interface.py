@@ -224,5 +224,8 @@ class Kernels(Protocol):
     def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
         """Shapes whose replays compile every kernel that a step within `limits` can need."""
 
+    def use_threads(self, count: int) -> None:
+        """Run on no more than this many of the CPU threads that the back end started, if it started any."""
+
     def close(self) -> None:
         """Stop any threads."""

@@ -149,6 +149,9 @@ class ReferenceKernels:
     def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
         return []
 
+    def use_threads(self, count: int) -> None:
+        """It starts none."""
+
     def close(self) -> None:
         """There are no threads to stop."""
 

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from kv_transfer.protocol.messages import (
+    Assign,
     Control,
     Envelope,
     Evicted,
@@ -46,7 +47,11 @@ class Membership:
             self.timeout_s = message.timeout_s
             self._info = replace(self._info, name=self._info.name or message.node_id)
             log.info("joined as %s", message.node_id)
-        return message if self._session and self._session.accept(envelope, now) else None
+        if not (self._session and self._session.accept(envelope, now)):
+            return None
+        if isinstance(message, Assign):  # it keeps the role if it joins again
+            self._info = replace(self._info, role=message.role, pinned=message.pinned)
+        return message
 
     def check(self, now: float) -> None:
         if self._session and now - self._session.heard_at > self.timeout_s:

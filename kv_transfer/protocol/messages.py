@@ -5,11 +5,12 @@ receiver on their *link*, in order and behind the KV data. An *attempt* is one p
 the coordinator mints attempts and links, and no number is used twice.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from paged_engine.core.cost_model import CostModel
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 
@@ -31,16 +32,18 @@ class SequenceSpec:
     choice: NonNegativeInt = 0
     stem: bool = False
     scored: PositiveInt | None = None
+    pace_s: PositiveFloat | None = None
 
     def start(self, attempt: int) -> Sequence:
         sequence = Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
         sequence.choice, sequence.stem, sequence.scored = self.choice, self.stem, self.scored
+        sequence.pace_s = self.pace_s
         return sequence
 
 
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
-    """What stays the same for the life of a node's process."""
+    """What a node says of itself when it joins."""
 
     name: str | None
     """The id that it would like."""
@@ -57,6 +60,12 @@ class NodeInfo:
     max_num_seqs: PositiveInt
     max_num_batched_tokens: PositiveInt
     vocab_size: PositiveInt = 2**31
+    block_bytes: PositiveInt = 1
+    threads: PositiveInt = 1
+    max_threads: PositiveInt = 1
+    """More than `threads` if it can borrow the cores of its host's other nodes."""
+    pinned: bool = False
+    """Its role was set by hand."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +119,11 @@ class Join:
 class Heartbeat:
     attempts: list[int]
     stats: NodeStats
+    costs: dict[PositiveInt, CostModel] = field(default_factory=dict)
+    """By thread count."""
+    gained: list[int] = field(default_factory=list)
+    lost: list[int] = field(default_factory=list)
+    """Keys of the prefix cache, since the last heartbeat. A session's first has all that it holds."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,6 +261,13 @@ class ForgetCache:
 
 
 @dataclass(frozen=True, slots=True)
+class Assign:
+    role: Role
+    pinned: bool
+    threads: PositiveInt
+
+
+@dataclass(frozen=True, slots=True)
 class Dismiss:
     """Nothing depends on this draining node any more, or its time is up."""
 
@@ -305,7 +326,7 @@ class Working:
 
 Notice = Landed | Done | Stopped | Working
 FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Drain | Leave
-_Membership = Offer | Welcome | Refused | Evicted | Ping | Drain | Dismiss
+_Membership = Offer | Welcome | Refused | Evicted | Ping | Assign | Drain | Dismiss
 ToNode = _Membership | Continue | Push | Park | Fork | ForgetCache | Cancel | Revoke | OpenLink | CloseLink
 Control = FromNode | ToNode
 

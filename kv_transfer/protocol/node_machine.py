@@ -7,6 +7,7 @@ the envelopes: a block that a closing gate frees may be in that very step, or in
 """
 
 import logging
+from typing import Protocol
 
 from kv_transfer.protocol.effects import (
     Accepted,
@@ -19,6 +20,7 @@ from kv_transfer.protocol.effects import (
 )
 from kv_transfer.protocol.membership import Membership
 from kv_transfer.protocol.messages import (
+    Assign,
     BlockCounts,
     Cancel,
     CloseLink,
@@ -37,12 +39,14 @@ from kv_transfer.protocol.messages import (
     Park,
     Push,
     Revoke,
+    Role,
     Tokens,
 )
 from kv_transfer.protocol.outbox import Outbox
 from kv_transfer.protocol.receiver import Receiver
 from kv_transfer.protocol.sender import Sender
 from kv_transfer.protocol.session import HEARTBEAT_S, SessionBrokenError
+from paged_engine.core.cost_model import CostModel
 from paged_engine.core.forking import fork
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
@@ -54,10 +58,19 @@ QUARANTINE_LIMIT_S = 60.0
 """After this long, a quarantine that holds up work, or a quarter of the pool, ends the node."""
 
 
+class Assignable(Protocol):
+    def assign(self, role: Role, threads: int) -> None:
+        """From the next step on."""
+
+    def costs(self) -> dict[int, CostModel]:
+        """Copies of the cost models, by thread count."""
+
+
 class NodeMachine:
-    def __init__(self, process: str, info: NodeInfo, scheduler: Scheduler, block_bytes: int) -> None:
+    def __init__(self, process: str, info: NodeInfo, scheduler: Scheduler, duty: Assignable) -> None:
         self.scheduler = scheduler
-        self._block_bytes = block_bytes
+        self._duty = duty
+        self._block_bytes = info.block_bytes
         self._membership = Membership(process, info)
         self._outbox = Outbox()
         self._sender = Sender(scheduler, self._outbox)
@@ -185,8 +198,11 @@ class NodeMachine:
 
     def _obey_as_a_node(self, message: Control, now: float) -> None:
         match message:
+            case Assign():
+                self._duty.assign(message.role, message.threads)
             case ForgetCache():
                 self.scheduler.pool.forget()
+                self._heartbeat_due = True
             case Revoke():
                 self._sender.on_revoke(message)
             case OpenLink():
@@ -238,7 +254,8 @@ class NodeMachine:
         stats = self.stats()
         if self._heartbeat_due or stats != self._reported:
             attempts = [sequence.id for sequence in self.scheduler.sequences]
-            self._outbox.messages.append(Heartbeat(attempts, stats))
+            changes = self.scheduler.pool.take_changes()
+            self._outbox.messages.append(Heartbeat(attempts, stats, self._duty.costs(), *changes))
         self._reported, self._heartbeat_due = stats, False
 
     def _start_again(self, error: SessionBrokenError, now: float) -> None:
@@ -253,5 +270,6 @@ class NodeMachine:
         self._outbox.messages.clear()
         self._outbox.tokens.clear()
         self._membership.restart()
+        self.scheduler.pool.restate()
         self._reported = None
         self.next_pulse_at = now

@@ -18,6 +18,11 @@ def first_parent(salt: str | None) -> bytes:
     return hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=32, person=b"salt").digest()
 
 
+def short_key(block_hash: bytes) -> int:
+    """Enough of a hash to route by. A collision costs a poor choice of node, never a wrong block."""
+    return int.from_bytes(block_hash[:8], "little")
+
+
 class BlockPool:
     """A block is *in use* while anything refers to it, then *cached* if it has a hash, and else *free*."""
 
@@ -30,6 +35,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}  # whether a hash came or went; the two cancel out
 
     @property
     def free(self) -> int:
@@ -78,6 +84,7 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+            self._note(block_hash, known=True)
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix. The caller retains them before it allocates."""
@@ -93,10 +100,28 @@ class BlockPool:
         """Empty the prefix cache. Blocks in use stay with their holders."""
         self._free += self._cached
         self._cached.clear()
+        for block_hash in self._block_of:
+            self._note(block_hash, known=False)
         self._block_of.clear()
         self._hash_of.clear()
 
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """The keys that the prefix cache has gained and lost since the last call."""
+        changes, self._changes = self._changes, {}
+        gained = [short_key(block_hash) for block_hash, known in changes.items() if known]
+        return gained, [short_key(block_hash) for block_hash, known in changes.items() if not known]
+
+    def restate(self) -> None:
+        """Count the whole cache as gained, for a listener that knows nothing of it."""
+        self._changes = dict.fromkeys(self._block_of, True)
+
+    def _note(self, block_hash: bytes, *, known: bool) -> None:
+        if self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = known
+
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        self._note(block_hash, known=False)
         return block

@@ -99,7 +99,8 @@ class Scheduler:
         if plan.postponed:
             plan.chunks = []
         elif behind:
-            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, self.max_tokens - len(plan.chunks))
+            tokens = self.max_tokens - len(plan.chunks)
+            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, self._pace_s())
             plan.chunks = list(within_logits(plan.chunks, most_sequences))
         return plan
 
@@ -142,6 +143,11 @@ class Scheduler:
             for index in range(sequence.computed // size, computed // size):
                 self.pool.publish(sequence.block_table[index], self._hash(sequence, index))
         sequence.computed = computed
+
+    def _pace_s(self) -> float | None:
+        """A sequence that a peer is filling may land during the step, and then waits for its end."""
+        waited_for = (s for s in self.sequences if s.receiving or (s.output_len and not s.leaving))
+        return min((s.pace_s for s in waited_for if s.pace_s), default=None)
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Give a sequence its cached prefix and blocks for the rest, or leave it as it is."""

@@ -51,6 +51,8 @@ class Sequence:
     """It exists for its KV, which several choices will share, and parks at its first token."""
     scored: int | None = None
     """If set, it reports its prompt's own tokens from this index on, and samples nothing."""
+    pace_s: float | None = None
+    """The longest step that it can bear while it decodes."""
 
     @property
     def output_len(self) -> int:

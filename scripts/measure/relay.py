@@ -9,7 +9,6 @@ import statistics
 import time
 from typing import Any
 
-from decode_node.policy import DecodePolicy
 from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.host_pool import HostPool
@@ -25,6 +24,7 @@ from paged_engine.core.step import Chunk
 from paged_engine.core.stepping import PlainStepper
 from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, free_port, fresh_prompt, request_body, running
+from splitserve.duty import Duty
 from splitserve.node.loop import NodeLoop
 from splitserve.offer import served_revision
 
@@ -115,8 +115,8 @@ def _scripted_node(role: Role, coordinator: str, revision: dict[str, str], cores
         max_num_seqs=STREAMS,
         max_num_batched_tokens=4096,
     )
-    policy = DecodePolicy.mixed(CostModel(STEP_S, 1e-9, 1e-12))
+    policy = Duty("mixed", {1: CostModel(STEP_S, 1e-9, 1e-12)}, 16)
     scheduler = Scheduler(BlockPool(BLOCKS, 16), policy, max_num_seqs=STREAMS, max_tokens=4096)
     NodeLoop(
-        NodeMachine(channel.process, info, scheduler, 64), PlainStepper(ScriptedRunner()), channel, data
+        NodeMachine(channel.process, info, scheduler, policy), PlainStepper(ScriptedRunner()), channel, data
     ).run()

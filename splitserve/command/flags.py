@@ -73,7 +73,7 @@ def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, flag = _kind(field), flag_of(name)
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    choices = _choices(field)
     default = "" if field.default is None else f" Default: {field.default}."
     text = "FILE" if name.endswith(("file", "_certs")) else "TEXT"
     option = typer.Option(
@@ -89,8 +89,15 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
 
 def _kind(field: FieldInfo) -> Any:
     """The plain type of a field that may be optional, a choice or a tuple."""
+    if choices := _choices(field):
+        return type(choices[0])
     first = (get_args(field.annotation) or (field.annotation,))[0]
-    return type(first) if get_origin(field.annotation) is Literal else get_origin(first) or first
+    return get_origin(first) or first
+
+
+def _choices(field: FieldInfo) -> tuple[Any, ...]:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
 
 def _build(options: type[BaseModel], given: dict[str, Any]) -> BaseModel:
@@ -112,7 +119,7 @@ def _refusal(name: str, field: FieldInfo, value: Any, reason: str) -> FlagError:
     if not field.repr:  # a secret
         return FlagError(name, f"{flag_of(name)}: {reason}.")
     text = " ".join(value) if isinstance(value, list) else str(value)
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    choices = _choices(field)
     close = difflib.get_close_matches(text.lower(), [each for each in choices if isinstance(each, str)], 1)
     hint = f" Did you mean {close[0]}?" if close else ""
     return FlagError(name, f"{flag_of(name)} {text}: {reason}.{hint}")

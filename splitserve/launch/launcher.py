@@ -11,7 +11,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.command.flags import to_flags
 from splitserve.launch.child import Child
-from splitserve.launch.layout import Layout
+from splitserve.launch.layout import Layout, usable_cores
 from splitserve.launch.supervisor import STOP_S, Supervisor, exit_on_signals, ignore_signals
 from splitserve.listeners import Listeners
 from splitserve.logs import log_to_stderr
@@ -51,12 +51,15 @@ def launch(
     node = ["node", f"--coordinator={address}", f"--nodes-on-host={len(layout.nodes)}"]
     if key is not None:
         node.append(f"--cluster-key-file={server.cluster_key_file}")
+    shared_threads = min(sum(plan.threads for plan in layout.nodes), usable_cores())
     children: list[Child] = []
     try:
         descriptors = [f"--http-fd={http}", f"--control-fd={control}"]
         children.append(Child("coordinator", coordinator + descriptors, (http, control)))
         for index, (role, threads, gpu, gpu_share) in enumerate(layout.nodes):
             own = [f"--role={role}", f"--node-id=node-{index}", f"--threads={threads}"]
+            if gpu is None and cluster.adaptive and engine.max_threads is None and threads < shared_threads:
+                own.append(f"--max-threads={shared_threads}")
             if gpu is not None:
                 # Every node sees every card under the same number, which CUDA IPC relies on.
                 utilization = engine.gpu_memory_utilization * gpu_share

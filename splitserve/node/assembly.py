@@ -19,6 +19,7 @@ from kv_transfer.protocol.node_machine import NodeMachine
 from kv_transfer.transports.shm import host_id
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.options import EngineOptions
+from splitserve.calibration import host_to_itself
 from splitserve.engine import Engine
 from splitserve.node.addresses import check_advertised
 from splitserve.node.loop import NodeLoop
@@ -54,9 +55,17 @@ def assemble_node(
             return pool.for_runner
 
         checkpoint = Checkpoint.open(options)
-        engine = Engine(
-            checkpoint, options, log.info, role=role, allocate=allocate, nodes_on_host=nodes_on_host
-        )
+        # Timing itself on all of the host's cores means little while another node is using them.
+        with host_to_itself() if options.max_threads else contextlib.nullcontext(lambda: None) as wait:
+            engine = Engine(
+                checkpoint,
+                options,
+                log.info,
+                role=role,
+                allocate=allocate,
+                nodes_on_host=nodes_on_host,
+                before_timing=wait,
+            )
         stack.callback(engine.close)
         (memory,) = pools
         network = network or Network()
@@ -76,8 +85,11 @@ def assemble_node(
             max_num_seqs=options.max_num_seqs,
             max_num_batched_tokens=engine.options.max_num_batched_tokens,
             vocab_size=checkpoint.config.vocab_size,
+            block_bytes=memory.block_bytes,
+            threads=engine.duty.own_threads,
+            max_threads=engine.duty.max_threads,
         )
-        machine = NodeMachine(channel.process, info, engine.scheduler, memory.block_bytes)
+        machine = NodeMachine(channel.process, info, engine.scheduler, engine.duty)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)
 
 

@@ -23,7 +23,7 @@ def test_sequences_move_with_their_kv(transport, overlap, at, signalled):
     world = World(at, transport, restarts=False)
     prefill, old = world.start("prefill", "decode", blocks=128, overlap=overlap, caching=False)
     clients = [world.submit(PROMPT, 60), world.submit(OTHER, 60)]
-    world.wait(lambda: not world.cluster.dispatcher.queue)
+    world.wait(lambda: not world.cluster.waiting.queue)
     (new,) = world.start("decode", blocks=128, overlap=overlap, caching=False)
     world.wait(lambda: min(len(client.output) for client in clients) >= at)
     chunks = [positions_computed(node) for node in (prefill, old, new)]

@@ -34,7 +34,7 @@ def test_requests_wait_at_the_coordinator_not_on_nodes():
     clients = load(world, 10)
     world.wait(lambda: all(client.output for client in clients[:2]))
     assert len(decode.scheduler.sequences) == 2
-    assert len(world.cluster.dispatcher.queue) == 8
+    assert len(world.cluster.waiting.queue) == 8
     world.settle()
 
 
@@ -59,7 +59,7 @@ def test_a_request_that_no_node_can_hold_does_not_hold_up_the_others():
     (large,), _ = world.start("mixed", blocks=64), world.start("mixed", blocks=8)
     (stranded,) = load(world, 1)
     large.kill()
-    world.wait(lambda: world.cluster.dispatcher.queue)
+    world.wait(lambda: world.cluster.waiting.queue)
     small = world.submit([1, 2])
     world.wait(lambda: small.ending == "length", seconds=1)
     assert stranded.ending is None

@@ -1,22 +1,31 @@
+import pytest
+
 from decode_node.policy import DecodePolicy
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence
 from paged_engine.core.step import Chunk
+from prefill_node.policy import PrefillPolicy
 
 COST = CostModel(step_s=0.02, token_s=0.001, pair_s=1e-12)
 DECODES = [Chunk(None, 10, 11)] * 4
 
 
-def tokens_read(policy, decodes, tokens=512):
+def tokens_read(policy, decodes, tokens=512, pace_s=None):
     prompt = Sequence(0, 0, SamplingParams(), [0] * 2000, 2000)
-    return sum(chunk.stop - chunk.start for chunk in policy.prompt_chunks(decodes, [prompt], tokens))
+    return sum(chunk.stop - chunk.start for chunk in policy.prompt_chunks(decodes, [prompt], tokens, pace_s))
 
 
 def test_prompt_work_is_bounded_by_time_while_streams_decode():
-    assert tokens_read(DecodePolicy(COST), DECODES) == 23
-    assert tokens_read(DecodePolicy.mixed(COST), DECODES) == 75
-    assert tokens_read(DecodePolicy.mixed(COST), []) == 379
+    assert tokens_read(DecodePolicy(COST), DECODES) == 31
+    assert tokens_read(DecodePolicy.mixed(COST), DECODES) == 93
+    assert tokens_read(DecodePolicy.mixed(COST), []) == 399
+
+
+@pytest.mark.parametrize("policy", [DecodePolicy(COST), DecodePolicy.mixed(COST), PrefillPolicy(COST, 16)])
+def test_a_pace_overrules_the_role(policy):
+    assert tokens_read(policy, DECODES, pace_s=0.05) == 41
+    assert tokens_read(policy, [], pace_s=0.05) == 45
 
 
 def test_the_token_budget_binds_too():

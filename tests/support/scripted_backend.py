@@ -60,6 +60,7 @@ class ScriptedGeneration:
         self.prompt = list(prompt)
         self.params = params
         self.cached_tokens = cached_tokens
+        self.finished = False
         self.closed = threading.Event()
         self._script = iter(script)
         self._sequence = Sequence(0, 0, params, list(prompt), len(prompt))
@@ -81,7 +82,8 @@ class ScriptedGeneration:
                 break
         return tokens
 
-    def close(self):
+    def close(self, *, finished=False):
+        self.finished = finished or self.finished
         self.closed.set()
 
 
@@ -108,14 +110,15 @@ class ScriptedBackend:
     def last(self) -> ScriptedGeneration:
         return self.generations[-1]
 
-    async def submit(self, prompt, params):
+    async def submit(self, prompt, params, terms):
+        self.terms = terms
         if self.refusal is not None:
             raise self.refusal
         for _ in range(params.n):
             self.generations.append(ScriptedGeneration(prompt, params, self.script, self.cached_tokens))
         return self.generations[-params.n :]
 
-    async def score(self, prompt, params):
+    async def score(self, prompt, params, terms):
         """Token i of the prompt gets -i."""
         scores = [Token(token_id, -float(i), ((7, -0.5),)) for i, token_id in enumerate(prompt[1:], 1)]
         until_the_end = SamplingParams(max_tokens=len(scores))

@@ -18,7 +18,8 @@ def prepare_message(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     chat = request.chat_fields()
     with own_field_names(request.chat_field_names()):
         turn = prepare_turn(validated(ChatRequest, chat), model, max_model_len)
-    return Job([turn.prompt], request.stream, MessagesReply(turn, model.name, stream=request.stream))
+    reply = MessagesReply(turn, model.name, stream=request.stream)
+    return Job([turn.prompt], request.stream, reply, request.priority)
 
 
 def count_tokens(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:

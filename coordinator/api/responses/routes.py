@@ -16,4 +16,4 @@ def prepare_response(body: bytes, model: ServedModel, max_model_len: int) -> Job
     chat = request.chat_fields()
     with own_field_names(CHAT_FIELD_NAMES):
         turn = prepare_turn(validated(ChatRequest, chat), model, max_model_len)
-    return Job([turn.prompt], request.stream, ResponsesReply(turn, request, model.name))
+    return Job([turn.prompt], request.stream, ResponsesReply(turn, request, model.name), request.priority)

@@ -165,6 +165,9 @@ class CpuKernels:
     def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
         return []
 
+    def use_threads(self, count: int) -> None:
+        self._team.awake = min(count, self._team.threads)
+
     def close(self) -> None:
         self._team.close()
 

@@ -61,6 +61,8 @@ class Team:
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
         self._take_part = prototype(library.address("executor.take_part"))  # ctypes releases the GIL
         self.threads = threads
+        self.awake = threads
+        """How many take part in a program. They steal the tasks of the others."""
         self._one_at_a_time = threading.Lock()
         self._scratch = _aligned_zeros(0)
         signals, semaphore = _aligned_zeros((QUEUES + threads) * SIGNAL_BYTES), _aligned_zeros(SIGNAL_BYTES)
@@ -91,7 +93,7 @@ class Team:
                 self._state["scratch"], self._state["scratch_stride"] = self._scratch.ctypes.data, stride
             self._state["operations"] = program.table.ctypes.data
             self._state["num_operations"] = len(program.table)
-            self._take_part(self._address, 0, min(self.threads, most_tasks or self.threads) - 1)
+            self._take_part(self._address, 0, min(self.awake, most_tasks or self.awake) - 1)
 
     def close(self) -> None:
         with self._one_at_a_time:

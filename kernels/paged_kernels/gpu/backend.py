@@ -187,6 +187,9 @@ class TritonKernels:
             shapes.append(StepShape(rows, chunks, min(rows, limits.samples), longest, longest))
         return shapes
 
+    def use_threads(self, count: int) -> None:
+        """It starts none."""
+
     def close(self) -> None:
         """There are no threads to stop."""
 

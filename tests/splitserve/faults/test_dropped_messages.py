@@ -10,7 +10,6 @@ import socket
 import psutil
 import pytest
 
-from decode_node.policy import DecodePolicy
 from kv_transfer import channel as channels
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.host_pool import HostPool
@@ -22,6 +21,7 @@ from paged_engine.core.cost_model import CostModel
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.stepping import PlainStepper
+from splitserve.duty import Duty
 from splitserve.node.loop import NodeLoop
 from tests.support.fake_model import VOCABULARY, FakeRunner, expected_output
 from tests.support.threaded_cluster import LoopThread, ThreadedCoordinator
@@ -53,9 +53,9 @@ def fake_node(address):
             max_num_seqs=AT_ONCE,
             max_num_batched_tokens=1024,
         )
-        policy = DecodePolicy.mixed(CostModel(1e-3, 1e-9, 1e-12))
+        policy = Duty("mixed", {1: CostModel(1e-3, 1e-9, 1e-12)}, 16)
         scheduler = Scheduler(BlockPool(BLOCKS, BLOCK_SIZE), policy, max_num_seqs=AT_ONCE, max_tokens=1024)
-        machine = NodeMachine(channel.process, info, scheduler, memory.block_bytes)
+        machine = NodeMachine(channel.process, info, scheduler, policy)
         stepper = PlainStepper(FakeRunner(BLOCKS, BLOCK_SIZE))
         with LoopThread(NodeLoop(machine, stepper, channel, data), machine):
             yield

@@ -71,7 +71,7 @@ def test_prefill_node_killed_in_mid_transfer(tiny_model, alone, transport, conne
 
 
 def test_with_no_node_left_every_client_gets_an_error(tiny_model, alone, monkeypatch):
-    monkeypatch.setattr("coordinator.dispatcher.UNSERVABLE_S", 0.2)
+    monkeypatch.setattr("coordinator.admission.UNSERVABLE_S", 0.2)
     prompt = random_prompt(20, 0)
     with ThreadedCoordinator(tiny_model) as coordinator, ThreadPoolExecutor(1) as pool:
         client = coordinator.client

@@ -1,29 +1,6 @@
-"""Virtual time, and processes that can be frozen or killed in it."""
+"""Processes that can be frozen or killed in virtual time, and the pipes between them."""
 
-import heapq
-import itertools
 from collections import deque
-
-
-class Clock:
-    def __init__(self):
-        self.now = 0.0
-        self._events = []
-        self._order = itertools.count()
-
-    def after(self, seconds, action):
-        heapq.heappush(self._events, (self.now + seconds, next(self._order), action))
-
-    def run(self, seconds, until=lambda: False):
-        """Whether `until` came true before the time was up."""
-        end = self.now + seconds
-        while self._events and self._events[0][0] <= end:
-            self.now, _, action = heapq.heappop(self._events)
-            action()
-            if until():
-                return True
-        self.now = end
-        return until()
 
 
 class Process:
@@ -58,6 +35,10 @@ class Pipe:
         self._actions = deque()
         self._moving = False
         self.held = False
+
+    @property
+    def busy(self):
+        return bool(self._actions)
 
     def put(self, action):
         self._actions.append(action)

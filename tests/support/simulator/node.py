@@ -3,17 +3,16 @@
 from collections import Counter
 from functools import partial
 
-from decode_node.policy import DecodePolicy
 from kv_transfer.gates import Gates
 from kv_transfer.protocol.effects import CloseGate, Disconnect, OpenGate
 from kv_transfer.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
 from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.core.block_pool import BlockPool
-from paged_engine.core.cost_model import CostModel
+from paged_engine.core.cost_model import CostModel, Work
 from paged_engine.core.errors import SetupError
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.stepping import OverlappedStepper, PlainStepper
-from prefill_node.policy import PrefillPolicy
+from splitserve.duty import Duty
 from tests.support.fake_model import VOCABULARY, FakeRunner
 from tests.support.simulator.clock import Pipe, Process
 from tests.support.simulator.link import SimulatedLink
@@ -36,6 +35,7 @@ class SimulatedNode(Process):
         caching=True,
         overbooking=1,
         host="host",
+        max_threads=1,
         transports=("shm", "ucx", "zmq"),
     ):
         """`overbooking` overstates the pool to the coordinator, so that the node must settle who gets it."""
@@ -47,6 +47,7 @@ class SimulatedNode(Process):
             "caching": caching,
             "overbooking": overbooking,
             "host": host,
+            "max_threads": max_threads,
             "transports": transports,
         }
         self.info = NodeInfo(
@@ -62,12 +63,14 @@ class SimulatedNode(Process):
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=step_tokens,
             vocab_size=VOCABULARY,
+            max_threads=max_threads,
         )
-        self.cost = CostModel(0.01, 0.002, 1e-5)
-        policy = PrefillPolicy(self.cost, BLOCK_SIZE) if role == "prefill" else DecodePolicy(self.cost)
+        costs = {count: CostModel(0.01 / count, 0.002 / count, 1e-5) for count in (1, max_threads)}
+        self.duty = Duty(role, costs, BLOCK_SIZE)
+        self.cost = costs[1]
         self.pool = BlockPool(blocks, BLOCK_SIZE, caching=caching)
-        self.scheduler = Scheduler(self.pool, policy, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
-        self.machine = NodeMachine(self.name, self.info, self.scheduler, block_bytes=1)
+        self.scheduler = Scheduler(self.pool, self.duty, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
+        self.machine = NodeMachine(self.name, self.info, self.scheduler, self.duty)
         self.runner = FakeRunner(blocks, BLOCK_SIZE)
         self.stepper = (
             OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
@@ -151,7 +154,7 @@ class SimulatedNode(Process):
         if machine.left_because:
             self.world.on_exit(self)
         elif chunks or self.stepper.in_flight:
-            self.after(self.cost.seconds(chunks), partial(self._complete, chunks))
+            self.after(self.duty.cost.seconds(Work.of(chunks)), partial(self._complete, chunks))
         else:
             self._busy = False
             if self._pulse_at != machine.next_pulse_at:

@@ -1,8 +1,11 @@
 """One seeded run: a random cluster, random requests and random faults, then healing."""
 
+import contextlib
 from functools import partial
 
+from coordinator.backend import OverloadedError
 from coordinator.dispatcher import MOST_CRASHES
+from coordinator.terms import Slo, Terms
 from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
 from tests.support.fake_model import VOCABULARY
 from tests.support.simulator.node import BLOCK_SIZE
@@ -15,8 +18,29 @@ _LAYOUTS = (
     ("prefill", "mixed", "decode"),
     ("mixed", "mixed"),
     ("mixed", "decode"),
+    ("prefill", "prefill", "decode", "decode"),
 )
 _TRANSPORTS = ("shm", "ucx", "zmq", "auto")
+_PLACEMENTS = (
+    {},
+    {},
+    {"router_mode": "round-robin"},
+    {"placement": "adaptive"},
+    {"slo_ttft_ms": 400, "slo_tpot_ms": 25},
+    {"slo_ttft_ms": 150, "slo_itl_ms": 60, "placement": "split"},
+    {"slo_tpot_ms": 14},
+    {"slo_ttft_ms": 1, "slo_tpot_ms": 1},
+    {"slo_ttft_ms": 1000},
+    {},
+    {},
+)
+_TERMS = (
+    *[Terms()] * 8,
+    Terms(priority=1),
+    Terms(priority=-1),
+    Terms(bulk=True),
+    Terms(slo=Slo(ttft_s=0.2, tpot_s=0.02)),
+)
 _STORM_S = 2.0
 _FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", f"{MOST_CRASHES} nodes in a row")
 
@@ -24,11 +48,13 @@ _FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", f"{
 def run_scenario(seed):
     """Raises `AssertionError` if a promise is broken. The same seed replays the same run."""
     transport = _TRANSPORTS[seed // 2 % len(_TRANSPORTS)]
-    world = World(seed, transport, shutdown_timeout=0.1 if seed % 7 == 0 else 1000)
+    placement = _PLACEMENTS[seed % len(_PLACEMENTS)]
+    world = World(seed, transport, shutdown_timeout=0.1 if seed % 7 == 0 else 1000, **placement)
     pick = world.random
     blocks = pick.choice((6, 8, 16, 32))
     settings = {"step_tokens": pick.choice((1, 3, 8)), "overlap": seed % 2 == 1, "caching": seed % 5 > 0}
     settings["overbooking"] = pick.choice((1, 8))
+    settings["max_threads"] = pick.choice((1, 1, 3))
     for role in pick.choice(_LAYOUTS):
         world.add_node(role, blocks, host="a" if transport == "shm" else pick.choice("abc"), **settings)
     world.start()
@@ -48,6 +74,7 @@ def run_scenario(seed):
     world.fault_rate = 0
     world.clock.run(2)  # by then every fault has ended by itself
     world.settle(seconds=QUARANTINE_LIMIT_S / 2)  # a node that gave up and restarted would hide a leak
+    world.check_agreement()
     for client in world.clients:
         assert client.ending.startswith(_FAIR_ENDINGS), client.ending
     return world
@@ -58,11 +85,18 @@ def _request(world, stem):
     length = pick.randint(1, pick.choice((len(stem) - 1, len(stem) // 3)))
     shared = pick.randint(0, length)
     prompt = stem[:shared] + [pick.randrange(VOCABULARY) for _ in range(length - shared)]
-    if length > 1 and pick.random() < 0.1:
-        clients = [world.score(prompt)]
-    else:
-        settings = {"stop_token_ids": pick.choice(((), (), (0,))), "n": pick.choice((1, 1, 1, 1, 1, 1, 2, 3))}
-        clients = world.submit_choices(prompt, pick.randint(1, len(stem) - length), **settings)
+    earlier = [c.prompt + [token for token, _ in c.output] for c in world.clients if c.ending == "length"]
+    if earlier and pick.random() < 0.5:  # a later turn
+        prompt = (pick.choice(earlier) + prompt[:2])[: len(stem) - 2]
+    terms, clients = pick.choice(_TERMS), []
+    settings = {"stop_token_ids": pick.choice(((), (), (0,))), "n": pick.choice((1, 1, 1, 1, 1, 1, 2, 3))}
+    with contextlib.suppress(OverloadedError):
+        if len(prompt) > 1 and pick.random() < 0.1:
+            clients = [world.score(prompt, terms)]
+        else:
+            clients = world.submit_choices(
+                prompt, pick.randint(1, len(stem) - len(prompt)), terms, **settings
+            )
     for client in clients:
         if pick.random() < 0.25:
             world.clock.after(pick.uniform(0, 0.2), partial(world.cancel, client))
@@ -99,6 +133,12 @@ def _drain_the_busiest(world):
         world.drain(max(world.nodes, key=lambda node: len(node.scheduler.sequences)), force=True)
 
 
+def _change_a_role(world):
+    if members := list(world.cluster.registry.members.values()):
+        role = world.random.choice(("prefill", "decode", "mixed", "auto"))
+        world.cluster.set_role(world.random.choice(members).id, role, world.clock.now)
+
+
 def _partition(world):
     if world.nodes:
         node = world.random.choice(world.nodes)
@@ -125,6 +165,7 @@ _FAULTS = (
     _leave,
     _terminate,
     _drain_the_busiest,
+    _change_a_role,
     _partition,
     _cut_links,
     _hold_link,

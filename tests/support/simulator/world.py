@@ -7,15 +7,19 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from coordinator.cluster import Cluster
+from coordinator.observations import Ended, Refusal
 from coordinator.settings import ClusterOptions
+from coordinator.terms import Terms
 from kv_transfer.protocol.messages import Offer
 from kv_transfer.protocol.session import HEARTBEAT_S, process_of
+from paged_engine.core.block_pool import short_key
 from paged_engine.core.sampling_params import SamplingParams
+from splitserve.tuning.simulation.clock import Clock
 from tests.support.fake_model import expected_output, expected_scores
-from tests.support.simulator.clock import Clock
 from tests.support.simulator.node import SimulatedNode
 
 NODE_TIMEOUT_S = 1.0
+NO_TERMS = Terms()
 
 
 @dataclass(eq=False)
@@ -76,15 +80,17 @@ class World:
         (client,) = self.submit_choices(prompt, max_tokens, **settings)
         return client
 
-    def submit_choices(self, prompt, max_tokens=6, **settings):
+    def submit_choices(self, prompt, max_tokens=6, terms=NO_TERMS, **settings):
         params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | settings)
-        first = self.cluster.dispatcher.submit(list(prompt), params)
+        ids = self.cluster.submit(list(prompt), params, terms, self.clock.now)
         answers = [expected_output(prompt, params, choice) for choice in range(params.n)]
-        return self._watch([Client(list(prompt), params, *choice) for choice in enumerate(answers, first)])
+        return self._watch(
+            [Client(list(prompt), params, *choice) for choice in zip(ids, answers, strict=True)]
+        )
 
-    def score(self, prompt):
+    def score(self, prompt, terms=NO_TERMS):
         params = SamplingParams(prompt_logprobs=0)
-        request = self.cluster.dispatcher.score(list(prompt), params)
+        request = self.cluster.score(list(prompt), params, terms, self.clock.now)
         return self._watch([Client(list(prompt), params, request, expected_scores(prompt))])[0]
 
     def _watch(self, clients):
@@ -96,7 +102,7 @@ class World:
     def cancel(self, client):
         if client.ending is None:
             client.ending = "cancelled"
-            self.cluster.dispatcher.cancel(client.request)
+            self.cluster.cancel(client.request, "abort", self.clock.now)
             del self._open[client.request]
             self._act()
 
@@ -110,7 +116,7 @@ class World:
     def restart_coordinator(self):
         for client in self._open.values():
             client.ending = "the coordinator restarted"
-        self._open = {}
+        self._open, self._earlier_clients = {}, len(self.clients)
         self.cluster = Cluster(next(self._first_ids), self.options, Offer({}), {})
 
     def wait(self, condition, seconds=120):
@@ -122,7 +128,21 @@ class World:
         assert self.cluster.dispatcher.requests == 0
         assert not self.cluster.dispatcher._stem_of
         for member in self.cluster.registry.members.values():
-            assert (member.load.sequences, member.load.tokens, member.load.backlog_tokens) == (0, 0, 0)
+            load = member.load
+            assert (load.sequences, load.decoding, load.tokens, load.expected_tokens) == (0, 0, 0, 0)
+            assert (load.backlog_tokens, load.foreground_tokens, load.foreground_pairs) == (0, 0, 0)
+            assert (load.paces, load.pace_s) == ({}, None)
+        ends = sum(isinstance(each, Ended) for each in self.cluster.effects.observations)
+        assert ends == len(self.clients) - self._earlier_clients, "a request was not counted exactly once"
+
+    def check_agreement(self):
+        """Once all is quiet, the coordinator knows each node's cache, role and threads exactly."""
+        self.clock.run(1)
+        for incarnation, member in self.cluster.registry.members.items():
+            node = self.processes[process_of(incarnation)]
+            if member.ready and node.alive and not node.uplink.busy and not node.downlink.busy:
+                assert self.cluster.index.keys_of(member) == set(map(short_key, node.pool._block_of))
+                assert (member.role, member.threads) == (node.duty.role, node.duty.threads)
 
     def tally(self):
         """What happened, to show that a run had something to survive."""
@@ -133,6 +153,9 @@ class World:
             failovers=dispatcher.failovers,
             failed_transfers=dispatcher.failed_transfers,
             moved=dispatcher.moved,
+            refused=sum(isinstance(each, Refusal) for each in self.cluster.effects.observations),
+            history_fetches=dispatcher.history_fetches,
+            role_switches=self.cluster.roles.switches,
             preemptions=sum(node.scheduler.preemptions for node in self.processes.values()),
         )
 
@@ -178,7 +201,7 @@ class World:
 
     def _act(self):
         cluster, effects = self.cluster, self.cluster.effects
-        cluster.dispatcher.dispatch()
+        cluster.dispatch(self.clock.now)
         while effects.envelopes:
             envelope = effects.envelopes.pop(0)
             node = self.processes[process_of(envelope.receiver)]

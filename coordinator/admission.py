@@ -1,0 +1,221 @@
+"""Whether a request is taken, and when one that waits is placed."""
+
+import math
+from typing import NoReturn
+
+from coordinator.backend import OverloadedError
+from coordinator.demand import Demand
+from coordinator.dispatcher import Dispatcher
+from coordinator.effects import Effects
+from coordinator.forecast import Forecast, Outlook
+from coordinator.observations import Refusal, RefusalCause
+from coordinator.placement import Router, fits
+from coordinator.registry import Member, Registry
+from coordinator.request import Request
+from coordinator.settings import ClusterOptions
+from coordinator.terms import Slo, Terms
+from coordinator.timeline import Timeline
+from coordinator.waiting import Waiting
+from paged_engine.core.cost_model import Work
+
+UNSERVABLE_S = 30.0
+"""How long a request waits while no node could take it: long enough for one to restart."""
+
+BACKGROUND_SHARE = 0.05
+"""Of the tokens admitted, what background requests get even when nothing is spare."""
+
+_BACKLOG_STEPS = 2
+"""Prompt work that is queued on a node with no deadline, in full steps: enough that it never idles."""
+
+_SPARE_PACE = 0.75
+"""Background sequences fill a node only up to this share of the server's pace."""
+
+_EXPLANATIONS: dict[RefusalCause, str] = {
+    "ttft": "Too many prompts are ahead of this one for its first token to come within the limit.",
+    "tpot": "The nodes are too busy to keep the gaps between this request's tokens within the limit.",
+    "memory": "No node will have room for this request in time for its first token.",
+    "queue": "Too many requests are already waiting.",
+}
+
+
+class Admission:
+    def __init__(
+        self,
+        options: ClusterOptions,
+        registry: Registry,
+        router: Router,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        timeline: Timeline,
+        demand: Demand,
+        effects: Effects,
+    ) -> None:
+        self._options = options
+        self._slo = options.slo
+        self._registry = registry
+        self._router = router
+        self._dispatcher = dispatcher
+        self._waiting = waiting
+        self._timeline = timeline
+        self._demand = demand
+        self._effects = effects
+        self._credit_tokens = 0.0
+
+    def admit(self, requests: list[Request], terms: Terms, now: float) -> None:
+        """Take all of a prompt's requests, or raise `OverloadedError` and take none."""
+        first, ready, waiting = requests[0], self._registry.ready(), self._waiting
+        priority = terms.priority if self._options.scheduling_policy == "priority" else 0
+        slo = self._slo | terms.slo
+        background = priority > 0 or (terms.bulk and bool(slo) and priority == 0)
+        if not background and self._out_of_reach(first, slo, ready):
+            if cause := self._out_of_reach(first, terms.slo, ready):
+                self._refuse(cause, 60, f"Even an idle node could not meet this request's {cause} limit.")
+            background = True  # since no retry would fare better
+        for request in requests:
+            self._prepare(request, Slo() if background else slo, now - terms.waited_s, background=background)
+            waiting.number(request, priority, now)
+        if len(waiting.background if background else waiting.queue) >= self._options.max_queued_requests:
+            self._refuse("queue", 1, background=background)
+        if not background:
+            self._judge(first, ready, now)
+        for request in requests:
+            self._dispatcher.adopt(request)
+            (waiting.defer if background else waiting.put_back)(request)
+            if waiting.background and not background:
+                self._credit_tokens += BACKGROUND_SHARE * _size(request)
+
+    def dispatch(self, now: float) -> None:
+        """Place waiting requests in order. Only one that no node could ever hold is passed over."""
+        waiting = self._waiting
+        ready = self._registry.ready() if waiting else []
+        if not waiting.background:
+            self._credit_tokens = 0
+        elif self._credit_tokens >= _size(waiting.background[0]):
+            self._credit_tokens -= _size(waiting.background[0])
+            self._release(waiting.background[0], now)
+        if ready and self._place_line(waiting.queue, ready, now):
+            self._place_line(waiting.background, ready, now)
+
+    def expire(self, now: float) -> None:
+        longest = max((node.info.max_model_len for node in self._registry.ready()), default=0)
+        for request in [*self._waiting.queue, *self._waiting.background]:
+            if request.max_len <= longest:
+                request.unservable_since = None
+            elif request.unservable_since is None:
+                request.unservable_since = now
+            elif now - request.unservable_since > UNSERVABLE_S:
+                self._waiting.remove(request.id)
+                self._dispatcher.fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.", now)
+
+    def _out_of_reach(self, request: Request, slo: Slo, ready: list[Member]) -> RefusalCause | None:
+        """The limit that the request would break even on an idle node."""
+        if not (slo and ready):
+            return None
+        node = min(ready, key=lambda node: node.cost.token_s)
+        alone = Work.decoding(request.sequences, request.sequences * request.prompt_len)
+        gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
+        if request.decodes and node.cost.seconds(alone) > gap_limit_s:
+            return "tpot"
+        left_s = (slo.ttft_s or math.inf) / self._timeline.ttft_margin.factor
+        if _alone_s(request, node) <= left_s:
+            return None
+        return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
+
+    def _prepare(self, request: Request, slo: Slo, arrived_at: float, *, background: bool) -> None:
+        expected = self._timeline.expected_tokens((request.choices or [request])[0].params)
+        pace_s = slo.pace_s and slo.pace_s / self._timeline.pace_margin.factor
+        for each in (request, *request.choices):
+            each.slo, each.pace_s = slo, pace_s if request.decodes else None
+            each.background = each.yielding = background
+            each.arrived_at, each.expected_tokens = arrived_at, expected
+
+    def _judge(self, request: Request, ready: list[Member], now: float) -> None:
+        """Refuse it unless its first token would come in time, after any wait for a place to decode."""
+        options = self._router.weigh(request, ready, now)
+        self._demand.offer(
+            request, max((option.placement.cached_tokens for option in options), default=0), now
+        )
+        busy = [node for node in ready if node.load.sequences or node.load.backlog_tokens]
+        if request.due_at is None or not busy:
+            return
+        left_s = (request.due_at - now) / self._timeline.ttft_margin.factor
+        ahead = self._waiting.ahead_of(request)
+        if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
+            return
+        soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
+        departures_per_s = sum(1 / Outlook(n, now).departure_s for n in busy if n.load.sequences) or math.inf
+        queued_s = sum(_alone_s(other, busy[0]) for other in self._waiting.queue[:ahead]) / len(busy)
+        # Ends come at random, so the wait for one is often well above its mean.
+        wait_s = max((ahead + 2) / departures_per_s, queued_s)
+        if wait_s + soonest_s > left_s:
+            timely = [option.breach for option in options if option.ttft_s <= left_s]
+            cause: RefusalCause = next(filter(None, timely), None) or ("ttft" if options else "memory")
+            self._refuse(cause, soonest_s - left_s + (wait_s if cause != "ttft" else 0))
+
+    def _place_line(self, line: list[Request], ready: list[Member], now: float) -> bool:
+        """Whether all were placed that can be."""
+        index = 0
+        while index < len(line):
+            request = line[index]
+            if not any(fits(request, node) for node in ready):
+                index += 1
+                continue
+            options = self._router.weigh(request, ready, now)
+            spare_only = line is self._waiting.background
+            choice = self._spare(options) if spare_only else self._choose(request, options, now)
+            if choice is None:
+                return False
+            self._waiting.remove(request.id)
+            if spare_only:
+                self._waiting.number(request, 1, now)
+            request.forecast_ttft_s = now - request.arrived_at + choice.ttft_s
+            self._router.prepare_next(request, choice.placement, now)
+            self._dispatcher.begin(request, choice.placement, now)
+        return True
+
+    def _choose(self, request: Request, options: list[Forecast], now: float) -> Forecast | None:
+        harmless = [option for option in options if option.breach is None]
+        if request.first_token_at is not None:  # a stream that has stalled, and must go on whatever it costs
+            return next(iter(harmless or options), None)
+        if request.due_at is None:
+            return harmless[0] if any(_has_time(option.placement.reader) for option in harmless) else None
+        left_s = (request.due_at - now) / self._timeline.ttft_margin.factor
+        timely = (option for option in harmless if option.ttft_s <= left_s)
+        return next(timely, None) or min(harmless, key=lambda option: option.ttft_s, default=None)
+
+    def _spare(self, options: list[Forecast]) -> Forecast | None:
+        pace_s = self._slo.pace_s or math.inf
+        for option in options:
+            target, reader = option.placement.target, option.placement.reader
+            unreachable = pace_s < target.cost.step_s
+            calm = option.step_s <= _SPARE_PACE * pace_s or not target.load.sequences or unreachable
+            if option.breach is None and calm and _has_time(reader):
+                return option
+        return None
+
+    def _release(self, request: Request, now: float) -> None:
+        """Let a background request join the queue as if it had just come."""
+        self._waiting.remove(request.id)
+        self._waiting.number(request, 0, now)
+        for each in (request, *request.choices):
+            each.yielding = False
+        self._waiting.put_back(request)
+
+    def _refuse(
+        self, cause: RefusalCause, retry_after_s: float, explanation: str = "", *, background: bool = False
+    ) -> NoReturn:
+        self._effects.observations.append(Refusal(cause, background))
+        seconds = min(max(math.ceil(retry_after_s), 1), 60)
+        raise OverloadedError(explanation or f"{_EXPLANATIONS[cause]} Try again in {seconds} s.", seconds)
+
+
+def _has_time(reader: Member) -> bool:
+    return reader.load.backlog_tokens < _BACKLOG_STEPS * reader.info.max_num_batched_tokens
+
+
+def _size(request: Request) -> int:
+    return request.prompt_len + request.sequences * request.expected_tokens
+
+
+def _alone_s(request: Request, node: Member, cached_tokens: int = 0) -> float:
+    return node.cost.seconds(Work().with_chunk(cached_tokens, len(request.tokens)))

@@ -1,0 +1,170 @@
+"""What a placement would mean for a request's latency, and for that of the others."""
+
+import math
+from typing import NamedTuple
+
+from coordinator.links import Link
+from coordinator.observations import RefusalCause
+from coordinator.registry import Member
+from coordinator.request import Request
+from paged_engine.core.cost_model import Work, pairs_of
+from paged_engine.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, step_limit_s
+
+_LINK_LATENCY_S = 0.001
+
+
+class Placement(NamedTuple):
+    target: Member
+    link: Link | None = None
+    """Its source reads the prompt. With None, the target does."""
+    cached_tokens: int = 0
+    """What the reader is expected not to compute."""
+    history: Link | None = None
+    """Brings those tokens to the reader first."""
+
+    @property
+    def reader(self) -> Member:
+        return self.link.source if self.link else self.target
+
+
+class Forecast(NamedTuple):
+    placement: Placement
+    ttft_s: float
+    """From now."""
+    step_s: float
+    """The target's decoding step once the request has joined it."""
+    cost_s: float
+    """The request's latency, plus what it adds to that of others."""
+    breach: RefusalCause | None
+    """What would break the limits of others, or its own on gaps. Its first token is judged by the caller."""
+
+
+class Outlook:
+    """One node's near future, worked out once for all the placements that it is part of."""
+
+    def __init__(self, node: Member, now: float) -> None:
+        self.node, self.now, self.cost = node, now, node.cost
+        load = node.load
+        self.step_s = self.decode_s(load.decoding)
+        mean_output = load.expected_tokens / max(load.sequences, 1)
+        self._lifetime_s = max(mean_output, 1) * self.decode_s(load.sequences)
+        self.backlog_s = 0.0
+        """Arithmetic that a new prompt would wait behind."""
+        if load.foreground_tokens:
+            done_s = (now - load.reading_since) * self._speed(load.decoding, load.pace_s)
+            self.backlog_s = max(
+                self.cost.reading_seconds(load.foreground_tokens, load.foreground_pairs) - done_s, 0
+            )
+
+    @property
+    def departure_s(self) -> float:
+        """The mean time between two sequences' ends."""
+        return self._lifetime_s / max(self.node.load.sequences, 1)
+
+    def decoding_after(self, seconds: float) -> float:
+        """Sequences that were placed here arrive evenly over that time, and all leave at a steady rate."""
+        load, lives = self.node.load, max(seconds / self._lifetime_s, 1e-9)
+        return (
+            load.decoding * math.exp(-lives) - (load.sequences - load.decoding) * math.expm1(-lives) / lives
+        )
+
+    def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
+        return self.cost.seconds(self._work(sequences, added, added_context))
+
+    def reading_ends_s(self, work_s: float, pace_s: float | None, added: float = 0) -> float:
+        """How long the backlog and then `work_s` would take, between the steps of those that decode."""
+        decoding, total_s = self.node.load.decoding + added, self.backlog_s + work_s
+        if not self.node.load.sequences + added:
+            return total_s / self._speed(0, None)
+        first_guess_s = total_s / self._speed(decoding, pace_s)
+        return total_s / self._speed((decoding + added + self.decoding_after(first_guess_s)) / 2, pace_s)
+
+    def pause_s(self) -> float:
+        """The mean wait for the step under way to end."""
+        load = self.node.load
+        if load.backlog_tokens:
+            return self._limit_s(self.step_s, load.sequences, load.pace_s) / 2
+        return self.step_s / 2 if load.decoding else 0.0
+
+    def _work(self, sequences: float, added: int = 0, added_context: float = 0) -> Work:
+        load = self.node.load
+        context = (load.tokens + load.expected_tokens / 4) / max(load.sequences, 1)
+        return Work.decoding(sequences + added, sequences * context + added_context)
+
+    def _limit_s(self, decode_s: float, sequences: float, pace_s: float | None) -> float:
+        usual_s = {"prefill": LONGEST_STEP_S, "mixed": MIXED_STEP_S, "decode": 0.0}[self.node.role]
+        if not sequences:
+            usual_s, pace_s = LONGEST_STEP_S, None
+        return step_limit_s(decode_s, usual_s, pace_s)
+
+    def _speed(self, decoding: float, pace_s: float | None) -> float:
+        """The share of the node's time that goes into reading."""
+        cost, work = self.cost, self._work(decoding)
+        spare_s = cost.spare_seconds(work, self._limit_s(cost.seconds(work), decoding, pace_s))
+        tokens = min(max(spare_s / cost.token_s, FEWEST_TOKENS), self.node.info.max_num_batched_tokens)
+        return tokens * cost.token_s / cost.seconds(work._replace(tokens=work.tokens + tokens))
+
+
+def transfer_s(link: Link, tokens: int) -> float:
+    info = link.source.info
+    return (
+        _LINK_LATENCY_S
+        + tokens * info.block_bytes / info.block_size / max(link.gigabytes_per_s or 0, 1e-6) / 1e9
+    )
+
+
+def forecast(
+    request: Request, placement: Placement, outlooks: dict[Member, Outlook], held: dict[Member, int]
+) -> Forecast:
+    """`held` gives the tokens of the request that each node has cached."""
+    target, link, cached, history = placement
+    writer, reader, length = outlooks[target], outlooks[placement.reader], len(request.tokens)
+    pace_s = _shortest(request.pace_s, target.load.pace_s)
+    work_s = reader.cost.reading_seconds(length - cached, pairs_of(cached, length))
+    ttft_s = reader.reading_ends_s(work_s, reader.node.load.pace_s) + reader.pause_s()
+    ttft_s = max(ttft_s, reader.step_s)
+    # Later prompts wait behind this one, and so does every stream of its reader.
+    harm_s = work_s * (1 + reader.node.load.decoding)
+    if history:
+        fetch_s = transfer_s(history, cached - held.get(reader.node, 0))
+        ttft_s += fetch_s + 3 * outlooks[history.source].pause_s() + outlooks[history.source].step_s
+        ttft_s += reader.pause_s()
+    tail_s = 0.0
+    if link:
+        ttft_s += writer.pause_s()
+        # All but the last chunk crosses while the next is computed, if the link keeps up.
+        missing = length - held.get(target, 0)
+        last_chunk = min(
+            link.source.info.max_num_batched_tokens, LONGEST_STEP_S / reader.cost.token_s, missing
+        )
+        tail_s = max(transfer_s(link, int(last_chunk)), transfer_s(link, missing) - work_s)
+        harm_s += writer.backlog_s
+    if not request.decodes:
+        return Forecast(placement, ttft_s, 0.0, ttft_s + harm_s, None)
+    context = request.sequences * (length + request.expected_tokens / 2)
+    step_s = writer.decode_s(writer.decoding_after(ttft_s), request.sequences, context)
+    cost_s = ttft_s + tail_s + request.expected_tokens * step_s + harm_s
+    breach = _breach(request, writer, step_s, tail_s, pace_s)
+    return Forecast(placement, ttft_s, step_s, cost_s, breach)
+
+
+def _breach(
+    request: Request, writer: Outlook, step_s: float, tail_s: float, pace_s: float | None
+) -> RefusalCause | None:
+    load, slo = writer.node.load, request.slo
+    if pace_s and step_s > pace_s and load.sequences:
+        return "tpot"
+    if tail_s and slo.itl_s and tail_s + 2 * step_s > slo.itl_s:  # it may land just as a step begins
+        return "tpot"
+    if tail_s and slo.tpot_s and step_s + tail_s / request.expected_tokens > slo.tpot_s:
+        return "tpot"
+    slows_a_promise = load.foreground_tokens and load.read_by and (tail_s or pace_s != load.pace_s)
+    if slows_a_promise and writer.now + writer.reading_ends_s(0, pace_s, request.sequences) > (
+        load.read_by or 0
+    ):
+        return "ttft"
+    return None
+
+
+def _shortest(one: float | None, other: float | None) -> float | None:
+    return min(one, other) if one and other else one or other

@@ -1,0 +1,79 @@
+"""What has been placed on a node. The coordinator counts this itself, so it is never out of date."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Reading(NamedTuple):
+    """The part of a prompt that a node has to compute."""
+
+    tokens: int
+    pairs: int
+    background: bool
+    """Later requests overtake it, so it is in nobody's way."""
+
+
+@dataclass(slots=True, eq=False)
+class Load:
+    sequences: int = 0
+    decoding: int = 0
+    """Those of them whose prompts have been read."""
+    tokens: int = 0
+    """Of the sequences: prompts, and outputs so far."""
+    expected_tokens: int = 0
+    """The sum of the lengths that their outputs are expected to reach."""
+    paces: Counter[float] = field(default_factory=Counter)
+    pace_s: float | None = None
+    """The shortest of their paces."""
+    backlog_tokens: int = 0
+    """Prompt tokens that the node has still to read, for itself or for a peer."""
+    foreground_tokens: int = 0
+    foreground_pairs: int = 0
+    """The part of that which a new request would wait behind."""
+    reading_since: float = 0.0
+    """When the node began the oldest prompt of that part."""
+    read_from: float = 0.0
+    """When it began the last one that it finished."""
+    read_by: float | None = None
+    """When the newest is due."""
+    turn: int = 0
+    """The last placement that it had a part in."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.decoding or self.backlog_tokens)
+
+    def add_sequence(self, tokens: int, expected_tokens: int, pace_s: float | None) -> None:
+        self.sequences += 1
+        self.tokens += tokens
+        self.expected_tokens += expected_tokens
+        if pace_s:
+            self.paces[pace_s] += 1
+            self.pace_s = min(self.pace_s or pace_s, pace_s)
+
+    def remove_sequence(self, tokens: int, expected_tokens: int, pace_s: float | None) -> None:
+        self.sequences -= 1
+        self.tokens -= tokens
+        self.expected_tokens -= expected_tokens
+        if pace_s:
+            self.paces[pace_s] -= 1
+            if not self.paces[pace_s]:
+                del self.paces[pace_s]
+                self.pace_s = min(self.paces, default=None)
+
+    def add_reading(self, reading: Reading, due_at: float | None, now: float) -> None:
+        self.backlog_tokens += reading.tokens
+        if reading.background:
+            return
+        if not self.foreground_tokens:
+            self.reading_since = now
+        self.foreground_tokens += reading.tokens
+        self.foreground_pairs += reading.pairs
+        self.read_by = due_at
+
+    def remove_reading(self, reading: Reading) -> None:
+        self.backlog_tokens -= reading.tokens
+        if not reading.background:
+            self.foreground_tokens -= reading.tokens
+            self.foreground_pairs -= reading.pairs

@@ -1,0 +1,55 @@
+"""The requests that no node holds, in the order in which they will be placed."""
+
+import bisect
+import itertools
+from operator import attrgetter
+
+from coordinator.request import Request
+
+PRIORITY_S = 30.0
+"""One level of priority is worth this much waiting, so the lowest is not passed over for ever."""
+
+_LEVELS = 100
+_SERIAL_BITS = 20
+_order = attrgetter("admission")
+
+
+class Waiting:
+    def __init__(self) -> None:
+        self.queue: list[Request] = []
+        self.background: list[Request] = []
+        """They wait for spare capacity. None has been placed before."""
+        self._by_id: dict[int, Request] = {}
+        self._serials = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def number(self, request: Request, priority: int, now: float) -> None:
+        """Give a request and its choices their places. No two are equal, which rule 1 relies on."""
+        counts_from = now + PRIORITY_S * min(max(priority, -_LEVELS), _LEVELS)
+        for each in (request, *request.choices):
+            serial = next(self._serials) % (1 << _SERIAL_BITS)
+            each.admission = (int(counts_from * 1000) << _SERIAL_BITS) + serial
+
+    def ahead_of(self, request: Request) -> int:
+        return bisect.bisect_left(self.queue, request.admission, key=_order)
+
+    def put_back(self, request: Request) -> None:
+        self._put(self.queue, request)
+
+    def defer(self, request: Request) -> None:
+        self._put(self.background, request)
+
+    def remove(self, request_id: int) -> Request | None:
+        request = self._by_id.pop(request_id, None)
+        for line in (self.queue, self.background) if request else ():
+            assert request is not None
+            index = bisect.bisect_left(line, request.admission, key=_order)
+            if index < len(line) and line[index] is request:
+                del line[index]
+        return request
+
+    def _put(self, line: list[Request], request: Request) -> None:
+        bisect.insort(line, request, key=_order)
+        self._by_id[request.id] = request
