@@ -1,0 +1,1 @@
+"""What the operator sees: metrics, recent latency against the SLO, and the bottleneck."""

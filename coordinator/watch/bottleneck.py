@@ -1,0 +1,268 @@
+"""One sentence that says what holds the cluster back, and what to change."""
+
+import math
+import shlex
+from typing import Any, Literal, NamedTuple
+
+Kind = Literal[
+    "no_ready_node",
+    "link_down",
+    "slo_unreachable",
+    "kv_memory",
+    "slow_link",
+    "split_does_not_pay",
+    "prefill",
+    "decode",
+    "failures",
+    "idle",
+    "healthy",
+]
+Phase = Literal["prefill", "decode"]
+Node = dict[str, Any]
+
+LOW_KV_SHARE = 0.1
+"""Of a pool, free or cached."""
+_BUSY = 0.9
+_SLACK = 0.25
+"""Offered work for each node of a role: above the one it is full, and below the other mostly idle."""
+_SLOW_TRANSFER_MS = 100.0
+"""Where no limit on gaps says what is slow."""
+
+_WORK: dict[Phase, str] = {"prefill": "reading prompts", "decode": "writing tokens"}
+_OTHER: dict[Phase, Phase] = {"prefill": "decode", "decode": "prefill"}
+
+
+class Bottleneck(NamedTuple):
+    kind: Kind
+    message: str
+    """Flags and commands are between backticks."""
+
+
+class _View:
+    def __init__(self, cluster: dict[str, Any]) -> None:
+        self.cluster = cluster
+        self.latency = latency = cluster["latency"]
+        self.slo = cluster["slo"] or {}
+        self.ready: list[Node] = [node for node in cluster["nodes"] if node["state"] == "ready"]
+        self.rank = f"p{latency['percentile']:g}"
+        missed, refused = latency["missed_by"], latency["refused_by"]
+        self.harmed: dict[Phase, int] = {
+            "prefill": missed["ttft"] + refused["ttft"] + refused["queue"],
+            "decode": max(missed["tpot"], missed["itl"]) + refused["tpot"],
+        }
+        share = latency["attainment"]
+        self.hurting = bool(latency["refused"]) if share is None else share < latency["percentile"] / 100
+
+    def of_role(self, role: str) -> list[Node]:
+        return [node for node in self.ready if node["role"] == role]
+
+    def able_to(self, phase: Phase) -> list[Node]:
+        working = [node for node in self.ready if not node["spare"]]
+        return [node for node in working if node["role"] != _OTHER[phase]] or working or self.ready
+
+    def load(self, phase: Phase) -> float:
+        return float(self.cluster["demand"][phase] / len(self.able_to(phase)))
+
+    def tightest_gap_limit(self) -> tuple[float, str] | None:
+        limits = ((self.slo.get(f"{name}_ms"), f"--slo-{name}-ms") for name in ("tpot", "itl"))
+        return min(((ms, flag) for ms, flag in limits if ms), default=None)
+
+
+def find_bottleneck(cluster: dict[str, Any]) -> Bottleneck:
+    """`cluster` is the body of `GET /cluster`. Causes come before the symptoms that they would explain."""
+    view = _View(cluster)
+    checks = (_no_node, _link_down, _step_too_long, _memory, _prompts_too_long, _slow_link, _failures, _phase)
+    return next(filter(None, (check(view) for check in checks)), None) or _at_ease(view)
+
+
+def _no_node(view: _View) -> Bottleneck | None:
+    if view.ready:
+        return None
+    if any(node["state"] == "joining" for node in view.cluster["nodes"]):
+        advice = "wait for those that are joining, and if they stay so check their links and `--kv-host`"
+    else:
+        advice = "wait for those that are loading, or start one with `splitserve node --role mixed`"
+    return Bottleneck("no_ready_node", f"No node is ready, so requests get 503: {advice}.")
+
+
+def _link_down(view: _View) -> Bottleneck | None:
+    ready = {node["id"] for node in view.ready}
+    for link in view.cluster["links"]:
+        if link["state"] == "down" and {link["from"], link["to"]} <= ready:
+            return Bottleneck(
+                "link_down",
+                f"The link from {link['from']} to {link['to']} is down, so no KV crosses it: "
+                "check the network between them, `--kv-host` and `--advertise`, or try `--transport zmq`.",
+            )
+    return None
+
+
+def _step_too_long(view: _View) -> Bottleneck | None:
+    """With more than one sequence a long step may be the load's doing."""
+    limit, nodes = view.tightest_gap_limit(), view.able_to("decode")
+    step_ms = min(node["decode_step_s"] for node in nodes) * 1000
+    if limit is None or step_ms <= limit[0] or any(node["running"] > 1 for node in nodes):
+        return None
+    return Bottleneck(
+        "slo_unreachable",
+        f"This hardware cannot meet the SLO, since a step for one sequence takes {_time(step_ms)} against "
+        f"a limit of {_time(limit[0])}: raise `{limit[1]}`, or use `--quantization int8` or faster nodes.",
+    )
+
+
+def _prompts_too_long(view: _View) -> Bottleneck | None:
+    """First tokens are late or refused although there is no queue to blame."""
+    limit_ms = view.slo.get("ttft_ms")
+    if not (limit_ms and view.hurting and view.harmed["prefill"] > view.harmed["decode"]):
+        return None
+    backlog_ms = min(node["backlog_s"] for node in view.able_to("prefill")) * 1000
+    queue, prefill = view.latency["queue_ms"], view.latency["prefill_ms"]
+    if queue["samples"]:
+        blameless = prefill["median"] > limit_ms and queue["median"] < limit_ms / 4
+    else:
+        blameless = not view.cluster["requests"] and backlog_ms < limit_ms / 4
+    if not blameless:
+        return None
+    return Bottleneck(
+        "slo_unreachable",
+        f"This hardware cannot meet the SLO, since these prompts take over {_time(limit_ms)} to read even "
+        "with no queue: raise `--slo-ttft-ms`, or use shorter prompts or faster nodes.",
+    )
+
+
+def _memory(view: _View) -> Bottleneck | None:
+    fullest, refused = min(view.ready, key=_available), view.latency["refused_by"]["memory"]
+    waiting = fullest["waiting"] or view.cluster["queued"] or view.latency["evicted"]
+    if _available(fullest) < LOW_KV_SHARE and (waiting or refused):
+        return Bottleneck(
+            "kv_memory",
+            f"KV memory is the bottleneck, with {_available(fullest):.0%} of the blocks of {fullest['id']} "
+            "free or cached: raise `--kv-cache-memory-bytes`, or add a node.",
+        )
+    if view.hurting and refused > max(view.harmed.values()):
+        return Bottleneck(
+            "kv_memory",
+            f"Room on the nodes is the bottleneck, with {_requests(refused)} refused for lack of it: "
+            "raise `--kv-cache-memory-bytes` or `--max-num-seqs`, or add a node.",
+        )
+    return None
+
+
+def _slow_link(view: _View) -> Bottleneck | None:
+    tail_ms, limit = view.latency["transfer_ms"]["tail"], view.tightest_gap_limit()
+    links = [link for link in view.cluster["links"] if link["state"] == "up"]
+    if not links or tail_ms is None or tail_ms <= (limit[0] if limit else _SLOW_TRANSFER_MS):
+        return None
+    # A receiver notices its blocks only between steps, so a long step looks like a long transfer.
+    if tail_ms <= 2000 * max(node["decode_step_s"] for node in view.ready):
+        return None
+    if view.slo and not (view.hurting and view.harmed["decode"] >= view.harmed["prefill"]):
+        return None
+    slowest = min(links, key=lambda link: link["gigabytes_per_s"])
+    if slowest["transport"] == "shm":
+        return None
+    advice = "use a faster network or `--transport`"
+    if view.cluster["placement"] == "split":
+        advice += ", or let `--placement adaptive` avoid it"
+    return Bottleneck(
+        "slow_link",
+        f"KV transfer is the bottleneck, adding {_time(tail_ms)} at {view.rank}, and the slowest link is "
+        f"{slowest['from']} to {slowest['to']} at {slowest['gigabytes_per_s']:.2g} GB/s: {advice}.",
+    )
+
+
+def _failures(view: _View) -> Bottleneck | None:
+    failed = view.latency["failed"]
+    if failed <= max(view.harmed.values()) or (view.slo and not view.hurting):
+        return None
+    return Bottleneck(
+        "failures",
+        f"{_requests(failed)} failed in the last {view.latency['window_s']} s: "
+        "look in the log for nodes that were lost, and raise `--node-timeout-s` if they were only slow.",
+    )
+
+
+def _phase(view: _View) -> Bottleneck | None:
+    demand = view.cluster["demand"]
+    if view.hurting and any(view.harmed.values()):
+        phase = max(view.harmed, key=view.harmed.__getitem__)
+        late = "a late first token" if phase == "prefill" else "slow tokens"
+        evidence = f"{_requests(view.harmed[phase])} refused or served with {late}"
+        # Requests also queue for a first token when it is decode that has no room for them.
+        if view.cluster["queued"] and view.load("prefill") < _SLACK and view.load("decode") > _BUSY:
+            phase = "decode"
+    elif view.slo or not view.cluster["requests"]:
+        return None
+    else:
+        phase = max(_WORK, key=view.load)
+        shared = not view.of_role("prefill") or not view.of_role("decode")
+        if (sum(demand.values()) / len(view.ready) if shared else view.load(phase)) < _BUSY:
+            return None
+        evidence = f"{demand[phase]:.1f} nodes' worth of {_WORK[phase]} offered"
+    return _rebalance(view, phase, evidence) or Bottleneck(
+        phase, f"{phase.capitalize()} is the bottleneck, with {evidence}: {_more_of(view, phase)}."
+    )
+
+
+def _rebalance(view: _View, phase: Phase, evidence: str) -> Bottleneck | None:
+    """Nodes that are held to the other role have time to spare."""
+    other, split = _OTHER[phase], view.cluster["placement"] == "split"
+    theirs, their_work = view.of_role(other), view.cluster["demand"][other]
+    held = [node for node in theirs if split or node["role_pinned"]]
+    if not held:
+        return None
+    if len(theirs) > max(view.cluster["nodes_wanted"][other], 1):
+        name = shlex.quote(min(held, key=lambda node: node["running"])["id"])
+        command = f"splitserve role {name} {phase if split else 'auto'}"
+        return Bottleneck(
+            phase,
+            f"{phase.capitalize()} is the bottleneck, with {evidence}, while {other} has a node to spare: "
+            f"run `{command}`.",
+        )
+    if split and view.of_role(phase) and their_work / len(theirs) < _SLACK:
+        mixed = f"`--mixed-nodes {len(view.ready)}`"
+        return Bottleneck(
+            "split_does_not_pay",
+            f"The split does not pay, with {evidence} while {other} is {their_work / len(theirs):.0%} busy: "
+            f"use `--placement adaptive`, or {mixed}.",
+        )
+    return None
+
+
+def _more_of(view: _View, phase: Phase) -> str:
+    more = max(sum(view.cluster["nodes_wanted"].values()) - len(view.ready), 1)
+    nodes = "a node" if more == 1 else f"{more} nodes"
+    advice = f"add {nodes} (`splitserve node --role {phase}`)"
+    if phase == "prefill":
+        return advice + (", or raise `--slo-ttft-ms`" if view.slo.get("ttft_ms") else "")
+    broken = max(("tpot", "itl"), key=view.latency["missed_by"].__getitem__)
+    limit = f"raise `--slo-{broken}-ms`" if view.slo.get(f"{broken}_ms") else "use `--quantization int8`"
+    return f"{advice}, or {limit}"
+
+
+def _at_ease(view: _View) -> Bottleneck:
+    latency = view.latency
+    if not (view.cluster["requests"] or latency["ttft_ms"]["samples"] or latency["tpot_ms"]["samples"]):
+        return Bottleneck("idle", "The cluster is idle, so there is nothing to change.")
+    if latency["attainment"] is not None:
+        share = math.floor(latency["attainment"] * 100 + 1e-9)
+        return Bottleneck("healthy", f"There is no bottleneck: {share}% of recent requests met the SLO.")
+    if view.slo:
+        return Bottleneck("healthy", "There is no bottleneck so far: no recent request has missed the SLO.")
+    return Bottleneck(
+        "healthy",
+        "The nodes keep up with the load: set `--slo-ttft-ms` and `--slo-tpot-ms` to have latency judged.",
+    )
+
+
+def _available(node: Node) -> float:
+    blocks = node["blocks"]
+    return float((blocks["free"] + blocks["cached"]) / blocks["total"])
+
+
+def _time(ms: float) -> str:
+    return f"{ms / 1000:.3g} s" if ms >= 999.5 else f"{ms:.3g} ms"
+
+
+def _requests(count: int) -> str:
+    return f"{count:,} request{'' if count == 1 else 's'}"

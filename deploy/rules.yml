@@ -1,0 +1,69 @@
+# Test with: promtool test rules deploy/rules_test.yml
+groups:
+  - name: splitserve-slo
+    rules:
+      # The share of requests that were late, failed or got 429. Background traffic is not counted.
+      - record: splitserve:slo_miss_ratio:rate5m
+        expr: |
+          sum without (outcome) (rate(splitserve:slo_requests_total{outcome!="met"}[5m]))
+            / sum without (outcome) (rate(splitserve:slo_requests_total[5m]))
+      - record: splitserve:slo_miss_ratio:rate30m
+        expr: |
+          sum without (outcome) (rate(splitserve:slo_requests_total{outcome!="met"}[30m]))
+            / sum without (outcome) (rate(splitserve:slo_requests_total[30m]))
+      - record: splitserve:slo_miss_ratio:rate1h
+        expr: |
+          sum without (outcome) (rate(splitserve:slo_requests_total{outcome!="met"}[1h]))
+            / sum without (outcome) (rate(splitserve:slo_requests_total[1h]))
+      - record: splitserve:slo_miss_ratio:rate6h
+        expr: |
+          sum without (outcome) (rate(splitserve:slo_requests_total{outcome!="met"}[6h]))
+            / sum without (outcome) (rate(splitserve:slo_requests_total[6h]))
+
+      # The budget is the share that --slo-percentile lets miss. An alert needs a long window, so that it
+      # matters, and a short one, so that it ends soon after the trouble. Without the caps, a budget of 10%
+      # would need 144% of requests to miss.
+      - alert: SplitserveSloBurnFast
+        expr: |
+          splitserve:slo_miss_ratio:rate1h > clamp_max(14.4 * (1 - splitserve:slo_target_ratio), 0.75)
+            and
+          splitserve:slo_miss_ratio:rate5m > clamp_max(14.4 * (1 - splitserve:slo_target_ratio), 0.75)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model_name }} missed its SLO for {{ $value | humanizePercentage }} of requests in the last hour."
+          description: "`splitserve status` names the bottleneck."
+      - alert: SplitserveSloBurnSlow
+        expr: |
+          splitserve:slo_miss_ratio:rate6h > clamp_max(6 * (1 - splitserve:slo_target_ratio), 0.6)
+            and
+          splitserve:slo_miss_ratio:rate30m > clamp_max(6 * (1 - splitserve:slo_target_ratio), 0.6)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.model_name }} missed its SLO for {{ $value | humanizePercentage }} of requests in the last 6 hours."
+          description: "`splitserve status` names the bottleneck."
+
+  - name: splitserve-nodes
+    rules:
+      - alert: SplitserveKvCacheLow
+        expr: |
+          sum without (state) (splitserve:node_kv_blocks{state=~"free|cached"})
+            / sum without (state) (splitserve:node_kv_blocks) < 0.1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} has {{ $value | humanizePercentage }} of its KV blocks free or cached."
+          description: "Raise --kv-cache-memory-bytes, or add a node."
+      # Requests then get 503 before they are admitted, so the SLO's counters stand still.
+      - alert: SplitserveNoReadyNode
+        expr: sum without (role, state) (splitserve:nodes{state="ready"}) == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.model_name }} has no ready node."
+          description: "Look in the coordinator's log for why they left."

@@ -1,0 +1,75 @@
+"""Bodies of `GET /cluster` and observations, made to order, and a reader of metrics."""
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from coordinator.observations import Ended, FirstToken
+from coordinator.settings import ClusterOptions
+from coordinator.watch.watcher import Watcher
+
+SLO = {"slo_ttft_ms": 3000, "slo_tpot_ms": 110, "slo_itl_ms": 250}
+FIRST = FirstToken(0.5, 0.1, 0.4, prompt_tokens=100, cached_tokens=32, route="remote", background=False)
+MET = Ended(
+    "length", 100, 11, e2e_s=1, ttft_s=0.5, decode_s=0.5, longest_gap_s=0.08, missed=(), background=False
+)
+
+
+def node(number, role, **fields):
+    return {
+        "id": f"node-{number}",
+        "role": role,
+        "role_pinned": False,
+        "spare": False,
+        "state": "ready",
+        "pid": 4242,
+        "threads": 1,
+        "own_threads": 1,
+        "running": 3,
+        "waiting": 1,
+        "backlog_s": 0.0,
+        "decode_step_s": 0.02,
+        "block_size": 16,
+        "blocks": {"total": 4096, "free": 3990, "cached": 96, "in_use": 10, "quarantined": 0},
+        "prompt_tokens_computed": 1536,
+        "tokens_generated": 6,
+        "kv_bytes_sent": 35389440,
+        "kv_bytes_received": 0,
+    } | fields
+
+
+def link(**fields):
+    ends = {"from": "node-0", "to": "node-1", "transport": "shm", "state": "up"}
+    return ends | {"gigabytes_per_s": 3.8, "medium": None, "warning": None} | fields
+
+
+def described(observations=(), limits=SLO, watcher=None, **fields):
+    """A split pair of nodes that has just seen `observations`."""
+    watcher = watcher or Watcher(ClusterOptions(**limits))
+    watcher.observe(list(observations), [], 0.0)
+    slo = {f"{name}_ms": limits.get(f"slo_{name}_ms") for name in ("ttft", "tpot", "itl")}
+    counts = ("requests", "queued", "queued_background", "failed_transfers", "failovers", "moved")
+    cluster = dict.fromkeys((*counts, "role_switches", "history_fetches"), 0) | {
+        "nodes": [node(0, "prefill"), node(1, "decode")],
+        "links": [link()],
+        "placement": "split",
+        "slo": slo | {"percentile": 95.0} if limits else None,
+        "demand": {"prefill": 0.5, "decode": 0.5},
+        "nodes_wanted": {"prefill": 1, "decode": 1},
+    }
+    return watcher.annotate(cluster | fields, 0.0)
+
+
+class Scrape:
+    def __init__(self, exposition):
+        self.families = list(text_string_to_metric_families(exposition.decode()))
+        self.samples = [sample for family in self.families for sample in family.samples]
+
+    def __call__(self, name, **labels):
+        """The sum of the series that have these labels. There must be one."""
+        found = [s.value for s in self.samples if s.name == name and labels.items() <= s.labels.items()]
+        assert found, (name, labels)
+        return sum(found)
+
+
+def scraped(observations=(), limits=SLO, watcher=None, model_name="m", **fields):
+    watcher = watcher or Watcher(ClusterOptions(**limits))
+    return Scrape(watcher.metrics(model_name, described(observations, limits, watcher, **fields)))
