@@ -148,8 +148,8 @@ class Admission:
         # Ends come at random, so the wait for one is often well above its mean.
         wait_s = max((ahead + 2) / departures_per_s, queued_s)
         if wait_s + soonest_s > left_s:
-            timely = [option.breach for option in options if option.ttft_s <= left_s]
-            cause: RefusalCause = next(filter(None, timely), None) or ("ttft" if options else "memory")
+            causes = [option.breach for option in options if option.breach and option.ttft_s <= left_s]
+            cause: RefusalCause = causes[0] if causes else "ttft" if options else "memory"
             self._refuse(cause, soonest_s - left_s + (wait_s if cause != "ttft" else 0))
 
     def _place_line(self, line: list[Request], ready: list[Member], now: float) -> bool:

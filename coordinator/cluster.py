@@ -86,6 +86,8 @@ class Cluster:
         self.roles = Roles(self.registry, self.links, self.demand)
         self._cores = Cores(self.registry, self.roles, options.slo.pace_s)
         self._unsettled = False
+        self.now = 0.0
+        """Of the last `dispatch`."""
         self._drains = Drains(self.registry, self.links, self.dispatcher, options.shutdown_timeout)
 
     def submit(self, prompt: list[int], params: SamplingParams, terms: Terms, now: float) -> list[int]:
@@ -105,6 +107,7 @@ class Cluster:
 
     def dispatch(self, now: float) -> None:
         """Place what can be placed. It costs nothing if only tokens of running streams have come."""
+        self.now = now
         if self._unsettled or self.dispatcher.loads_changed:
             self._admission.dispatch(now)
             self._cores.share()

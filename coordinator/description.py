@@ -8,9 +8,9 @@ from coordinator.forecast import Outlook
 from coordinator.registry import Member
 
 
-def describe_cluster(cluster: Cluster, now: float) -> dict[str, Any]:
+def describe_cluster(cluster: Cluster) -> dict[str, Any]:
     members = sorted(cluster.registry.members.values(), key=lambda m: (len(m.id), m.id))
-    nodes = [_describe_node(member, now) for member in members if member.costs]
+    nodes = [_describe_node(member, cluster.now) for member in members if member.costs]
     links = [
         {
             "from": link.source.id,

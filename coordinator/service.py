@@ -72,7 +72,7 @@ class CoordinatorService:
         self._schedule_turn()
 
     def describe(self) -> dict[str, Any]:
-        return describe_cluster(self._cluster, self._clock.now()) | {"control_address": self._channel.address}
+        return describe_cluster(self._cluster) | {"control_address": self._channel.address}
 
     def drain(self, node_id: str, *, force: bool) -> int:
         pids = {member.id: member.info.pid for member in self._cluster.registry.members.values()}

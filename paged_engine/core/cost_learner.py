@@ -10,6 +10,7 @@ _STEP_NOISE = 0.15**2
 _SHARED_DRIFT_PER_S = 0.02**2
 """A machine that slows down mostly slows every term."""
 _OWN_DRIFT_PER_S = 0.01**2
+_LASTING_DOUBT = 0.08**2
 _LARGEST_ERROR = 0.4
 """One pause of the process says nothing about the next step."""
 
@@ -36,10 +37,10 @@ class CostLearner:
         )
 
     def _drift(self, seconds: float) -> None:
-        """Doubt grows with time, but of a term that no step shows never past what it was at first."""
+        """Doubt grows with time, but only so far: noise would otherwise carry off a term that no step shows."""
         for i, row in enumerate(self._covariance):
             row[:] = [entry + _SHARED_DRIFT_PER_S * seconds for entry in row]
-            if row[i] < _FIRST_DOUBT:
+            if row[i] < _LASTING_DOUBT:
                 row[i] += _OWN_DRIFT_PER_S * seconds
 
 

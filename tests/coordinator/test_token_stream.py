@@ -9,7 +9,7 @@ from paged_engine.core.sequence import Token
 
 def test_a_client_that_never_reads_loses_its_stream_after_the_tokens_it_was_owed():
     cancels = []
-    stream = TokenStream(lambda: cancels.append(True))
+    stream = TokenStream(lambda _: cancels.append(True))
     for _ in range(MOST_UNREAD_TOKENS):
         stream.put(Token(1), 0)
     assert not cancels

@@ -5,7 +5,8 @@ Every simulated client checks each of its tokens, and every simulated node audit
 
 import pytest
 
-from coordinator.dispatcher import MOST_CRASHES, UNSERVABLE_S
+from coordinator.admission import UNSERVABLE_S
+from coordinator.dispatcher import MOST_CRASHES
 from coordinator.links import AVOID_S
 from kv_transfer.protocol.messages import Envelope, Heartbeat, Revoke
 from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
