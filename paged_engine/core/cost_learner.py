@@ -7,10 +7,11 @@ from paged_engine.core.cost_model import CostModel, Work
 
 _FIRST_DOUBT = 0.25**2
 _STEP_NOISE = 0.15**2
-_SHARED_DRIFT_PER_S = 0.02**2
-"""A machine that slows down mostly slows every term."""
-_OWN_DRIFT_PER_S = 0.01**2
-_LASTING_DOUBT = 0.08**2
+_LASTING_DOUBT = 0.025**2
+"""Of each term, and again of all together, since a machine that slows down mostly slows every term.
+
+It stays out of the covariance: doubt that grew there would let noise carry off a term that no step shows.
+"""
 _LARGEST_ERROR = 0.4
 """One pause of the process says nothing about the next step."""
 
@@ -25,23 +26,17 @@ class CostLearner:
         cost, predicted_s = self.cost, self.cost.seconds(work)
         error = min(max(math.log(max(seconds, 1e-9) / predicted_s), -_LARGEST_ERROR), _LARGEST_ERROR)
         shares = [part_s / predicted_s for part_s in _parts(cost, work)]
-        self._drift(min(seconds, 1.0))
         spread = [sum(map(mul, row, shares)) for row in self._covariance]
         total = sum(map(mul, spread, shares)) + _STEP_NOISE
         self._covariance = [
             [entry - a * b / total for entry, b in zip(row, spread, strict=True)]
             for row, a in zip(self._covariance, spread, strict=True)
         ]
+        gains = [a + _LASTING_DOUBT * (1 + share) for a, share in zip(spread, shares, strict=True)]
+        scale = error / (sum(map(mul, gains, shares)) + _STEP_NOISE)
         cost.step_s, cost.token_s, cost.pair_s, cost.sequence_s, cost.read_s = (
-            term * math.exp(error * a / total) for term, a in zip(cost.terms, spread, strict=True)
+            term * math.exp(scale * gain) for term, gain in zip(cost.terms, gains, strict=True)
         )
-
-    def _drift(self, seconds: float) -> None:
-        """Doubt grows with time, but only so far: noise would otherwise carry off a term that no step shows."""
-        for i, row in enumerate(self._covariance):
-            row[:] = [entry + _SHARED_DRIFT_PER_S * seconds for entry in row]
-            if row[i] < _LASTING_DOUBT:
-                row[i] += _OWN_DRIFT_PER_S * seconds
 
 
 def _parts(cost: CostModel, work: Work) -> tuple[float, ...]:
