@@ -123,7 +123,8 @@ class Admission:
 
     def _prepare(self, request: Request, slo: Slo, arrived_at: float, *, background: bool) -> None:
         expected = self._timeline.expected_tokens((request.choices or [request])[0].params)
-        pace_s = slo.pace_s and slo.pace_s / self._timeline.pace_margin.factor
+        # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
+        pace_s = slo.pace_s and slo.pace_s * expected / (expected + 1) / self._timeline.pace_margin.factor
         for each in (request, *request.choices):
             each.slo, each.pace_s = slo, pace_s if request.decodes else None
             each.background = each.yielding = background

@@ -198,6 +198,7 @@ class Dispatcher:
         if request.scored is None:
             request.tokens.append(token.id)
             attempt.target.load.tokens += 1
+            attempt.target.load.output_tokens += 1
         else:
             request.scored += 1
             if not token.finish_reason:
@@ -255,7 +256,7 @@ class Dispatcher:
         attempt = _Attempt(next(self._ids), request, target, link, placement.reader, route, now, None, shared)
         self._attempts[attempt.id] = self._attempt_of[request.id] = attempt
         request.recompute_on = None
-        target.load.add_sequence(len(request.tokens) - shared, request.expected_tokens, request.pace_s)
+        target.load.add_sequence(request, shared)
         self.loads_changed = True
         return attempt
 
@@ -278,9 +279,7 @@ class Dispatcher:
             attempt.reader.load.remove_reading(attempt.reading)
         else:
             load.decoding -= 1
-        load.remove_sequence(
-            len(request.tokens) - attempt.shared_tokens, request.expected_tokens, request.pace_s
-        )
+        load.remove_sequence(request, attempt.shared_tokens)
         self.loads_changed = True
 
     def _withdraw(self, attempt: _Attempt) -> None:

@@ -1,6 +1,5 @@
 """What a placement would mean for a request's latency, and for that of the others."""
 
-import math
 from typing import NamedTuple
 
 from coordinator.links import Link
@@ -11,6 +10,8 @@ from paged_engine.core.cost_model import Work, pairs_of
 from paged_engine.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, step_limit_s
 
 _LINK_LATENCY_S = 0.001
+_PROMISE_MARGIN = 1.25
+"""A node that reads only in the slack of its steps slows steeply as sequences join it."""
 
 
 class Placement(NamedTuple):
@@ -47,7 +48,10 @@ class Outlook:
         load = node.load
         self.step_s = self.decode_s(load.decoding)
         mean_output = load.expected_tokens / max(load.sequences, 1)
-        self._lifetime_s = max(mean_output, 1) * self.decode_s(load.sequences)
+        full_s = self.decode_s(load.sequences)
+        if load.backlog_tokens and load.pace_s:
+            full_s = max(full_s, load.pace_s)
+        self._lifetime_s = max(mean_output, 1) * full_s
         self.backlog_s = 0.0
         """Arithmetic that a new prompt would wait behind."""
         if load.foreground_tokens:
@@ -62,11 +66,13 @@ class Outlook:
         return self._lifetime_s / max(self.node.load.sequences, 1)
 
     def decoding_after(self, seconds: float) -> float:
-        """Sequences that were placed here arrive evenly over that time, and all leave at a steady rate."""
+        """Those placed here arrive over that time. Sequences leave at a steady rate, or later if young."""
         load, lives = self.node.load, max(seconds / self._lifetime_s, 1e-9)
-        return (
-            load.decoding * math.exp(-lives) - (load.sequences - load.decoding) * math.expm1(-lives) / lives
-        )
+        mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
+        age = load.output_tokens / max(load.decoding, 1) / mean_output
+        first_end = max(1 - 2 * age, 0)
+        staying = min(max((1 - lives) / max(1 - first_end, 1e-9), 0), 1)
+        return load.decoding * staying + (load.sequences - load.decoding) * min(1 / lives, 1)
 
     def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
         return self.cost.seconds(self._work(sequences, added, added_context))
@@ -158,11 +164,11 @@ def _breach(
         return "tpot"
     if tail_s and slo.tpot_s and step_s + tail_s / request.expected_tokens > slo.tpot_s:
         return "tpot"
-    slows_a_promise = load.foreground_tokens and load.read_by and (tail_s or pace_s != load.pace_s)
-    if slows_a_promise and writer.now + writer.reading_ends_s(0, pace_s, request.sequences) > (
-        load.read_by or 0
-    ):
-        return "ttft"
+    if (
+        load.foreground_tokens and load.read_by and (tail_s or pace_s != load.pace_s)
+    ):  # it slows their reading
+        reading_s = _PROMISE_MARGIN * writer.reading_ends_s(0, pace_s, request.sequences)
+        return "ttft" if writer.now + reading_s > load.read_by else None
     return None
 
 

@@ -2,7 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+
+class Sized(Protocol):
+    """What a node's load counts of a request."""
+
+    tokens: list[int]
+    prompt_len: int
+    expected_tokens: int
+    pace_s: float | None
 
 
 class Reading(NamedTuple):
@@ -21,6 +30,7 @@ class Load:
     """Those of them whose prompts have been read."""
     tokens: int = 0
     """Of the sequences: prompts, and outputs so far."""
+    output_tokens: int = 0
     expected_tokens: int = 0
     """The sum of the lengths that their outputs are expected to reach."""
     paces: Counter[float] = field(default_factory=Counter)
@@ -44,18 +54,22 @@ class Load:
     def busy(self) -> bool:
         return bool(self.decoding or self.backlog_tokens)
 
-    def add_sequence(self, tokens: int, expected_tokens: int, pace_s: float | None) -> None:
+    def add_sequence(self, request: Sized, shared_tokens: int) -> None:
+        pace_s = request.pace_s
         self.sequences += 1
-        self.tokens += tokens
-        self.expected_tokens += expected_tokens
+        self.tokens += len(request.tokens) - shared_tokens
+        self.output_tokens += len(request.tokens) - request.prompt_len
+        self.expected_tokens += request.expected_tokens
         if pace_s:
             self.paces[pace_s] += 1
             self.pace_s = min(self.pace_s or pace_s, pace_s)
 
-    def remove_sequence(self, tokens: int, expected_tokens: int, pace_s: float | None) -> None:
+    def remove_sequence(self, request: Sized, shared_tokens: int) -> None:
+        pace_s = request.pace_s
         self.sequences -= 1
-        self.tokens -= tokens
-        self.expected_tokens -= expected_tokens
+        self.tokens -= len(request.tokens) - shared_tokens
+        self.output_tokens -= len(request.tokens) - request.prompt_len
+        self.expected_tokens -= request.expected_tokens
         if pace_s:
             self.paces[pace_s] -= 1
             if not self.paces[pace_s]:

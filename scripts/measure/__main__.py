@@ -7,13 +7,19 @@ import argparse
 import json
 
 from paged_engine.options import DEFAULT_MODEL
-from scripts.measure import failover, guided, relay, servers, steps, transports
+from scripts.measure import failover, guided, placement, relay, servers, simulated, steps, transports, turns
 
 MEASUREMENTS = {
     "handoff": servers.handoff,
     "transports": transports.transports,
     "failover": failover.failover,
     "guided": guided.guided,
+    "goodput": placement.goodput,
+    "lone-stream": placement.lone_stream,
+    "overload": placement.overload,
+    "reuse": turns.reuse,
+    "simulated-goodput": simulated.placements,
+    "simulated-overload": simulated.overload,
     "host-time": steps.host_time,
     "coordinator": relay.coordinator_rate,
     "start": servers.start,
@@ -26,7 +32,7 @@ MEASUREMENTS = {
 
 def main() -> None:
     listing = "\n".join(
-        f"  {name:12} {(run.__doc__ or '').splitlines()[0]}" for name, run in MEASUREMENTS.items()
+        f"  {name:18} {(run.__doc__ or '').splitlines()[0]}" for name, run in MEASUREMENTS.items()
     )
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -9,6 +9,8 @@ from splitserve.tuning.simulation.cluster import Arrival
 
 LIMITS = {"slo_ttft_ms": 3000, "slo_tpot_ms": 100, "slo_itl_ms": 250}
 SLO = ClusterOptions(**LIMITS).slo
+ONE_CORE = CostModel(step_s=0.0135, token_s=0.0025, pair_s=1.4e-6, sequence_s=0.0007, read_s=1.1e-6)
+"""SmolLM2-135M on a core of a Zen 3 EPYC. It sets the rates that are offered."""
 
 
 class Mix(NamedTuple):

@@ -1,17 +1,19 @@
-"""Placements compared on 16 simulated nodes, each one core of the machine that the docs' figures are from."""
+"""Placements compared on 16 simulated nodes of one core each."""
 
+import bisect
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from coordinator.settings import ClusterOptions
 from kv_transfer.protocol.messages import Role
-from paged_engine.core.cost_model import CostModel
-from scripts.measure.loads import CHAT, LIMITS, SLO, WORKLOADS, Mix, arrivals
+from scripts.measure.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 from splitserve.tuning.simulation.cluster import Arrival, VirtualCluster
 from splitserve.tuning.simulation.node import NodeSpec
 
-ONE_CORE = CostModel(step_s=0.0135, token_s=0.0025, pair_s=1.4e-6, sequence_s=0.0007, read_s=1.1e-6)
 NODES = 16
-SECONDS = 240
+
+Setup = Callable[[list[Arrival]], dict[str, float]]
 
 
 def run(roles: list[Role], load: list[Arrival], step_tokens: int = 512, **options: Any) -> dict[str, float]:
@@ -24,7 +26,7 @@ def run(roles: list[Role], load: list[Arrival], step_tokens: int = 512, **option
     return {"goodput": met / load[-1].at_s, "of_all": met / len(load), "of_admitted": met / admitted}
 
 
-def offered(phases: list[Mix], share: float, seconds: float = SECONDS) -> list[Arrival]:
+def offered(phases: list[Mix], share: float, seconds: float) -> list[Arrival]:
     return arrivals(phases, [share * NODES * mix.capacity(ONE_CORE) for mix in phases], seconds)
 
 
@@ -33,22 +35,41 @@ def split(prefill: int) -> list[Role]:
 
 
 def placements(_model: str) -> dict[str, Any]:
-    """Simulated goodput of 16 nodes, adaptive and fixed, when offered 90% of what their arithmetic allows.
+    """Simulated goodput of 16 nodes: the highest rate at which 95% of all requests meet every limit.
 
-    Every fixed set-up has the SLO's admission too. Mixed nodes are also tried without, at four step budgets.
+    Each fixed split has the SLO's admission too. Mixed nodes are also tried without, at three step budgets.
     """
     figures = {}
     for name, phases in WORKLOADS.items():
-        load, mixed = offered(phases, 0.9), ["mixed"] * NODES
-        splits = {count: run(split(count), load, placement="split", **LIMITS) for count in range(2, NODES)}
-        best = max(splits, key=lambda count: splits[count]["goodput"])
-        tuned = [run(mixed, load, budget) for budget in (24, 32, 48, 512)] + [run(mixed, load, **LIMITS)]
+        mixed: list[Role] = ["mixed"] * NODES
+        splits = {
+            f"{n} prefill": partial(run, split(n), placement="split", **LIMITS) for n in range(2, NODES)
+        }
+        tuned = {f"{tokens}-token steps": partial(run, mixed, step_tokens=tokens) for tokens in (32, 64, 512)}
         figures[name] = {
-            "adaptive": run(split(NODES // 2), load, **LIMITS),
-            "best_split": splits[best] | {"prefill_nodes": best},
-            "best_mixed": max(tuned, key=lambda result: result["goodput"]),
+            "adaptive": _best({"from 8 prefill": partial(run, split(NODES // 2), **LIMITS)}, phases),
+            "split": _best(splits, phases),
+            "mixed": _best({"with the SLO": partial(run, mixed, **LIMITS)} | tuned, phases),
         }
     return figures
+
+
+def _best(setups: dict[str, Setup], phases: list[Mix]) -> dict[str, Any]:
+    """Each set-up is tried at the rate just above the best so far, and searched further only if it passes."""
+    best, name, percents = 0, None, range(40, 130, 2)
+    seconds = max(120, 60 * len(phases))
+    load = cache(lambda index: offered(phases, percents[index] / 100, seconds))
+    for candidate, setup in setups.items():
+        if not _fails(setup, load, best + 1):
+            first_failure = bisect.bisect(
+                range(len(percents)), False, best + 2, key=partial(_fails, setup, load)
+            )
+            best, name = first_failure - 1, candidate
+    return {"requests_per_s": len(load(best)) / seconds, "setup": name}
+
+
+def _fails(setup: Setup, load: Callable[[int], list[Arrival]], index: int) -> bool:
+    return setup(load(index))["of_all"] < 0.95
 
 
 def overload(_model: str) -> dict[str, Any]:
