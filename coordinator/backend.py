@@ -72,6 +72,9 @@ class Backend(Protocol):
     def describe(self) -> dict[str, Any]:
         """The body of `GET /cluster`."""
 
+    def metrics(self, model_name: str) -> bytes:
+        """The body of `GET /metrics`."""
+
     def drain(self, node_id: str, *, force: bool) -> int:
         """Start draining a node, and return its pid. Raises `UnknownNodeError` or `LastNodeError`."""
 

@@ -13,6 +13,7 @@ from coordinator.description import describe_cluster
 from coordinator.settings import ClusterOptions
 from coordinator.terms import Terms
 from coordinator.token_stream import TokenStream
+from coordinator.watch.watcher import Watcher
 from kv_transfer.channel import CoordinatorChannel
 from kv_transfer.protocol.messages import NodeInfo, Role
 from kv_transfer.protocol.session import HEARTBEAT_S
@@ -40,6 +41,7 @@ class CoordinatorService:
         self._min_nodes = min_nodes
         self._on_silent_node = on_silent_node
         self._seeds = random.Random(options.seed)
+        self._watcher = Watcher(options)
         self._streams: dict[int, TokenStream] = {}
         self._loop = asyncio.get_running_loop()
         self._clock = AwakeClock(longest_gap_s=2 * HEARTBEAT_S)
@@ -72,7 +74,14 @@ class CoordinatorService:
         self._schedule_turn()
 
     def describe(self) -> dict[str, Any]:
-        return describe_cluster(self._cluster) | {"control_address": self._channel.address}
+        now = self._clock.now()
+        self._observe(now)  # a refusal brings no turn
+        description = describe_cluster(self._cluster) | {"control_address": self._channel.address}
+        return self._watcher.annotate(description, now)
+
+    def metrics(self, model_name: str) -> bytes:
+        self._watcher.count_nodes(self._cluster.registry.members.values())
+        return self._watcher.metrics(model_name, self.describe())
 
     def drain(self, node_id: str, *, force: bool) -> int:
         pids = {member.id: member.info.pid for member in self._cluster.registry.members.values()}
@@ -94,6 +103,7 @@ class CoordinatorService:
             while True:
                 self._check_connections()
                 self._turn()
+                self._watcher.count_nodes(self._cluster.registry.members.values())
                 self._cluster.tick(self._clock.now())
                 self._turn()
                 await asyncio.sleep(HEARTBEAT_S)
@@ -145,6 +155,7 @@ class CoordinatorService:
         cluster.dispatch(now)
         self._send(now)
         self._deliver()
+        self._observe(now)
         if not self.started.is_set() and cluster.has_formed(self._min_nodes):
             self.started.set()
         # ZeroMQ signals its descriptor only on a change, and a send can swallow that signal.
@@ -181,4 +192,8 @@ class CoordinatorService:
         for node in effects.silent_nodes:
             self._on_silent_node(node)
         effects.deliveries, effects.failures, effects.silent_nodes = [], [], []
+
+    def _observe(self, now: float) -> None:
+        effects = self._cluster.effects
+        self._watcher.observe(effects.observations, effects.gaps_s, now)
         effects.observations, effects.gaps_s = [], []

@@ -8,7 +8,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coordinator.api.errors import ApiError, error_response
 
-_OPEN_PATH = "/health"
+_OPEN_PATHS = ("/health", "/")
+"""The page at the root holds no data, and asks for a key before it fetches any."""
 
 
 class ApiKeyGuard:
@@ -19,7 +20,7 @@ class ApiKeyGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         offered = list(_offered_keys(scope))
-        if scope["path"] == _OPEN_PATH or any(map(self._is_known, offered)):
+        if scope["path"] in _OPEN_PATHS or any(map(self._is_known, offered)):
             await self._app(scope, receive, send)
             return
         problem = "The API key is not valid." if offered else "This server needs an API key."

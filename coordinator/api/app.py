@@ -24,6 +24,7 @@ from coordinator.api.responses.routes import prepare_response
 from coordinator.api.served_model import ServedModel
 from coordinator.api.token_routes import detokenize, tokenize, tokenizer_info
 from coordinator.api.version import installed_version
+from coordinator.api.watch_routes import add_watch_routes
 
 TEXT_THREADS = 2
 """Of the routes that only handle text, so that a flood of them leaves threads to prepare generations."""
@@ -47,6 +48,7 @@ def build_app(pipeline: Pipeline) -> FastAPI:
     _add_information_routes(app, pipeline)
     _add_description_routes(app, pipeline.model)
     add_cluster_routes(app, pipeline.backend)
+    add_watch_routes(app, pipeline.backend, pipeline.model.name)
     return app
 
 

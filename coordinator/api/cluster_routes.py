@@ -1,6 +1,7 @@
-"""The operator's routes: looking at the cluster, draining a node, and emptying the prefix cache."""
+"""The operator's routes: looking at the cluster, draining a node, setting its role, emptying the cache."""
 
 import ipaddress
+from typing import Literal
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +11,12 @@ from coordinator.api.errors import ApiError
 from coordinator.backend import Backend, LastNodeError, UnknownNodeError
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+ROLE_CHOICES: tuple[Literal["prefill", "decode", "mixed", "auto"], ...] = (
+    "prefill",
+    "decode",
+    "mixed",
+    "auto",
+)
 
 
 def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
@@ -31,6 +38,20 @@ def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
             message = f"{error} Start another first, or add --force (?force=true)."
             raise ApiError(message, status=409, code="last_node") from None
         return JSONResponse({"id": node_id, "pid": pid, "state": "draining"}, 202)
+
+    @app.post("/cluster/nodes/{node_id:path}/role")
+    async def set_role(node_id: str, request: Request) -> Response:
+        _refuse_web_pages(request, "set a node's role")
+        role = next((each for each in ROLE_CHOICES if each == request.query_params.get("role")), None)
+        if role is None:
+            raise ApiError(f"The query must have 'role', as one of {', '.join(ROLE_CHOICES)}.", param="role")
+        try:
+            backend.set_role(node_id, role)
+        except UnknownNodeError as error:
+            raise ApiError(str(error), status=404, code="node_not_found") from None
+        # A node is not listed until its first heartbeat.
+        listed = (node["role"] for node in backend.describe()["nodes"] if node["id"] == node_id)
+        return JSONResponse({"id": node_id, "role": next(listed, role), "role_pinned": role != "auto"})
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:

@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from coordinator.api.chat_turn import ChatRequest
+from coordinator.api.cluster_routes import ROLE_CHOICES
 from coordinator.api.completions import CompletionRequest
 from coordinator.api.messages.request import CountTokensRequest, MessagesRequest
 from coordinator.api.reply_schemas import BOOLEAN, OBJECT, STRING, Schema, either, named, reply_schemas, word
@@ -26,6 +27,7 @@ class Operation(NamedTuple):
     """The data of each server-sent event, if it can stream."""
     parameters: tuple[Schema, ...] = ()
     status: int = 200
+    media_type: str = "application/json"
 
 
 def _in_path(name: str) -> Schema:
@@ -112,6 +114,23 @@ OPERATIONS = (
         parameters=(_in_path("node_id"), {"name": "force", "in": "query", "schema": BOOLEAN}),
         status=202,
     ),
+    Operation(
+        "post",
+        "/cluster/nodes/{node_id}/role",
+        "setNodeRole",
+        "Pin a node to a role, or with auto unpin it",
+        named("NodeRole"),
+        parameters=(
+            _in_path("node_id"),
+            {"name": "role", "in": "query", "required": True, "schema": word(*ROLE_CHOICES)},
+        ),
+    ),
+    Operation(
+        "get", "/metrics", "showMetrics", "Show the metrics, for Prometheus", STRING, media_type="text/plain"
+    ),
+    Operation(
+        "get", "/", "showPage", "Show the live page, which needs no key", STRING, media_type="text/html"
+    ),
     Operation("post", "/reset_prefix_cache", "resetPrefixCache", "Empty every node's prefix cache"),
 )
 
@@ -148,7 +167,7 @@ def openapi_document(title: str, version: str, model_name: str) -> dict[str, Any
 def _describe(operation: Operation, accepted: list[Schema]) -> dict[str, Any]:
     answer: dict[str, Any] = {"description": "The answer."}
     if operation.reply is not None:
-        answer["content"] = _json(operation.reply)
+        answer["content"] = {operation.media_type: {"schema": operation.reply}}
     if operation.event is not None:
         answer["description"] = (
             "The answer. With `stream`, it is events, whose data `x-event-data` describes."

@@ -192,6 +192,14 @@ def reply_schemas() -> dict[str, Schema]:
         "DecodedText": record(prompt=STRING),
         "TokenizerInfo": record({"chat_template": STRING}, tokenizer_class=STRING),
         "Version": record(version=STRING),
-        "Cluster": record(nodes=array(OBJECT), links=array(OBJECT), queued=INTEGER, requests=INTEGER),
+        "Cluster": record(
+            nodes=array(OBJECT),
+            links=array(OBJECT),
+            queued=INTEGER,
+            requests=INTEGER,
+            latency=OBJECT,
+            bottleneck=record(kind=STRING, message=STRING),
+        ),
+        "NodeRole": record(id=STRING, role=STRING, role_pinned=BOOLEAN),
         "DrainingNode": record(id=STRING, pid=INTEGER, state=word("draining")),
     }

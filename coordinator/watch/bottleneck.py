@@ -112,21 +112,19 @@ def _step_too_long(view: _View) -> Bottleneck | None:
 
 def _prompts_too_long(view: _View) -> Bottleneck | None:
     """First tokens are late or refused although there is no queue to blame."""
-    limit_ms = view.slo.get("ttft_ms")
-    if not (limit_ms and view.hurting and view.harmed["prefill"] > view.harmed["decode"]):
+    if not (view.hurting and view.harmed["prefill"] > view.harmed["decode"]):
         return None
-    backlog_ms = min(node["backlog_s"] for node in view.able_to("prefill")) * 1000
-    queue, prefill = view.latency["queue_ms"], view.latency["prefill_ms"]
-    if queue["samples"]:
-        blameless = prefill["median"] > limit_ms and queue["median"] < limit_ms / 4
+    limit_ms, queue, prefill = view.slo.get("ttft_ms"), view.latency["queue_ms"], view.latency["prefill_ms"]
+    if not (queue["samples"] or view.cluster["requests"] or view.latency["background"]):
+        limit, advice = "the requests' own limit", "`x-llm-d-slo-ttft-ms`"
+    elif limit_ms and queue["samples"] and prefill["median"] > limit_ms and queue["median"] < limit_ms / 4:
+        limit, advice = _time(limit_ms), "`--slo-ttft-ms`"
     else:
-        blameless = not view.cluster["requests"] and backlog_ms < limit_ms / 4
-    if not blameless:
         return None
     return Bottleneck(
         "slo_unreachable",
-        f"This hardware cannot meet the SLO, since these prompts take over {_time(limit_ms)} to read even "
-        "with no queue: raise `--slo-ttft-ms`, or use shorter prompts or faster nodes.",
+        f"This hardware cannot meet the SLO, since these prompts take over {limit} to read even "
+        f"with no queue: raise {advice}, or use shorter prompts or faster nodes.",
     )
 
 
@@ -232,7 +230,8 @@ def _rebalance(view: _View, phase: Phase, evidence: str) -> Bottleneck | None:
 def _more_of(view: _View, phase: Phase) -> str:
     more = max(sum(view.cluster["nodes_wanted"].values()) - len(view.ready), 1)
     nodes = "a node" if more == 1 else f"{more} nodes"
-    advice = f"add {nodes} (`splitserve node --role {phase}`)"
+    role = "mixed" if all(node["role"] == "mixed" for node in view.able_to(phase)) else phase
+    advice = f"add {nodes} on more hardware (`splitserve node --role {role}`)"
     if phase == "prefill":
         return advice + (", or raise `--slo-ttft-ms`" if view.slo.get("ttft_ms") else "")
     broken = max(("tpot", "itl"), key=view.latency["missed_by"].__getitem__)
@@ -241,18 +240,22 @@ def _more_of(view: _View, phase: Phase) -> str:
 
 
 def _at_ease(view: _View) -> Bottleneck:
-    latency = view.latency
-    if not (view.cluster["requests"] or latency["ttft_ms"]["samples"] or latency["tpot_ms"]["samples"]):
+    latency, background = view.latency, view.latency["background"]
+    if not any(
+        (view.cluster["requests"], background, *(latency[n]["samples"] for n in ("ttft_ms", "tpot_ms")))
+    ):
         return Bottleneck("idle", "The cluster is idle, so there is nothing to change.")
     if latency["attainment"] is not None:
-        share = math.floor(latency["attainment"] * 100 + 1e-9)
-        return Bottleneck("healthy", f"There is no bottleneck: {share}% of recent requests met the SLO.")
-    if view.slo:
-        return Bottleneck("healthy", "There is no bottleneck so far: no recent request has missed the SLO.")
-    return Bottleneck(
-        "healthy",
-        "The nodes keep up with the load: set `--slo-ttft-ms` and `--slo-tpot-ms` to have latency judged.",
-    )
+        verdict = f"{math.floor(latency['attainment'] * 100 + 1e-9)}% of recent requests met the SLO"
+    elif view.slo:
+        verdict = "no recent request has missed the SLO"
+    else:
+        verdict = "the nodes keep up, and `--slo-ttft-ms` and `--slo-tpot-ms` would have latency judged"
+    if background and view.slo:
+        verdict += f", not counting {background:,} in the background"
+        if view.slo["ttft_ms"]:
+            verdict += ", where prompts too long for `--slo-ttft-ms` also go"
+    return Bottleneck("healthy", f"There is no bottleneck: {verdict}.")
 
 
 def _available(node: Node) -> float:

@@ -1,4 +1,4 @@
-"""The last minute's latency against the SLO, in bounded memory. Background traffic is left out."""
+"""The last minute's latency against the SLO, in bounded memory. Background traffic is only counted."""
 
 import math
 from collections import Counter, deque
@@ -39,6 +39,8 @@ class Window:
                 self._sample(
                     now, ttft=observation.ttft_s, queue=observation.queue_s, prefill=observation.prefill_s
                 )
+            case FirstToken():
+                self._count(now, "background")
             case Handoff():
                 self._sample(now, transfer=observation.transfer_s)
             case SecondToken():
@@ -69,6 +71,7 @@ class Window:
             "attainment": counts["met"] / judged if promised and judged else None,
             "missed_by": {limit: counts[f"missed {limit}"] for limit in get_args(Limit)},
             "refused_by": {cause: counts[f"refused {cause}"] for cause in get_args(RefusalCause)},
+            "background": counts["background"],
             "evicted": counts["evicted"],
             **{f"{name}_ms": self._summary(name, now) for name in _TIMES},
         }

@@ -1,6 +1,8 @@
-"""`splitserve status`: the cluster's nodes and links."""
+"""`splitserve status`: the bottleneck, recent latency, and the cluster's nodes and links."""
 
 import json
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box, filesize
@@ -12,53 +14,104 @@ from splitserve.client.connection import Connection, printable
 from splitserve.client.credentials import Credentials
 
 _COUNTERS = {"moved": "moved by drains", "failovers": "failed over", "failed_transfers": "failed in transfer"}
+_TIMES = {
+    "ttft_ms": "First token",
+    "queue_ms": "  in the queue",
+    "prefill_ms": "  in prefill",
+    "second_token_ms": "Second token",
+    "transfer_ms": "  in transfer",
+    "tpot_ms": "Mean gap",
+    "itl_ms": "Longest gap",
+}
+_BOTTLENECK_STYLES = {"healthy": "green", "idle": ""}
 
 
 def show_status(url: str, as_json: bool, credentials: Credentials | None = None) -> None:
     connection = Connection(url, credentials)
     cluster = connection.get("/cluster")
     try:
-        nodes, links = cluster["nodes"], cluster["links"]
-        summary = f"{connection.url}: {cluster['requests']:,} requests, {cluster['queued']:,} queued"
-        counts = [f"{cluster[name]:,} {words}" for name, words in _COUNTERS.items() if cluster.get(name)]
-        warnings = [
-            _text(f"Warning: {link['from']} to {link['to']}: {link['warning']}", "yellow")
-            for link in links
-            if link.get("warning")
-        ]
-        tables = [_nodes(nodes), _kv_cache(nodes)] if nodes else []
-        tables += [_links(links)] if links else []
+        parts = list(_report(connection.url, cluster))
     except (AttributeError, LookupError, TypeError, ValueError):
         raise connection.unexpected() from None
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(summary if nodes else f"{summary}. No node has joined.")
-    if counts:
-        console.print(f"Sequences so far: {', '.join(counts)}")
-    for table in tables:
-        console.print()
-        console.print(table)
-    for warning in warnings:
-        console.print(warning)
+    for part in parts:
+        if isinstance(part, Table):
+            console.print()
+        console.print(part)
+
+
+def _report(url: str, cluster: dict[str, Any]) -> Iterator[Text | Table]:
+    nodes, links, bottleneck = cluster["nodes"], cluster["links"], cluster["bottleneck"]
+    summary = f"{url}: {cluster['requests']:,} requests, {cluster['queued']:,} queued"
+    if cluster["queued_background"]:
+        summary += f", and {cluster['queued_background']:,} in the background"
+    yield _text(summary if nodes else f"{summary}. No node has joined.")
+    if counts := [f"{cluster[name]:,} {words}" for name, words in _COUNTERS.items() if cluster.get(name)]:
+        yield _text(f"Sequences so far: {', '.join(counts)}")
+    yield _text(bottleneck["message"], _BOTTLENECK_STYLES.get(bottleneck["kind"], "bold yellow"))
+    yield from _latency(cluster["latency"])
+    if nodes:
+        yield from (_nodes(nodes), _load(nodes), _demand(cluster), _kv_cache(nodes))
+    if links:
+        yield _links(links)
+    for link in links:
+        if link.get("warning"):
+            yield _text(f"Warning: {link['from']} to {link['to']}: {link['warning']}", "yellow")
+
+
+def _latency(latency: dict[str, Any]) -> Iterator[Text | Table]:
+    title = f"Latency, last {latency['window_s']} s"
+    table = _table(title, ["Time, ms"], ["Samples", "Median", f"p{latency['percentile']:g}", "Limit"])
+    for name, words in _TIMES.items():
+        samples, median, tail, limit = (latency[name][key] for key in ("samples", "median", "tail", "limit"))
+        if samples:
+            style = "" if limit is None else "green" if tail <= limit else "red"
+            table.add_row(words, f"{samples:,}", _ms(median), _text(_ms(tail), style), _ms(limit))
+    if table.row_count:
+        yield table
+    counts = ", ".join(f"{latency[n]:,} {n}" for n in ("met", "missed", "refused", "failed") if latency[n])
+    if latency["attainment"] is not None:
+        share = math.floor(latency["attainment"] * 1000 + 1e-9) / 10
+        yield _text(f"Within the SLO: {share:g}%, against a target of {latency['percentile']:g}% ({counts})")
+    elif counts:
+        yield _text(f"Recent requests: {counts}")
 
 
 def _nodes(nodes: list[dict[str, Any]]) -> Table:
-    """Two tables describe the nodes, so that each fits in 80 columns."""
-    table = _table(
-        "Nodes", ["Node", "Role", "State"], ["PID", "Running", "Waiting", "Prompt tokens", "Generated"]
-    )
+    """Three tables describe the nodes, so that each fits in 80 columns."""
+    table = _table("Nodes", ["Node", "Role", "State"], ["PID", "Threads", "Prompt tokens", "Generated"])
     for node in nodes:
-        counts = (node[name] for name in ("running", "waiting", "prompt_tokens_computed", "tokens_generated"))
         table.add_row(
             _text(node["id"]),
-            _text(node["role"]),
+            _text(node["role"] + ", pinned" * node["role_pinned"] + ", spare" * node["spare"]),
             _state(node["state"]),
             _text(node["pid"]),
-            *(f"{count:,}" for count in counts),
+            *(f"{node[name]:,}" for name in ("threads", "prompt_tokens_computed", "tokens_generated")),
         )
     return table
+
+
+def _load(nodes: list[dict[str, Any]]) -> Table:
+    table = _table("Load", ["Node"], ["Running", "Waiting", "Backlog, ms", "Step, ms"])
+    for node in nodes:
+        table.add_row(
+            _text(node["id"]),
+            *(f"{node[name]:,}" for name in ("running", "waiting")),
+            *(_ms(node[name] * 1000) for name in ("backlog_s", "decode_step_s")),
+        )
+    return table
+
+
+def _demand(cluster: dict[str, Any]) -> Text:
+    offered = ", ".join(f"{nodes:.2f} {role}" for role, nodes in cluster["demand"].items())
+    wanted = ", ".join(f"{nodes:,} {role}" for role, nodes in cluster["nodes_wanted"].items())
+    return _text(
+        f"Offered work, in nodes: {offered}. Wanted: {wanted}.\n"
+        f"Placement: {cluster['placement']}. Role switches so far: {cluster['role_switches']:,}."
+    )
 
 
 def _kv_cache(nodes: list[dict[str, Any]]) -> Table:
@@ -111,3 +164,7 @@ def _text(value: object, style: str = "") -> Text:
 
 def _state(state: str) -> Text:
     return _text(state, "green" if state in ("ready", "up") else "yellow")
+
+
+def _ms(time_ms: float | None) -> str:
+    return "-" if time_ms is None else f"{time_ms:,.{1 if 0 < time_ms < 10 else 0}f}"

@@ -1,7 +1,7 @@
 """The subcommands and their flags."""
 
 import os
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -165,7 +165,7 @@ def status(
     url: Url = DEFAULT_URL,
     as_json: Annotated[bool, typer.Option("--json", help="Print /cluster as it is.")] = False,
 ) -> None:
-    """Show a running server's nodes and links."""
+    """Show a running server's bottleneck, latency, nodes and links."""
     from splitserve.client.status import show_status
 
     show_status(url, as_json, client.credentials)
@@ -184,6 +184,22 @@ def drain(
     from splitserve.client.drain import drain_node
 
     drain_node(url, node, force=force, wait=wait, credentials=client.credentials)
+
+
+@app.command()
+@flags_from(client=ClientOptions)
+def role(
+    client: ClientOptions,
+    node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
+    role: Annotated[
+        Literal["prefill", "decode", "mixed", "auto"], typer.Argument(help="auto unpins the node.")
+    ],
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Pin a node to a role. It finishes the sequences that it has."""
+    from splitserve.client.role import set_role
+
+    set_role(url, node, role, client.credentials)
 
 
 @app.command()

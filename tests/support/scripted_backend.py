@@ -15,6 +15,7 @@ from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.options import EngineOptions
+from tests.support.descriptions import described
 
 WAIT_S = 20
 """How long a test waits for something that should happen at once."""
@@ -95,7 +96,7 @@ class ScriptedBackend:
         self.ready = True
         self.max_model_len = 256
         self.cached_tokens = 0
-        self.cluster = {"nodes": [], "links": [], "queued": 0, "requests": 0}
+        self.cluster = described(limits={}, nodes=[], links=[])
         self.script: Iterable = itertools.repeat(100)
         """What each new generation plays."""
         self.refusal: Exception | None = None
@@ -129,6 +130,16 @@ class ScriptedBackend:
 
     def describe(self):
         return self.cluster
+
+    def metrics(self, model_name):
+        return f'vllm:num_requests_running{{model_name="{model_name}"}} 0\n'.encode()
+
+    def set_role(self, node_id, role):
+        if self.refusal is not None:
+            raise self.refusal
+        for node in self.cluster["nodes"]:
+            if node["id"] == node_id and role != "auto":
+                node["role"] = role
 
     def drain(self, node_id, *, force):
         if self.refusal is not None:

@@ -77,5 +77,8 @@ def test_generated_bodies_get_documented_answers(api, schema, operation, mode):
 @pytest.mark.parametrize("operation", [o for o in OPERATIONS if not o.bodies], ids=lambda o: o.name)
 def test_routes_without_a_body_answer_as_documented(api, schema, operation):
     names = {parameter["name"]: "m" for parameter in operation.parameters if parameter["in"] == "path"}
-    case = schema[operation.path][operation.method].Case(path_parameters=names)
+    query = {
+        each["name"]: each["schema"]["enum"][0] for each in operation.parameters if "enum" in each["schema"]
+    }
+    case = schema[operation.path][operation.method].Case(path_parameters=names, query=query)
     assert case.call_and_validate(checks=CHECKS).status_code == operation.status

@@ -80,10 +80,10 @@ def test_anthropic_needs_one_of_the_keys(server, way):
     assert refusal.value.request_id.startswith("req_")
 
 
-def test_only_health_is_open(server):
+def test_only_health_and_the_empty_page_are_open(server):
     app = build_app(Pipeline(server.model, server.backend, asyncio.Event(), asyncio.Event()))
-    paths = {re.sub("{.*}", "node-1", route.path) for route in app.routes} - {"/health"}
-    assert paths > {"/cluster", "/tokenize", *OPERATING}
+    paths = {re.sub("{.*}", "node-1", route.path) for route in app.routes} - {"/health", "/"}
+    assert paths > {"/cluster", "/metrics", "/tokenize", *OPERATING}
     for path in (*paths, "/unknown", "/health/../cluster", "/healthy", "/cluster?/health"):
         for method in ("GET", "POST", "OPTIONS"):
             assert ask(server, method, path).status == 401, (method, path)
