@@ -1,7 +1,6 @@
 """How much of a conversation is computed again at each turn."""
 
 import json
-import os
 import random
 import time
 import urllib.request
@@ -47,7 +46,9 @@ def _chat(server: Server, seed: int) -> list[tuple[int, int]]:
         with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
             answer = json.load(response)
         prompt, (choice,) = answer["prompt_token_ids"], answer["choices"]
-        reusable = len(os.path.commonprefix([known, prompt]))
+        reusable = next(
+            (n for n, (a, b) in enumerate(zip(known, prompt, strict=False)) if a != b), len(known)
+        )
         turns.append((min(answer["usage"]["prompt_tokens_details"]["cached_tokens"], reusable), reusable))
         messages.append({"role": "assistant", "content": choice["message"]["content"]})
         known = prompt + choice["token_ids"]
