@@ -17,6 +17,7 @@ from coordinator.terms import Slo, Terms
 from coordinator.timeline import Timeline
 from coordinator.waiting import Waiting
 from paged_engine.core.cost_model import Work
+from paged_engine.core.policy import MIXED_STEP_S
 
 UNSERVABLE_S = 30.0
 """How long a request waits while no node could take it: long enough for one to restart."""
@@ -27,8 +28,11 @@ BACKGROUND_SHARE = 0.05
 _BACKLOG_STEPS = 2
 """Prompt work that is queued on a node with no deadline, in full steps: enough that it never idles."""
 
-_SPARE_PACE = 0.75
-"""Background sequences fill a node only up to this share of the server's pace."""
+_ENDS_FOR_EACH = 2
+"""Sequences end at random, so this many must be expected in time for each request that waits."""
+
+_SPARE_SHARE = 0.6
+"""Of a node's pace, pool and batch, the most that background sequences fill."""
 
 _EXPLANATIONS: dict[RefusalCause, str] = {
     "ttft": "Too many prompts are ahead of this one for its first token to come within the limit.",
@@ -73,6 +77,7 @@ class Admission:
             background = True  # since no retry would fare better
         for request in requests:
             self._prepare(request, Slo() if background else slo, now - terms.waited_s, background=background)
+            request.urgent = priority < 0 and not background
             waiting.number(request, priority, now)
         if len(waiting.background if background else waiting.queue) >= self._options.max_queued_requests:
             self._refuse("queue", 1, background=background)
@@ -144,14 +149,12 @@ class Admission:
         if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
             return
         soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
-        departures_per_s = sum(1 / Outlook(n, now).departure_s for n in busy if n.load.sequences) or math.inf
         queued_s = sum(_alone_s(other, busy[0]) for other in self._waiting.queue[:ahead]) / len(busy)
-        # Ends come at random, so the wait for one is often well above its mean.
-        wait_s = max((ahead + 2) / departures_per_s, queued_s)
-        if wait_s + soonest_s > left_s:
+        ends = sum(Outlook(node, now).ends_within(left_s - soonest_s) for node in busy)
+        if queued_s + soonest_s > left_s or ends < _ENDS_FOR_EACH * (ahead + 1):
             causes = [option.breach for option in options if option.breach and option.ttft_s <= left_s]
             cause: RefusalCause = causes[0] if causes else "ttft" if options else "memory"
-            self._refuse(cause, soonest_s - left_s + (wait_s if cause != "ttft" else 0))
+            self._refuse(cause, queued_s + soonest_s - left_s)
 
     def _place_line(self, line: list[Request], ready: list[Member], now: float) -> bool:
         """Whether all were placed that can be."""
@@ -163,7 +166,7 @@ class Admission:
                 continue
             options = self._router.weigh(request, ready, now)
             spare_only = line is self._waiting.background
-            choice = self._spare(options) if spare_only else self._choose(request, options, now)
+            choice = self._spare(options, ready) if spare_only else self._choose(request, options, now)
             if choice is None:
                 return False
             self._waiting.remove(request.id)
@@ -179,18 +182,27 @@ class Admission:
         if request.first_token_at is not None:  # a stream that has stalled, and must go on whatever it costs
             return next(iter(harmless or options), None)
         if request.due_at is None:
-            return harmless[0] if any(_has_time(option.placement.reader) for option in harmless) else None
+            readers = (option.placement.reader for option in harmless)
+            has_time = any(_within_backlog(node, node.load.foreground_tokens) for node in readers)
+            return harmless[0] if has_time or (harmless and request.urgent) else None
         left_s = (request.due_at - now) / self._timeline.ttft_margin.factor
-        timely = (option for option in harmless if option.ttft_s <= left_s)
-        return next(timely, None) or min(harmless, key=lambda option: option.ttft_s, default=None)
+        if timely := [option for option in options if option.ttft_s <= left_s]:
+            return next((option for option in timely if option.breach is None), None)  # or it waits for one
+        return min(harmless, key=lambda option: option.ttft_s, default=None)
 
-    def _spare(self, options: list[Forecast]) -> Forecast | None:
-        pace_s = self._slo.pace_s or math.inf
+    def _spare(self, options: list[Forecast], ready: list[Member]) -> Forecast | None:
+        """A decoding sequence does not make way, so it gets only the time that other traffic has not used."""
+        free = _SPARE_SHARE * max(1 - sum(self._demand.nodes(ready).values()) / len(ready), 0)
         for option in options:
             target, reader = option.placement.target, option.placement.reader
-            unreachable = pace_s < target.cost.step_s
-            calm = option.step_s <= _SPARE_PACE * pace_s or not target.load.sequences or unreachable
-            if option.breach is None and calm and _has_time(reader):
+            info, load, weights_s = target.info, target.load, target.cost.step_s
+            pace_s = self._slo.pace_s or 0
+            if pace_s < weights_s:  # none was asked for, or none that the node could keep
+                pace_s = max(MIXED_STEP_S, 4 * weights_s)
+            full = max(load.sequences / info.max_num_seqs, load.tokens / info.blocks / info.block_size)
+            calm = not load.sequences or (option.step_s <= free * pace_s and full < _SPARE_SHARE)
+            idle = not reader.load.foreground_tokens and _within_backlog(reader, reader.load.backlog_tokens)
+            if option.breach is None and calm and idle:
                 return option
         return None
 
@@ -210,8 +222,8 @@ class Admission:
         raise OverloadedError(explanation or f"{_EXPLANATIONS[cause]} Try again in {seconds} s.", seconds)
 
 
-def _has_time(reader: Member) -> bool:
-    return reader.load.backlog_tokens < _BACKLOG_STEPS * reader.info.max_num_batched_tokens
+def _within_backlog(reader: Member, tokens: int) -> bool:
+    return tokens < _BACKLOG_STEPS * reader.info.max_num_batched_tokens
 
 
 def _size(request: Request) -> int:

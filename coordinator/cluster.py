@@ -48,7 +48,7 @@ from kv_transfer.protocol.messages import (
     Role,
     Tokens,
 )
-from kv_transfer.protocol.session import SessionBrokenError
+from kv_transfer.protocol.session import HEARTBEAT_S, SessionBrokenError
 from paged_engine.core.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,7 @@ class Cluster:
         self.options = options
         self.index, self.waiting, self.demand = CacheIndex(), Waiting(), Demand(options.slo.pace_s)
         self._intake, timeline = Intake(), Timeline(self.effects, options.slo_percentile)
+        self._timeline = timeline
         self.dispatcher = Dispatcher(self.registry, self.waiting, timeline, ids, self.effects)
         self.router = Router(self.links, self.index, options)
         self._admission = Admission(
@@ -181,6 +182,7 @@ class Cluster:
         self._drains.advance(now)
         self._admission.expire(now)
         self.demand.fade(now)
+        self._timeline.fade(HEARTBEAT_S)
         self._regroup(now)
         if self.options.adaptive:
             self.roles.follow_demand(now)

@@ -95,7 +95,7 @@ class Dispatcher:
         else:
             attempt = self._open(request, placement, now)
         start, stop = placement.cached_tokens, len(request.tokens)
-        attempt.reading = Reading(stop - start, int(pairs_of(start, stop)), request.yielding)
+        attempt.reading = Reading(stop - start, int(pairs_of(start, stop)), request.yielding, request.urgent)
         attempt.reader.load.add_reading(attempt.reading, request.due_at, now)
         attempt.reader.load.turn = attempt.target.load.turn = attempt.id
         link = attempt.link.id if attempt.link else None

@@ -10,6 +10,8 @@ from paged_engine.core.cost_model import Work, pairs_of
 from paged_engine.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, step_limit_s
 
 _LINK_LATENCY_S = 0.001
+_FARTHEST_LIVES = 0.5
+"""Ends are counted on only this far ahead, in lifetimes of a sequence."""
 _PROMISE_MARGIN = 1.25
 """A node that reads only in the slack of its steps slows steeply as sequences join it."""
 
@@ -43,36 +45,34 @@ class Forecast(NamedTuple):
 class Outlook:
     """One node's near future, worked out once for all the placements that it is part of."""
 
-    def __init__(self, node: Member, now: float) -> None:
+    def __init__(self, node: Member, now: float, *, urgent: bool = False) -> None:
         self.node, self.now, self.cost = node, now, node.cost
         load = node.load
         self.step_s = self.decode_s(load.decoding)
-        mean_output = load.expected_tokens / max(load.sequences, 1)
+        mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
         full_s = self.decode_s(load.sequences)
         if load.backlog_tokens and load.pace_s:
             full_s = max(full_s, load.pace_s)
-        self._lifetime_s = max(mean_output, 1) * full_s
+        self._lifetime_s = mean_output * full_s
+        # In lifetimes. Ages spread evenly from zero, so the oldest sequence is twice the mean.
+        self._first_end = max(1 - 2 * load.output_tokens / max(load.decoding, 1) / mean_output, 0)
         self.backlog_s = 0.0
         """Arithmetic that a new prompt would wait behind."""
         if load.foreground_tokens:
             done_s = (now - load.reading_since) * self._speed(load.decoding, load.pace_s)
-            self.backlog_s = max(
-                self.cost.reading_seconds(load.foreground_tokens, load.foreground_pairs) - done_s, 0
-            )
+            whole_s = self.cost.reading_seconds(load.foreground_tokens, load.foreground_pairs)
+            self.backlog_s = max(whole_s - done_s, 0)
+            if urgent:
+                self.backlog_s = min(self.backlog_s, whole_s * load.urgent_tokens / load.foreground_tokens)
 
-    @property
-    def departure_s(self) -> float:
-        """The mean time between two sequences' ends."""
-        return self._lifetime_s / max(self.node.load.sequences, 1)
+    def ends_within(self, seconds: float) -> float:
+        return self.node.load.sequences * max(seconds / self._lifetime_s - self._first_end, 0)
 
     def decoding_after(self, seconds: float) -> float:
         """Those placed here arrive over that time. Sequences leave at a steady rate, or later if young."""
-        load, lives = self.node.load, max(seconds / self._lifetime_s, 1e-9)
-        mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
-        age = load.output_tokens / max(load.decoding, 1) / mean_output
-        first_end = max(1 - 2 * age, 0)
-        staying = min(max((1 - lives) / max(1 - first_end, 1e-9), 0), 1)
-        return load.decoding * staying + (load.sequences - load.decoding) * min(1 / lives, 1)
+        load, lives = self.node.load, min(seconds / self._lifetime_s, _FARTHEST_LIVES)
+        staying = min(max((1 - lives) / max(1 - self._first_end, 1e-9), 0), 1)
+        return load.decoding * staying + load.sequences - load.decoding
 
     def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
         return self.cost.seconds(self._work(sequences, added, added_context))
@@ -150,7 +150,11 @@ def forecast(
     context = request.sequences * (length + request.expected_tokens / 2)
     step_s = writer.decode_s(writer.decoding_after(ttft_s), request.sequences, context)
     cost_s = ttft_s + tail_s + request.expected_tokens * step_s + harm_s
-    breach = _breach(request, writer, step_s, tail_s, pace_s)
+    # A step reads a little whatever the pace, so a node that has prompts to read needs room for that too.
+    reads = link is None or target.load.backlog_tokens
+    breach = _breach(
+        request, writer, step_s + (FEWEST_TOKENS * writer.cost.token_s / 2 if reads else 0), tail_s, pace_s
+    )
     return Forecast(placement, ttft_s, step_s, cost_s, breach)
 
 

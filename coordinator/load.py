@@ -21,6 +21,8 @@ class Reading(NamedTuple):
     pairs: int
     background: bool
     """Later requests overtake it, so it is in nobody's way."""
+    urgent: bool
+    """It overtakes all but its own kind."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,7 @@ class Load:
     foreground_tokens: int = 0
     foreground_pairs: int = 0
     """The part of that which a new request would wait behind."""
+    urgent_tokens: int = 0
     reading_since: float = 0.0
     """When the node began the oldest prompt of that part."""
     read_from: float = 0.0
@@ -84,10 +87,13 @@ class Load:
             self.reading_since = now
         self.foreground_tokens += reading.tokens
         self.foreground_pairs += reading.pairs
-        self.read_by = due_at
+        self.urgent_tokens += reading.tokens * reading.urgent
+        if not reading.urgent or self.urgent_tokens == self.foreground_tokens:
+            self.read_by = due_at
 
     def remove_reading(self, reading: Reading) -> None:
         self.backlog_tokens -= reading.tokens
         if not reading.background:
             self.foreground_tokens -= reading.tokens
             self.foreground_pairs -= reading.pairs
+            self.urgent_tokens -= reading.tokens * reading.urgent

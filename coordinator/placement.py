@@ -15,12 +15,13 @@ _SHORTLIST = 2
 
 
 class _Outlooks(dict[Member, Outlook]):
-    def __init__(self, now: float) -> None:
+    def __init__(self, now: float, urgent: bool) -> None:
         super().__init__()
         self._now = now
+        self._urgent = urgent
 
     def __missing__(self, node: Member) -> Outlook:
-        outlook = self[node] = Outlook(node, self._now)
+        outlook = self[node] = Outlook(node, self._now, urgent=self._urgent)
         return outlook
 
 
@@ -38,7 +39,7 @@ class Router:
             return []
         held = self._index.cached_tokens(request, nodes[0].info.block_size)
         holders = [node for node in reversed(held) if node.ready and fits(request, node)][:_SHORTLIST]
-        outlooks = _Outlooks(now)
+        outlooks = _Outlooks(now, request.urgent)
         forecasts: list[Forecast] = []
         for rank, placements in enumerate(self._tiers(request, nodes, [] if self._in_turn else holders)):
             tier = [
@@ -78,6 +79,7 @@ class Router:
         hosts = writers if self._adaptive else [node for node in writers if node.role == "mixed"]
         if not request.decodes:  # its first token is its last: nothing to hand over
             yield self._local(request, prefills + hosts or writers, holders)
+            yield []
         else:
             linked = [node for node in writers if self._has_reader(request, node)]
             usual = self._remote(request, linked, holders) + self._local(request, hosts, holders)

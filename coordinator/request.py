@@ -31,6 +31,8 @@ class Request:
     """No limit applies to it, and it has waited, or waits, for spare capacity."""
     yielding: bool = False
     """Requests that come after it go before it."""
+    urgent: bool = False
+    """It goes before requests that came earlier."""
     expected_tokens: int = 1
     """A guess at the length of its output."""
     block_hashes: list[bytes] = field(default_factory=list)

@@ -25,6 +25,10 @@ class Timeline:
             return params.max_tokens
         return min(params.max_tokens, max(round(self._mean_output), params.min_tokens, 1))
 
+    def fade(self, seconds: float) -> None:
+        self.ttft_margin.fade(seconds)
+        self.pace_margin.fade(seconds)
+
     def on_first_token(
         self, request: Request, read_from: float, cached_tokens: int, route: Route, now: float
     ) -> None:
@@ -33,7 +37,8 @@ class Timeline:
         prompt = (0, 0) if request.choice else (request.prompt_len, cached_tokens)
         times = ttft_s, read_from - request.arrived_at, now - read_from
         self._effects.observations.append(FirstToken(*times, *prompt, route, request.background))
-        if limit_s and not request.choice and max(ttft_s, request.forecast_ttft_s) > _NEAR * limit_s:
+        feared_s = request.forecast_ttft_s * self.ttft_margin.factor
+        if limit_s and not request.choice and max(ttft_s, feared_s) > _NEAR * limit_s:
             self.ttft_margin.observe(missed=ttft_s > limit_s)
 
     def on_later_token(self, request: Request, now: float) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class Membership:
     def __init__(self, process: str, info: NodeInfo) -> None:
         self._process = process
-        self._info = info
+        self.info = info
         self._joins = 1
         self._previous: str | None = None
         self._session: Session | None = None
@@ -45,12 +45,12 @@ class Membership:
         if self._session is None and isinstance(message, Welcome):
             self._session = Session(self._incarnation, envelope.sender, now)
             self.timeout_s = message.timeout_s
-            self._info = replace(self._info, name=self._info.name or message.node_id)
+            self.info = replace(self.info, name=self.info.name or message.node_id)
             log.info("joined as %s", message.node_id)
         if not (self._session and self._session.accept(envelope, now)):
             return None
         if isinstance(message, Assign):  # it keeps the role if it joins again
-            self._info = replace(self._info, role=message.role, pinned=message.pinned)
+            self.info = replace(self.info, role=message.role, pinned=message.pinned)
         return message
 
     def check(self, now: float) -> None:
@@ -65,7 +65,7 @@ class Membership:
         self._joins += 1
 
     def join(self) -> Envelope:
-        return Envelope(self._incarnation, "", 0, Join(self._info, self._previous))
+        return Envelope(self._incarnation, "", 0, Join(self.info, self._previous))
 
     def wrap(self, messages: list[FromNode]) -> list[Envelope]:
         """Messages outside a session concern nobody, and are dropped."""

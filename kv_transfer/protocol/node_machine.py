@@ -271,5 +271,6 @@ class NodeMachine:
         self._outbox.tokens.clear()
         self._membership.restart()
         self.scheduler.pool.restate()
+        self._duty.assign(self._membership.info.role, self._membership.info.threads)
         self._reported = None
         self.next_pulse_at = now
