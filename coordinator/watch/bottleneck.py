@@ -207,7 +207,7 @@ def _rebalance(view: _View, phase: Phase, evidence: str) -> Bottleneck | None:
     other, split = _OTHER[phase], view.cluster["placement"] == "split"
     theirs, their_work = view.of_role(other), view.cluster["demand"][other]
     held = [node for node in theirs if split or node["role_pinned"]]
-    if not held:
+    if not held or view.load(other) >= view.load(phase):
         return None
     if len(theirs) > max(view.cluster["nodes_wanted"][other], 1):
         name = shlex.quote(min(held, key=lambda node: node["running"])["id"])
@@ -217,7 +217,8 @@ def _rebalance(view: _View, phase: Phase, evidence: str) -> Bottleneck | None:
             f"{phase.capitalize()} is the bottleneck, with {evidence}, while {other} has a node to spare: "
             f"run `{command}`.",
         )
-    if split and view.of_role(phase) and their_work / len(theirs) < _SLACK:
+    # After a burst both demands fade before the window forgets it, so only their ratio still tells.
+    if split and view.of_role(phase) and their_work / len(theirs) < _SLACK * min(view.load(phase), 1):
         mixed = f"`--mixed-nodes {len(view.ready)}`"
         return Bottleneck(
             "split_does_not_pay",
@@ -228,9 +229,12 @@ def _rebalance(view: _View, phase: Phase, evidence: str) -> Bottleneck | None:
 
 
 def _more_of(view: _View, phase: Phase) -> str:
-    more = max(sum(view.cluster["nodes_wanted"].values()) - len(view.ready), 1)
-    nodes = "a node" if more == 1 else f"{more} nodes"
+    wanted = view.cluster["nodes_wanted"]
     role = "mixed" if all(node["role"] == "mixed" for node in view.able_to(phase)) else phase
+    more = sum(wanted.values()) - len(view.ready)
+    if role == phase:
+        more = min(more, wanted[phase] - len(view.of_role(phase)))
+    nodes = f"{more} nodes" if more > 1 else "a node"
     advice = f"add {nodes} on more hardware (`splitserve node --role {role}`)"
     if phase == "prefill":
         return advice + (", or raise `--slo-ttft-ms`" if view.slo.get("ttft_ms") else "")

@@ -144,8 +144,8 @@ function showLinks(cluster) {
 
 function show(cluster) {
   const background = cluster.queued_background ? `, ${count(cluster.queued_background)} in the background` : "";
-  fill("summary", `${cluster.placement} placement · ${count(cluster.requests)} requests, ` +
-    `${count(cluster.queued)} queued${background}`);
+  const requests = `${count(cluster.requests)} request${cluster.requests === 1 ? "" : "s"}`;
+  fill("summary", `${cluster.placement} placement · ${requests}, ${count(cluster.queued)} queued${background}`);
   byId("bottleneck").dataset.kind = cluster.bottleneck.kind;
   const pieces = cluster.bottleneck.message.split("`");
   fill("bottleneck", ...pieces.map((piece, at) => (at % 2 ? element("code", "", piece) : piece)));

@@ -96,6 +96,8 @@ CASES = {
         ),
     ),
     "lopsided": ("split_does_not_pay", "prefill is 4% busy", described(SLOW_TOKENS, **load(0.04, 1.5))),
+    "after an even burst": ("prefill", "add a node", described(QUEUED, **load(0.06, 0.04))),
+    "both short": ("decode", "add 3 nodes", described(SLOW_TOKENS, **load(1.2, 3.5))),
     "lopsided, adaptive": ("decode", "add", described(SLOW_TOKENS, placement="adaptive", **load(0.04, 1.5))),
     "no slo, lopsided": ("split_does_not_pay", "--mixed-nodes 2", described(UNJUDGED, {}, **load(1.2, 0.1))),
     "no slo, busy": ("decode", "1.4 nodes' worth", described(UNJUDGED, {}, **load(0.5, 1.4))),
