@@ -71,22 +71,23 @@ class Admission:
         priority = terms.priority if self._options.scheduling_policy == "priority" else 0
         slo = self._slo | terms.slo
         background = priority > 0 or (terms.bulk and bool(slo) and priority == 0)
-        if not background and self._out_of_reach(first, slo, ready):
-            if cause := self._out_of_reach(first, terms.slo, ready):
-                self._refuse(cause, 60, f"Even an idle node could not meet this request's {cause} limit.")
-            background = True  # since no retry would fare better
+        deferred = background or bool(self._out_of_reach(first, slo, ready))  # no retry would fare better
+        if deferred and not background and (cause := self._out_of_reach(first, terms.slo, ready)):
+            self._refuse(cause, 60, f"Even an idle node could not meet this request's {cause} limit.")
         for request in requests:
-            self._prepare(request, Slo() if background else slo, now - terms.waited_s, background=background)
-            request.urgent = priority < 0 and not background
+            self._prepare(request, Slo() if deferred else slo, now - terms.waited_s)
+            for each in (request, *request.choices):
+                each.judged_by, each.background = Slo() if background else slo, background
+                each.yielding, each.urgent = deferred, priority < 0 and not deferred
             waiting.number(request, priority, now)
-        if len(waiting.background if background else waiting.queue) >= self._options.max_queued_requests:
+        if len(waiting.background if deferred else waiting.queue) >= self._options.max_queued_requests:
             self._refuse("queue", 1, background=background)
-        if not background:
+        if not deferred:
             self._judge(first, ready, now)
         for request in requests:
             self._dispatcher.adopt(request)
-            (waiting.defer if background else waiting.put_back)(request)
-            if waiting.background and not background:
+            (waiting.defer if deferred else waiting.put_back)(request)
+            if waiting.background and not deferred:
                 self._credit_tokens += BACKGROUND_SHARE * _size(request)
 
     def dispatch(self, now: float) -> None:
@@ -126,13 +127,12 @@ class Admission:
             return None
         return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
 
-    def _prepare(self, request: Request, slo: Slo, arrived_at: float, *, background: bool) -> None:
+    def _prepare(self, request: Request, slo: Slo, arrived_at: float) -> None:
         expected = self._timeline.expected_tokens((request.choices or [request])[0].params)
         # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
         pace_s = slo.pace_s and slo.pace_s * expected / (expected + 1) / self._timeline.pace_margin.factor
         for each in (request, *request.choices):
             each.slo, each.pace_s = slo, pace_s if request.decodes else None
-            each.background = each.yielding = background
             each.arrived_at, each.expected_tokens = arrived_at, expected
 
     def _judge(self, request: Request, ready: list[Member], now: float) -> None:

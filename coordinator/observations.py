@@ -23,6 +23,8 @@ class FirstToken(NamedTuple):
     cached_tokens: int
     route: Route
     background: bool
+    generated: bool = True
+    """If not, the prompt was only scored."""
 
 
 class Handoff(NamedTuple):

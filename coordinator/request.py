@@ -26,9 +26,12 @@ class Request:
     admission: int = 0
     """Its place in the order: lower goes first, here and on nodes. It is fixed before the first attempt."""
     slo: Slo = field(default_factory=Slo)
+    """The limits that decide where and when it runs."""
+    judged_by: Slo = field(default_factory=Slo)
+    """The same, or those that were out of its reach: it is served without them, but counts as a miss."""
     pace_s: float | None = None
     background: bool = False
-    """No limit applies to it, and it has waited, or waits, for spare capacity."""
+    """It asked for spare capacity only, so its latency is not reported."""
     yielding: bool = False
     """Requests that come after it go before it."""
     urgent: bool = False

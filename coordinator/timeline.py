@@ -36,7 +36,9 @@ class Timeline:
         ttft_s, limit_s = now - request.arrived_at, request.slo.ttft_s
         prompt = (0, 0) if request.choice else (request.prompt_len, cached_tokens)
         times = ttft_s, read_from - request.arrived_at, now - read_from
-        self._effects.observations.append(FirstToken(*times, *prompt, route, request.background))
+        self._effects.observations.append(
+            FirstToken(*times, *prompt, route, request.background, request.scored is None)
+        )
         feared_s = request.forecast_ttft_s * self.ttft_margin.factor
         if limit_s and not request.choice and max(ttft_s, feared_s) > _NEAR * limit_s:
             self.ttft_margin.observe(missed=ttft_s > limit_s)
@@ -50,7 +52,11 @@ class Timeline:
             self._effects.observations.append(SecondToken(gap_s))
 
     def on_end(self, request: Request, reason: Ending, now: float) -> None:
-        output, first_at, slo = len(request.tokens) - request.prompt_len, request.first_token_at, request.slo
+        output, first_at, slo = (
+            len(request.tokens) - request.prompt_len,
+            request.first_token_at,
+            request.judged_by,
+        )
         e2e_s = now - request.arrived_at
         ttft_s = None if first_at is None else first_at - request.arrived_at
         decode_s = 0.0 if first_at is None else request.last_token_at - first_at

@@ -54,7 +54,7 @@ class ServerOptions(TextOptions):
         min_length=1,
         repr=False,
         exclude=True,  # from the command lines of child processes
-        description=f"Keys, of which all routes but /health need one. Default: those in ${KEY_VARIABLE}.",
+        description=f"Keys, of which all routes but /health and / need one. Default: ${KEY_VARIABLE}.",
     )
     ssl_certfile: str | None = Field(default=None, description="Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")

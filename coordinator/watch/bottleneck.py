@@ -257,8 +257,6 @@ def _at_ease(view: _View) -> Bottleneck:
         verdict = "the nodes keep up, and `--slo-ttft-ms` and `--slo-tpot-ms` would have latency judged"
     if background and view.slo:
         verdict += f", not counting {background:,} in the background"
-        if view.slo["ttft_ms"]:
-            verdict += ", where prompts too long for `--slo-ttft-ms` also go"
     return Bottleneck("healthy", f"There is no bottleneck: {verdict}.")
 
 

@@ -54,7 +54,7 @@ class RequestTotals:
                 self.recomputed_tokens[observation.cause] += observation.tokens
 
     def _add_first_token(self, first: FirstToken) -> None:
-        self.output_tokens += 1
+        self.output_tokens += first.generated
         if first.prompt_tokens:
             self.prompt_tokens += first.prompt_tokens
             self.cached_tokens += first.cached_tokens

@@ -4,9 +4,11 @@ import pytest
 
 from coordinator.backend import OverloadedError
 from coordinator.margins import Margin
+from coordinator.observations import Ended
 from coordinator.terms import Slo, Terms
 from paged_engine.core.sampling_params import SamplingParams
 from scripts.measure.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from tests.support.simulator.world import World
 from tests.support.virtual import fresh, poisson, virtual
 
 BACKGROUND, URGENT = Terms(priority=1), Terms(priority=-1)
@@ -132,3 +134,13 @@ def test_the_margin_rises_with_misses_and_fades():
     assert margin.factor == 2.0
     margin.fade(600)
     assert margin.factor == pytest.approx(1.1, abs=0.01)
+
+
+def test_a_limit_that_was_out_of_reach_counts_as_missed():
+    world = World(slo_ttft_ms=1)
+    world.start("mixed")
+    world.submit([1, 2, 3])
+    world.submit([3, 2, 1], terms=BACKGROUND)
+    world.settle()
+    ends = [each for each in world.cluster.effects.observations if isinstance(each, Ended)]
+    assert {(end.missed, end.background) for end in ends} == {(("ttft",), False), (None, True)}
