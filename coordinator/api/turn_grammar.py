@@ -123,7 +123,8 @@ def _tool_part(function: Function, tool_format: ToolFormat) -> Part:
     schema: dict[str, Any] = {"type": "object"} | (function.parameters or {"properties": {}})
     if schema["type"] != "object":
         raise RequestError(
-            f"Invalid 'tools': the parameters of `{function.name}` must be an object.",
+            f"Invalid 'tools': the parameters of `{function.name}` must be an object, "
+            f"not {schema['type']!r:.64}.",
             param="tools",
         )
     properties, required = schema.get("properties"), schema.get("required", [])

@@ -95,6 +95,10 @@ def _fault(request: dict[str, Any]) -> Fault | None:
         return Fault("invalid_body", "'body' must be an object.")
     if request["body"].get("stream"):
         return Fault("streaming_unsupported", "a batch cannot stream. Remove 'stream'.")
+    try:
+        json.dumps(request["body"], allow_nan=False)
+    except ValueError:  # The server would name only a column, and not one of this file's.
+        return Fault("invalid_body", "'body' holds NaN or Infinity, which JSON does not allow.")
     return None
 
 

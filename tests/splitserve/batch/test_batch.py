@@ -21,9 +21,9 @@ class FlakyBackend(ScriptedBackend):
         super().reset()
         self.refusals = iter(())
 
-    async def submit(self, prompt, params):
+    async def submit(self, prompt, params, terms):
         self.refusal = next(self.refusals, None)
-        return await super().submit(prompt, params)
+        return await super().submit(prompt, params, terms)
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -111,6 +111,8 @@ def test_each_bad_line_gets_an_error_line_and_harms_no_other(batch, monkeypatch)
         (line("url", "/cluster/nodes/node-0/drain"), "url", "invalid_url"),
         (line("get").replace("POST", "GET"), "get", "invalid_method"),
         ('{"custom_id": "\\ud800", "url": "/v1/completions"}', "\ud800", "invalid_body"),
+        (line("nan", prompt="x", temperature=float("nan")), "nan", "invalid_body"),
+        (line("inf", prompt="x", logit_bias={5: -float("inf")}), "inf", "invalid_body"),
         (line("stream", prompt="x", stream=True), "stream", "streaming_unsupported"),
         (line("400", prompt="x", temperature=-1), "400", "invalid_request_error"),
         (line("null"), "null", None),
