@@ -1,0 +1,1 @@
+"""Traffic to replay or simulate: recorded traces, and named workloads."""
