@@ -28,6 +28,10 @@ class Trace:
     """At least one, in order of time from 0. Every length is at least 1."""
     slo: Slo = field(default_factory=Slo)
     """The limits that a named workload comes with."""
+    texts: list[str] | None = None
+    """The real prompt of each request, before any scaling, if the file held them."""
+    notes: tuple[str, ...] = ()
+    """What was assumed or left out in reading it, to be shown to the user."""
 
     @property
     def rate(self) -> float:
