@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from splitserve.llm import LLM
     from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
     from splitserve.tuning.benchmark import bench
+    from splitserve.tuning.comparison import compare
 
     __version__: str
 
@@ -25,6 +26,7 @@ __all__ = [
     "StructuredOutputsParams",
     "__version__",
     "bench",
+    "compare",
 ]
 
 _HOMES = {
@@ -36,6 +38,7 @@ _HOMES = {
     "SetupError": "paged_engine.core.errors",
     "StructuredOutputsParams": "paged_engine.core.sampling_params",
     "bench": "splitserve.tuning.benchmark",
+    "compare": "splitserve.tuning.comparison",
 }
 
 

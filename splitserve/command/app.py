@@ -12,6 +12,7 @@ from paged_engine.options import DEFAULT_MODEL, EngineOptions
 from splitserve.api_key import KEY_VARIABLE
 from splitserve.command.bench import BenchCommand, bench
 from splitserve.command.client_options import ClientOptions
+from splitserve.command.compare import compare
 from splitserve.command.configured import ConfigFile, ConfiguredCommand
 from splitserve.command.flags import NodeCount, flags_from
 from splitserve.command.run_batch import run_batch
@@ -221,3 +222,4 @@ def chat(
 
 app.command(cls=ConfiguredCommand)(run_batch)
 app.command(cls=BenchCommand)(bench)
+app.command()(compare)

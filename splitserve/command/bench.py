@@ -10,14 +10,21 @@ from splitserve.command.flags import flags_from
 from splitserve.tuning.options import LIMITS, METRICS, BenchOptions
 
 REQUESTS_FAILED = 3
-"""The exit code of a run in which any request failed."""
+"""The exit code of a run in which any request failed. Under an SLO, a 429 is a miss instead."""
+SLO_MISSED = 4
 
 _LISTS = ("--goodput", "--header", "--metadata")
 _ALIASES = {"--input-len": "--random-input-len", "--output-len": "--random-output-len"}
 
 
 class BenchCommand(TyperCommand):
-    """Accepts a leading `serve`, and several values after one flag, neither of which Typer can declare."""
+    """Accepts a leading `serve` or `compare`, and several values after a flag, which Typer cannot declare."""
+
+    def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
+        if args[:1] == ["compare"] and parent is not None:
+            command = parent.command.get_command(parent, "compare")
+            return command.make_context(f"{info_name} compare", args[1:], parent, **extra)
+        return super().make_context(info_name, args, parent, **extra)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         rewritten: list[str] = []
@@ -61,7 +68,7 @@ def bench(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", hidden=True)] = False,
     tokenizer_mode: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Measure the latency and throughput of any OpenAI-compatible server. Exits with 3 if a request fails."""
+    """Measure any OpenAI-compatible server. Exits with 3 if a request fails, and 4 if the SLO is missed."""
     from splitserve.tuning.benchmark import run_benchmark
     from splitserve.tuning.report import format_result
     from splitserve.tuning.result_file import save
@@ -70,5 +77,8 @@ def bench(
     print(format_result(result, options), flush=True)
     for path in save(result, options):
         print(f"Saved {path}", file=sys.stderr)
-    if result["failed"]:
+    runs = result["trials"] if options.find_max_rate else [result]
+    if any(run["failed"] > (run["rejected"] if result["slo"] else 0) for run in runs):
         raise typer.Exit(REQUESTS_FAILED)
+    if result["slo_met"] is False:
+        raise typer.Exit(SLO_MISSED)

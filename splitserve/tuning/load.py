@@ -1,8 +1,9 @@
 """Sends each request when it is due, whatever has become of those before it."""
 
 import asyncio
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from splitserve.tuning.client import Client
 from splitserve.tuning.records import Reply, Request
@@ -10,12 +11,12 @@ from splitserve.tuning.records import Reply, Request
 
 async def run_load(
     client: Client,
-    requests: Sequence[Request],
+    requests: Iterable[Request],
     max_concurrency: int | None = None,
     on_reply: Callable[[Reply], None] | None = None,
 ) -> list[Reply]:
     """`requests` are in order of arrival. If all are due at once, `max_concurrency` makes a closed loop."""
-    slots = asyncio.Semaphore(max_concurrency or len(requests))
+    slots = asyncio.Semaphore(max_concurrency or sys.maxsize)
 
     async def send(request: Request, due: float) -> Reply:
         reply = await client.send(request)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splitserve.tuning.options import METRICS
+from splitserve.tuning.options import COMPARED, METRICS
 from splitserve.tuning.records import Reply
 
 
@@ -47,6 +47,7 @@ def summarise(
         "duration": duration,
         "completed": len(completed),
         "failed": len(replies) - len(completed),
+        "rejected": sum(reply.rejected for reply in replies),
         "failures": _failures(replies),
         "total_input_tokens": read,
         "total_cached_tokens": sum(reply.cached_tokens for reply in completed),
@@ -55,6 +56,10 @@ def summarise(
         "request_throughput": len(completed) / duration,
         "request_goodput": good / duration if limits_ms else None,
         "slo_attainment": good / len(replies) if limits_ms else None,
+        "slo_misses": {
+            name: sum(not meets(reply, {name: limit}) for reply in completed)
+            for name, limit in limits_ms.items()
+        },
         "output_throughput": written / duration,
         "total_token_throughput": (read + written) / duration,
         "max_output_tokens_per_s": _busiest_second(completed),
@@ -65,6 +70,19 @@ def summarise(
         for name, figure in _distribution(values, percentiles).items():
             result[f"{name}_{metric}_ms"] = figure
     return result
+
+
+def per_request(replies: Sequence[Reply]) -> dict[str, list[Any]]:
+    """What a comparison resamples. `itl_ms` is the longest gap, and a failed request has no latencies."""
+
+    def worst_ms(reply: Reply, metric: str) -> float | None:
+        values = [] if reply.failure else samples(reply, metric)
+        return round(1e3 * max(values), 3) if values else None
+
+    columns: dict[str, list[Any]] = {
+        f"{metric}_ms": [worst_ms(reply, metric) for reply in replies] for metric in COMPARED
+    }
+    return columns | {"failure": [reply.failure and reply.failure.reason for reply in replies]}
 
 
 def details(replies: Sequence[Reply]) -> dict[str, list[Any]]:

@@ -1,14 +1,16 @@
-"""The settings of one benchmark. Names follow the flags of `vllm bench serve`."""
+"""The settings of a benchmark, named as in `vllm bench serve`, and of a comparison."""
 
 import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, Literal
+from pathlib import PurePath
+from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from paged_engine.core.errors import SetupError
+from splitserve.tuning.traces.options import TraceOptions
 
 METRICS = ("ttft", "ttst", "tpot", "itl", "e2el", "client_queue_time")
 LIMITS = ("ttft", "ttst", "tpot", "itl", "e2el")
@@ -23,11 +25,22 @@ SAMPLING = (
     "logprobs",
 )
 
+COMPARED = ("ttft", "tpot", "itl", "e2el")
 
-class BenchOptions(BaseModel):
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def from_keywords(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
+    given = {name: str(value) if isinstance(value, PurePath) else value for name, value in keywords.items()}
+    try:
+        return kind(**given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"{problem['loc'][0]}: {problem['msg']}.") from None
+
+
+class BenchOptions(TraceOptions):
     """Each field is a flag of the command and a keyword of `bench`; its description is the flag's help."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     base_url: str | None = Field(default=None, description="The server's address, for --host and --port.")
     host: str = Field(default="127.0.0.1", description="The server's host.")
@@ -50,10 +63,16 @@ class BenchOptions(BaseModel):
     served_model_name: str | None = Field(default=None, description="The name in requests, if not --model.")
     tokenizer: str | None = Field(default=None, description="A model id or folder. Default: the model's.")
 
-    dataset_name: Literal["random"] = Field(default="random", description="Where prompts come from.")
-    dataset_path: str | None = Field(default=None, description="Not read by the random dataset.")
+    dataset_name: Literal["random", "sharegpt", "burstgpt"] = Field(
+        default="random", description="Where lengths come from, without --trace or --workload."
+    )
+    dataset_path: str | None = Field(default=None, description="The file of sharegpt or burstgpt.")
     num_prompts: int | None = Field(
-        default=None, ge=1, description="Requests to time. Default: 4 x --max-concurrency, and at least 16."
+        default=None,
+        ge=1,
+        le=10**7,
+        description="Requests to time. Default: all of a trace; 200 of a named workload or for a search; "
+        "else 4 x --max-concurrency, and at least 16.",
     )
     random_input_len: int = Field(default=1024, ge=1, description="Tokens of a prompt. Also --input-len.")
     random_output_len: int = Field(default=128, ge=1, description="Tokens of a reply. Also --output-len.")
@@ -66,11 +85,12 @@ class BenchOptions(BaseModel):
         default=None, ge=0, description="Repeat a run. Default: seed 0's lengths and arrivals, new prompts."
     )
 
-    request_rate: float = Field(
-        default=math.inf, gt=0, allow_inf_nan=True, description="Requests a second. inf sends all at once."
-    )
-    burstiness: float = Field(
-        default=1.0, gt=0, allow_inf_nan=True, description="1 is Poisson, less is burstier, inf is even."
+    request_rate: float | None = Field(
+        default=None,
+        gt=0,
+        allow_inf_nan=True,
+        description="Mean requests a second. Default: a trace's own timing; 1 for a named workload; "
+        "else inf, which sends all at once.",
     )
     max_concurrency: int | None = Field(default=None, ge=1, description="Most requests in flight.")
     num_warmups: int = Field(default=1, ge=0, description="Untimed requests to send first.")
@@ -86,13 +106,31 @@ class BenchOptions(BaseModel):
     presence_penalty: float | None = Field(default=None, description="Default: the server's.")
     repetition_penalty: float | None = Field(default=None, description="Default: the server's.")
     logprobs: int | None = Field(default=None, ge=0, description="Log-probabilities to ask for a token.")
-    extra_body: dict[str, Any] = {}
+    extra_body: dict[str, Any] = Field(default={})
 
-    goodput: dict[str, float] = {}
+    slo_ttft_ms: float | None = Field(
+        default=None, ge=0.001, le=1e9, description="The limit on the time to a request's first token."
+    )
+    slo_tpot_ms: float | None = Field(
+        default=None, ge=0.001, le=1e9, description="The limit on the mean gap between a request's tokens."
+    )
+    slo_itl_ms: float | None = Field(
+        default=None, ge=0.001, le=1e9, description="The limit on a request's longest gap between tokens."
+    )
+    slo_percentile: float = Field(
+        default=95, ge=50, lt=100, description="The percentage of requests that should meet the limits."
+    )
+    find_max_rate: bool = Field(default=False, description="Search for the highest rate that meets the SLO.")
+    rate_tolerance: float = Field(
+        default=5, gt=0, description="End the search at a met and a missed rate this many percent apart."
+    )
+    max_trials: int = Field(default=12, ge=1, le=50, description="End the search after this many rates.")
+
+    goodput: dict[str, float] = Field(default={})
     percentile_metrics: tuple[str, ...] = Field(default=("ttft", "ttst", "tpot", "itl", "e2el"), min_length=1)
     metric_percentiles: tuple[float, ...] = (99.0,)
     label: str | None = Field(default=None, description="A name for the result.")
-    metadata: dict[str, str] = {}
+    metadata: dict[str, str] = Field(default={})
     disable_tqdm: bool = Field(default=False, description="Show no progress bar.")
     output: str | None = Field(default=None, description="Write the result to this JSON file.")
     save_result: bool = Field(default=False, description="Write the result to a file named after the run.")
@@ -106,8 +144,17 @@ class BenchOptions(BaseModel):
         return self.backend == "openai-chat" or (self.endpoint or "").rstrip("/").endswith("chat/completions")
 
     @property
-    def requests(self) -> int:
-        return self.num_prompts or max(16, 4 * (self.max_concurrency or 0))
+    def percentiles(self) -> tuple[float, ...]:
+        """Unless they are chosen, that of the SLO is among them."""
+        chosen = "metric_percentiles" in self.model_fields_set
+        if chosen or not (self.workload or self.find_max_rate or self.slo_limits_ms):
+            return self.metric_percentiles
+        return tuple(sorted({self.slo_percentile, *self.metric_percentiles}))
+
+    @property
+    def slo_limits_ms(self) -> dict[str, float]:
+        limits = {"ttft": self.slo_ttft_ms, "tpot": self.slo_tpot_ms, "itl": self.slo_itl_ms}
+        return {name: limit for name, limit in limits.items() if limit}
 
     @field_validator("header", "metadata", mode="before")
     @classmethod
@@ -160,6 +207,24 @@ class BenchOptions(BaseModel):
         if not isinstance(body, dict):
             raise SetupError("""--extra-body takes a JSON object, such as '{"priority": 1}'.""")
         return body
+
+
+class CompareOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    threshold: float = Field(default=10, ge=0, description="By how many percent a figure may worsen.")
+    percentile: float = Field(default=95, gt=0, lt=100, description="The percentile of latency to judge.")
+    metrics: str = Field(default=",".join(COMPARED), description="The latencies to judge.")
+    confidence: float = Field(default=95, ge=50, le=99.9, description="Of the intervals, in percent.")
+    output: str | None = Field(default=None, description="Write the comparison to this JSON file.")
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _metrics(cls, given: Any) -> str:
+        names = _words(_items(given))
+        if not names or not set(names) <= set(COMPARED):
+            raise SetupError(f"--metrics {given}: choose from {', '.join(COMPARED)}.")
+        return ",".join(names)
 
 
 def _items(given: Any) -> list[str]:

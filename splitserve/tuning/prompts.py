@@ -2,17 +2,19 @@
 
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from tokenizers import Tokenizer
 
 from paged_engine.core.errors import SetupError
 from paged_engine.hub import Source
+from splitserve.tuning.traces.trace import Segment
 
 _WORD = re.compile(r"[Ġ▁ ]([A-Za-z]{2,})")
 """A vocabulary entry that starts a word, in byte-level or SentencePiece spelling."""
 _FEWEST_WORDS, _MOST_WORDS = 16, 4096
+_POOL_TOKENS = 1 << 17
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -27,31 +29,49 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 
 class PromptMaker:
-    """Prompts are words of one token each, so they have the same length as ids and as text."""
+    """Prompts are words of one token each, so they have the same length as ids and as text.
+
+    Each segment is a word of its own and then a slice of one pool, which is quick enough to make while
+    other requests are being timed.
+    """
 
     def __init__(self, tokenizer: Tokenizer, rng: random.Random, prefix_tokens: int = 0) -> None:
         self._rng = rng
-        self._ids = _single_token_words(tokenizer)
-        self._words = list(self._ids)
-        self._openings = self._deal()
-        self._prefix = [next(self._openings), *self._any(prefix_tokens - 1)] if prefix_tokens else []
+        self._words = {token: word for word, token in _single_token_words(tokenizer).items()}
+        self._pool = rng.choices(list(self._words), k=_POOL_TOKENS)
+        self._starts = self._deal()
+        self._segments: dict[int, tuple[int, int]] = {}
+        self._prefix = self._run(next(self._starts), prefix_tokens)
 
-    def text(self, tokens: int) -> str:
-        return " ".join(self._draw(tokens))
+    def text(self, tokens: int, segments: Iterable[Segment] = ()) -> str:
+        return " ".join(map(self._words.__getitem__, self.ids(tokens, segments)))
 
-    def ids(self, tokens: int) -> list[int]:
-        return [self._ids[word] for word in self._draw(tokens)]
+    def ids(self, tokens: int, segments: Iterable[Segment] = ()) -> list[int]:
+        """The maker's prefix and then `tokens` more, which begin with the segments."""
+        ids = list(self._prefix)
+        for segment in segments:
+            if segment.id not in self._segments:
+                self._segments[segment.id] = next(self._starts)
+            ids += self._run(self._segments[segment.id], segment.tokens)
+            tokens -= segment.tokens
+        return ids + self._run(next(self._starts), tokens) if tokens else ids
 
-    def _draw(self, tokens: int) -> list[str]:
-        return [*self._prefix, next(self._openings), *self._any(tokens - 1)]
+    def forget_segments(self) -> None:
+        self._segments.clear()
 
-    def _any(self, count: int) -> list[str]:
-        return self._rng.choices(self._words, k=count)
+    def _run(self, start: tuple[int, int], tokens: int) -> list[int]:
+        opening, offset = start
+        ids = [opening]
+        while len(ids) < tokens:
+            ids += self._pool[offset : offset + tokens - len(ids)]
+            offset = 0
+        return ids if tokens else []
 
-    def _deal(self) -> Iterator[str]:
+    def _deal(self) -> Iterator[tuple[int, int]]:
         """No first word comes twice until all have been used, as some caches match a single token."""
         while True:
-            yield from self._rng.sample(self._words, len(self._words))
+            for opening in self._rng.sample(list(self._words), len(self._words)):
+                yield opening, self._rng.randrange(_POOL_TOKENS)
 
 
 def _single_token_words(tokenizer: Tokenizer) -> dict[str, int]:

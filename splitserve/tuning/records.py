@@ -36,6 +36,11 @@ class Reply:
     failure: Failure | None = None
 
     @property
+    def rejected(self) -> bool:
+        """The server chose not to take it, which misses an SLO but is no fault."""
+        return self.failure is not None and self.failure.reason == "HTTP 429"
+
+    @property
     def ttft(self) -> float:
         return self.arrivals[0] - self.sent
 

@@ -34,12 +34,16 @@ def save(result: dict[str, Any], options: BenchOptions) -> list[Path]:
         name = options.result_filename or _default_name(result)
         targets[Path(options.result_dir or "", name)] = options.append_result
     for path, append in targets.items():
-        try:
-            with path.open("a" if append else "w", encoding="utf-8") as file:
-                print(json.dumps(result, allow_nan=False, indent=None if append else 2), file=file)
-        except OSError as error:
-            raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+        write_json(result, path, append=append)
     return list(targets)
+
+
+def write_json(result: dict[str, Any], path: Path, *, append: bool = False) -> None:
+    try:
+        with path.open("a" if append else "w", encoding="utf-8") as file:
+            print(json.dumps(result, allow_nan=False, indent=None if append else 2), file=file)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _saves(options: BenchOptions) -> bool:

@@ -21,12 +21,22 @@ def load_trace(
     options: TraceOptions, tokenizer: Callable[[], Tokenizer] | None = None, default_requests: int = 200
 ) -> Trace:
     """`default_requests` is for named workloads and ShareGPT, and `tokenizer` is called only for ShareGPT."""
-    _check(options)
+    if bool(options.trace) == bool(options.workload):
+        raise SetupError(f"Give --trace FILE or --workload NAME{', not both' if options.trace else ''}.")
     if options.workload:
         trace = named_workload(options.workload, options.num_prompts or default_requests, options.seed)
         timed = False
     else:
         trace, timed = read_trace(options, tokenizer, default_requests)
+    return shaped(trace, options, timed=timed)
+
+
+def shaped(trace: Trace, options: TraceOptions, *, timed: bool) -> Trace:
+    """With the lengths and the rate that the options ask for."""
+    if options.time_scale != 1 and math.isfinite(options.request_rate or math.inf):
+        raise SetupError("--time-scale and --request-rate both set the rate. Give one.")
+    if not options.trace and (given := [name for name in _FILE_OPTIONS if getattr(options, name)]):
+        raise SetupError(f"--{given[0].replace('_', '-')} needs --trace FILE.")
     trace = _resized(trace, options)
     if not timed:
         rate = options.request_rate or _DEFAULT_RATE
@@ -43,15 +53,6 @@ def at_rate(trace: Trace, rate: float) -> Trace:
     if math.isinf(rate):
         return trace
     return with_drawn_times(trace, rate) if math.isinf(trace.rate) else stretched(trace, trace.rate / rate)
-
-
-def _check(options: TraceOptions) -> None:
-    if bool(options.trace) == bool(options.workload):
-        raise SetupError(f"Give --trace FILE or --workload NAME{', not both' if options.trace else ''}.")
-    if options.workload and (given := [name for name in _FILE_OPTIONS if getattr(options, name)]):
-        raise SetupError(f"--{given[0].replace('_', '-')} is for --trace, not --workload.")
-    if options.time_scale != 1 and math.isfinite(options.request_rate or math.inf):
-        raise SetupError("--time-scale and --request-rate both set the rate. Give one.")
 
 
 def _resized(trace: Trace, options: TraceOptions) -> Trace:

@@ -17,7 +17,7 @@ _UNIT = r"(s|secs?|seconds|ms|millis|milliseconds|us|micros|microseconds|ns|nano
 _COUNT = r"(tokens?|tokencount|toks|len|length|size)+"
 _TIME = r"(timestamp|ts|t|time|datetime|arrival|arrived|created|start|started|received|sent|offset)"
 _RECOGNISED = {
-    "time": re.compile(rf"(request|unix|epoch)?{_TIME}(at|time|timestamp)?(in)?(?P<unit>{_UNIT})?"),
+    "time": re.compile(rf"(request|unix|epoch)?{_TIME}(at|time|timestamp)?(in)?{_UNIT}?"),
     "input": re.compile(rf"(num|n)?(input|prompt|context|request|prefill|in){_COUNT}|tokensin|isl|input"),
     "output": re.compile(
         rf"(num|n)?(output|completion|generated|response|decode|reply|out){_COUNT}|tokensout|osl|output"
@@ -69,7 +69,8 @@ def csv_table(text: str, options: TraceOptions) -> Table:
     titles = list(map(plain, header[:width]))
     for line, row in _rows(text, delimiter):
         first = row[0].strip("\ufeff\x1a \t\xa0") if row else ""
-        if line <= header_line or first.startswith("#") or not (first or "".join(row[1:]).strip()):
+        # A comment is one cell long. An error such as #VALUE! has neighbours.
+        if line <= header_line or (first[:1] in ("", "#") and not "".join(row[1:]).strip()):
             continue
         if first == header[0] and list(map(plain, row[:width])) == titles:  # files that were joined
             continue
@@ -155,7 +156,9 @@ def _places(header: Sequence[str], line: int, options: TraceOptions) -> dict[str
     if dates and not options.time_column and not _matches(header, "time", options):
         return places | {"time": dates[0]}
     places["time"] = _place(header, line, "time", options)
-    return places | {"date": index for index in dates[:1] if index != places["time"]}
+    if dates and dates[0] != places["time"]:
+        places["date"] = dates[0]
+    return places
 
 
 def _place(header: Sequence[str], line: int, role: str, options: TraceOptions) -> int:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from splitserve.tuning.options import BenchOptions
-from splitserve.tuning.workload import arrival_times, random_workload
+from splitserve.tuning.traces.timing import arrival_times
+from splitserve.tuning.workload import Workload, bench_trace
 
 
 @pytest.mark.parametrize("burstiness", [0.25, 1, 4, math.inf])
@@ -23,8 +24,8 @@ def test_text_has_its_exact_length_and_shares_only_the_prefix(tokenizer):
     options = BenchOptions(
         text_prompts=True, num_prompts=400, random_input_len=20, random_range_ratio=0.5, random_prefix_len=7
     )
-    workload = random_workload(options, tokenizer)
-    requests = workload.warm_up + workload.timed
+    workload, trace = Workload(options, tokenizer), bench_trace(options, tokenizer)
+    requests = [*workload.warm_up(trace), *workload.requests(trace)]
     encoded = [tokenizer.encode(request.prompt).ids for request in requests]
     assert list(map(len, encoded)) == [request.prompt_tokens for request in requests]
     assert set(map(len, encoded)) == set(range(17, 38))
@@ -35,7 +36,7 @@ def test_text_has_its_exact_length_and_shares_only_the_prefix(tokenizer):
 def test_a_seed_repeats_everything_and_no_seed_changes_only_the_prompts(tokenizer):
     def timed(seed):
         options = BenchOptions(seed=seed, request_rate=2, random_input_len=20, random_range_ratio=0.5)
-        return random_workload(options, tokenizer).timed
+        return list(Workload(options, tokenizer).requests(bench_trace(options, tokenizer)))
 
     seeded, fresh = timed(0), timed(None)
     assert seeded == timed(0)
