@@ -1,12 +1,13 @@
 """Confidence intervals for the change in a statistic between two runs."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Values = NDArray[np.float64]
-Statistic = Callable[[Values], Values]
+Statistic = Callable[[Values], Any]
 """From samples, one a row, to one figure a row."""
 
 _RESAMPLES = 2000
