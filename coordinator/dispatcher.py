@@ -161,6 +161,17 @@ class Dispatcher:
             elif position == request.next_position:  # both ends of a handoff report its token
                 self._deliver(attempt, token, cached_tokens, now)
 
+    def skip(self, attempt_id: int, tokens: list[int], longest_gap_s: float, last_at: float) -> int | None:
+        """For a simulation: take many tokens from the middle of an output at once. Gives the request's id."""
+        if (attempt := self._attempts.get(attempt_id)) is None:
+            return None
+        request, load = attempt.request, attempt.target.load
+        request.tokens += tokens
+        request.longest_gap_s, request.last_token_at = max(request.longest_gap_s, longest_gap_s), last_at
+        load.tokens += len(tokens)
+        load.output_tokens += len(tokens)
+        return request.id
+
     def on_held(self, node: Member, attempts: list[int]) -> None:
         for attempt in attempts:
             if attempt not in self._attempts:

@@ -8,15 +8,11 @@ from coordinator.terms import Slo
 from kv_transfer.protocol.messages import TransportChoice
 
 
-class ClusterOptions(BaseModel):
+class SloOptions(BaseModel):
     """Each field is a flag of the command; its description is the flag's help."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    transport: TransportChoice = Field(
-        default="auto",
-        description="How KV crosses. auto is shm within a host; between hosts ucx if installed, else zmq.",
-    )
     slo_ttft_ms: float | None = Field(
         default=None, ge=0.001, le=1e9, description="The limit on the time to a request's first token."
     )
@@ -28,6 +24,18 @@ class ClusterOptions(BaseModel):
     )
     slo_percentile: float = Field(
         default=95, ge=50, lt=100, description="The percentage of requests that should meet the limits."
+    )
+
+    @property
+    def slo(self) -> Slo:
+        limits_ms = self.slo_ttft_ms, self.slo_tpot_ms, self.slo_itl_ms
+        return Slo(*(limit and limit / 1000 for limit in limits_ms))
+
+
+class ClusterOptions(SloOptions):
+    transport: TransportChoice = Field(
+        default="auto",
+        description="How KV crosses. auto is shm within a host; between hosts ucx if installed, else zmq.",
     )
     placement: Literal["split", "adaptive"] | None = Field(
         default=None,
@@ -55,11 +63,6 @@ class ClusterOptions(BaseModel):
         description="Seconds that live requests get on a draining node, and on the server after SIGTERM.",
     )
     seed: int | None = Field(default=None, description="Seeds the seeds of requests that bring none.")
-
-    @property
-    def slo(self) -> Slo:
-        limits_ms = self.slo_ttft_ms, self.slo_tpot_ms, self.slo_itl_ms
-        return Slo(*(limit and limit / 1000 for limit in limits_ms))
 
     @property
     def adaptive(self) -> bool:

@@ -106,7 +106,7 @@ class Engine:
 
         if self._guides.awaited:
             self._guides.wait(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
-        if not self._stepper.in_flight:
+        if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
             self._step_began = time.perf_counter()
         self._stepper.advance(chunks, observe_and_complete)
 

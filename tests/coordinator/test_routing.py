@@ -6,7 +6,8 @@ from coordinator.settings import ClusterOptions
 from paged_engine.core.cost_model import CostModel
 from scripts.measure.loads import ONE_CORE, SLO
 from splitserve.tuning.simulation.cluster import VirtualCluster
-from splitserve.tuning.simulation.node import WORD, NodeSpec
+from splitserve.tuning.simulation.node import NodeSpec
+from splitserve.tuning.simulation.strides import WORD
 from tests.support.simulator.setups import each_transport
 from tests.support.simulator.world import World
 from tests.support.virtual import computed, fresh, members, virtual

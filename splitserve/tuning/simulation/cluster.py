@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from coordinator.backend import OverloadedError
 from coordinator.cluster import Cluster
+from coordinator.observations import Observation
 from coordinator.settings import ClusterOptions
 from coordinator.terms import Slo, Terms
 from kv_transfer.protocol.messages import Envelope, Offer
 from kv_transfer.protocol.session import HEARTBEAT_S, process_of
 from paged_engine.core.sampling_params import SamplingParams
 from splitserve.tuning.simulation.clock import Clock
-from splitserve.tuning.simulation.node import END, MESSAGE_S, NodeSpec, VirtualNode
+from splitserve.tuning.simulation.node import MESSAGE_S, NodeSpec, VirtualNode
+from splitserve.tuning.simulation.strides import END, WORD, Skipped
 
 
 class Arrival(NamedTuple):
@@ -50,10 +52,16 @@ class Outcome:
         return self.finished and not slo.missed_by(self.ttft_s, self.tpot_s, self.longest_gap_s)
 
 
+class _UnfailingCluster(Cluster):
+    def probe(self) -> None:
+        """No connection can be lost."""
+
+
 class VirtualCluster:
     def __init__(self, specs: list[NodeSpec], options: ClusterOptions) -> None:
         self.clock = Clock()
-        self.cluster = Cluster(1, options, Offer({}), {})
+        self.cluster = _UnfailingCluster(1, options.model_copy(update={"node_timeout_s": 1e12}), Offer({}), {})
+        self.on_observation: Callable[[Observation], None] = lambda _: None
         self.nodes: dict[str, VirtualNode] = {}
         for number, spec in enumerate(specs):
             name = f"node-{number}"
@@ -65,7 +73,7 @@ class VirtualCluster:
 
     def submit(self, arrival: Arrival, on_end: Callable[[], None] | None = None) -> Outcome:
         """Now, whatever its `at_s`. The outcome fills in as the clock runs."""
-        outcome = Outcome(self.clock.now, len(arrival.prompt))
+        outcome = Outcome(self.clock.now - arrival.terms.waited_s, len(arrival.prompt))
         stops = (END.id,) if arrival.max_tokens else ()
         max_tokens = arrival.max_tokens or arrival.output_tokens
         params = SamplingParams(max_tokens=max_tokens, seed=arrival.output_tokens, stop_token_ids=stops)
@@ -91,8 +99,17 @@ class VirtualCluster:
         while self._open:
             self.clock.run(HEARTBEAT_S)
 
-    def _to_coordinator(self, envelopes: list[Envelope]) -> None:
-        self.clock.after(MESSAGE_S, partial(self._receive, envelopes))
+    def _to_coordinator(self, news: list[Envelope] | Skipped) -> None:
+        self.clock.after(MESSAGE_S, partial(self._skip, news) if isinstance(news, Skipped) else partial(self._receive, news))
+
+    def _skip(self, skipped: Skipped) -> None:
+        attempts, steps, first_at, last_at, longest_s = skipped
+        words, take = [WORD.id] * steps, self.cluster.dispatcher.skip
+        for attempt in attempts:
+            if (request := take(attempt, words, longest_s, last_at)) is not None:
+                outcome, _ = self._open[request]
+                outcome.longest_gap_s = max(outcome.longest_gap_s, first_at - outcome.last_at, longest_s)
+                outcome.output_tokens, outcome.last_at = outcome.output_tokens + steps, last_at
 
     def _receive(self, envelopes: list[Envelope]) -> None:
         for envelope in envelopes:
@@ -121,6 +138,8 @@ class VirtualCluster:
                 self._end(request)
         for request, _ in effects.failures:
             self._end(request)
+        for observation in effects.observations:
+            self.on_observation(observation)
         effects.envelopes, effects.deliveries, effects.failures = [], [], []
         effects.observations, effects.gaps_s = [], []
 

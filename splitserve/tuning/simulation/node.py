@@ -1,6 +1,7 @@
 """A node's real state machine, scheduler and policies. Its steps and transfers only take time."""
 
 import copy
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,13 +21,10 @@ from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel, Work, cost_at
 from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.sequence import Token
 from paged_engine.core.step import Chunk
 from splitserve.duty import Duty
 from splitserve.tuning.simulation.clock import Clock
-
-WORD, END = Token(1), Token(0)
-"""The model writes the first until an output is as long as its seed, and then the second."""
+from splitserve.tuning.simulation.strides import END, WORD, Skipped, longest_of, skip, steps_alike
 
 MESSAGE_S = 0.0003
 
@@ -46,6 +44,9 @@ class NodeSpec:
     host: str = "host"
     step_noise: float = 0.0
     """The standard deviation of the logarithm of a step's time."""
+    caching: bool = True
+    """Without shared prefixes a cache changes nothing, and hashing is most of a simulation's time."""
+    strides: bool = True
 
 
 @dataclass(slots=True)
@@ -54,14 +55,24 @@ class _Link:
     free_at: float = 0.0
 
 
+@dataclass(slots=True)
+class _Stride:
+    chunks: list[Chunk]
+    began_at: float
+    step_s: float
+    steps: int
+
+
 class VirtualNode:
+    """Nothing fails in a simulation, so a node with nothing to do sends no heartbeats."""
+
     def __init__(
         self,
         name: str,
         spec: NodeSpec,
         clock: Clock,
         peers: dict[str, "VirtualNode"],
-        send: Callable[[list[Envelope]], None],
+        send: Callable[[list[Envelope] | Skipped], None],
     ) -> None:
         self._spec = spec
         self._clock = clock
@@ -85,7 +96,7 @@ class VirtualNode:
             max_threads=max(spec.costs),
         )
         self._duty = Duty(spec.role, copy.deepcopy(spec.costs), spec.block_size)
-        pool = BlockPool(spec.blocks, spec.block_size)
+        pool = BlockPool(spec.blocks, spec.block_size, caching=spec.caching)
         self.scheduler = Scheduler(
             pool, self._duty, max_num_seqs=spec.max_num_seqs, max_tokens=spec.max_num_batched_tokens
         )
@@ -94,7 +105,8 @@ class VirtualNode:
         self._events: list[TransportEvent] = []
         self._envelopes: list[Envelope] = []
         self._awake = False
-        self._pulse_at = -1.0
+        self._stride: _Stride | None = None
+        self.busy_s = 0.0
         self._wake()
 
     def deliver(self, envelope: Envelope) -> None:
@@ -109,6 +121,10 @@ class VirtualNode:
         if not self._awake:
             self._awake = True
             self._clock.after(0, self._turn)
+        elif stride := self._stride:  # it ends with the step under way
+            steps = max(math.ceil((self._clock.now - stride.began_at) / stride.step_s), 1)
+            if steps < stride.steps:
+                self._run(_Stride(stride.chunks, stride.began_at, stride.step_s, steps))
 
     def _turn(self) -> None:
         machine, now = self._machine, self._clock.now
@@ -119,18 +135,31 @@ class VirtualNode:
         machine.take_copies()
         chunks = machine.plan(now)
         self._flush()
-        if chunks:
-            step_s = cost_at(self._spec.costs, self._duty.threads).seconds(Work.of(chunks))
-            self._clock.after(
-                step_s * self._noise.lognormvariate(0, self._spec.step_noise), partial(self._complete, chunks)
-            )
+        if not chunks:
+            self._awake = False
             return
-        self._awake = False
-        if self._pulse_at != machine.next_pulse_at:
-            self._pulse_at = machine.next_pulse_at
-            self._clock.after(self._pulse_at - now + 1e-6, self._wake)
+        cost, work = cost_at(self._spec.costs, self._duty.threads), Work.of(chunks)
+        step_s = cost.seconds(work)
+        steps = steps_alike(self.scheduler, chunks, step_s) if self._spec.strides else 1
+        step_s += (steps - 1) / 2 * len(chunks) * (cost.pair_s + cost.read_s)  # the contexts grow
+        step_s *= self._noise.lognormvariate(0, self._spec.step_noise / math.sqrt(steps))
+        self._run(_Stride(chunks, now, step_s, steps))
 
-    def _complete(self, chunks: list[Chunk]) -> None:
+    def _run(self, stride: _Stride) -> None:
+        self._stride = stride
+        ends_in_s = stride.began_at + stride.steps * stride.step_s - self._clock.now
+        self._clock.after(max(ends_in_s, 0), partial(self._complete, stride))
+
+    def _complete(self, stride: _Stride) -> None:
+        if stride is not self._stride:
+            return  # it was cut short
+        chunks, step_s, skipped, self._stride = stride.chunks, stride.step_s, stride.steps - 1, None
+        self.busy_s += stride.steps * step_s
+        if skipped:
+            chunks = skip(self.scheduler, chunks, skipped)
+            times = stride.began_at + step_s + MESSAGE_S, self._clock.now - step_s + MESSAGE_S
+            longest_s = longest_of(skipped, step_s, self._spec.step_noise, self._noise)
+            self._send(Skipped([chunk.sequence.id for chunk in chunks], skipped, *times, longest_s))
         sequences = (chunk.sequence for chunk in chunks if chunk.samples)
         self._machine.complete(
             chunks, [END if s.output_len + 1 == s.params.seed else WORD for s in sequences]

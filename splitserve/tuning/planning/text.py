@@ -1,0 +1,28 @@
+"""A plan for the terminal."""
+
+from typing import Any
+
+from splitserve.client.connection import printable
+from splitserve.tuning.simulation.text import latency_table, provenance
+
+
+def format_plan(result: dict[str, Any]) -> str:
+    lines = [provenance(result), "", result["verdict"]]
+    if best := result["recommendation"]:
+        spares = f", with {best['spare_devices']} spare" if best["spare_devices"] else ""
+        lines += [
+            f"Cheapest: {best['summary']}{spares}.",
+            f"It costs {best['price_per_hour']:,.2f} an hour: {best['cost_per_1k_tokens']:.3g} for 1,000 tokens, or "
+            f"{best['cost_per_1k_output_tokens']:.3g} for 1,000 output tokens.",
+            "",
+            *(f"  {line}" for line in best["command"].splitlines()),
+            "",
+            f"{best['attainment']:.1%} of requests meet every limit{' with no spare running' if spares else ''}:",
+            latency_table(best, result["slo"]),
+        ]
+    if result["runners_up"]:
+        lines += ["", f"{'An hour':>9}{'Met':>8}  Others that meet the SLO"]
+        for other in result["runners_up"]:
+            note = "" if other["command"] else " (cannot be served: a node has one GPU)"
+            lines.append(f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {other['summary']}{note}")
+    return printable("\n".join(lines))

@@ -1,0 +1,37 @@
+"""What the tuning commands' Python functions share: checked keywords, and files that are written at the end."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from paged_engine.core.errors import SetupError
+from splitserve.tuning.result_file import check_writable
+
+Options = TypeVar("Options", bound=BaseModel)
+
+
+def checked(kind: type[Options], keywords: dict[str, Any]) -> Options:
+    try:
+        return kind(**{name: str(value) if isinstance(value, Path) else value for name, value in keywords.items()})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(": ".join([*map(str, problem["loc"][:1]), problem["msg"]]) + ".") from None
+
+
+def check_outputs(*paths: str | None) -> None:
+    for path in filter(None, paths):
+        check_writable(Path(path))
+
+
+def write_text(path: str | None, text: str) -> None:
+    try:
+        if path:
+            Path(path).write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def write_json(path: str | None, result: dict[str, Any]) -> None:
+    write_text(path, json.dumps(result, allow_nan=False, indent=2) + "\n")

@@ -1,0 +1,120 @@
+"""A set of nodes on some hardware: what it costs, and the virtual nodes that stand for it."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from kv_transfer.protocol.messages import Role
+from paged_engine.core.errors import SetupError
+from splitserve.launch.layout import lay_out
+from splitserve.tuning.hardware.device import Device
+from splitserve.tuning.simulation.node import NodeSpec
+from splitserve.tuning.simulation.scenario import Scenario
+
+BLOCK_SIZE = 16
+
+
+class Group(NamedTuple):
+    role: Role
+    nodes: int
+    device: Device
+    tensor_parallel_size: int = 1
+
+
+@dataclass(frozen=True)
+class Deployment:
+    groups: tuple[Group, ...]
+    placement: Literal["split", "adaptive"]
+    max_num_batched_tokens: int | None = None
+    shares_a_host: bool = False
+    """Its nodes divide the cores of one CPU host, as those of `serve` do."""
+    admission: bool = True
+    router_mode: Literal["latency", "round-robin"] = "latency"
+
+    @property
+    def splits(self) -> bool:
+        return any(group.role != "mixed" for group in self.groups)
+
+    @property
+    def devices(self) -> int:
+        return 1 if self.shares_a_host else sum(group.nodes * group.tensor_parallel_size for group in self.groups)
+
+    @property
+    def on_one_host(self) -> bool:
+        first = self.groups[0].device
+        return self.devices <= first.per_host and all(group.device is first for group in self.groups)
+
+    @property
+    def price_per_hour(self) -> float:
+        if self.shares_a_host:
+            return self.groups[0].device.price_per_hour
+        return sum(g.nodes * g.tensor_parallel_size * g.device.price_per_hour for g in self.groups)
+
+    def count(self, role: Role) -> int:
+        return sum(group.nodes for group in self.groups if group.role == role)
+
+    def __str__(self) -> str:
+        parts = [
+            f"{nodes} {role} on {f'{size} x ' * (size > 1)}{device.name}" for role, nodes, device, size in self.groups
+        ]
+        notes = [self.placement] * self.splits + ["sharing one host"] * (self.shares_a_host and self.splits)
+        notes += [f"{self.max_num_batched_tokens}-token steps"] * bool(self.max_num_batched_tokens)
+        return ", ".join([" + ".join(parts), *notes])
+
+    def describe(self) -> dict[str, Any]:
+        groups = [
+            {"role": role, "nodes": nodes, "hardware": device.name, "tensor_parallel_size": size}
+            for role, nodes, device, size in self.groups
+        ]
+        return {
+            "summary": str(self),
+            "groups": groups,
+            "prefill_nodes": self.count("prefill"),
+            "decode_nodes": self.count("decode"),
+            "mixed_nodes": self.count("mixed"),
+            "placement": self.placement,
+            "max_num_batched_tokens": self.max_num_batched_tokens,
+            "devices": self.devices,
+            "price_per_hour": self.price_per_hour,
+        }
+
+
+def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, caching: bool) -> list[NodeSpec]:
+    """Raises `SetupError` if a node cannot hold the model and a request of `longest` tokens."""
+    nodes = [group for group in deployment.groups for _ in range(group.nodes)]
+    sizes = [group.device.cores or group.tensor_parallel_size for group in nodes]
+    if deployment.shares_a_host:
+        counts = deployment.count("prefill"), deployment.count("decode"), deployment.count("mixed")
+        sizes = [plan.threads for plan in lay_out(*counts, sizes[0], None).nodes]
+    speeds = (group.device.link_gigabytes_per_s(one_host=deployment.on_one_host) for group in deployment.groups)
+    link, most_sequences = scenario.options.link_gigabytes_per_s or min(speeds), scenario.options.max_num_seqs
+    specs = []
+    for number, ((role, _, device, cards), size) in enumerate(zip(nodes, sizes, strict=True)):
+        tokens = device.kv_tokens(cards) // (len(nodes) if deployment.shares_a_host else 1)
+        if tokens < longest + BLOCK_SIZE:
+            raise SetupError(_no_room(device, cards, tokens, longest))
+        if not caching:  # more than this could never be used
+            tokens = min(tokens, 2 * most_sequences * (longest + BLOCK_SIZE))
+        costs = {size: device.cost(role, size)}
+        if deployment.shares_a_host and deployment.placement == "adaptive" and size < device.cores:
+            costs[device.cores] = device.cost("mixed", device.cores)
+        spec = NodeSpec(
+            role,
+            costs,
+            tokens // BLOCK_SIZE,
+            round(device.kv_bytes * BLOCK_SIZE),
+            link * cards,
+            max_num_seqs=most_sequences,
+            max_num_batched_tokens=deployment.max_num_batched_tokens or device.step_tokens,
+            host="host" if deployment.shares_a_host else f"host-{number}",
+            step_noise=device.step_noise,
+            caching=caching,
+        )
+        specs.append(spec)
+    return specs
+
+
+def _no_room(device: Device, cards: int, tokens: int, longest: int) -> str:
+    where = f"{cards} x {device.name}"
+    if not tokens:
+        return f"The weights, {device.shape.weight_bytes / 1e9:.0f} GB, do not fit on {where}."
+    return f"On {where} there is KV room for {tokens:,} tokens, and the longest request has {longest:,}."

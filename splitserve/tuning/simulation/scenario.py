@@ -1,0 +1,75 @@
+"""What is to be served, on what, and to which limits: the options, read and checked."""
+
+import math
+from dataclasses import dataclass
+
+from coordinator.terms import Slo
+from paged_engine.config import read_config
+from paged_engine.core.errors import SetupError
+from paged_engine.hub import Source
+from paged_engine.options import DEFAULT_MODEL
+from splitserve.tuning.hardware.device import Device
+from splitserve.tuning.hardware.files import find_hardware
+from splitserve.tuning.hardware.formats import CARDS, MeasuredProfile
+from splitserve.tuning.hardware.roofline import ModelShape
+from splitserve.tuning.prompts import load_tokenizer
+from splitserve.tuning.simulation.options import ScenarioOptions
+from splitserve.tuning.traces.load import load_trace
+from splitserve.tuning.traces.trace import Trace
+
+_DEFAULT_SECONDS = 120
+"""Of a named workload whose length was not given."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    options: ScenarioOptions
+    model: str
+    devices: list[Device]
+    trace: Trace
+    slo: Slo
+
+
+def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
+    if not options.hardware:
+        raise SetupError(f"Give --hardware: one of {', '.join(CARDS)}, or a file from `splitserve profile`.")
+    sources = [find_hardware(name) for name in (*options.hardware, *more_hardware)]
+    profiles = [source for source in sources if isinstance(source, MeasuredProfile)]
+    model = options.model or (profiles[0].model if profiles else DEFAULT_MODEL)
+    for profile in profiles:
+        if profile.model != model:
+            raise SetupError(f"The profile {profile.name!r} was measured with {profile.model}, not with {model}.")
+        if options.quantization:
+            raise SetupError("--quantization is for data sheets. For a profile, give it to `splitserve profile`.")
+    config = read_config(Source.find(model, options.revision, "config.json").folder / "config.json", model)
+    prices = _prices(options.price, [source.name for source in sources])
+    devices = []
+    for source in sources:
+        narrow = options.quantization or "--quantization=int8" in getattr(source, "flags", ())
+        shape = ModelShape.of(config, 1.04 if narrow else 2)
+        devices.append(Device(source, shape, prices.get(source.name.lower(), source.price_per_hour)))
+    rate = options.request_rate if options.request_rate and math.isfinite(options.request_rate) else 1
+    requests = min(max(round(rate * _DEFAULT_SECONDS), 500), 20_000)
+    trace = load_trace(options, lambda: load_tokenizer(model), requests)
+    longest = max(request.prompt_tokens + request.output_tokens for request in trace.requests)
+    if longest > (limit := config.max_position_embeddings):
+        count = sum(r.prompt_tokens + r.output_tokens > limit for r in trace.requests)
+        raise SetupError(
+            f"{count:,} of the requests are longer than the {limit:,} tokens that {model} has, up to "
+            f"{longest:,}. Clip them with --max-input-len and --max-output-len, or scale them with --input-scale."
+        )
+    return Scenario(options, model, devices, trace, trace.slo | options.slo)
+
+
+def _prices(given: tuple[str, ...], names: list[str]) -> dict[str, float]:
+    prices, known = {}, [name.lower() for name in names]
+    for item in given:
+        name, _, number = item.lower().rpartition("=")
+        try:
+            price = float(number)
+        except ValueError:
+            price = math.nan
+        if not 0 < price < math.inf or (name not in known if name else len(set(known)) > 1):
+            raise SetupError(f"--price {item}: give NAME=PRICE above 0, where NAME is one of {', '.join(known)}.")
+        prices[name or known[0]] = price
+    return prices

@@ -1,0 +1,69 @@
+"""`simulate`, from its options to its result."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+from kv_transfer.protocol.messages import Role
+from paged_engine.core.errors import SetupError
+from splitserve.launch.layout import lay_out
+from splitserve.tuning.html.page import render_report
+from splitserve.tuning.scripting import check_outputs, checked, write_json, write_text
+from splitserve.tuning.simulation.deployment import Deployment, Group
+from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
+from splitserve.tuning.simulation.options import SimulateOptions
+from splitserve.tuning.simulation.run import run_trace
+from splitserve.tuning.simulation.samples import attainment_by_rate
+from splitserve.tuning.simulation.scenario import Scenario, load_scenario
+
+SIMULATION_VERSION = 1
+
+
+def simulate(model: str | None = None, **options: Any) -> dict[str, Any]:
+    """Run `splitserve simulate`, whose flags are the keywords, and return the result that it would save."""
+    return run_simulation(checked(SimulateOptions, options | {"model": model}))
+
+
+def run_simulation(options: SimulateOptions) -> dict[str, Any]:
+    check_outputs(options.output, options.report)
+    scenario = load_scenario(options, *filter(None, [options.prefill_hardware]))
+    deployment, hidden = _deployment(options, scenario), options.disable_tqdm or None
+    with tqdm(total=len(scenario.trace.requests), unit="request", disable=hidden, leave=False) as bar:
+        run = run_trace(deployment, scenario, scenario.trace, on_request=bar.update)
+    with tqdm(desc="Other rates", unit="request", disable=not options.report or hidden, leave=False) as bar:
+        by_rate = attainment_by_rate(deployment, scenario, bar.update) if options.report else []
+    result = {
+        "format": "splitserve-simulation",
+        "version": SIMULATION_VERSION,
+        **scenario_figures(scenario),
+        "deployment": deployment.describe(),
+        "slo_met": 100 * run.attainment >= options.slo_percentile - 1e-9 if scenario.slo else None,
+        **run_figures(run),
+        "by_rate": by_rate,
+        "roofline": roofline_figures(deployment, run),
+    }
+    write_json(options.output, result)
+    if options.report:
+        write_text(options.report, render_report(result))
+    return result
+
+
+def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
+    device, reader, size = scenario.devices[0], scenario.devices[-1], options.tensor_parallel_size
+    counts: dict[Role, int] = {"prefill": options.prefill_nodes, "mixed": options.mixed_nodes, "decode": options.decode_nodes}
+    if not any(counts.values()):
+        counts |= {"mixed": 1} if device.cores == 1 else {"prefill": 1, "decode": 1}
+    lay_out(counts["prefill"], counts["decode"], counts["mixed"], 1, None)  # it refuses what `serve` would
+    heads = device.shape.config.num_attention_heads
+    if size > 1 and not (device.estimated and reader.estimated and heads % size == 0):
+        raise SetupError(f"--tensor-parallel-size needs a data sheet, and a divisor of the model's {heads} heads.")
+    groups = [Group(role, n, reader if role == "prefill" else device, size) for role, n in counts.items() if n]
+    adaptive = bool(scenario.slo) and options.admission
+    return Deployment(
+        tuple(groups),
+        options.placement or ("adaptive" if adaptive else "split"),
+        options.max_num_batched_tokens,
+        shares_a_host=reader is device and sum(counts.values()) <= device.cores,
+        admission=options.admission,
+        router_mode=options.router_mode,
+    )
