@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from splitserve.llm import LLM
     from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
     from splitserve.tuning.benchmark import bench
+    from splitserve.tuning.hardware.profile import profile
+    from splitserve.tuning.planning.plan import plan
+    from splitserve.tuning.simulation.simulate import simulate
 
     __version__: str
 
@@ -25,6 +28,9 @@ __all__ = [
     "StructuredOutputsParams",
     "__version__",
     "bench",
+    "plan",
+    "profile",
+    "simulate",
 ]
 
 _HOMES = {
@@ -36,6 +42,9 @@ _HOMES = {
     "SetupError": "paged_engine.core.errors",
     "StructuredOutputsParams": "paged_engine.core.sampling_params",
     "bench": "splitserve.tuning.benchmark",
+    "plan": "splitserve.tuning.planning.plan",
+    "profile": "splitserve.tuning.hardware.profile",
+    "simulate": "splitserve.tuning.simulation.simulate",
 }
 
 

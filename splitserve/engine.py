@@ -28,6 +28,9 @@ _GPU_STEP_TOKENS = 4096
 _GRAMMAR_WAIT_S = 0.005
 """With nothing to run but a grammar to wait for, a node reads its messages this often."""
 
+_HOST_WORK_S = 0.002
+"""A pause between steps that is no longer than this is planning, and counts towards the next one."""
+
 Allocator = Callable[[int, int, torch.device], memoryview | torch.Tensor]
 """Given a block count, a block's bytes and the runner's device, the pool's memory."""
 

@@ -7,7 +7,7 @@ import argparse
 import json
 
 from paged_engine.options import DEFAULT_MODEL
-from scripts.measure import failover, guided, placement, relay, servers, simulated, steps, transports, turns
+from scripts.measure import failover, fidelity, guided, placement, relay, servers, simulated, steps, transports, turns
 
 MEASUREMENTS = {
     "handoff": servers.handoff,
@@ -20,6 +20,7 @@ MEASUREMENTS = {
     "reuse": turns.reuse,
     "simulated-goodput": simulated.placements,
     "simulated-overload": simulated.overload,
+    "fidelity": fidelity.fidelity,
     "host-time": steps.host_time,
     "coordinator": relay.coordinator_rate,
     "start": servers.start,

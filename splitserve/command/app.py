@@ -14,6 +14,7 @@ from splitserve.command.bench import BenchCommand, bench
 from splitserve.command.client_options import ClientOptions
 from splitserve.command.configured import ConfigFile, ConfiguredCommand
 from splitserve.command.flags import NodeCount, flags_from
+from splitserve.command.planning import plan, profile, simulate
 from splitserve.command.run_batch import run_batch
 from splitserve.launch.launcher_link import launcher_link
 from splitserve.server_options import KEY_FILE_HELP, ServerOptions
@@ -221,3 +222,6 @@ def chat(
 
 app.command(cls=ConfiguredCommand)(run_batch)
 app.command(cls=BenchCommand)(bench)
+app.command()(profile)
+app.command()(simulate)
+app.command()(plan)

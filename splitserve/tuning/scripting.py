@@ -25,13 +25,17 @@ def check_outputs(*paths: str | None) -> None:
         check_writable(Path(path))
 
 
-def write_text(path: str | None, text: str) -> None:
+def save(result: dict[str, Any], output: str | None, report: str | None = None) -> None:
+    if output:
+        _write(output, json.dumps(result, allow_nan=False, indent=2) + "\n")
+    if report:
+        from splitserve.tuning.html.page import render_report  # matplotlib takes a second to import
+
+        _write(report, render_report(result))
+
+
+def _write(path: str, text: str) -> None:
     try:
-        if path:
-            Path(path).write_text(text, encoding="utf-8")
+        Path(path).write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def write_json(path: str | None, result: dict[str, Any]) -> None:
-    write_text(path, json.dumps(result, allow_nan=False, indent=2) + "\n")

@@ -21,7 +21,7 @@ from splitserve.command.flags import to_flags
 from splitserve.launch.layout import usable_cores, usable_gpus
 from splitserve.tuning.hardware.formats import MeasuredProfile
 from splitserve.tuning.hardware.options import ProfileOptions
-from splitserve.tuning.scripting import check_outputs, checked, write_json
+from splitserve.tuning.scripting import check_outputs, checked, save
 
 _POLL_S = 0.25
 _SETTLING = 0.3
@@ -74,7 +74,7 @@ def measure_profile(options: ProfileOptions, engine: EngineOptions, credentials:
         "flags": flags,
     }
     result = MeasuredProfile.model_validate(fields).model_dump(mode="json")
-    write_json(options.output, result)
+    save(result, options.output)
     return result
 
 

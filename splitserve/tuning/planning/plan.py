@@ -8,11 +8,10 @@ from typing import Any
 from tqdm import tqdm
 
 from paged_engine.core.errors import SetupError
-from splitserve.tuning.html.page import render_report
 from splitserve.tuning.planning.commands import command_of
 from splitserve.tuning.planning.options import PlanOptions
 from splitserve.tuning.planning.search import Search, Trial, is_wide, judge
-from splitserve.tuning.scripting import check_outputs, checked, write_json, write_text
+from splitserve.tuning.scripting import check_outputs, checked, save
 from splitserve.tuning.simulation.deployment import Deployment
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.run import run_trace
@@ -49,9 +48,7 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
 
         result = {"format": "splitserve-plan", "version": PLAN_VERSION, **scenario_figures(scenario)}
         result |= _decide(options, scenario, on_trial)
-    write_json(options.output, result)
-    if options.report:
-        write_text(options.report, render_report(result))
+    save(result, options.output, options.report)
     return result
 
 

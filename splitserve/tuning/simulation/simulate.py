@@ -7,8 +7,7 @@ from tqdm import tqdm
 from kv_transfer.protocol.messages import Role
 from paged_engine.core.errors import SetupError
 from splitserve.launch.layout import lay_out
-from splitserve.tuning.html.page import render_report
-from splitserve.tuning.scripting import check_outputs, checked, write_json, write_text
+from splitserve.tuning.scripting import check_outputs, checked, save
 from splitserve.tuning.simulation.deployment import Deployment, Group
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.options import SimulateOptions
@@ -42,9 +41,7 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
         "by_rate": by_rate,
         "roofline": roofline_figures(deployment, run),
     }
-    write_json(options.output, result)
-    if options.report:
-        write_text(options.report, render_report(result))
+    save(result, options.output, options.report)
     return result
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from splitserve.client.connection import printable
 
-_LATENCIES = {"ttft": "First token", "tpot": "Mean gap", "longest_gap": "Longest gap", "e2el": "Whole answer"}
+LATENCIES = {"ttft": "First token", "tpot": "Mean gap", "longest_gap": "Longest gap", "e2el": "Whole answer"}
 
 
 def provenance(result: dict[str, Any]) -> str:
@@ -17,10 +17,14 @@ def provenance(result: dict[str, Any]) -> str:
     )
 
 
+def limits_ms(slo: dict[str, Any]) -> dict[str, float | None]:
+    return {"ttft": slo["ttft_ms"], "tpot": slo["tpot_ms"], "longest_gap": slo["itl_ms"], "e2el": None}
+
+
 def latency_table(figures: dict[str, Any], slo: dict[str, Any]) -> str:
-    limits = {"ttft": slo["ttft_ms"], "tpot": slo["tpot_ms"], "longest_gap": slo["itl_ms"], "e2el": None}
+    limits = limits_ms(slo)
     lines = [f"{'ms':14}{'median':>10}{'p95':>10}{'p99':>10}{'limit':>10}"]
-    for name, label in _LATENCIES.items():
+    for name, label in LATENCIES.items():
         values = [*(figures[f"{rank}_{name}_ms"] for rank in ("median", "p95", "p99")), limits[name]]
         lines.append(f"{label:14}" + "".join(f"{'-':>10}" if v is None else f"{v:10,.1f}" for v in values))
     return "\n".join(lines)

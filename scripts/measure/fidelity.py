@@ -1,0 +1,70 @@
+"""How near `simulate` comes to `bench`, and whether `plan` picks the set-up that measures best."""
+
+import contextlib
+import itertools
+import statistics
+import tempfile
+from typing import Any
+
+import splitserve
+from scripts.measure.loads import LIMITS
+from scripts.measure.placement import SLO_FLAGS
+from scripts.measure.running import running
+from splitserve.command.flags import flag_of
+
+_SETUPS: dict[str, dict[str, Any]] = {
+    "one mixed": {"mixed_nodes": 1},
+    "split": {"prefill_nodes": 1, "decode_nodes": 1, "placement": "split"},
+    "two mixed": {"mixed_nodes": 2, "placement": "split"},
+}
+_WORKLOADS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
+    "support-chat": ({"input_scale": 0.25, "output_scale": 0.15}, (0.6, 1.0, 1.5)),
+    "code-qa": ({"input_scale": 0.08, "output_scale": 0.5}, (1.0, 1.8, 2.8)),
+    "multi-turn": ({"input_scale": 0.2, "output_scale": 0.2}, (1.0, 2.0, 3.0)),
+}
+"""Scaled to what two cores can serve, with rates from light load to about their limit."""
+_SECONDS = 20
+_LATENCIES = ("median_ttft_ms", "p95_ttft_ms", "median_tpot_ms", "p95_tpot_ms")
+
+
+def fidelity(model: str) -> dict[str, Any]:
+    """The median error of `simulate` over 3 workloads, 3 set-ups and 3 rates, and that between two real runs.
+
+    The profile is taken first, under its own load. Each workload's middle rate is measured twice.
+    """
+    errors, noise, picks = [], [], {}
+    with tempfile.NamedTemporaryFile(suffix=".json") as profile, contextlib.ExitStack() as stack:
+        splitserve.profile(model, output=profile.name)
+        ports = {name: stack.enter_context(running("serve", model, *_flags(name))).port for name in _SETUPS}
+        for workload, (scales, rates) in _WORKLOADS.items():
+            for rate, setup in itertools.product(rates, _SETUPS):
+                load = {"workload": workload, "request_rate": rate, "num_prompts": round(rate * _SECONDS)}
+                load |= scales | LIMITS | {"ignore_eos": True, "disable_tqdm": True}
+                runs = [_bench(ports[setup], load) for _ in range(1 + (rate == rates[1]))]
+                errors.append(_errors(splitserve.simulate(hardware=profile.name, **load, **_SETUPS[setup]), runs[0]))
+                noise += [_errors(run, runs[0]) for run in runs[1:]]
+                measured = picks.setdefault(f"{workload} at {rate:g}", {"plan": _pick(profile.name, load)})
+                measured[setup] = [runs[0][name] for name in ("attainment", "p95_ttft_ms", "p95_tpot_ms")]
+    return {"error": _medians(errors), "run_to_run": _medians(noise), "each": errors, "picks": picks}
+
+
+def _flags(setup: str) -> list[str]:
+    return [*SLO_FLAGS, *(f"{flag_of(name)}={value}" for name, value in _SETUPS[setup].items())]
+
+
+def _bench(port: int, load: dict[str, Any]) -> dict[str, Any]:
+    return splitserve.bench(port=port, metric_percentiles=[95], temperature=0, **load)
+
+
+def _pick(profile: str, load: dict[str, Any]) -> str | None:
+    best = splitserve.plan(hardware=profile, max_devices=1, **load)["recommendation"]
+    return best and best["summary"]
+
+
+def _errors(guess: dict[str, Any], truth: dict[str, Any]) -> dict[str, float]:
+    percents = {name: 100 * (guess[name] / truth[name] - 1) for name in _LATENCIES}
+    return percents | {"attainment_points": 100 * (guess["attainment"] - truth["attainment"])}
+
+
+def _medians(errors: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(abs(each[name]) for each in errors) for name in errors[0]}

@@ -1,0 +1,198 @@
+"""Simulating and planning, on the shape of an 8B model. No weights are needed."""
+
+import codecs
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+
+import splitserve
+from scripts.measure.loads import CHAT, ONE_CORE
+from splitserve import SetupError
+from splitserve.tuning.hardware.formats import CARDS
+from tests.support.processes import Command
+from tests.support.virtual import poisson, virtual
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 16384,
+}
+LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+LOAD = {"workload": "code-qa", "request_rate": 40, "num_prompts": 200, "output_scale": 0.3}
+LIMITS = {"slo_ttft_ms": 200, "slo_tpot_ms": 20}
+
+
+def folder(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return folder(tmp_path, LLAMA_8B)
+
+
+@pytest.fixture
+def cpu_profile(tmp_path, model):
+    fast = {name: term / 1.9 for name, term in asdict(ONE_CORE).items()}
+    nodes = [{"role": "mixed", "threads": n, "cost_model": c} for n, c in ((1, asdict(ONE_CORE)), (2, fast))]
+    fields = {"name": "box", "model": model, "device": "cpu", "nodes": nodes, "kv_tokens": 10**5}
+    (tmp_path / "box.json").write_text(json.dumps(fields | {"kv_bytes_per_token": 23040, "flags": ["--dtype=float16"]}))
+    return str(tmp_path / "box.json")
+
+
+def run(*arguments):
+    return subprocess.run([sys.executable, "-m", "splitserve", *map(str, arguments)], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("roles", [("mixed", "mixed"), ("prefill", "decode")], ids=str)
+def test_striding_over_steps_changes_little(roles):
+    load = poisson(CHAT, 1, 40)
+    fast, exact = (virtual(*roles, slo={}, node={"strides": on}).replay(load) for on in (True, False))
+    assert [o.output_tokens for o in fast] == [arrival.output_tokens for arrival in load]
+    for name in ("ttft_s", "tpot_s", "longest_gap_s"):
+        totals = [sum(getattr(outcome, name) for outcome in outcomes) for outcomes in (fast, exact)]
+        assert totals[0] == pytest.approx(totals[1], rel=0.03)
+
+
+def test_a_lone_request_takes_what_the_data_sheet_says(model, tmp_path):
+    (tmp_path / "one.csv").write_text("time,input_tokens,output_tokens\n0,2000,100\n")
+    result = splitserve.simulate(model, trace=tmp_path / "one.csv", hardware="H100", mixed_nodes=1)
+    assert result["median_tpot_ms"] == pytest.approx(15.3e9 / (0.75 * 3350e9) * 1000 + 0.64, rel=0.03)
+    assert result["median_ttft_ms"] == pytest.approx(2000 * 14e9 / (0.6 * 989e12) * 1000 + 6, rel=0.1)
+    assert (result["estimated"], result["attainment"], result["version"]) == (True, None, 1)
+
+
+def test_a_simulation_repeats_and_sees_shared_prefixes_and_slow_links(model):
+    settings = {"workload": "multi-turn", "num_prompts": 60, "hardware": "a100", "placement": "split"}
+    first, again = (splitserve.simulate(model, **settings) for _ in range(2))
+    slow = splitserve.simulate(model, **settings, link_gigabytes_per_s=0.5, admission=False)
+    assert first == again
+    assert first["cached_share"] > 0.3
+    assert slow["mean_stage_ms"]["transfer"] > 20 * first["mean_stage_ms"]["transfer"]
+
+
+def test_the_plan_meets_the_slo_and_one_node_fewer_does_not(model):
+    result = splitserve.plan(model, hardware="h100", spare_nodes=0, **LOAD, **LIMITS)
+    best = result["recommendation"]
+    counts = {name: best[name] for name in ("prefill_nodes", "decode_nodes", "mixed_nodes")}
+    assert splitserve.simulate(model, hardware="h100", placement=best["placement"], **counts, **LOAD, **LIMITS)["slo_met"]
+    fewer = best["devices"] - 1
+    layouts = [{"mixed_nodes": fewer}, *({"prefill_nodes": n, "decode_nodes": fewer - n} for n in range(1, fewer))]
+    assert fewer > 0
+    assert not any(splitserve.simulate(model, hardware="h100", **each, **LOAD, **LIMITS)["slo_met"] for each in layouts)
+    assert all(other["price_per_hour"] >= best["price_per_hour"] or not other["command"] for other in result["runners_up"])
+    spared = splitserve.plan(model, hardware="h100", price=3, **LOAD, **LIMITS)["recommendation"]
+    assert (spared["spare_devices"], spared["price_per_hour"]) == (1, 3 * (best["devices"] + 1))
+
+
+def test_each_role_can_have_its_own_card(model, tmp_path):
+    sheets = {"reader": (1500, 300), "writer": (60, 5000)}
+    for name, (flops, bandwidth) in sheets.items():
+        sheet = {"name": name, "teraflops": flops, "memory_gigabytes": 80, "memory_gigabytes_per_s": bandwidth}
+        (tmp_path / name).write_text(json.dumps(sheet))
+    hardware = [tmp_path / name for name in sheets]
+    result = splitserve.plan(model, hardware=hardware, **LOAD | {"request_rate": 5}, slo_ttft_ms=200, slo_tpot_ms=12)
+    best = result["recommendation"]
+    assert [(group["role"], group["hardware"]) for group in best["groups"]] == [("prefill", "reader"), ("decode", "writer")]
+    assert [line.split()[1] for line in best["command"].splitlines()] == ["coordinator", "node", "node"]
+    assert result["verdict"].startswith("Split")
+
+
+def test_a_slow_link_means_do_not_split(model):
+    result = splitserve.plan(model, hardware="h100", link_gigabytes_per_s=0.05, **LOAD, **LIMITS)
+    assert result["verdict"].startswith("Do not split")
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "reason"),
+    [
+        (LLAMA_8B, {"slo_ttft_ms": 2}, "reading the p95 prompt takes"),
+        (LLAMA_8B, {"slo_tpot_ms": 0.5}, "a step for one sequence takes"),
+        (LLAMA_8B, LIMITS | {"max_devices": 1, "spare_nodes": 0}, "Nothing within --max-devices 1"),
+        (LLAMA_70B, {"slo_ttft_ms": 2000, "request_rate": 2}, "(141 GB) do not fit. 1 mixed on"),
+    ],
+)
+def test_an_impossible_slo_gets_its_reason(tmp_path, config, settings, reason):
+    result = splitserve.plan(folder(tmp_path, config), hardware="h100", **LOAD | {"num_prompts": 100} | settings)
+    assert result["recommendation"] is None
+    assert reason in result["verdict"]
+
+
+def test_on_a_small_cpu_host_the_plan_is_one_mixed_node(cpu_profile):
+    load = {"workload": "code-qa", "input_scale": 0.2, "output_scale": 0.3, "num_prompts": 40}
+    result = splitserve.plan(hardware=cpu_profile, slo_ttft_ms=3000, slo_tpot_ms=100, **load)
+    words = shlex.split(result["recommendation"]["command"])
+    assert " ".join(words[3:]) == "--mixed-nodes 1 --slo-ttft-ms 3000 --slo-tpot-ms 100 --dtype=float16"
+    assert (result["estimated"], result["verdict"]) == (False, "Do not split: it would be no cheaper.")
+    with pytest.raises(SetupError, match="was measured with"):
+        splitserve.plan("another/model", hardware=cpu_profile, **load)
+
+
+def test_the_commands_save_report_and_exit_as_a_script_needs(model, tmp_path):
+    sheet = CARDS["h100"].model_dump() | {"name": "<script>$x$</script>"}
+    (tmp_path / "card.json").write_bytes(codecs.BOM_UTF8 + json.dumps(sheet, indent=1).replace("\n", "\r\n").encode())
+    common = [model, "--workload=code-qa", "--num-prompts=40", f"--hardware={tmp_path}/card.json"]
+    planned = run("plan", *common, f"--output={tmp_path}/plan.json", f"--report={tmp_path}/plan.html")
+    assert (planned.returncode, "ESTIMATED" in planned.stdout) == (0, True), planned.stderr
+    assert json.loads((tmp_path / "plan.json").read_text())["recommendation"]["command"] in planned.stdout
+    page = (tmp_path / "plan.html").read_text()
+    assert (page.count("<svg"), "<script" in page, "&lt;script&gt;$x$" in page) == (7, False, True)
+    assert run("simulate", *common, "--slo-tpot-ms=1").returncode == 4
+    assert run("plan", *common, "--slo-tpot-ms=1", f"--report={tmp_path}/none.html").returncode == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "not valid JSON"),
+        ("[]", "JSON object"),
+        ('{"version": 2}', "reads version 1"),
+        ('{"name": "a", "name": "b"}', "'name' twice"),
+        ('{"name": "a", "teraflops": NaN}', "'teraflops'"),
+        ('{"name": "a", "model": "m", "device": "cpu", "nodes": []}', "'nodes'"),
+    ],
+)
+def test_a_bad_hardware_file_is_refused_by_cause(model, tmp_path, text, cause):
+    (tmp_path / "card.json").write_text(text)
+    with pytest.raises(SetupError, match=cause):
+        splitserve.simulate(model, hardware=tmp_path / "card.json", **LOAD)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"hardware": "h900"}, "one of h100, h200"),
+        ({"hardware": ()}, "Give --hardware"),
+        ({"price": "h200=1"}, "--price h200=1"),
+        ({"prefill_nodes": 2}, "No node would do decode"),
+        ({"input_scale": 100}, "--max-input-len"),
+        ({"tensor_parallel_size": 3}, "32 heads"),
+        ({"nodes": 3}, "nodes: Extra inputs"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(model, settings, cause):
+    with pytest.raises(SetupError, match=cause):
+        splitserve.simulate(model, **LOAD | {"hardware": "h100"} | settings)
+
+
+def test_a_profile_of_a_running_server_gives_a_plan_that_starts(tiny_model, tmp_path):
+    with Command("serve", tiny_model, "--port=0", "--num-gpu-blocks-override=256") as server:
+        url = server.wait_for(r"ready at (\S+)/v1")[1]
+        with pytest.raises(SetupError, match="served nothing"):
+            splitserve.profile(url=url, seconds=0.1, passive=True)
+        measured = splitserve.profile(url=url, seconds=2, output=tmp_path / "profile.json")
+    assert (measured["version"], measured["device"], measured["model"]) == (1, "cpu", str(tiny_model))
+    load = {"workload": "code-qa", "input_scale": 0.05, "output_scale": 0.1, "num_prompts": 20, "slo_ttft_ms": 60_000}
+    command = splitserve.plan(hardware=tmp_path / "profile.json", **load)["recommendation"]["command"]
+    with Command(*shlex.split(command)[1:], "--port=0") as server:
+        assert server.wait_until_ready().cluster()["slo"]["ttft_ms"] == 60_000
