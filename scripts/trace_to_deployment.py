@@ -31,9 +31,13 @@ def main() -> int:
     if best["devices"] > 1:
         return 0
 
-    with subprocess.Popen([sys.executable, "-m", *shlex.split(best["command"]), f"--port={arguments.port}"]) as server:
+    with subprocess.Popen(
+        [sys.executable, "-m", *shlex.split(best["command"]), f"--port={arguments.port}"]
+    ) as server:
         try:
-            result = splitserve.bench(port=arguments.port, ready_check_timeout_sec=300, output="bench.json", **load)
+            result = splitserve.bench(
+                port=arguments.port, ready_check_timeout_sec=300, output="bench.json", **load
+            )
         finally:
             server.terminate()
     print(f"Within the SLO: {best['attainment']:.0%} planned, {result['attainment']:.0%} measured.")

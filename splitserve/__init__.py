@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from splitserve.llm import LLM
     from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
     from splitserve.tuning.benchmark import bench
+    from splitserve.tuning.comparison import compare
     from splitserve.tuning.hardware.profile import profile
     from splitserve.tuning.planning.plan import plan
     from splitserve.tuning.simulation.simulate import simulate
@@ -28,6 +29,7 @@ __all__ = [
     "StructuredOutputsParams",
     "__version__",
     "bench",
+    "compare",
     "plan",
     "profile",
     "simulate",
@@ -45,6 +47,7 @@ _HOMES = {
     "plan": "splitserve.tuning.planning.plan",
     "profile": "splitserve.tuning.hardware.profile",
     "simulate": "splitserve.tuning.simulation.simulate",
+    "compare": "splitserve.tuning.comparison",
 }
 
 

@@ -7,7 +7,18 @@ import argparse
 import json
 
 from paged_engine.options import DEFAULT_MODEL
-from scripts.measure import failover, fidelity, guided, placement, relay, servers, simulated, steps, transports, turns
+from scripts.measure import (
+    failover,
+    fidelity,
+    guided,
+    placement,
+    relay,
+    servers,
+    simulated,
+    steps,
+    transports,
+    turns,
+)
 
 MEASUREMENTS = {
     "handoff": servers.handoff,

@@ -41,7 +41,9 @@ def fidelity(model: str) -> dict[str, Any]:
                 load = {"workload": workload, "request_rate": rate, "num_prompts": round(rate * _SECONDS)}
                 load |= scales | LIMITS | {"ignore_eos": True, "disable_tqdm": True}
                 runs = [_bench(ports[setup], load) for _ in range(1 + (rate == rates[1]))]
-                errors.append(_errors(splitserve.simulate(hardware=profile.name, **load, **_SETUPS[setup]), runs[0]))
+                errors.append(
+                    _errors(splitserve.simulate(hardware=profile.name, **load, **_SETUPS[setup]), runs[0])
+                )
                 noise += [_errors(run, runs[0]) for run in runs[1:]]
                 measured = picks.setdefault(f"{workload} at {rate:g}", {"plan": _pick(profile.name, load)})
                 measured[setup] = [runs[0][name] for name in ("attainment", "p95_ttft_ms", "p95_tpot_ms")]

@@ -12,6 +12,7 @@ from paged_engine.options import DEFAULT_MODEL, EngineOptions
 from splitserve.api_key import KEY_VARIABLE
 from splitserve.command.bench import BenchCommand, bench
 from splitserve.command.client_options import ClientOptions
+from splitserve.command.compare import compare
 from splitserve.command.configured import ConfigFile, ConfiguredCommand
 from splitserve.command.flags import NodeCount, flags_from
 from splitserve.command.planning import plan, profile, simulate
@@ -225,3 +226,4 @@ app.command(cls=BenchCommand)(bench)
 app.command()(profile)
 app.command()(simulate)
 app.command()(plan)
+app.command()(compare)

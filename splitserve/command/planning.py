@@ -14,11 +14,15 @@ from splitserve.tuning.simulation.options import SimulateOptions
 
 SLO_NOT_MET = 4
 
-Model = Annotated[str | None, typer.Argument(help="A Hugging Face id or a folder. Default: that of a profile, or of serve.")]
+Model = Annotated[
+    str | None, typer.Argument(help="A Hugging Face id or a folder. Default: that of a profile, or of serve.")
+]
 
 
 @flags_from(options=ProfileOptions, engine=EngineOptions, client=ClientOptions)
-def profile(options: ProfileOptions, engine: EngineOptions, client: ClientOptions, model: Model = None) -> None:
+def profile(
+    options: ProfileOptions, engine: EngineOptions, client: ClientOptions, model: Model = None
+) -> None:
     """Measure how long this hardware takes for a step, as a file for simulate and plan."""
     from splitserve.tuning.hardware.profile import measure_profile
 

@@ -1,4 +1,4 @@
-"""What the tuning commands' Python functions share: checked keywords, and files that are written at the end."""
+"""What the tuning commands' Python functions share: checked keywords, and files written at the end."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,9 @@ Options = TypeVar("Options", bound=BaseModel)
 
 def checked(kind: type[Options], keywords: dict[str, Any]) -> Options:
     try:
-        return kind(**{name: str(value) if isinstance(value, Path) else value for name, value in keywords.items()})
+        return kind(
+            **{name: str(value) if isinstance(value, Path) else value for name, value in keywords.items()}
+        )
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(": ".join([*map(str, problem["loc"][:1]), problem["msg"]]) + ".") from None

@@ -55,7 +55,11 @@ class Device:
             return estimate_cost(self.shape, self.source, size)
         # A node learns best the terms that its own role exercises, so that role's model is preferred.
         nodes = sorted(self.source.nodes, key=lambda node: (node.role == role, node.role == "mixed"))
-        return cost_at({node.threads: node.cost_model for node in nodes}, size) if self.cores else nodes[-1].cost_model
+        return (
+            cost_at({node.threads: node.cost_model for node in nodes}, size)
+            if self.cores
+            else nodes[-1].cost_model
+        )
 
     def kv_tokens(self, cards: int) -> int:
         source = self.source
@@ -68,7 +72,9 @@ class Device:
     def link_gigabytes_per_s(self, *, one_host: bool) -> float:
         source = self.source
         if isinstance(source, DataSheet):
-            return LINK_EFFICIENCY * (source.link_gigabytes_per_s if one_host else source.network_gigabytes_per_s)
+            return LINK_EFFICIENCY * (
+                source.link_gigabytes_per_s if one_host else source.network_gigabytes_per_s
+            )
         return (one_host and source.link_gigabytes_per_s) or _UNKNOWN_LINK_GIGABYTES_PER_S
 
     def ceilings(self) -> dict[str, Any]:
@@ -78,4 +84,9 @@ class Device:
         else:
             cost = self.cost("mixed", self.cores)
             flops, bandwidth = self.shape.token_flops / cost.token_s, self.shape.streamed_bytes / cost.step_s
-        return {"name": self.name, "estimated": self.estimated, "flops_per_s": flops, "bytes_per_s": bandwidth}
+        return {
+            "name": self.name,
+            "estimated": self.estimated,
+            "flops_per_s": flops,
+            "bytes_per_s": bandwidth,
+        }

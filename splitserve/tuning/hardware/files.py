@@ -17,13 +17,17 @@ def find_hardware(name: str) -> DataSheet | MeasuredProfile:
         return card
     fields = _read(name)
     if fields.get("version", HARDWARE_VERSION) != HARDWARE_VERSION:
-        raise SetupError(f"{name} has version {fields['version']!r:.20}, and this Splitserve reads version {HARDWARE_VERSION}.")
+        raise SetupError(
+            f"{name} has version {fields['version']!r:.20}, and Splitserve reads version {HARDWARE_VERSION}."
+        )
     try:
         return (MeasuredProfile if "nodes" in fields else DataSheet).model_validate(fields)
     except ValidationError as error:
         problem = error.errors(include_url=False)[0]
         place = ".".join(map(str, problem["loc"]))
-        raise SetupError(f"{name} is not a data sheet or a profile: {place!r:.80}: {problem['msg']}.") from None
+        raise SetupError(
+            f"{name} is not a data sheet or a profile: {place!r:.80}: {problem['msg']}."
+        ) from None
 
 
 def _read(path: str) -> dict[str, Any]:
@@ -31,7 +35,9 @@ def _read(path: str) -> dict[str, Any]:
         with open_text(path) as file:
             text = file.read(_LONGEST_FILE + 1)
     except FileNotFoundError:
-        raise SetupError(f"--hardware {path}: give one of {', '.join(CARDS)}, or a file that exists.") from None
+        raise SetupError(
+            f"--hardware {path}: give one of {', '.join(CARDS)}, or a file that exists."
+        ) from None
     except OSError as error:
         raise SetupError(f"Cannot read --hardware {path}: {error.strerror}.") from None
     except UnicodeError:

@@ -71,4 +71,7 @@ _FIGURES = {
 }
 """Networks and prices are assumptions."""
 
-CARDS = {name: DataSheet.model_validate(dict(zip(_FIELDS, row, strict=True), name=name)) for name, row in _FIGURES.items()}
+CARDS = {
+    name: DataSheet.model_validate(dict(zip(_FIELDS, row, strict=True), name=name))
+    for name, row in _FIGURES.items()
+}

@@ -42,7 +42,9 @@ def profile(model: str | None = None, **options: Any) -> dict[str, Any]:
     return measure_profile(*groups, checked(ClientOptions, client).credentials)
 
 
-def measure_profile(options: ProfileOptions, engine: EngineOptions, credentials: Credentials) -> dict[str, Any]:
+def measure_profile(
+    options: ProfileOptions, engine: EngineOptions, credentials: Credentials
+) -> dict[str, Any]:
     check_outputs(options.output)
     flags, watched = to_flags(engine, exclude={"model"}), []
     if options.url and engine.model_fields_set:
@@ -59,7 +61,9 @@ def measure_profile(options: ProfileOptions, engine: EngineOptions, credentials:
     samples = [node for polls in watched for cluster in polls for node in cluster["nodes"]]
     last = [polls[-1] for polls in watched]
     pools = [node["blocks"]["total"] * node["block_size"] for node in last[0]["nodes"]]
-    speeds = [link["gigabytes_per_s"] for cluster in last for link in cluster["links"] if link["gigabytes_per_s"]]
+    speeds = [
+        link["gigabytes_per_s"] for cluster in last for link in cluster["links"] if link["gigabytes_per_s"]
+    ]
     device = _device(samples[0])
     fields = {
         "name": options.name,
@@ -131,7 +135,10 @@ def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> l
 
 def _request(server: Connection, prompt: list[int], stop: threading.Event) -> None:
     body = {"prompt": prompt, "max_tokens": 48, "ignore_eos": True, "temperature": 0, "stream": True}
-    with contextlib.suppress(RefusedError), contextlib.closing(server.events("/v1/completions", body)) as events:
+    with (
+        contextlib.suppress(RefusedError),
+        contextlib.closing(server.events("/v1/completions", body)) as events,
+    ):
         for _ in events:
             if stop.is_set():
                 return

@@ -31,7 +31,9 @@ def attainment_chart(by_rate: list[dict[str, float]], percentile: float) -> str:
         axes.axhline(percentile / 100, color=_RED, linestyle="--", label=f"target, {percentile:g}%")
         for point in by_rate:
             if point["load"] == 1:
-                axes.axvline(point["request_rate"], color=_GREY, linestyle=":", label="the trace at its busiest")
+                axes.axvline(
+                    point["request_rate"], color=_GREY, linestyle=":", label="the trace at its busiest"
+                )
         axes.set(xlabel="Requests a second", ylabel="Within every limit", ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(loc="lower left")
@@ -74,12 +76,16 @@ def roofline_chart(points: list[dict[str, Any]]) -> str:
         for (name, each), ridge, style in zip(ceilings.items(), ridges, ("-", "--"), strict=False):
             heights = [min(x * each["bytes_per_s"], each["flops_per_s"]) / 1e12 for x in (low, ridge, high)]
             basis = "data sheet" if each["estimated"] else "measured"
-            axes.plot((low, ridge, high), heights, style, color="#30343a", label=f"ceiling of {name} ({basis})")
+            axes.plot(
+                (low, ridge, high), heights, style, color="#30343a", label=f"ceiling of {name} ({basis})"
+            )
         for point in points:
             label = f"{point['phase']}, {point['step_tokens']:,.0f} tokens a step"
             spot = point["flops_per_byte"], point["flops_per_s"] / 1e12
             axes.plot(*spot, "o", markersize=9, color=_STAGES[point["phase"]], label=label)
-        axes.set(xscale="log", yscale="log", xlabel="Operations for each byte read", ylabel="TFLOP/s of a device")
+        axes.set(
+            xscale="log", yscale="log", xlabel="Operations for each byte read", ylabel="TFLOP/s of a device"
+        )
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
             axis.set_minor_formatter(FuncFormatter(lambda *_: ""))

@@ -1,4 +1,4 @@
-"""What arithmetic alone says of a trace on one kind of node: how many it needs at least, or why none will do."""
+"""What arithmetic alone says of one kind of node: how many a trace needs at least, or why none will do."""
 
 import bisect
 import statistics
@@ -40,7 +40,11 @@ def needs(kind: NodeKind, scenario: Scenario, trace: Trace) -> Needs:
     longest = max(request.prompt_tokens + request.output_tokens for request in scenario.trace.requests)
     if room < longest + BLOCK_SIZE:
         weights = f"the weights ({kind.device.shape.weight_bytes / 1e9:.0f} GB)"
-        reason = f"{weights} leave room for {room:,} tokens, and a request has {longest:,}" if room else f"{weights} do not fit"
+        reason = (
+            f"{weights} leave room for {room:,} tokens, and a request has {longest:,}"
+            if room
+            else f"{weights} do not fit"
+        )
         return Needs(0, 0, reason, reason)
     spans = list(zip(_cached_tokens(trace), (request.prompt_tokens for request in requests), strict=True))
     seconds = max(requests[-1].at_s, slo.ttft_s or 1)
@@ -79,7 +83,11 @@ def _cached_tokens(trace: Trace) -> list[int]:
 
 
 def _tail(times_s: list[float], percentile: float) -> float:
-    return statistics.quantiles(times_s, n=1000, method="inclusive")[min(int(10 * percentile), 999) - 1] if times_s[1:] else times_s[0]
+    return (
+        statistics.quantiles(times_s, n=1000, method="inclusive")[min(int(10 * percentile), 999) - 1]
+        if times_s[1:]
+        else times_s[0]
+    )
 
 
 def _too_slow(what: str, takes_s: float, limit_s: float | None) -> str | None:

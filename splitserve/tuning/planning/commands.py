@@ -31,5 +31,7 @@ def command_of(deployment: Deployment, scenario: Scenario) -> str:
     for role, nodes, device, _ in deployment.groups:
         card, unit = ("", "hosts") if device.cores else (' --device "cuda:$GPU"', "GPUs")
         where = " ".join(f"on each of {nodes} {device.name} {unit}".split())
-        lines.append(f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}{card}  # {where}')
+        lines.append(
+            f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}{card}  # {where}'
+        )
     return "\n".join(lines)

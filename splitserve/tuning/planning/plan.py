@@ -56,16 +56,28 @@ def _decide(options: PlanOptions, scenario: Scenario, on_trial: OnTrial) -> dict
     stretch = busiest_stretch(scenario.trace)
     search = Search(scenario, stretch, options.max_devices, on_trial)
     search.run()
-    affordable = {t.deployment: t for t in search.finalists if _with_spares(t.deployment, options).devices <= options.max_devices}
+    affordable = {
+        t.deployment: t
+        for t in search.finalists
+        if _with_spares(t.deployment, options).devices <= options.max_devices
+    }
     ranked = _ranked(list(affordable.values()), options, scenario, on_trial)
-    best = next(filter(None, (_confirmed(t, scenario, on_trial) for t in ranked if not is_wide(t.deployment))), None)
+    best = next(
+        filter(None, (_confirmed(t, scenario, on_trial) for t in ranked if not is_wide(t.deployment))), None
+    )
     others = [_candidate(t, options, scenario) for t in ranked if not best or t.deployment != best.deployment]
-    found = {"runners_up": others[:8], "trials": len(search.trials), "searched_requests": len(stretch.requests)}
+    found = {
+        "runners_up": others[:8],
+        "trials": len(search.trials),
+        "searched_requests": len(stretch.requests),
+    }
     if best is None:
         return {"recommendation": None, "verdict": _why_not(search, ranked, options), **found}
     recommendation = _candidate(best, options, scenario) | run_figures(best.run)
     on_request = on_trial(best.deployment)
-    recommendation["by_rate"] = attainment_by_rate(best.deployment, scenario, on_request) if options.report else []
+    recommendation["by_rate"] = (
+        attainment_by_rate(best.deployment, scenario, on_request) if options.report else []
+    )
     recommendation["roofline"] = roofline_figures(best.deployment, best.run)
     return {"recommendation": recommendation, "verdict": _verdict(best, ranked), **found}
 
@@ -81,8 +93,13 @@ def _ranked(trials: list[Trial], options: PlanOptions, scenario: Scenario, on_tr
     tied = [trial for trial in servable if price(trial) == price(servable[0])]
     if len(tied) > 1 and math.isfinite((trace := tied[0].run.trace).rate):
         surge = at_rate(trace, _SURGE * trace.rate)
-        fared = [run_trace(t.deployment, scenario, surge, on_request=on_trial(t.deployment)).attainment for t in tied]
-        winner = next(t for t, share in zip(tied, fared, strict=True) if share >= max(fared) - _SAME_ATTAINMENT)
+        fared = [
+            run_trace(t.deployment, scenario, surge, on_request=on_trial(t.deployment)).attainment
+            for t in tied
+        ]
+        winner = next(
+            t for t, share in zip(tied, fared, strict=True) if share >= max(fared) - _SAME_ATTAINMENT
+        )
         trials.sort(key=lambda trial: (price(trial), trial is not winner))
     return trials
 
@@ -103,11 +120,18 @@ def _with_spares(deployment: Deployment, options: PlanOptions) -> Deployment:
     if deployment.shares_a_host:  # a spare is another host, and each then runs one node
         return Deployment((deployment.groups[0]._replace(role="mixed", nodes=1 + spares),), "adaptive")
     fewest = min(deployment.groups, key=lambda group: group.nodes)
-    return replace(deployment, groups=tuple(g._replace(nodes=g.nodes + spares) if g is fewest else g for g in deployment.groups))
+    return replace(
+        deployment,
+        groups=tuple(g._replace(nodes=g.nodes + spares) if g is fewest else g for g in deployment.groups),
+    )
 
 
 def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[str, Any]:
-    bought, requests, figures = _with_spares(trial.deployment, options), scenario.trace.requests, run_figures(trial.run)
+    bought, requests, figures = (
+        _with_spares(trial.deployment, options),
+        scenario.trace.requests,
+        run_figures(trial.run),
+    )
     price = bought.price_per_hour * max(requests[-1].at_s, trial.run.duration_s) / 3600
     output = sum(request.output_tokens for request in requests)
     return bought.describe() | {
@@ -122,15 +146,23 @@ def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[s
 
 def _verdict(best: Trial, ranked: list[Trial]) -> str:
     mine = best.deployment
-    rivals = [t.deployment for t in ranked if t.deployment.splits != mine.splits and not is_wide(t.deployment)]
+    rivals = [
+        t.deployment for t in ranked if t.deployment.splits != mine.splits and not is_wide(t.deployment)
+    ]
     extra = rivals[0].price_per_hour / mine.price_per_hour - 1 if rivals else None
     if not mine.splits:
         if extra is None:
             return "Do not split: no split of a similar price meets the SLO."
-        return "Do not split: " + (f"it would cost {extra:.0%} more." if extra > 0 else "it would be no cheaper.")
+        return "Do not split: " + (
+            f"it would cost {extra:.0%} more." if extra > 0 else "it would be no cheaper."
+        )
     if extra is None:
         return "Split: mixed nodes of a similar price do not meet the SLO."
-    return "Split: " + (f"mixed nodes would cost {extra:.0%} more." if extra > 0 else "mixed nodes cost the same, but fare worse.")
+    return "Split: " + (
+        f"mixed nodes would cost {extra:.0%} more."
+        if extra > 0
+        else "mixed nodes cost the same, but fare worse."
+    )
 
 
 def _why_not(search: Search, ranked: list[Trial], options: PlanOptions) -> str:
@@ -147,12 +179,14 @@ def _why_not(search: Search, ranked: list[Trial], options: PlanOptions) -> str:
     if any(trial.passed for trial in tried) and not any(not is_wide(t.deployment) for t in ranked):
         return f"The spare nodes do not fit within --max-devices {options.max_devices}.{unserved}"
     if any(trial.passed for trial in tried):
-        return f"What meets the SLO in the busiest stretch misses it over the whole trace. Try `splitserve simulate`.{unserved}"
+        return f"What meets the SLO in the busiest stretch misses it over the whole trace.{unserved}"
     largest = max(tried, key=lambda trial: trial.deployment.devices)
     causes = {"ttft": "first tokens were late", "memory": "KV memory ran out", "queue": "the queue filled"}
-    cause = causes.get(max(largest.run.harm, key=largest.run.harm.__getitem__, default=""), "tokens came too slowly")
+    cause = causes.get(
+        max(largest.run.harm, key=largest.run.harm.__getitem__, default=""), "tokens came too slowly"
+    )
     least = min(need.prefill_nodes + need.decode_nodes for need in kinds.values() if need.prefill_nodes)
     return (
-        f"Nothing within --max-devices {options.max_devices} meets the SLO: with {largest.deployment}, {cause}. "
-        f"The arithmetic alone keeps {least:.1f} nodes busy.{unserved}"
+        f"Nothing within --max-devices {options.max_devices} meets the SLO: with {largest.deployment}, "
+        f"{cause}. The arithmetic alone keeps {least:.1f} nodes busy.{unserved}"
     )

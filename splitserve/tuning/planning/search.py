@@ -27,7 +27,11 @@ class Trial(NamedTuple):
 
 class Search:
     def __init__(
-        self, scenario: Scenario, trace: Trace, max_devices: int, on_trial: Callable[[Deployment], Callable[[], object]]
+        self,
+        scenario: Scenario,
+        trace: Trace,
+        max_devices: int,
+        on_trial: Callable[[Deployment], Callable[[], object]],
     ) -> None:
         """`on_trial` is told of each trial, and gives what to call for each of its requests."""
         self._scenario = scenario
@@ -53,7 +57,9 @@ class Search:
 
     def trial(self, deployment: Deployment) -> Trial:
         if deployment not in self.trials:
-            self.trials[deployment] = judge(deployment, self._scenario, self._trace, self._on_trial(deployment))
+            self.trials[deployment] = judge(
+                deployment, self._scenario, self._trace, self._on_trial(deployment)
+            )
         return self.trials[deployment]
 
     def _search_kind(self, kind: NodeKind) -> None:
@@ -69,7 +75,7 @@ class Search:
                 self.finalists.append(self.trials[deployment])
 
     def _smallest(self, build: Callable[[int], Deployment], fewest: int, guess: int) -> Trial | None:
-        """Steps that double lead from the guess to a count that fails and one that passes; then it bisects."""
+        """Doubling steps lead from the guess to a count that fails and one that passes; then it bisects."""
         most = fewest - 1
         while self._worth_trying(build(most + 1)):
             most += 1
@@ -115,11 +121,17 @@ class Search:
         """Another step budget may let the cheapest do with a node fewer."""
         finalists = [trial.deployment for trial in self.finalists if is_wide(trial.deployment) == wide]
         best = min(finalists, key=lambda deployment: deployment.price_per_hour, default=None)
-        if best is None or best.shares_a_host or (largest := max(best.groups, key=lambda g: g.nodes)).nodes == 1:
+        if (
+            best is None
+            or best.shares_a_host
+            or (largest := max(best.groups, key=lambda g: g.nodes)).nodes == 1
+        ):
             return
         groups = tuple(g._replace(nodes=g.nodes - 1) if g is largest else g for g in best.groups)
         for factor in (0.25, 2):
-            trial = self.trial(replace(best, groups=groups, max_num_batched_tokens=int(factor * largest.device.step_tokens)))
+            trial = self.trial(
+                replace(best, groups=groups, max_num_batched_tokens=int(factor * largest.device.step_tokens))
+            )
             if trial.passed:
                 self.finalists.append(trial)
                 return
@@ -140,7 +152,9 @@ class Search:
         return reading + self.needs[writer].decode_nodes * writer.price_per_hour
 
 
-def judge(deployment: Deployment, scenario: Scenario, trace: Trace, on_request: Callable[[], object]) -> Trial:
+def judge(
+    deployment: Deployment, scenario: Scenario, trace: Trace, on_request: Callable[[], object]
+) -> Trial:
     allowed = (1 - scenario.options.slo_percentile / 100) * len(trace.requests) + 1e-9
     run = run_trace(deployment, scenario, trace, most_misses=allowed, on_request=on_request)
     return Trial(deployment, run, (1 - run.attainment) * len(trace.requests) <= allowed)
@@ -160,11 +174,15 @@ def _node_kinds(devices: list[Device]) -> list[NodeKind]:
 
 
 def _mixed(kind: NodeKind, count: int) -> Deployment:
-    return Deployment((Group("mixed", count, *kind),), "adaptive", shares_a_host=count == 1 and bool(kind.device.cores))
+    return Deployment(
+        (Group("mixed", count, *kind),), "adaptive", shares_a_host=count == 1 and bool(kind.device.cores)
+    )
 
 
 def _adaptive(kind: NodeKind, count: int, need: Needs) -> Deployment:
-    readers = min(max(round(count * need.prefill_nodes / (need.prefill_nodes + need.decode_nodes)), 1), count - 1)
+    readers = min(
+        max(round(count * need.prefill_nodes / (need.prefill_nodes + need.decode_nodes)), 1), count - 1
+    )
     return replace(_split(kind, kind, [readers, count - readers]), placement="adaptive")
 
 

@@ -60,7 +60,9 @@ class _UnfailingCluster(Cluster):
 class VirtualCluster:
     def __init__(self, specs: list[NodeSpec], options: ClusterOptions) -> None:
         self.clock = Clock()
-        self.cluster = _UnfailingCluster(1, options.model_copy(update={"node_timeout_s": 1e12}), Offer({}), {})
+        self.cluster = _UnfailingCluster(
+            1, options.model_copy(update={"node_timeout_s": 1e12}), Offer({}), {}
+        )
         self.on_observation: Callable[[Observation], None] = lambda _: None
         self.nodes: dict[str, VirtualNode] = {}
         for number, spec in enumerate(specs):
@@ -100,7 +102,10 @@ class VirtualCluster:
             self.clock.run(HEARTBEAT_S)
 
     def _to_coordinator(self, news: list[Envelope] | Skipped) -> None:
-        self.clock.after(MESSAGE_S, partial(self._skip, news) if isinstance(news, Skipped) else partial(self._receive, news))
+        self.clock.after(
+            MESSAGE_S,
+            partial(self._skip, news) if isinstance(news, Skipped) else partial(self._receive, news),
+        )
 
     def _skip(self, skipped: Skipped) -> None:
         attempts, steps, first_at, last_at, longest_s = skipped

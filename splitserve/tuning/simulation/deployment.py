@@ -36,7 +36,11 @@ class Deployment:
 
     @property
     def devices(self) -> int:
-        return 1 if self.shares_a_host else sum(group.nodes * group.tensor_parallel_size for group in self.groups)
+        return (
+            1
+            if self.shares_a_host
+            else sum(group.nodes * group.tensor_parallel_size for group in self.groups)
+        )
 
     @property
     def on_one_host(self) -> bool:
@@ -54,7 +58,8 @@ class Deployment:
 
     def __str__(self) -> str:
         parts = [
-            f"{nodes} {role} on {f'{size} x ' * (size > 1)}{device.name}" for role, nodes, device, size in self.groups
+            f"{nodes} {role} on {f'{size} x ' * (size > 1)}{device.name}"
+            for role, nodes, device, size in self.groups
         ]
         notes = [self.placement] * self.splits + ["sharing one host"] * (self.shares_a_host and self.splits)
         notes += [f"{self.max_num_batched_tokens}-token steps"] * bool(self.max_num_batched_tokens)
@@ -85,7 +90,9 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
     if deployment.shares_a_host:
         counts = deployment.count("prefill"), deployment.count("decode"), deployment.count("mixed")
         sizes = [plan.threads for plan in lay_out(*counts, sizes[0], None).nodes]
-    speeds = (group.device.link_gigabytes_per_s(one_host=deployment.on_one_host) for group in deployment.groups)
+    speeds = (
+        group.device.link_gigabytes_per_s(one_host=deployment.on_one_host) for group in deployment.groups
+    )
     link, most_sequences = scenario.options.link_gigabytes_per_s or min(speeds), scenario.options.max_num_seqs
     specs = []
     for number, ((role, _, device, cards), size) in enumerate(zip(nodes, sizes, strict=True)):

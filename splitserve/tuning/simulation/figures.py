@@ -18,7 +18,8 @@ def scenario_figures(scenario: Scenario) -> dict[str, Any]:
         "simulated": True,
         "estimated": any(device.estimated for device in scenario.devices),
         "model": scenario.model,
-        "slo": {name: s and 1000 * s for name, s in limits.items()} | {"percentile": scenario.options.slo_percentile},
+        "slo": {name: s and 1000 * s for name, s in limits.items()}
+        | {"percentile": scenario.options.slo_percentile},
         "trace": {
             "name": trace.name,
             "requests": len(trace.requests),
@@ -67,17 +68,25 @@ def roofline_figures(deployment: Deployment, run: Run) -> list[dict[str, Any]]:
     prompt = round(statistics.fmean(request.prompt_tokens for request in requests))
     context = prompt + statistics.fmean(request.output_tokens for request in requests) / 2
     stepping_s = run.duration_s * sum(
-        share * deployment.count(group.role) for group in deployment.groups
+        share * deployment.count(group.role)
+        for group in deployment.groups
         if group.role != "prefill" and (share := run.busy[group.role])
     )
     batch = max(sum(outcome.last_at - outcome.first_at for outcome in streams) / max(stepping_s, 1e-9), 1)
     points = []
-    for phase, (role, _, device, cards) in (("prefill", deployment.groups[0]), ("decode", deployment.groups[-1])):
+    for phase, (role, _, device, cards) in (
+        ("prefill", deployment.groups[0]),
+        ("decode", deployment.groups[-1]),
+    ):
         cost, shape = device.cost(role, device.cores or cards), device.shape
         most = min(prompt, deployment.max_num_batched_tokens or device.step_tokens)
         chunk = Work().with_chunk(0, max(cost.tokens_within(Work(), 0, most, LONGEST_STEP_S), 1))
         work = chunk if phase == "prefill" else Work.decoding(batch, batch * context)
-        flops = work.tokens * shape.token_flops + work.sequences * shape.head_flops + work.pairs * shape.pair_flops
+        flops = (
+            work.tokens * shape.token_flops
+            + work.sequences * shape.head_flops
+            + work.pairs * shape.pair_flops
+        )
         point = {
             "phase": phase,
             "step_tokens": work.tokens,

@@ -10,7 +10,7 @@ from splitserve.tuning.traces.options import TraceOptions
 
 
 class ScenarioOptions(SloOptions, TraceOptions):
-    """Each field is a flag of the command and a keyword of its function; its description is the flag's help."""
+    """Each field is a flag of the command and a keyword; its description is the flag's help."""
 
     model: str | None = Field(default=None, description="A model id or folder. Only its config.json is read.")
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
@@ -40,7 +40,9 @@ class ScenarioOptions(SloOptions, TraceOptions):
 
 
 class SimulateOptions(ScenarioOptions):
-    prefill_nodes: int = Field(default=0, ge=0, le=4096, description="With no counts, one of these and one to decode.")
+    prefill_nodes: int = Field(
+        default=0, ge=0, le=4096, description="With no counts, one of these and one to decode."
+    )
     decode_nodes: int = Field(default=0, ge=0, le=4096, description="Nodes that write tokens.")
     mixed_nodes: int = Field(default=0, ge=0, le=4096, description="Nodes that do both.")
     prefill_hardware: str | None = Field(default=None, description="Of the prefill nodes, if not --hardware.")

@@ -38,9 +38,13 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
     model = options.model or (profiles[0].model if profiles else DEFAULT_MODEL)
     for profile in profiles:
         if profile.model != model:
-            raise SetupError(f"The profile {profile.name!r} was measured with {profile.model}, not with {model}.")
+            raise SetupError(
+                f"The profile {profile.name!r} was measured with {profile.model}, not with {model}."
+            )
         if options.quantization:
-            raise SetupError("--quantization is for data sheets. For a profile, give it to `splitserve profile`.")
+            raise SetupError(
+                "--quantization is for data sheets. For a profile, give it to `splitserve profile`."
+            )
     config = read_config(Source.find(model, options.revision, "config.json").folder / "config.json", model)
     prices = _prices(options.price, [source.name for source in sources])
     devices = []
@@ -56,7 +60,7 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
         count = sum(r.prompt_tokens + r.output_tokens > limit for r in trace.requests)
         raise SetupError(
             f"{count:,} of the requests are longer than the {limit:,} tokens that {model} has, up to "
-            f"{longest:,}. Clip them with --max-input-len and --max-output-len, or scale them with --input-scale."
+            f"{longest:,}. Use --max-input-len and --max-output-len, or --input-scale."
         )
     return Scenario(options, model, devices, trace, trace.slo | options.slo)
 
@@ -70,6 +74,8 @@ def _prices(given: tuple[str, ...], names: list[str]) -> dict[str, float]:
         except ValueError:
             price = math.nan
         if not 0 < price < math.inf or (name not in known if name else len(set(known)) > 1):
-            raise SetupError(f"--price {item}: give NAME=PRICE above 0, where NAME is one of {', '.join(known)}.")
+            raise SetupError(
+                f"--price {item}: give NAME=PRICE above 0, where NAME is one of {', '.join(known)}."
+            )
         prices[name or known[0]] = price
     return prices

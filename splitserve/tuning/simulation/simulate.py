@@ -47,14 +47,22 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
 
 def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
     device, reader, size = scenario.devices[0], scenario.devices[-1], options.tensor_parallel_size
-    counts: dict[Role, int] = {"prefill": options.prefill_nodes, "mixed": options.mixed_nodes, "decode": options.decode_nodes}
+    counts: dict[Role, int] = {
+        "prefill": options.prefill_nodes,
+        "mixed": options.mixed_nodes,
+        "decode": options.decode_nodes,
+    }
     if not any(counts.values()):
         counts |= {"mixed": 1} if device.cores == 1 else {"prefill": 1, "decode": 1}
     lay_out(counts["prefill"], counts["decode"], counts["mixed"], 1, None)  # it refuses what `serve` would
     heads = device.shape.config.num_attention_heads
     if size > 1 and not (device.estimated and reader.estimated and heads % size == 0):
-        raise SetupError(f"--tensor-parallel-size needs a data sheet, and a divisor of the model's {heads} heads.")
-    groups = [Group(role, n, reader if role == "prefill" else device, size) for role, n in counts.items() if n]
+        raise SetupError(
+            f"--tensor-parallel-size needs a data sheet, and a divisor of the model's {heads} heads."
+        )
+    groups = [
+        Group(role, n, reader if role == "prefill" else device, size) for role, n in counts.items() if n
+    ]
     adaptive = bool(scenario.slo) and options.admission
     return Deployment(
         tuple(groups),

@@ -12,7 +12,8 @@ def provenance(result: dict[str, Any]) -> str:
     rate = f"at {trace['request_rate']:.3g} a second" if trace["request_rate"] else "all at once"
     basis = "ESTIMATED from data sheets" if result["estimated"] else "from a measured profile"
     return (
-        f"Simulated, with speeds {basis}: {result['model']}\n{trace['name']}: {trace['requests']:,} requests {rate}, "
+        f"Simulated, with speeds {basis}: {result['model']}\n"
+        f"{trace['name']}: {trace['requests']:,} requests {rate}, "
         f"{trace['mean_input_tokens']:,.0f} tokens in and {trace['mean_output_tokens']:,.0f} out on average"
     )
 
@@ -32,9 +33,19 @@ def latency_table(figures: dict[str, Any], slo: dict[str, Any]) -> str:
 
 def format_simulation(result: dict[str, Any]) -> str:
     busy = ", ".join(f"{role} {share:.0%}" for role, share in result["busy"].items())
-    lines = [provenance(result), result["deployment"]["summary"], "", latency_table(result, result["slo"]), ""]
-    lines.append(f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}.")
+    lines = [
+        provenance(result),
+        result["deployment"]["summary"],
+        "",
+        latency_table(result, result["slo"]),
+        "",
+    ]
+    lines.append(
+        f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}."
+    )
     if result["attainment"] is not None:
-        verdict = "meets" if result["slo_met"] else "misses"
-        lines.append(f"{result['attainment']:.1%} met every limit, which {verdict} the target of {result['slo']['percentile']:g}%.")
+        verdict, target = "meets" if result["slo_met"] else "misses", result["slo"]["percentile"]
+        lines.append(
+            f"{result['attainment']:.1%} met every limit, which {verdict} the target of {target:g}%."
+        )
     return printable("\n".join(lines))

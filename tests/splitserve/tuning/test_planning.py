@@ -26,7 +26,12 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 16384,
 }
-LLAMA_70B = LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
 LOAD = {"workload": "code-qa", "request_rate": 40, "num_prompts": 200, "output_scale": 0.3}
 LIMITS = {"slo_ttft_ms": 200, "slo_tpot_ms": 20}
 
@@ -46,12 +51,16 @@ def cpu_profile(tmp_path, model):
     fast = {name: term / 1.9 for name, term in asdict(ONE_CORE).items()}
     nodes = [{"role": "mixed", "threads": n, "cost_model": c} for n, c in ((1, asdict(ONE_CORE)), (2, fast))]
     fields = {"name": "box", "model": model, "device": "cpu", "nodes": nodes, "kv_tokens": 10**5}
-    (tmp_path / "box.json").write_text(json.dumps(fields | {"kv_bytes_per_token": 23040, "flags": ["--dtype=float16"]}))
+    (tmp_path / "box.json").write_text(
+        json.dumps(fields | {"kv_bytes_per_token": 23040, "flags": ["--dtype=float16"]})
+    )
     return str(tmp_path / "box.json")
 
 
 def run(*arguments):
-    return subprocess.run([sys.executable, "-m", "splitserve", *map(str, arguments)], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-m", "splitserve", *map(str, arguments)], capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("roles", [("mixed", "mixed"), ("prefill", "decode")], ids=str)
@@ -85,12 +94,22 @@ def test_the_plan_meets_the_slo_and_one_node_fewer_does_not(model):
     result = splitserve.plan(model, hardware="h100", spare_nodes=0, **LOAD, **LIMITS)
     best = result["recommendation"]
     counts = {name: best[name] for name in ("prefill_nodes", "decode_nodes", "mixed_nodes")}
-    assert splitserve.simulate(model, hardware="h100", placement=best["placement"], **counts, **LOAD, **LIMITS)["slo_met"]
+    assert splitserve.simulate(
+        model, hardware="h100", placement=best["placement"], **counts, **LOAD, **LIMITS
+    )["slo_met"]
     fewer = best["devices"] - 1
-    layouts = [{"mixed_nodes": fewer}, *({"prefill_nodes": n, "decode_nodes": fewer - n} for n in range(1, fewer))]
+    layouts = [
+        {"mixed_nodes": fewer},
+        *({"prefill_nodes": n, "decode_nodes": fewer - n} for n in range(1, fewer)),
+    ]
     assert fewer > 0
-    assert not any(splitserve.simulate(model, hardware="h100", **each, **LOAD, **LIMITS)["slo_met"] for each in layouts)
-    assert all(other["price_per_hour"] >= best["price_per_hour"] or not other["command"] for other in result["runners_up"])
+    assert not any(
+        splitserve.simulate(model, hardware="h100", **each, **LOAD, **LIMITS)["slo_met"] for each in layouts
+    )
+    assert all(
+        other["price_per_hour"] >= best["price_per_hour"] or not other["command"]
+        for other in result["runners_up"]
+    )
     spared = splitserve.plan(model, hardware="h100", price=3, **LOAD, **LIMITS)["recommendation"]
     assert (spared["spare_devices"], spared["price_per_hour"]) == (1, 3 * (best["devices"] + 1))
 
@@ -98,12 +117,22 @@ def test_the_plan_meets_the_slo_and_one_node_fewer_does_not(model):
 def test_each_role_can_have_its_own_card(model, tmp_path):
     sheets = {"reader": (1500, 300), "writer": (60, 5000)}
     for name, (flops, bandwidth) in sheets.items():
-        sheet = {"name": name, "teraflops": flops, "memory_gigabytes": 80, "memory_gigabytes_per_s": bandwidth}
+        sheet = {
+            "name": name,
+            "teraflops": flops,
+            "memory_gigabytes": 80,
+            "memory_gigabytes_per_s": bandwidth,
+        }
         (tmp_path / name).write_text(json.dumps(sheet))
     hardware = [tmp_path / name for name in sheets]
-    result = splitserve.plan(model, hardware=hardware, **LOAD | {"request_rate": 5}, slo_ttft_ms=200, slo_tpot_ms=12)
+    result = splitserve.plan(
+        model, hardware=hardware, **LOAD | {"request_rate": 5}, slo_ttft_ms=200, slo_tpot_ms=12
+    )
     best = result["recommendation"]
-    assert [(group["role"], group["hardware"]) for group in best["groups"]] == [("prefill", "reader"), ("decode", "writer")]
+    assert [(group["role"], group["hardware"]) for group in best["groups"]] == [
+        ("prefill", "reader"),
+        ("decode", "writer"),
+    ]
     assert [line.split()[1] for line in best["command"].splitlines()] == ["coordinator", "node", "node"]
     assert result["verdict"].startswith("Split")
 
@@ -123,7 +152,9 @@ def test_a_slow_link_means_do_not_split(model):
     ],
 )
 def test_an_impossible_slo_gets_its_reason(tmp_path, config, settings, reason):
-    result = splitserve.plan(folder(tmp_path, config), hardware="h100", **LOAD | {"num_prompts": 100} | settings)
+    result = splitserve.plan(
+        folder(tmp_path, config), hardware="h100", **LOAD | {"num_prompts": 100} | settings
+    )
     assert result["recommendation"] is None
     assert reason in result["verdict"]
 
@@ -140,7 +171,9 @@ def test_on_a_small_cpu_host_the_plan_is_one_mixed_node(cpu_profile):
 
 def test_the_commands_save_report_and_exit_as_a_script_needs(model, tmp_path):
     sheet = CARDS["h100"].model_dump() | {"name": "<script>$x$</script>"}
-    (tmp_path / "card.json").write_bytes(codecs.BOM_UTF8 + json.dumps(sheet, indent=1).replace("\n", "\r\n").encode())
+    (tmp_path / "card.json").write_bytes(
+        codecs.BOM_UTF8 + json.dumps(sheet, indent=1).replace("\n", "\r\n").encode()
+    )
     common = [model, "--workload=code-qa", "--num-prompts=40", f"--hardware={tmp_path}/card.json"]
     planned = run("plan", *common, f"--output={tmp_path}/plan.json", f"--report={tmp_path}/plan.html")
     assert (planned.returncode, "ESTIMATED" in planned.stdout) == (0, True), planned.stderr
@@ -192,7 +225,13 @@ def test_a_profile_of_a_running_server_gives_a_plan_that_starts(tiny_model, tmp_
             splitserve.profile(url=url, seconds=0.1, passive=True)
         measured = splitserve.profile(url=url, seconds=2, output=tmp_path / "profile.json")
     assert (measured["version"], measured["device"], measured["model"]) == (1, "cpu", str(tiny_model))
-    load = {"workload": "code-qa", "input_scale": 0.05, "output_scale": 0.1, "num_prompts": 20, "slo_ttft_ms": 60_000}
+    load = {
+        "workload": "code-qa",
+        "input_scale": 0.05,
+        "output_scale": 0.1,
+        "num_prompts": 20,
+        "slo_ttft_ms": 60_000,
+    }
     command = splitserve.plan(hardware=tmp_path / "profile.json", **load)["recommendation"]["command"]
     with Command(*shlex.split(command)[1:], "--port=0") as server:
         assert server.wait_until_ready().cluster()["slo"]["ttft_ms"] == 60_000
