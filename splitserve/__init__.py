@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
     from splitserve.tuning.benchmark import bench
     from splitserve.tuning.comparison import compare
+    from splitserve.tuning.hardware.profile import profile
+    from splitserve.tuning.planning.plan import plan
+    from splitserve.tuning.simulation.simulate import simulate
 
     __version__: str
 
@@ -27,6 +30,9 @@ __all__ = [
     "__version__",
     "bench",
     "compare",
+    "plan",
+    "profile",
+    "simulate",
 ]
 
 _HOMES = {
@@ -38,6 +44,9 @@ _HOMES = {
     "SetupError": "paged_engine.core.errors",
     "StructuredOutputsParams": "paged_engine.core.sampling_params",
     "bench": "splitserve.tuning.benchmark",
+    "plan": "splitserve.tuning.planning.plan",
+    "profile": "splitserve.tuning.hardware.profile",
+    "simulate": "splitserve.tuning.simulation.simulate",
     "compare": "splitserve.tuning.comparison",
 }
 

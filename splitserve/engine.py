@@ -28,6 +28,9 @@ _GPU_STEP_TOKENS = 4096
 _GRAMMAR_WAIT_S = 0.005
 """With nothing to run but a grammar to wait for, a node reads its messages this often."""
 
+_HOST_WORK_S = 0.002
+"""A pause between steps that is no longer than this is planning, and counts towards the next one."""
+
 Allocator = Callable[[int, int, torch.device], memoryview | torch.Tensor]
 """Given a block count, a block's bytes and the runner's device, the pool's memory."""
 
@@ -106,7 +109,7 @@ class Engine:
 
         if self._guides.awaited:
             self._guides.wait(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
-        if not self._stepper.in_flight:
+        if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
             self._step_began = time.perf_counter()
         self._stepper.advance(chunks, observe_and_complete)
 

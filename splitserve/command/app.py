@@ -15,6 +15,7 @@ from splitserve.command.client_options import ClientOptions
 from splitserve.command.compare import compare
 from splitserve.command.configured import ConfigFile, ConfiguredCommand
 from splitserve.command.flags import NodeCount, flags_from
+from splitserve.command.planning import plan, profile, simulate
 from splitserve.command.run_batch import run_batch
 from splitserve.launch.launcher_link import launcher_link
 from splitserve.server_options import KEY_FILE_HELP, ServerOptions
@@ -222,4 +223,7 @@ def chat(
 
 app.command(cls=ConfiguredCommand)(run_batch)
 app.command(cls=BenchCommand)(bench)
+app.command()(profile)
+app.command()(simulate)
+app.command()(plan)
 app.command()(compare)
