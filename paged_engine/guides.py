@@ -16,11 +16,14 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from paged_engine.core.sequence import Sequence, Token
+from paged_engine.long_numbers import end_long_number
 from paged_engine.sampler import Row
 from paged_kernels.sampling import Masks
 
 log = logging.getLogger(__name__)
 
+_JSON_PART = '"json_schema":'
+"""A key of the grammar's own JSON. Within a string, its quotes would be escaped."""
 _CACHED_GRAMMARS = 128
 _COMPILERS = 4
 """Threads. With several, a slow grammar does not hold up the quick ones."""
@@ -32,6 +35,7 @@ class _Guide:
     """None if this node's tokenizer can take no grammar."""
     consumed: int
     """Of the sequence's tokens."""
+    has_json: bool
     failed: bool = False
 
 
@@ -53,8 +57,9 @@ class Guides:
         guide = self._guides.get(sequence)
         if guide is None:
             output = sequence.tokens[sequence.prompt_len :]
-            matcher = self._threads.submit(self._catch_up, constraint.grammar or "", output)
-            guide = self._guides[sequence] = _Guide(matcher, len(sequence.tokens))
+            grammar = constraint.grammar or ""
+            matcher = self._threads.submit(self._catch_up, grammar, output)
+            guide = self._guides[sequence] = _Guide(matcher, len(sequence.tokens), _JSON_PART in grammar)
         if guide.matcher.done():
             return True
         self.awaited.add(guide.matcher)
@@ -96,7 +101,10 @@ class Guides:
         # The matcher knows one way to end, and the sequence has its own.
         words, own = allowed.view(np.uint32), self._tokenizer.eos_token
         words[own // 32] &= ~np.uint32(1 << own % 32)
-        if matcher.is_accepting():
+        may_stop = matcher.is_accepting()
+        if guide.has_json:
+            end_long_number(self._tokenizer, sequence.tokens, sequence.prompt_len, words, may_stop=may_stop)
+        if may_stop:
             for token_id in sequence.params.stop_token_ids:
                 if token_id < self._tokenizer.vocab_size:
                     words[token_id // 32] |= 1 << token_id % 32

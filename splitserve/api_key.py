@@ -8,6 +8,9 @@ from paged_engine.core.errors import SetupError
 KEY_VARIABLE = "SPLITSERVE_API_KEY"
 _VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
 
+UNEXPANDED = re.compile(r"\$[A-Z][A-Z0-9_]*|\$\{.+\}|\$\(.+\)")
+"""Where no shell ran, as in a config file. Taken as it stands, it would be a key that anyone can guess."""
+
 
 def check_key(key: str, source: str) -> str:
     if not re.fullmatch("[!-~]+", key):
@@ -22,7 +25,10 @@ def server_keys(given: tuple[str, ...] | None) -> tuple[str, ...]:
         return given
     for name in _VARIABLES:
         if name in os.environ:
-            return tuple(check_key(key, f"${name}") for key in os.environ[name].split() or [""])
+            keys = tuple(check_key(key, f"${name}") for key in os.environ[name].split() or [""])
+            if any(map(UNEXPANDED.fullmatch, keys)):
+                raise SetupError(f"The key in ${name} is the name of a variable, which nothing has expanded.")
+            return keys
     return ()
 
 

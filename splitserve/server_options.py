@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from splitserve.api_key import KEY_VARIABLE
+from splitserve.api_key import KEY_VARIABLE, UNEXPANDED
 
 KEY_FILE_HELP = "A file with the cluster's shared secret. Needed for nodes beyond loopback."
 
@@ -83,6 +83,8 @@ class ServerOptions(TextOptions):
     def _fit_a_header(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if not all(re.fullmatch("[!-~]+", key) for key in keys or ()):
             raise ValueError("a key should be printable ASCII with no space, and not empty")
+        if any(map(UNEXPANDED.fullmatch, keys or ())):
+            raise ValueError(f"variables are not expanded here. Give the key itself, or set ${KEY_VARIABLE}")
         return keys
 
     @field_validator("allowed_origins", "allowed_methods", "allowed_headers", mode="before")

@@ -99,7 +99,8 @@ class BlockReply(ABC):
             self._stop_string = delta.stop_reason if isinstance(delta.stop_reason, str) else None
             if not self._blocks:  # Clients read the first block without looking.
                 events += self._open(Block("text", 0))
-            events += self._close(complete=self._parser.finish_reason != "length")
+            cut = self._parser.finish_reason == "length" or self._parser.ends_within_call
+            events += self._close(complete=not cut)
         return events
 
     def _open(self, block: Block) -> list[Event]:

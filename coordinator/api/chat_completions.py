@@ -4,7 +4,7 @@ from typing import Any
 
 from coordinator.api.chat_turn import ChatRequest, Turn, prepare_turn
 from coordinator.api.job import Job
-from coordinator.api.openai_reply import OpenAIReply, finite
+from coordinator.api.openai_reply import OpenAIReply, check_listing, finite
 from coordinator.api.pieces import CallStart, Content, Piece, Reasoning
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
@@ -14,6 +14,7 @@ def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
     prompts = [turn.prompt]
+    check_listing(prompts, turn.prompt.params.n if request.stream else 1, "prompt_logprobs")
     reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
     return Job(prompts, request.stream, reply, request.priority)
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.errors import RequestError
+from coordinator.api.openai_request import GuideFields
 
 
 class SharedFields(NullIsAbsent):
@@ -31,6 +32,17 @@ class SharedFields(NullIsAbsent):
 
     def shared_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in SharedFields.model_fields}
+
+
+def refuse_chat_guides(fields: dict[str, Any], own_field: str) -> None:
+    """Ignoring one would give free text to a client that counts on a format."""
+    for name in GuideFields.model_fields:
+        if fields.get(name) and fields[name] != {"type": "text"}:
+            raise RequestError(
+                f"'{name}' is not supported on this route, which takes a schema in '{own_field}'.",
+                param=name,
+                code="unsupported_parameter",
+            )
 
 
 class History:

@@ -8,7 +8,7 @@ from pydantic import PlainValidator, StrictInt, field_validator
 from coordinator.api.detokenizer import Detokenizer
 from coordinator.api.errors import RequestError
 from coordinator.api.job import Job, Prompt
-from coordinator.api.openai_reply import OpenAIReply, finite
+from coordinator.api.openai_reply import OpenAIReply, check_listing, finite
 from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.served_model import COMPLETION_MAX_TOKENS, ServedModel
 from coordinator.api.text_stream import Delta
@@ -16,8 +16,6 @@ from paged_engine.core.sequence import Token
 
 MAX_SEQUENCES = 2048
 """Of one request: its prompts times `n`."""
-MAX_LISTED_LOGPROBS = 2**22
-"""Entries that one answer may list for its prompts. Each takes some hundreds of bytes until it is sent."""
 
 
 def _prompts(value: Any) -> list[str | list[int]]:
@@ -67,18 +65,8 @@ def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> J
             keep=request.truncate_prompt_tokens,
         )
         prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
-    if params.prompt_logprobs is not None:
-        _check_listing(sum(len(prompt.ids) for prompt in prompts) * params.n * (params.prompt_logprobs + 1))
+    check_listing(prompts, params.n, "prompt")
     return Job(prompts, request.stream, CompletionReply(request, model, prompts), request.priority)
-
-
-def _check_listing(entries: int) -> None:
-    if entries > MAX_LISTED_LOGPROBS:
-        raise RequestError(
-            f"The answer would list {entries} log-probabilities of its prompts, and the limit is "
-            f"{MAX_LISTED_LOGPROBS}. Send fewer prompts at once.",
-            param="prompt",
-        )
 
 
 class CompletionReply(OpenAIReply):

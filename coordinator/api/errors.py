@@ -1,5 +1,6 @@
 """Refusals and failures, in the shape of OpenAI's error object, or of Anthropic's on its routes."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -7,6 +8,9 @@ from pydantic_core import to_json
 from starlette.responses import Response
 
 from coordinator.backend import OverloadedError, ServingError, UnavailableError
+
+_UNION_MEMBER = re.compile(r"[\w-]+\[.*\]|str|bool")
+"""How pydantic names, in an error's path, the member of a union that it tried."""
 
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -56,12 +60,21 @@ def error_response(error: ApiError, path: str) -> Response:
 
 def invalid_field(error: ValidationError) -> RequestError:
     """Name the first field that failed validation. Its value is left out, since it may be huge."""
-    first = error.errors(include_url=False, include_input=False)[0]
+    errors = error.errors(include_url=False, include_input=False)
+    first, place = errors[0], errors[0]["loc"]
+    if (steps := _steps(place)) != list(place):
+        # Each member of a union reports. The one that got furthest is the one that was meant.
+        rivals = (each for each in errors if _steps(each["loc"])[: len(steps)] == steps)
+        first = max(rivals, key=lambda each: len(_steps(each["loc"])))
     reason = first["msg"].removeprefix("Value error, ")
-    if not first["loc"]:
+    if not place:
         return RequestError(f"{reason}.")
-    path = ".".join(str(part)[:64] for part in first["loc"])
-    return RequestError(f"Invalid '{path}': {reason}.", param=str(first["loc"][0]))
+    path = ".".join(str(step)[:64] for step in _steps(first["loc"]))
+    return RequestError(f"Invalid '{path}': {reason}.", param=str(place[0]))
+
+
+def _steps(place: tuple[int | str, ...]) -> list[int | str]:
+    return [*place[:1], *(step for step in place[1:] if not _UNION_MEMBER.fullmatch(str(step)))]
 
 
 def unsupported(field: str, what: str | None = None) -> RequestError:

@@ -7,12 +7,15 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from coordinator.api.errors import ApiError
+from coordinator.api.errors import ApiError, RequestError
 from coordinator.api.job import Prompt, Usage
 from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
 from paged_engine.core.sequence import Token
+
+MAX_LISTED_LOGPROBS = 2**22
+"""Entries that one answer may list for its prompts. Each takes some hundreds of bytes until it is sent."""
 
 _DONE = b"data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0
@@ -21,6 +24,19 @@ _LEAST_LOGPROB = -9999.0
 def finite(logprob: float | None) -> float:
     """JSON has no infinity. OpenAI writes -9999 for an impossible token."""
     return logprob if logprob is not None and logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+def check_listing(prompts: list[Prompt], copies: int, param: str) -> None:
+    """`copies` is how many times the answer repeats each prompt's log-probabilities."""
+    if (likeliest := prompts[0].params.prompt_logprobs) is None:
+        return
+    entries = sum(len(prompt.ids) for prompt in prompts) * copies * (likeliest + 1)
+    if entries > MAX_LISTED_LOGPROBS:
+        raise RequestError(
+            f"The answer would list {entries} log-probabilities of its prompts, and the limit is "
+            f"{MAX_LISTED_LOGPROBS}. Ask for fewer prompts, choices or log-probabilities at once.",
+            param=param,
+        )
 
 
 class OpenAIReply(ABC):

@@ -39,6 +39,8 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
 A route that has a field of the name takes it.
 """
 
+_SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref"}
+
 
 class StreamOptions(NullIsAbsent):
     include_usage: bool = False
@@ -74,10 +76,24 @@ class NamedSchema(NullIsAbsent):
     strict: bool = True
     """If it is set to false, keywords that cannot be enforced are ignored instead of refused."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_the_schema_itself(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("schema") is None and fields.keys() & _SCHEMA_KEYWORDS:
+            raise ValueError("the schema belongs one level further in, under 'schema'")
+        return fields
+
 
 class ResponseFormat(NullIsAbsent):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_stray_schema(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("schema") and not fields.get("json_schema"):
+            raise ValueError('a schema is given as {"type": "json_schema", "json_schema": {"schema": ...}}')
+        return fields
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:

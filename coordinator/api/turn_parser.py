@@ -35,6 +35,7 @@ class TurnParser:
 
     def __init__(self, expected: Expected) -> None:
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self.ends_within_call = False
         self._expected = expected
         self._scanner = Scanner()
         self._steps = self._turn()
@@ -52,7 +53,9 @@ class TurnParser:
         self._scanner.ended = delta.finish_reason is not None
         next(self._steps, None)
         if delta.finish_reason is not None:
-            called = self._calls and delta.finish_reason == "stop"
+            # A client runs the calls of `tool_calls`, so not one that its own stop has cut.
+            cut = self.ends_within_call and delta.stop_reason is not None
+            called = self._calls and delta.finish_reason == "stop" and not cut
             self.finish_reason = "tool_calls" if called else delta.finish_reason
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -138,7 +141,7 @@ class TurnParser:
                 return False
             if key in _ARGUMENT_KEYS and name is not None and (yield from scanner.peek()) == "{":
                 self._start_call(name)
-                if (yield from scanner.enclosed(self._add_arguments)):
+                if (yield from self._arguments()):
                     yield from self._rest_of_object()
                 return True
             if (value := (yield from scanner.value())) is None:
@@ -192,17 +195,26 @@ class TurnParser:
         if (yield from scanner.peek()) != "{":
             return False
         self._start_call(name)
-        yield from scanner.enclosed(self._add_arguments)
+        yield from self._arguments()
         return True
+
+    def _arguments(self) -> Wait[bool]:
+        whole = yield from self._scanner.enclosed(self._add_arguments)
+        self.ends_within_call = not whole and not self._scanner.text and self._reports_call
+        return whole
+
+    @property
+    def _reports_call(self) -> bool:
+        return self._calls == 1 or self._expected.parallel
 
     def _start_call(self, name: str) -> None:
         assert self._expected.tool_format is not None
         self._calls += 1
-        if self._calls == 1 or self._expected.parallel:
+        if self._reports_call:
             self._pieces.append(CallStart(self._calls - 1, self._expected.tool_format.new_id(), name))
 
     def _add_arguments(self, text: str) -> None:
-        if self._calls == 1 or self._expected.parallel:
+        if self._reports_call:
             self._pieces.append(CallArguments(self._calls - 1, text))
 
     def _say(self, text: str) -> None:

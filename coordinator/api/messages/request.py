@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic_core import to_json
 
 from coordinator.api.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
-from coordinator.api.chat_translation import History, SharedFields
+from coordinator.api.chat_translation import History, SharedFields, refuse_chat_guides
 from coordinator.api.errors import RequestError, unsupported
 from coordinator.api.typed_objects import ByType, OrString
 
@@ -213,3 +213,4 @@ def refuse_hosted_features(fields: dict[str, Any]) -> None:
     for name in _REFUSED_FIELDS:
         if fields.get(name):
             raise unsupported(name)
+    refuse_chat_guides(fields, "output_config.format")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from coordinator.api.chat_template import MAX_MESSAGES, NullIsAbsent
-from coordinator.api.chat_translation import History, SharedFields
+from coordinator.api.chat_translation import History, SharedFields, refuse_chat_guides
 from coordinator.api.errors import RequestError, unsupported
 from coordinator.api.responses import tools as tool_types
 from coordinator.api.responses.tools import Choice, ChoiceMode, Offer, Tools
@@ -21,7 +21,7 @@ CHAT_FIELD_NAMES = {
 }
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
-_REFUSED_FIELDS = ("top_logprobs", "moderation", "structured_outputs")
+_REFUSED_FIELDS = ("top_logprobs", "moderation")
 
 
 class TextPart(NullIsAbsent):
@@ -188,3 +188,4 @@ def refuse_hosted_features(fields: dict[str, Any]) -> None:
     for name in _REFUSED_FIELDS:
         if fields.get(name):
             raise unsupported(name)
+    refuse_chat_guides(fields, "text.format")

@@ -2,19 +2,22 @@
 
 import functools
 import json
+import sys
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 
 from coordinator.api.chat_template import MAX_TOOLS
 from coordinator.api.errors import RequestError
 from coordinator.api.grammars import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
+from paged_engine.core.sequence import Token
 from paged_engine.guides import Guides
 from tests.support.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool
 from tests.support.scripted_backend import Gate
-from tests.support.turns import Said, follows, ids_of, read_ids, turn_for, wander
+from tests.support.turns import Said, allowed_next, follows, ids_of, new_sequence, read_ids, turn_for, wander
 
 OPENED = {"chat_template_kwargs": {"open_thought": True}}
 
@@ -92,6 +95,46 @@ def test_a_model_that_prefers_whitespace_still_ends_its_json(tool_model, guides_
     said = read_ids(model, turn, ids)
     assert said.finish_reason == "stop"
     Person.model_validate_json(said.content)
+
+
+@pytest.mark.parametrize(
+    ("schema", "liked", "expected"),
+    [
+        ({"type": "integer"}, "1", "1" * 309),
+        ({"type": "number"}, ".1", "1." + "1" * 39),
+        ({"type": "number"}, "e1", "1e111"),
+        ({"type": "number", "minimum": 0, "maximum": 1}, ".0", "0." + "0" * 324),
+        ({"type": "array", "items": {"type": "integer"}, "maxItems": 1}, "1[]", f"[{'1' * 309}]"),
+    ],
+    ids=["whole", "fraction", "exponent", "zeros", "item"],
+)
+def test_a_model_that_prefers_digits_still_ends_its_number(tool_model, guides_for, schema, liked, expected):
+    model = tool_model("hermes")
+    turn = turn_for(model, max_tokens=2000, reasoning_effort="none", **as_format(schema))
+    sequence, order = new_sequence(turn.prompt), ids_of(model, liked)
+    while True:
+        allowed = allowed_next(guides_for(), sequence)
+        if sequence.append(Token(next(i for i in order if i in allowed))).finish_reason:
+            break
+    assert read_ids(model, turn, sequence.tokens[sequence.prompt_len :]) == Said(expected)
+
+
+def test_every_double_can_be_written_and_only_numbers_are_cut(allows):
+    def written(number):
+        return np.format_float_positional(number, trim="-")
+
+    allows = functools.partial(allows, max_tokens=2000)
+    for number in (sys.float_info.max, sys.float_info.min, 5e-324, 2**64 - 1):
+        assert allows(written(number), **as_format({"type": "number", "minimum": 0}))
+        assert allows(repr(-number), **as_format({"type": "number"}))
+    long = "1." + "1" * 50
+    assert not allows(f'{{"a": {long}}}', response_format={"type": "json_object"})
+    assert allows(f'<think>{long}</think>{{"a": " {long}"}}', response_format={"type": "json_object"})
+    assert allows(long, guided_regex=r"\d\.\d+")
+    assert allows('"id:1e2345"', **as_format({"type": "string", "pattern": "^id:[0-9a-f]{6}$"}))
+    assert allows(f'"{long}"', **as_format({"type": "string", "pattern": r"^\d\.\d+\.?$"}))
+    # Here the number cannot end yet, so it goes on.
+    assert allows(f"0.{'0' * 330}1", **as_format({"type": "number", "exclusiveMinimum": 0, "maximum": 1}))
 
 
 @pytest.mark.parametrize("marker_kind", MARKER_KINDS)
@@ -193,6 +236,8 @@ REFUSED = {
     "Unsatisfiable": as_format({"type": "integer", "minimum": 2, "maximum": 1}),
     "missing": as_format({"$ref": "#/$defs/missing"}),
     "needs 'json_schema'": {"response_format": {"type": "json_schema"}},
+    "under 'schema'": {"response_format": {"type": "json_schema", "json_schema": CITY}},
+    "a schema is given as": {"response_format": {"type": "json_object", "schema": CITY}},
     "response_format.type": {"response_format": {"type": "yaml"}},
     f"{MAX_SCHEMA_DEPTH} levels": as_format(nested(MAX_SCHEMA_DEPTH + 1)),
     f"{MAX_SCHEMA_BYTES} bytes": as_format({"description": "a" * MAX_SCHEMA_BYTES}),

@@ -247,6 +247,8 @@ BAD_FORMAT = {"type": "json_schema", "schema": {"type": "strng"}}
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, "needs a 'name'"),
         ({"output_config": {"format": BAD_FORMAT}}, "'output_config.format'"),
         ({"output_format": BAD_FORMAT}, "'output_format'"),
+        ({"response_format": {"type": "json_object"}}, "a schema in 'output_config.format'"),
+        ({"structured_outputs": {"regex": "a"}}, "'structured_outputs'"),
         ({"mcp_servers": [{"name": "x"}]}, "'mcp_servers'"),
         (user({"type": "text", "text": "word " * 2000}), "prompt is too long"),
     ],

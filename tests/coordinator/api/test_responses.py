@@ -230,6 +230,8 @@ def test_tool_choice(api, choice, required, shown):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
         ({"conversation": {"id": "c"}}, "conversation", "stores nothing"),
         ({"background": True}, "background", "'background'"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "a schema in 'text.format'"),
+        ({"guided_choice": ["a"]}, "guided_choice", "'guided_choice'"),
         ({"top_logprobs": 2}, "top_logprobs", "'top_logprobs'"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "'input_image'"),

@@ -149,3 +149,11 @@ def test_limits(api, param, fields):
     status, body = api.raw("POST", "/v1/completions", {"prompt": "Hi"} | fields)
     assert (status, json.loads(body)["error"]["param"]) == (400, param)
     assert not api.backend.generations
+
+
+def test_a_streamed_chat_repeats_its_prompts_scores_only_within_the_limit(api):
+    api.backend.max_model_len = 4096
+    fields = {"messages": [{"role": "user", "content": " word" * 2000}], "n": 128, "prompt_logprobs": 20}
+    assert api.refusal("chat", stream=True, **fields)["param"] == "prompt_logprobs"
+    assert not api.backend.generations
+    assert len(api.create("chat", max_tokens=1, **fields).prompt_logprobs) > 2000

@@ -73,6 +73,16 @@ def test_a_cut_at_any_token_gives_length_and_a_start_of_the_calls(tool_model, fo
     assert said == Said("Well.", tuple(CALLS), finish_reason="length")
 
 
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_a_call_that_a_stop_string_cuts_is_not_offered_to_be_run(tool_model, format_name):
+    model = tool_model(format_name)
+    ids = ids_of(model, spell(format_name, CALLS) + "Done")
+    said = read_ids(model, turn_for(model, tools=TOOLS, stop="é"), ids)
+    assert said == Said(calls=(CALLS[0], ("get_weather", '{"city": "}')), finish_reason="stop")
+    said = read_ids(model, turn_for(model, tools=TOOLS, stop="Done"), ids)
+    assert said == Said(calls=tuple(CALLS), finish_reason="tool_calls")
+
+
 def test_a_template_without_tools_still_calls_them(api):
     api.backend.max_model_len = 1024
     api.backend.script = ids_of(api.model, spell("hermes", CALLS))

@@ -107,6 +107,9 @@ def test_keys_come_from_the_flag_or_else_the_environment(monkeypatch):
     options = ServerOptions(api_key=("flag-key",))
     assert load_access(options).keys == ("flag-key",)
     assert "flag-key" not in repr((options, load_access(options), options.model_dump()))
+    monkeypatch.setenv("SPLITSERVE_API_KEY", "$(API_KEY)")
+    with pytest.raises(SetupError, match="nothing has expanded"):
+        load_access(ServerOptions())
     monkeypatch.setenv("SPLITSERVE_API_KEY", "")
     with pytest.raises(SetupError, match="SPLITSERVE_API_KEY is empty"):
         load_access(ServerOptions())

@@ -98,6 +98,8 @@ def test_any_way_of_saving_gives_the_same_settings(serve, encoding, ending):
         ("api-key: []", "lists no key"),
         ("api-key: ''", "not empty"),
         ("api-key: secret key", "no space"),
+        ("api-key: ${secret}", "not expanded"),
+        ("api-key: [a, $API_KEY]", "not expanded"),
         ("api-key: *secret", "quote a value"),
         ("api-key: secret: key", "not valid YAML"),
         ("api-key: secret\x07", "control character"),
