@@ -8,12 +8,12 @@ from coordinator.demand import Demand
 from coordinator.dispatcher import Dispatcher
 from coordinator.effects import Effects
 from coordinator.forecast import Forecast, Outlook
-from coordinator.observations import Refusal, RefusalCause
+from coordinator.observations import OutOfReach, Refusal, RefusalCause
 from coordinator.placement import Router, fits
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
 from coordinator.settings import ClusterOptions
-from coordinator.terms import Slo, Terms
+from coordinator.terms import Limit, Slo, Terms
 from coordinator.timeline import Timeline
 from coordinator.waiting import Waiting
 from paged_engine.core.cost_model import Work
@@ -31,8 +31,13 @@ _BACKLOG_STEPS = 2
 _ENDS_FOR_EACH = 2
 """Sequences end at random, so this many must be expected in time for each request that waits."""
 
+_NEAR_PACE = 0.75
+"""A pace below this share of a node's step needs many of its sequences to end, and others would wait too."""
+
 _SPARE_SHARE = 0.6
 """Of a node's pace, pool and batch, the most that background sequences fill."""
+
+_LONGEST_RETRY_S = 60
 
 _EXPLANATIONS: dict[RefusalCause, str] = {
     "ttft": "Too many prompts are ahead of this one for its first token to come within the limit.",
@@ -71,9 +76,10 @@ class Admission:
         priority = terms.priority if self._options.scheduling_policy == "priority" else 0
         slo = self._slo | terms.slo
         background = priority > 0 or (terms.bulk and bool(slo) and priority == 0)
-        deferred = background or bool(self._out_of_reach(first, slo, ready))  # no retry would fare better
-        if deferred and not background and (cause := self._out_of_reach(first, terms.slo, ready)):
-            self._refuse(cause, 60, f"Even an idle node could not meet this request's {cause} limit.")
+        beyond = None if background else self._out_of_reach(first, slo, ready)
+        if beyond and (own := self._out_of_reach(first, terms.slo, ready)):
+            self._refuse_for_good(own)
+        deferred = background or bool(beyond)  # no retry would fare better
         for request in requests:
             self._prepare(request, Slo() if deferred else slo, now - terms.waited_s)
             for each in (request, *request.choices):
@@ -81,7 +87,11 @@ class Admission:
                 each.yielding, each.urgent = deferred, priority < 0 and not deferred
             waiting.number(request, priority, now)
         if len(waiting.background if deferred else waiting.queue) >= self._options.max_queued_requests:
+            if ready and not deferred:
+                self._demand.offer(first, self._router.most_cached(first, ready[0]), now)
             self._refuse("queue", 1, background=background)
+        if beyond:
+            self._effects.observations += [OutOfReach(beyond, own=False)] * len(requests) * first.sequences
         if not deferred:
             self._judge(first, ready, now)
         for request in requests:
@@ -113,7 +123,7 @@ class Admission:
                 self._waiting.remove(request.id)
                 self._dispatcher.fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.", now)
 
-    def _out_of_reach(self, request: Request, slo: Slo, ready: list[Member]) -> RefusalCause | None:
+    def _out_of_reach(self, request: Request, slo: Slo, ready: list[Member]) -> Limit | None:
         """The limit that the request would break even on an idle node."""
         if not (slo and ready):
             return None
@@ -121,7 +131,7 @@ class Admission:
         alone = Work.decoding(request.sequences, request.sequences * request.prompt_len)
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
-            return "tpot"
+            return "tpot" if gap_limit_s == slo.tpot_s else "itl"
         left_s = (slo.ttft_s or math.inf) / self._timeline.ttft_margin.factor
         if _alone_s(request, node) <= left_s:
             return None
@@ -148,6 +158,9 @@ class Admission:
         ahead = self._waiting.ahead_of(request)
         if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
             return
+        pace_s = request.slo.pace_s
+        if pace_s and options and all(o.breach == "tpot" and pace_s < _NEAR_PACE * o.step_s for o in options):
+            self._refuse("tpot", 1)
         soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
         queued_s = sum(_alone_s(other, busy[0]) for other in self._waiting.queue[:ahead]) / len(busy)
         ends = sum(Outlook(node, now).ends_within(left_s - soonest_s) for node in busy)
@@ -214,12 +227,16 @@ class Admission:
             each.yielding = False
         self._waiting.put_back(request)
 
-    def _refuse(
-        self, cause: RefusalCause, retry_after_s: float, explanation: str = "", *, background: bool = False
-    ) -> NoReturn:
+    def _refuse(self, cause: RefusalCause, retry_after_s: float, *, background: bool = False) -> NoReturn:
         self._effects.observations.append(Refusal(cause, background))
-        seconds = min(max(math.ceil(retry_after_s), 1), 60)
-        raise OverloadedError(explanation or f"{_EXPLANATIONS[cause]} Try again in {seconds} s.", seconds)
+        seconds = min(max(math.ceil(retry_after_s), 1), _LONGEST_RETRY_S)
+        raise OverloadedError(f"{_EXPLANATIONS[cause]} Try again in {seconds} s.", seconds)
+
+    def _refuse_for_good(self, limit: Limit) -> NoReturn:
+        cause: RefusalCause = "ttft" if limit == "ttft" else "tpot"
+        self._effects.observations += [Refusal(cause, background=False), OutOfReach(limit, own=True)]
+        message = f"Even an idle node could not meet this request's x-llm-d-slo-{limit}-ms."
+        raise OverloadedError(message, _LONGEST_RETRY_S, worth_retrying=False)
 
 
 def _within_backlog(reader: Member, tokens: int) -> bool:

@@ -14,8 +14,9 @@ class ServingError(Exception):
 class OverloadedError(ServingError):
     """The request would miss its limits, or the queue is full: HTTP 429."""
 
-    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+    def __init__(self, message: str, retry_after_s: int = 1, *, worth_retrying: bool = True) -> None:
         super().__init__(message)
+        self.worth_retrying = worth_retrying
         self.retry_after_s = retry_after_s
 
 

@@ -71,8 +71,10 @@ class Cores:
             if not lead.pinned:
                 self._roles.set(lead, host.role_before, now)
         elif lead is None and len(ready) > 1 and not by_hand:
-            lead = max(ready, key=lambda node: (node.load.sequences, node.role != "prefill"))
-            if min(self._gain_apart(ready, node) for node in ready) < _JOIN_BELOW:
+            gains = {node: self._gain_apart(ready, node) for node in ready}
+            if min(gains.values()) < _JOIN_BELOW:
+                able = (node for node in ready if gains[node] <= _PART_ABOVE)  # another would give up at once
+                lead = max(able, key=lambda node: (node.load.sequences, node.role != "prefill"))
                 log.info(
                     "%s takes its host's cores, since one node on all of them is as fast as a split", lead.id
                 )

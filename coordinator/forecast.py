@@ -40,6 +40,8 @@ class Forecast(NamedTuple):
     """The request's latency, plus what it adds to that of others."""
     breach: RefusalCause | None
     """What would break the limits of others, or its own on gaps. Its first token is judged by the caller."""
+    stalls: bool = False
+    """Its handoff would break its limits on gaps even on an idle target. `breach` leaves that out."""
 
 
 class Outlook:
@@ -152,21 +154,26 @@ def forecast(
     cost_s = ttft_s + tail_s + request.expected_tokens * step_s + harm_s
     # A step reads a little whatever the pace, so a node that has prompts to read needs room for that too.
     reads = link is None or target.load.backlog_tokens
-    breach = _breach(
-        request, writer, step_s + (FEWEST_TOKENS * writer.cost.token_s / 2 if reads else 0), tail_s, pace_s
-    )
-    return Forecast(placement, ttft_s, step_s, cost_s, breach)
+    longest_s = step_s + (FEWEST_TOKENS * writer.cost.token_s / 2 if reads else 0)
+    stalls = _handoff_is_late(request, writer.decode_s(0, request.sequences, context), tail_s)
+    if not stalls and _handoff_is_late(request, longest_s, tail_s):
+        return Forecast(placement, ttft_s, step_s, cost_s, "tpot")
+    breach = _breach(request, writer, longest_s, tail_s, pace_s)
+    return Forecast(placement, ttft_s, step_s, cost_s, breach, stalls)
+
+
+def _handoff_is_late(request: Request, step_s: float, tail_s: float) -> bool:
+    slo = request.slo
+    if tail_s and slo.itl_s and tail_s + 2 * step_s > slo.itl_s:  # it may land just as a step begins
+        return True
+    return bool(tail_s and slo.tpot_s and step_s + tail_s / request.expected_tokens > slo.tpot_s)
 
 
 def _breach(
     request: Request, writer: Outlook, step_s: float, tail_s: float, pace_s: float | None
 ) -> RefusalCause | None:
-    load, slo = writer.node.load, request.slo
+    load = writer.node.load
     if pace_s and step_s > pace_s and load.sequences:
-        return "tpot"
-    if tail_s and slo.itl_s and tail_s + 2 * step_s > slo.itl_s:  # it may land just as a step begins
-        return "tpot"
-    if tail_s and slo.tpot_s and step_s + tail_s / request.expected_tokens > slo.tpot_s:
         return "tpot"
     if (
         load.foreground_tokens and load.read_by and (tail_s or pace_s != load.pace_s)

@@ -56,6 +56,14 @@ class Refusal(NamedTuple):
     background: bool
 
 
+class OutOfReach(NamedTuple):
+    """Even an idle node would break a limit. The request is also counted as refused, or as a miss."""
+
+    limit: Limit
+    own: bool
+    """The limit came in the request's headers."""
+
+
 class Recompute(NamedTuple):
     """A sequence has lost its node or its transfer, and is computed again where no cache has it."""
 
@@ -63,4 +71,4 @@ class Recompute(NamedTuple):
     tokens: int
 
 
-Observation = FirstToken | Handoff | SecondToken | Ended | Refusal | Recompute
+Observation = FirstToken | Handoff | SecondToken | Ended | Refusal | OutOfReach | Recompute

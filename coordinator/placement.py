@@ -50,7 +50,9 @@ class Router:
             forecasts += sorted(tier, key=_turn if self._in_turn else _cost)
             if rank and forecasts:
                 break
-        return forecasts
+        if all(option.stalls for option in forecasts):  # no wait would bring a better one
+            return forecasts
+        return [option._replace(breach="tpot") if option.stalls else option for option in forecasts]
 
     def most_cached(self, request: Request, any_node: Member) -> int:
         return max(self._index.cached_tokens(request, any_node.info.block_size).values(), default=0)

@@ -32,6 +32,6 @@ class Access:
                 allow_methods=self.methods,
                 allow_headers=self.headers,
                 allow_credentials=self.credentials,
-                expose_headers=[name.decode() for name in ID_HEADERS],
+                expose_headers=[*(name.decode() for name in ID_HEADERS), "retry-after", "x-should-retry"],
             )
         return RequestIds(app)

@@ -73,6 +73,8 @@ def serving_failure(error: ServingError) -> ApiError:
     if isinstance(error, OverloadedError):
         refusal = ApiError(str(error), status=429, code="overloaded")
         refusal.headers["retry-after"] = str(error.retry_after_s)
+        if not error.worth_retrying:  # or OpenAI's and Anthropic's clients would wait in silence, twice
+            refusal.headers["x-should-retry"] = "false"
         return refusal
     if isinstance(error, UnavailableError):
         return ApiError(str(error), status=503, code="unavailable")

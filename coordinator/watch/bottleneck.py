@@ -71,8 +71,8 @@ class _View:
 def find_bottleneck(cluster: dict[str, Any]) -> Bottleneck:
     """`cluster` is the body of `GET /cluster`. Causes come before the symptoms that they would explain."""
     view = _View(cluster)
-    checks = (_no_node, _link_down, _step_too_long, _memory, _prompts_too_long, _slow_link, _failures, _phase)
-    return next(filter(None, (check(view) for check in checks)), None) or _at_ease(view)
+    causes = (_no_node, _link_down, _step_too_long, _out_of_reach, _memory, _prompts_too_long, _slow_link)
+    return next(filter(None, (check(view) for check in (*causes, _failures, _phase))), None) or _at_ease(view)
 
 
 def _no_node(view: _View) -> Bottleneck | None:
@@ -110,21 +110,33 @@ def _step_too_long(view: _View) -> Bottleneck | None:
     )
 
 
+def _out_of_reach(view: _View) -> Bottleneck | None:
+    """Most of the misses would happen on an idle node too, so more nodes would not help."""
+    latency = view.latency
+    counts = {(source, limit): n for source, by in latency["out_of_reach"].items() for limit, n in by.items()}
+    if not view.hurting or 2 * sum(counts.values()) <= latency["missed"] + latency["refused"]:
+        return None
+    (source, limit), count = max(counts.items(), key=lambda item: item[1])
+    name = f"x-llm-d-slo-{limit}-ms" if source == "header" else f"--slo-{limit}-ms"
+    remedy = "shorter prompts" if limit == "ttft" else "`--quantization int8`"
+    return Bottleneck(
+        "slo_unreachable",
+        f"This hardware cannot meet the SLO, since {_requests(count)} would miss it even on an idle node: "
+        f"raise `{name}`, or use {remedy} or faster nodes.",
+    )
+
+
 def _prompts_too_long(view: _View) -> Bottleneck | None:
-    """First tokens are late or refused although there is no queue to blame."""
+    """First tokens are late although there is no queue to blame."""
     if not (view.hurting and view.harmed["prefill"] > view.harmed["decode"]):
         return None
     limit_ms, queue, prefill = view.slo.get("ttft_ms"), view.latency["queue_ms"], view.latency["prefill_ms"]
-    if not (queue["samples"] or view.cluster["requests"] or view.latency["background"]):
-        limit, advice = "the requests' own limit", "`x-llm-d-slo-ttft-ms`"
-    elif limit_ms and queue["samples"] and prefill["median"] > limit_ms and queue["median"] < limit_ms / 4:
-        limit, advice = _time(limit_ms), "`--slo-ttft-ms`"
-    else:
+    if not (limit_ms and queue["samples"] and prefill["median"] > limit_ms > 4 * queue["median"]):
         return None
     return Bottleneck(
         "slo_unreachable",
-        f"This hardware cannot meet the SLO, since these prompts take over {limit} to read even "
-        f"with no queue: raise {advice}, or use shorter prompts or faster nodes.",
+        f"This hardware cannot meet the SLO, since these prompts take over {_time(limit_ms)} to read even "
+        "with no queue: raise `--slo-ttft-ms`, or use shorter prompts or faster nodes.",
     )
 
 

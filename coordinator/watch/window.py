@@ -9,6 +9,7 @@ from coordinator.observations import (
     FirstToken,
     Handoff,
     Observation,
+    OutOfReach,
     Recompute,
     Refusal,
     RefusalCause,
@@ -52,6 +53,8 @@ class Window:
                     self._count(now, outcome, *(f"missed {limit}" for limit in observation.missed or ()))
             case Refusal(background=False):
                 self._count(now, "refused", f"refused {observation.cause}")
+            case OutOfReach():
+                self._count(now, f"{'header' if observation.own else 'server'} {observation.limit}")
             case Recompute(cause="evicted"):
                 self._count(now, "evicted")
 
@@ -71,6 +74,10 @@ class Window:
             "attainment": counts["met"] / judged if promised and judged else None,
             "missed_by": {limit: counts[f"missed {limit}"] for limit in get_args(Limit)},
             "refused_by": {cause: counts[f"refused {cause}"] for cause in get_args(RefusalCause)},
+            "out_of_reach": {
+                source: {limit: counts[f"{source} {limit}"] for limit in get_args(Limit)}
+                for source in ("server", "header")
+            },
             "background": counts["background"],
             "evicted": counts["evicted"],
             **{f"{name}_ms": self._summary(name, now) for name in _TIMES},

@@ -3,8 +3,11 @@
 import pytest
 
 from coordinator.description import describe_cluster
+from coordinator.settings import ClusterOptions
 from paged_engine.core.cost_model import CostModel
-from scripts.measure.loads import CHAT, ONE_CORE, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from scripts.measure.loads import CHAT, LIMITS, ONE_CORE, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from splitserve.tuning.simulation.cluster import VirtualCluster
+from splitserve.tuning.simulation.node import NodeSpec
 from tests.support.simulator.world import World
 from tests.support.virtual import computed, fresh, members, poisson, virtual
 
@@ -79,6 +82,15 @@ def test_one_node_leads_where_cores_scale_well():
     assert all(outcome.meets(SLO) for outcome in outcomes)
     world.cluster.set_role("node-0", "prefill", world.clock.now)
     assert [(m.role, m.spare) for m in members(world)] == [("prefill", False), ("decode", False)]
+
+
+def test_nodes_that_disagree_about_their_cores_do_not_flap():
+    """One that restarts times itself while the other is working."""
+    speedups = {"prefill": 1.9, "decode": 1.0}
+    specs = [NodeSpec(role, sharing(speedup)["costs"], 2048, 1, 5.0) for role, speedup in speedups.items()]
+    world = VirtualCluster(specs, ClusterOptions(**LIMITS))
+    world.clock.run(10)
+    assert (roles(world), world.cluster.roles.switches) == (["mixed", "decode"], 1)
 
 
 def test_a_spare_node_takes_what_the_lead_has_no_room_for():

@@ -3,8 +3,9 @@
 import pytest
 
 from coordinator.backend import OverloadedError
+from coordinator.description import describe_cluster
 from coordinator.margins import Margin
-from coordinator.observations import Ended
+from coordinator.observations import Ended, OutOfReach
 from coordinator.terms import Slo, Terms
 from paged_engine.core.sampling_params import SamplingParams
 from scripts.measure.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
@@ -144,3 +145,52 @@ def test_a_limit_that_was_out_of_reach_counts_as_missed():
     world.settle()
     ends = [each for each in world.cluster.effects.observations if isinstance(each, Ended)]
     assert {(end.missed, end.background) for end in ends} == {(("ttft",), False), (None, True)}
+    assert world.cluster.effects.observations.count(OutOfReach("ttft", own=False)) == 1
+
+
+@pytest.mark.parametrize("limit", ["ttft", "tpot", "itl"])
+def test_a_client_s_impossible_limit_is_named_and_not_worth_retrying(limit):
+    world, terms = virtual("mixed"), Terms(slo=Slo(**{f"{limit}_s": 0.001}))
+    with pytest.raises(OverloadedError, match=f"x-llm-d-slo-{limit}-ms") as refusal:
+        world.cluster.submit([1, 2, 3], SamplingParams(seed=0), terms, world.clock.now)
+    assert not refusal.value.worth_retrying
+    assert OutOfReach(limit, own=True) in world.cluster.effects.observations
+
+
+@pytest.mark.parametrize(
+    ("slo", "own", "gigabytes_per_s"),
+    [
+        ({}, Slo(itl_s=0.02), 5),
+        ({}, Slo(tpot_s=0.02), 0.01),
+        ({"slo_itl_ms": 20}, Slo(), 5),
+        ({"slo_ttft_ms": 3000, "slo_itl_ms": 250}, Slo(), 0.01),
+    ],
+)
+def test_a_request_that_every_handoff_would_stall_is_served_and_blocks_nobody(slo, own, gigabytes_per_s):
+    link = {"gigabytes_per_s": gigabytes_per_s}
+    world = virtual("prefill", "decode", slo=slo, node=link, placement="split")
+    outcomes = [world.submit(fresh(terms=Terms(slo=own))), world.submit(fresh())]
+    world.clock.run(10)
+    assert [outcome.finished for outcome in outcomes] == [True, True]
+
+
+def test_a_handoff_that_would_stall_is_avoided_where_it_can_be():
+    world = virtual("prefill", "decode", node={"gigabytes_per_s": 0.01})
+    assert met(world.replay([fresh(at_s=0.1 * n) for n in range(4)])) == 4
+
+
+def test_a_pace_that_needs_an_empty_node_is_refused_rather_than_holding_up_the_queue():
+    world = virtual("mixed")
+    streams = [fresh(16, 300, 2.0 * n) for n in range(40)]
+    demanding = fresh(16, 20, 41, terms=Terms(slo=Slo(ttft_s=20, tpot_s=0.02)))
+    outcomes = world.replay(sorted([*streams, demanding], key=lambda arrival: arrival.at_s))
+    assert (met(outcomes), outcomes[21].refused) == (40, True)
+
+
+def test_requests_that_a_full_queue_refuses_are_still_demand():
+    worlds = [virtual("mixed", slo={}, max_queued_requests=most) for most in (1, 100)]
+    for world in worlds:
+        for _ in range(50):
+            world.submit(fresh(512))
+    bounded, unbounded = (describe_cluster(world.cluster)["demand"] for world in worlds)
+    assert bounded == unbounded

@@ -3,6 +3,7 @@
 import contextlib
 import json
 
+import openai
 import pytest
 
 from coordinator.backend import OverloadedError
@@ -66,3 +67,10 @@ def test_a_refusal_says_when_to_return(api, path, streamed):
         "7",
         True,
     )
+
+
+def test_the_openai_client_does_not_wait_to_repeat_what_can_never_pass(api):
+    api.backend.refusal = OverloadedError("Never.", 1, worth_retrying=False)
+    with pytest.raises(openai.RateLimitError) as refusal:
+        api.client.with_options(max_retries=2).completions.create(model="m", prompt="Hi")
+    assert refusal.value.request.headers["x-stainless-retry-count"] == "0"

@@ -9,7 +9,7 @@ from typing import get_args
 import pytest
 import typer
 
-from coordinator.observations import Handoff, Refusal, RefusalCause
+from coordinator.observations import Handoff, OutOfReach, Refusal, RefusalCause
 from coordinator.watch.bottleneck import Kind
 from splitserve.command.app import app
 from tests.support.descriptions import FIRST, MET, SLO, described, link, node
@@ -45,7 +45,21 @@ CASES = {
         "over 3 s to read",
         described([FIRST._replace(ttft_s=4.1, prefill_s=4), MET._replace(missed=("ttft",))]),
     ),
-    "long prompts, refused": ("slo_unreachable", "x-llm-d-slo-ttft-ms", described([Refusal("ttft", False)])),
+    "long prompts, queued": (
+        "slo_unreachable",
+        "1 request would miss it even on an idle node: raise `--slo-ttft-ms`",
+        described([OutOfReach("ttft", False), *QUEUED], requests=3),
+    ),
+    "a client's own limit": (
+        "slo_unreachable",
+        "raise `x-llm-d-slo-itl-ms`",
+        described([FIRST, MET, Refusal("tpot", False), OutOfReach("itl", True)]),
+    ),
+    "overload beside one long prompt": (
+        "prefill",
+        "add a node",
+        described([OutOfReach("ttft", False), *QUEUED * 5], **load(1.5, 0.5)),
+    ),
     "full pool": (
         "kv_memory",
         "5% of the blocks of node-1",
@@ -141,6 +155,7 @@ def random_cluster(seeded):
     links = pick([[], [link(transport="zmq")], [link(state=pick(["down", "opening"]), gigabytes_per_s=None)]])
     refusals = [Refusal(cause, False) for cause in get_args(RefusalCause)]
     seen = [*QUEUED, *SLOW_TOKENS, *UNJUDGED, MET, Handoff(2), MET._replace(reason="error"), *refusals]
+    seen += [OutOfReach(limit, own) for limit in ("ttft", "tpot", "itl") for own in (False, True)]
     limits = dict(seeded.sample(sorted(SLO.items()), seeded.randrange(4)))
     offered = load(pick([0, 0.5, 3]), pick([0, 0.5, 3])) | {"requests": pick([0, 4]), "queued": pick([0, 2])}
     observations = seeded.choices(seen, k=seeded.randrange(6))

@@ -135,7 +135,9 @@ def test_an_allowed_page_passes_the_preflight_and_reads_every_answer(server):
     for key, status in ((KEY, 200), ({}, 401)):
         answer = ask(server, "POST", "/v1/chat/completions", key | {"Origin": SITE}, CHAT | {"stream": True})
         assert (answer.status, answer.headers["access-control-allow-origin"]) == (status, SITE)
-        assert "x-request-id" in answer.headers["access-control-expose-headers"]
+        assert {"x-request-id", "retry-after"} <= set(
+            answer.headers["access-control-expose-headers"].split(", ")
+        )
     assert "access-control-allow-origin" not in preflight(server, f"{SITE}.evil.example").headers
 
 
