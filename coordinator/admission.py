@@ -32,7 +32,7 @@ _ENDS_FOR_EACH = 2
 """Sequences end at random, so this many must be expected in time for each request that waits."""
 
 _NEAR_PACE = 0.75
-"""A pace below this share of a node's step needs many of its sequences to end, and others would wait too."""
+"""Of the pace that a node keeps. A tighter one would wait for the node to empty, and hold up the queue."""
 
 _SPARE_SHARE = 0.6
 """Of a node's pace, pool and batch, the most that background sequences fill."""
@@ -158,8 +158,7 @@ class Admission:
         ahead = self._waiting.ahead_of(request)
         if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
             return
-        pace_s = request.slo.pace_s
-        if pace_s and options and all(o.breach == "tpot" and pace_s < _NEAR_PACE * o.step_s for o in options):
+        if options and all(_is_too_demanding(request, option) for option in options):
             self._refuse("tpot", 1)
         soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
         queued_s = sum(_alone_s(other, busy[0]) for other in self._waiting.queue[:ahead]) / len(busy)
@@ -237,6 +236,11 @@ class Admission:
         self._effects.observations += [Refusal(cause, background=False), OutOfReach(limit, own=True)]
         message = f"Even an idle node could not meet this request's x-llm-d-slo-{limit}-ms."
         raise OverloadedError(message, _LONGEST_RETRY_S, worth_retrying=False)
+
+
+def _is_too_demanding(request: Request, option: Forecast) -> bool:
+    kept_s = option.placement.target.load.pace_s or math.inf
+    return option.breach == "tpot" and (request.pace_s or math.inf) < _NEAR_PACE * kept_s
 
 
 def _within_backlog(reader: Member, tokens: int) -> bool:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from coordinator.backend import OverloadedError, ServingError, UnavailableError
 
-_UNION_MEMBER = re.compile(r"[\w-]+\[.*\]|str|bool")
+_UNION_MEMBER = re.compile(r"[\w-]+\[.*\]|str|bool|(?:[A-Z][a-z]+){2,}")
 """How pydantic names, in an error's path, the member of a union that it tried."""
 
 _ANTHROPIC_KINDS = {

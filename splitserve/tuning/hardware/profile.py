@@ -101,7 +101,8 @@ def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> l
         raise SetupError(f"{server.url} has no ready node.")
     device, writers = _device(nodes[0]), max(sum(node["role"] != "prefill" for node in nodes), 1)
     clients = [min(count * writers, 512) for count in _CLIENTS[device]]
-    began, stop, polls = time.monotonic(), threading.Event(), []
+    began, stop = time.monotonic(), threading.Event()
+    polls: list[dict[str, Any]] = []
 
     def progress() -> float:
         return (time.monotonic() - began) / options.seconds
@@ -121,7 +122,7 @@ def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> l
         try:
             while progress() < 1 or not polls:
                 time.sleep(_POLL_S)
-                bar.update(min(int(progress() * bar.total), bar.total) - bar.n)
+                bar.update(round(min(progress(), 1) * options.seconds) - bar.n)
                 if progress() > _SETTLING:
                     polls.append(server.get("/cluster"))
         finally:

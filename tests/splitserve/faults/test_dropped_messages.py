@@ -10,6 +10,7 @@ import socket
 import psutil
 import pytest
 
+from coordinator.terms import Terms
 from kv_transfer import channel as channels
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.host_pool import HostPool
@@ -122,7 +123,7 @@ def test_messages_silently_dropped(tiny_model, caplog):
         return [(token.id, token.logprob) for token in tokens]
 
     async def stream_all():
-        generations = [(await hub.backend.submit(*request))[0] for request in requests]
+        generations = [(await hub.backend.submit(*request, Terms()))[0] for request in requests]
         return await asyncio.gather(*map(read, range(STREAMS), generations))
 
     with ThreadedCoordinator(tiny_model, listener=listener) as hub, fake_node(hub.address):

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -138,14 +139,20 @@ def test_a_node_that_listens_on_the_ipv6_wildcard_is_reached_over_ipv4(
     if not socket.has_dualstack_ipv6():
         pytest.skip("this host has no IPv6")
     monkeypatch.setattr("kv_transfer.transports.ucx_agent.has_rdma", lambda: False)
-    with hosts.inside("decode"):
-        network = plan_network(NodeAddresses(f"{hosts.address('head')}:8100", "::", key_file=key_file))
-        with contextlib.closing(End(0, transport, network)) as end:
-            end.execute(OpenLink(1, transport, end.addresses[transport]))
-            assert isinstance(end.next_event(), Accepted)
-            listeners = map(str.split, Path("/proc/thread-self/net/tcp").read_text().splitlines())
-            on_loopback = [row for row in listeners if row[1].startswith("0100007F") and row[3] == "0A"]
-            assert not on_loopback, "UCX listens on interfaces other than the link's"
+
+    def connect():
+        with hosts.inside("decode"):
+            network = plan_network(NodeAddresses(f"{hosts.address('head')}:8100", "::", key_file=key_file))
+            with contextlib.closing(End(0, transport, network)) as end:
+                end.execute(OpenLink(1, transport, end.addresses[transport]))
+                assert isinstance(end.next_event(), Accepted)
+                listeners = map(str.split, Path("/proc/thread-self/net/tcp").read_text().splitlines())
+                on_loopback = [row for row in listeners if row[1].startswith("0100007F") and row[3] == "0A"]
+                assert not on_loopback, "UCX listens on interfaces other than the link's"
+
+    # UCX remembers the main thread's namespace, and would then refuse every later test's loopback peer.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(connect).result()
 
 
 def test_addresses_that_other_hosts_could_not_use_are_refused(hosts, key_file):

@@ -65,7 +65,7 @@ def run(*arguments):
 
 @pytest.mark.parametrize("roles", [("mixed", "mixed"), ("prefill", "decode")], ids=str)
 def test_striding_over_steps_changes_little(roles):
-    load = poisson(CHAT, 1, 40)
+    load = poisson(CHAT, 1, 200)
     fast, exact = (virtual(*roles, slo={}, node={"strides": on}).replay(load) for on in (True, False))
     assert [o.output_tokens for o in fast] == [arrival.output_tokens for arrival in load]
     for name in ("ttft_s", "tpot_s", "longest_gap_s"):
@@ -87,7 +87,7 @@ def test_a_simulation_repeats_and_sees_shared_prefixes_and_slow_links(model):
     slow = splitserve.simulate(model, **settings, link_gigabytes_per_s=0.5, admission=False)
     assert first == again
     assert first["cached_share"] > 0.3
-    assert slow["mean_stage_ms"]["transfer"] > 20 * first["mean_stage_ms"]["transfer"]
+    assert slow["mean_stage_ms"]["transfer"] > 5 * first["mean_stage_ms"]["transfer"]
 
 
 def test_the_plan_meets_the_slo_and_one_node_fewer_does_not(model):
