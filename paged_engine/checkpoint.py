@@ -1,7 +1,7 @@
 """A model's files, fetched and checked. Imports neither torch nor transformers, so it fails fast."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -34,6 +34,7 @@ class Checkpoint:
     """One more than the highest token id. A model's head may be padded beyond it."""
     tensors: dict[str, StoredTensor]
     """Empty when opened without weights. Those of a dummy checkpoint are in no file but config.json."""
+    draft: "Checkpoint | None" = None
 
     @staticmethod
     def open(options: EngineOptions, *, weights: bool = True) -> "Checkpoint":
@@ -64,6 +65,8 @@ class Checkpoint:
         checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
         if weights and options.dtype == "auto":
             _check_memory(config, options, checkpoint.stored_dtype)
+        if draft := options.of_draft():
+            return replace(checkpoint, draft=_open_draft(checkpoint, draft, weights))
         return checkpoint
 
     @property
@@ -71,6 +74,30 @@ class Checkpoint:
         """The narrowest type that holds every matrix exactly."""
         dtypes = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) == 2}
         return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+
+def _open_draft(target: Checkpoint, options: EngineOptions, weights: bool) -> Checkpoint:
+    try:
+        if options.load_format != "dummy":
+            _check_vocabulary(target, Checkpoint.open(options, weights=False))
+        return Checkpoint.open(options, weights=weights)
+    except SetupError as error:
+        raise SetupError(f"The draft model {options.model} cannot be used. {error}") from error
+
+
+def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
+    if target.tokenizer_fingerprint == draft.tokenizer_fingerprint:
+        return
+    ours, theirs = (
+        Tokenizer.from_file(str(each.tokenizer_folder / "tokenizer.json")).get_vocab()
+        for each in (target, draft)
+    )
+    if differing := ours.items() ^ theirs.items():
+        first = min(token_id for _, token_id in differing)
+        raise SetupError(
+            f"Its vocabulary is not the target's: they have {len(theirs):,} and {len(ours):,} tokens, and "
+            f"first differ at id {first:,}. Choose a smaller model of the same family."
+        )
 
 
 def _check_length(config: ModelConfig, options: EngineOptions) -> None:

@@ -60,7 +60,12 @@ def load_runner(
             on_failure.callback(kernels.close)
         if record is None and device.type == "cuda" and kernels.name == "triton":
             record = CudaRecorder(device)
-        runner = _load(checkpoint, options, report, kernels, dtype, None if options.enforce_eager else record)
+        record = None if options.enforce_eager else record
+        runner = _load(checkpoint, options, report, kernels, dtype, record)
+        if checkpoint.draft and (of_draft := options.of_draft()):
+            # The Triton kernels were opened for one type.
+            draft_dtype = dtype if kernels.name == "triton" else checkpoint.draft.stored_dtype
+            runner.carry(_load(checkpoint.draft, of_draft, report, kernels, draft_dtype, record))
         on_failure.pop_all()
     return runner
 
@@ -88,6 +93,7 @@ def _load(
         "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
         "block_size": str(options.block_size),
         "layout": kernels.layout,
+        "draft_model": "none",
     }
 
     place = "" if device.type == "cpu" else f" onto {device}"
@@ -136,7 +142,8 @@ def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
     tokens, longest = options.max_num_batched_tokens, options.max_model_len or config.max_position_embeddings
     if config.rope is None:  # the table of learned positions ends there
         longest = min(longest, config.max_position_embeddings)
-    chunks = min(options.max_num_seqs, tokens)
+    speculation = options.speculative_config
+    chunks = min(speculation.rows(options.max_num_seqs) if speculation else options.max_num_seqs, tokens)
     return StepShape(tokens, chunks, chunks, min(tokens, longest), longest)
 
 

@@ -3,7 +3,9 @@
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from paged_engine.speculative_config import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -67,6 +69,26 @@ class EngineOptions(BaseModel):
     )
     max_num_seqs: int = Field(default=256, ge=1, le=4096, description="Most sequences on a node at once.")
     max_num_batched_tokens: int = Field(default=512, ge=1, le=65536, description="Most tokens in one step.")
+    speculative_config: SpeculativeConfig | None = Field(
+        default=None,
+        description='Check several guessed tokens in a step: {"method": "ngram"}, or {"model": DRAFT_MODEL}.',
+    )
+
+    def of_draft(self) -> "EngineOptions | None":
+        """How to load the draft model, if there is one."""
+        config = self.speculative_config
+        if config is None or config.model is None:
+            return None
+        own = config.model_dump(include={"model", "revision", "quantization"})
+        own |= {"max_model_len": config.max_model_len or self.max_model_len}
+        return self.model_copy(update=own | {"tokenizer": None, "speculative_config": None})
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _read_speculation(cls, given: Any, info: ValidationInfo) -> SpeculativeConfig | None:
+        if given is not None and info.data.get("async_scheduling"):
+            raise ValueError("a guess needs the last token, so it cannot go with --async-scheduling")
+        return None if given is None else SpeculativeConfig.read(given)
 
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod

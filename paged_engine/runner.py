@@ -13,7 +13,7 @@ from paged_engine.core.step import BlockCopy, Chunk
 from paged_engine.graphs import DecodeGraphs, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.models.layers import Model, Workspace
-from paged_engine.sampler import rows_of, sampling_batch, to_tokens
+from paged_engine.sampler import Row, rows_of, sampling_batch, to_tokens
 from paged_kernels.interface import Replay, Sampling
 from paged_kernels.staging import mark
 
@@ -55,16 +55,28 @@ class ModelRunner:
         self._pool: Tensor | None = None
         self._unsampled = 0
         """Rows of logits that the last forward pass made."""
+        self._first_guess = 0
+        """The row of logits after those of the last step's own chunks."""
         self._sampling: Sampling | None = None
         self._picked: dict[Sequence, int] = {}
         """Each sequence's row in `_sampling`."""
         self.guides: Guides | None = None
         """Set it before running any sequence that has a grammar."""
+        self.draft: ModelRunner | None = None
+        self.limits = inputs.limits
         self.device = work.kernels.device
         self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
         self.weight_bytes = weight_bytes
         self.revision = revision
         """Two runners can exchange KV only if these are equal."""
+
+    def carry(self, draft: "ModelRunner") -> None:
+        """Make each block longer by one of `draft`'s, so that its KV goes wherever this model's does."""
+        self.draft = draft
+        self.block_bytes += draft.block_bytes
+        self.weight_bytes += draft.weight_bytes
+        own = {name: value for name, value in draft.revision.items() if value != self.revision[name]}
+        self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items()) or "itself"
 
     def device_budget(self) -> tuple[int, int]:
         """A GPU's default bytes of pool, and the most that could be allocated. Call it before `attach`."""
@@ -101,10 +113,7 @@ class ModelRunner:
         if (memory.device, memory.dtype, memory.dim()) != (self.device, torch.uint8, 1):
             raise ValueError(f"the KV pool must be a flat uint8 tensor on {self.device}")
         blocks = len(memory) // self.block_bytes
-        pool = memory[: blocks * self.block_bytes].view(self._kv_dtype).view(blocks, *self._block_shape)
-        self._inputs.use_pool(blocks)
-        work, model, self._pool = self._work, self._model, pool
-        self._replay = work.kernels.capture(lambda: model.forward(work, pool), work.batch)
+        self._use_blocks(memory[: blocks * self.block_bytes].view(blocks, self.block_bytes))
 
     def warm_up(self) -> None:
         """Compile every kernel and record every graph, so that no request waits. It overwrites block 0."""
@@ -120,11 +129,26 @@ class ModelRunner:
             self.run([first])
             if self._work.kernels.queued:  # a GPU loads even torch's own kernels at their first use
                 self.run([Chunk(first.sequence, 1, 2)])
+        if self.draft:
+            self.draft.warm_up()
 
     def run(self, chunks: list[Chunk]) -> list[Token]:
         """Write the chunks' KV, and return a token for each chunk that samples and each score, in order."""
         self.forward(chunks)
         return self.sample(chunks)()
+
+    def run_ahead(self, chunks: list[Chunk], guesses: list[Chunk]) -> list[Token]:
+        """See `core.step.Verifier`."""
+        self.forward(chunks + guesses)
+        self._first_guess = self._unsampled = self._unsampled - len(guesses)
+        return self.sample(chunks)()
+
+    def sample_guesses(self, sequences: list[Sequence], guesses: list[int]) -> list[Token]:
+        """See `core.step.Verifier`."""
+        self._picked = {}
+        for row, guess in enumerate(guesses):  # over rows that have been sampled
+            self._logits[row] = self._logits[self._first_guess + guess]
+        return self._start_sampling([*sequences])()
 
     def forward(self, chunks: list[Chunk]) -> None:
         """See `core.step.AsyncRunner`."""
@@ -152,19 +176,7 @@ class ModelRunner:
                 return []
 
             return read_nothing
-        batch = sampling_batch(rows, self._logits.shape[1])
-        guides = self.guides
-        if guides and (masks := guides.masks(rows)):
-            batch = batch._replace(masks=masks)
-        self._sampling = sampling = self._work.kernels.start_sampling(self._logits, batch)
-
-        def read() -> list[Token]:
-            tokens = to_tokens(batch, sampling.read())
-            if guides and batch.masks:
-                guides.mark_failures(rows, batch.masks, tokens)
-            return tokens
-
-        return read
+        return self._start_sampling(rows)
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         """See `core.step.Copier`."""
@@ -181,6 +193,30 @@ class ModelRunner:
         self._detach()
         self._work.kernels.close()
 
+    def _use_blocks(self, blocks: Tensor) -> None:
+        own = blocks[:, : self._block_shape.numel() * self._kv_dtype.itemsize]
+        pool = own.view(self._kv_dtype).view(len(blocks), *self._block_shape)
+        self._inputs.use_pool(len(blocks))
+        work, model, self._pool = self._work, self._model, blocks
+        self._replay = work.kernels.capture(lambda: model.forward(work, pool), work.batch)
+        if self.draft:
+            self.draft._use_blocks(blocks[:, own.shape[1] :])
+
+    def _start_sampling(self, rows: list[Row]) -> Callable[[], list[Token]]:
+        batch = sampling_batch(rows, self._logits.shape[1])
+        guides = self.guides
+        if guides and (masks := guides.masks(rows)):
+            batch = batch._replace(masks=masks)
+        self._sampling = sampling = self._work.kernels.start_sampling(self._logits, batch)
+
+        def read() -> list[Token]:
+            tokens = to_tokens(batch, sampling.read())
+            if guides and batch.masks:
+                guides.mark_failures(rows, batch.masks, tokens)
+            return tokens
+
+        return read
+
     def _attached(self) -> Replay:
         if self._replay is None:
             raise RuntimeError("the runner has no KV pool: it was never attached, or has been closed")
@@ -189,6 +225,8 @@ class ModelRunner:
     def _detach(self) -> None:
         replay, self._replay, self._picked = self._replay, None, {}
         self._pool = None
+        if self.draft:
+            self.draft._detach()
         if replay is not None:
             mark(self.device)()  # a step in flight still uses the pool and the graphs
 

@@ -13,7 +13,7 @@ from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
-from paged_engine.core.step import BlockCopy, Chunk
+from paged_engine.core.step import BlockCopy, Chunk, DraftCounts
 from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
 from paged_engine.guides import Guides
 from paged_engine.loader import load_runner
@@ -21,6 +21,7 @@ from paged_engine.options import EngineOptions
 from splitserve.calibration import calibrate
 from splitserve.duty import Duty
 from splitserve.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
+from splitserve.speculation import speculative_stepper
 
 _GPU_STEP_TOKENS = 4096
 """Steps that read prompts are not graphs, so a GPU needs large ones to hide the time of their launches."""
@@ -87,12 +88,8 @@ class Engine:
             max_tokens=options.max_num_batched_tokens,
             can_sample=self._guides.is_ready,
         )
-        overlap = (
-            self.runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
-        )
-        self._stepper: Stepper = (
-            OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
-        )
+        self.draft_counts = DraftCounts()
+        self._stepper = self._new_stepper(checkpoint)
         self._step_began = 0.0
 
     @property
@@ -111,7 +108,8 @@ class Engine:
             self._guides.wait(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
         if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
             self._step_began = time.perf_counter()
-        self._stepper.advance(chunks, observe_and_complete)
+        times_itself = self.options.speculative_config is not None
+        self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         self.runner.copy_blocks(copies)
@@ -119,6 +117,13 @@ class Engine:
     def close(self) -> None:
         self._guides.close()
         self.runner.close()
+
+    def _new_stepper(self, checkpoint: Checkpoint) -> Stepper:
+        options, runner, scheduler = self.options, self.runner, self.scheduler
+        if options.speculative_config:
+            return speculative_stepper(checkpoint, options, runner, scheduler, self.duty, self.draft_counts)
+        overlap = runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
+        return OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
 
     def _pool_budget(self, nodes_on_host: int) -> PoolBudget:
         if self.runner.device.type == "cpu":

@@ -10,6 +10,8 @@ def offer_of(engine: EngineOptions, transport: TransportChoice) -> Offer:
     """The options that were given."""
     options = engine.model_dump(exclude_unset=True)
     sources = {name: _anywhere(options[name]) for name in ("model", "tokenizer") if options.get(name)}
+    if draft := engine.of_draft():
+        options["speculative_config"]["model"] = _anywhere(draft.model)
     return Offer(options | sources, transport)
 
 

@@ -103,6 +103,9 @@ class _Scrape(Collector):
             ("splitserve:kv_transfer_bytes", "KV sent between nodes.", sums["kv_bytes_sent"]),
             ("splitserve:history_fetches", "Cached prefixes sent to a reader.", cluster["history_fetches"]),
             ("splitserve:moved_sequences", "Sequences moved with their KV.", cluster["moved"]),
+            ("vllm:spec_decode_num_drafts", "Times that a sequence had guesses checked.", sums["drafts"]),
+            ("vllm:spec_decode_num_draft_tokens", "Guesses checked.", sums["draft_tokens"]),
+            ("vllm:spec_decode_num_accepted_tokens", "Guesses that saved a step.", sums["accepted_tokens"]),
         ):
             yield self._counter(name, meaning, count)
         endings, routes = _each(of.endings, get_args(Ending)), _each(of.routes, get_args(Route))

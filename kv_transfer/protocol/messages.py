@@ -90,6 +90,9 @@ class NodeStats:
     preemptions: int
     kv_bytes_sent: int
     kv_bytes_received: int
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Emitted(NamedTuple):

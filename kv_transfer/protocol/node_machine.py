@@ -50,7 +50,7 @@ from paged_engine.core.cost_model import CostModel
 from paged_engine.core.forking import fork
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
-from paged_engine.core.step import BlockCopy, Chunk
+from paged_engine.core.step import BlockCopy, Chunk, DraftCounts
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,10 @@ class Assignable(Protocol):
 
 
 class NodeMachine:
-    def __init__(self, process: str, info: NodeInfo, scheduler: Scheduler, duty: Assignable) -> None:
+    def __init__(
+        self, process: str, info: NodeInfo, scheduler: Scheduler, duty: Assignable, drafted: DraftCounts | None = None
+    ) -> None:
+        self._drafted = drafted or DraftCounts()
         self.scheduler = scheduler
         self._duty = duty
         self._block_bytes = info.block_bytes
@@ -177,6 +180,9 @@ class NodeMachine:
             preemptions=scheduler.preemptions,
             kv_bytes_sent=self._sender.blocks_sent * self._block_bytes,
             kv_bytes_received=self._receiver.blocks_received * self._block_bytes,
+            drafts=self._drafted.drafts,
+            draft_tokens=self._drafted.draft_tokens,
+            accepted_tokens=self._drafted.accepted_tokens,
         )
 
     def _obey(self, message: Control, now: float) -> None:

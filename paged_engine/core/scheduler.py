@@ -100,7 +100,7 @@ class Scheduler:
             plan.chunks = []
         elif behind:
             tokens = self.max_tokens - len(plan.chunks)
-            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, self._pace_s())
+            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, self.pace_s())
             plan.chunks = list(within_logits(plan.chunks, most_sequences))
         return plan
 
@@ -144,7 +144,7 @@ class Scheduler:
                 self.pool.publish(sequence.block_table[index], self._hash(sequence, index))
         sequence.computed = computed
 
-    def _pace_s(self) -> float | None:
+    def pace_s(self) -> float | None:
         """A sequence that a peer is filling may land during the step, and then waits for its end."""
         waited_for = (s for s in self.sequences if s.receiving or (s.output_len and not s.leaving))
         return min((s.pace_s for s in waited_for if s.pace_s), default=None)

@@ -1,6 +1,7 @@
 """What the scheduler asks of a runner."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from paged_engine.core.sequence import Sequence, Token
@@ -40,6 +41,22 @@ class Copier(Protocol):
 class Runner(Copier, Protocol):
     def run(self, chunks: list[Chunk]) -> list[Token]:
         """Write the chunks' KV, and return a token for each chunk that samples and each score, in order."""
+
+
+class Verifier(Copier, Protocol):
+    def run_ahead(self, chunks: list[Chunk], guesses: list[Chunk]) -> list[Token]:
+        """`run` the chunks. The same pass computes `guesses`, of one token each, and keeps their logits."""
+
+    def sample_guesses(self, sequences: list[Sequence], guesses: list[int]) -> list[Token]:
+        """Sample each sequence, as it is now, from the logits of the guess at that index."""
+
+
+@dataclass(slots=True)
+class DraftCounts:
+    drafts: int = 0
+    """Times that a sequence had guesses in a step."""
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class AsyncRunner(Copier, Protocol):

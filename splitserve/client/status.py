@@ -51,6 +51,9 @@ def _report(url: str, cluster: dict[str, Any]) -> Iterator[Text | Table]:
     yield _text(summary if nodes else f"{summary}. No node has joined.")
     if counts := [f"{cluster[name]:,} {words}" for name, words in _COUNTERS.items() if cluster.get(name)]:
         yield _text(f"Sequences so far: {', '.join(counts)}")
+    if guesses := sum(node["draft_tokens"] for node in nodes):
+        accepted = sum(node["accepted_tokens"] for node in nodes)
+        yield _text(f"Speculation: {accepted:,} of {guesses:,} drafted tokens accepted")
     yield _text(bottleneck["message"], _BOTTLENECK_STYLES.get(bottleneck["kind"], "bold yellow"))
     yield from _latency(cluster["latency"])
     if nodes:

@@ -64,7 +64,7 @@ def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str
     for name, value in options.model_dump(exclude_unset=True, exclude_none=True, exclude=exclude).items():
         if isinstance(value, bool):
             flags.append(flag_of(name if value else f"no_{name}"))
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple | dict):
             flags.append(f"{flag_of(name)}={json.dumps(value)}")
         else:
             flags.append(f"{flag_of(name)}={value}")
@@ -76,11 +76,12 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     choices = _choices(field)
     default = "" if field.default is None else f" Default: {field.default}."
     text = "FILE" if name.endswith(("file", "_certs")) else "TEXT"
+    metavars = {int: "N", float: "X", str: text, tuple: "TEXT", bool: None}
     option = typer.Option(
         None,
         f"{flag}/{flag_of(f'no_{name}')}" if kind is bool else flag,
         help=f"{field.description}{default}",
-        metavar="|".join(map(str, choices)) or {int: "N", float: "X", str: text, tuple: "TEXT"}.get(kind),
+        metavar="|".join(map(str, choices)) or metavars.get(kind, "JSON"),
         show_default=False,
     )
     annotation = {bool: bool | None, tuple: list[str] | None}.get(kind, str | None)

@@ -89,7 +89,7 @@ def assemble_node(
             threads=engine.duty.own_threads,
             max_threads=engine.duty.max_threads,
         )
-        machine = NodeMachine(channel.process, info, engine.scheduler, engine.duty)
+        machine = NodeMachine(channel.process, info, engine.scheduler, engine.duty, engine.draft_counts)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)
 
 

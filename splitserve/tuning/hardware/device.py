@@ -29,6 +29,12 @@ class Device:
         return isinstance(self.source, DataSheet)
 
     @property
+    def has_draft_model(self) -> bool:
+        """If it was measured with one, its costs and its KV include that model's."""
+        flags = () if isinstance(self.source, DataSheet) else self.source.flags
+        return any(flag.startswith("--speculative-config") and "draft_model" in flag for flag in flags)
+
+    @property
     def cores(self) -> int:
         """0 for a GPU."""
         source = self.source

@@ -31,7 +31,9 @@ class ModelShape:
     """Of one token."""
 
     @classmethod
-    def of(cls, config: ModelConfig, bytes_per_weight: float) -> Self:
+    def of(cls, config: ModelConfig, *, narrow: bool = False) -> Self:
+        """`narrow` weights are int8, with their scales."""
+        bytes_per_weight = 1.04 if narrow else 2
         weights = sum(math.prod(shape) for shape in config.tensor_shapes().values())
         table = config.vocab_size * config.hidden_size
         in_layers = weights - table * (1 if config.tie_word_embeddings else 2)

@@ -9,6 +9,7 @@ from splitserve.launch.layout import lay_out
 from splitserve.tuning.hardware.device import Device
 from splitserve.tuning.simulation.node import NodeSpec
 from splitserve.tuning.simulation.scenario import Scenario
+from splitserve.tuning.simulation.speculation import Speculation
 
 BLOCK_SIZE = 16
 
@@ -29,6 +30,7 @@ class Deployment:
     """Its nodes divide the cores of one CPU host, as those of `serve` do."""
     admission: bool = True
     router_mode: Literal["latency", "round-robin"] = "latency"
+    speculation: Speculation | None = None
 
     @property
     def splits(self) -> bool:
@@ -63,6 +65,8 @@ class Deployment:
         ]
         notes = [self.placement] * self.splits + ["sharing one host"] * (self.shares_a_host and self.splits)
         notes += [f"{self.max_num_batched_tokens}-token steps"] * bool(self.max_num_batched_tokens)
+        if self.speculation:
+            notes.append(f"{self.speculation.config.method} at {self.speculation.acceptance_rate:.0%}")
         return ", ".join([" + ".join(parts), *notes])
 
     def describe(self) -> dict[str, Any]:
@@ -96,7 +100,10 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
     link, most_sequences = scenario.options.link_gigabytes_per_s or min(speeds), scenario.options.max_num_seqs
     specs = []
     for number, ((role, _, device, cards), size) in enumerate(zip(nodes, sizes, strict=True)):
-        tokens = device.kv_tokens(cards) // (len(nodes) if deployment.shares_a_host else 1)
+        speculation = deployment.speculation
+        unmeasured = None if device.has_draft_model else speculation
+        kv_scale = 1 + unmeasured.kv_share if unmeasured else 1
+        tokens = int(device.kv_tokens(cards) / kv_scale) // (len(nodes) if deployment.shares_a_host else 1)
         if tokens < longest + BLOCK_SIZE:
             raise SetupError(_no_room(device, cards, tokens, longest))
         if not caching:  # more than this could never be used
@@ -104,17 +111,21 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
         costs = {size: device.cost(role, size)}
         if deployment.shares_a_host and deployment.placement == "adaptive" and size < device.cores:
             costs[device.cores] = device.cost("mixed", device.cores)
+        if unmeasured:
+            costs = {threads: unmeasured.with_upkeep(cost) for threads, cost in costs.items()}
         spec = NodeSpec(
             role,
             costs,
             tokens // BLOCK_SIZE,
-            round(device.kv_bytes * BLOCK_SIZE),
+            round(device.kv_bytes * kv_scale * BLOCK_SIZE),
             link * cards,
             max_num_seqs=most_sequences,
             max_num_batched_tokens=deployment.max_num_batched_tokens or device.step_tokens,
             host="host" if deployment.shares_a_host else f"host-{number}",
             step_noise=device.step_noise,
             caching=caching,
+            strides=speculation is None,
+            speculation=speculation,
         )
         specs.append(spec)
     return specs

@@ -52,6 +52,8 @@ def run_figures(run: Run) -> dict[str, Any]:
         "missed_by": dict(run.harm),
         "mean_stage_ms": {stage: 1000 * total / max(len(done), 1) for stage, total in run.stage_s.items()},
         "busy": run.busy,
+        "draft_tokens": run.draft_tokens,
+        "accepted_tokens": run.accepted_tokens,
         "percentiles_ms": {name: _percentiles_ms(times) for name, times in latencies_s.items()},
     }
     for name, times in latencies_s.items():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from decode_node.speculation.speculator import Round, SpeculationLimits, Speculator
 from kv_transfer.protocol.effects import (
     Accepted,
     Arrived,
@@ -21,9 +22,11 @@ from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel, Work, cost_at
 from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.step import Chunk
+from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.step import Chunk, DraftCounts
 from splitserve.duty import Duty
 from splitserve.tuning.simulation.clock import Clock
+from splitserve.tuning.simulation.speculation import ChanceDrafter, Speculation
 from splitserve.tuning.simulation.strides import END, WORD, Skipped, longest_of, skip, steps_alike
 
 MESSAGE_S = 0.0003
@@ -47,6 +50,7 @@ class NodeSpec:
     caching: bool = True
     """Without shared prefixes a cache changes nothing, and hashing is most of a simulation's time."""
     strides: bool = True
+    speculation: Speculation | None = None
 
 
 @dataclass(slots=True)
@@ -61,6 +65,10 @@ class _Stride:
     began_at: float
     step_s: float
     steps: int
+
+
+def _sample(sequences: list[Sequence]) -> list[Token]:
+    return [END if s.output_len + 1 == s.params.seed else WORD for s in sequences]
 
 
 class VirtualNode:
@@ -101,6 +109,14 @@ class VirtualNode:
             pool, self._duty, max_num_seqs=spec.max_num_seqs, max_tokens=spec.max_num_batched_tokens
         )
         self._machine = NodeMachine(name, info, self.scheduler, self._duty)
+        self.draft_counts = DraftCounts()
+        self._speculator: Speculator | None = None
+        self._round = Round([])
+        if speculation := spec.speculation:
+            config, drafter = speculation.config, ChanceDrafter(speculation, self._noise)
+            rows = min(config.rows(spec.max_num_seqs), spec.max_num_batched_tokens)
+            limits = SpeculationLimits(config.most_tokens, rows, config.adaptive)
+            self._speculator = Speculator(drafter, self.scheduler, self._duty, limits, self.draft_counts)
         self._links: dict[int, _Link] = {}
         self._events: list[TransportEvent] = []
         self._envelopes: list[Envelope] = []
@@ -140,6 +156,10 @@ class VirtualNode:
             return
         cost, work = cost_at(self._spec.costs, self._duty.threads), Work.of(chunks)
         step_s = cost.seconds(work)
+        if self._speculator:
+            self._round = self._speculator.begin(chunks)
+            step_s *= self._round.passes * self._speculator.pass_share
+            step_s += cost.seconds(Work.of(chunks + self._round.guesses))
         steps = steps_alike(self.scheduler, chunks, step_s) if self._spec.strides else 1
         step_s += (steps - 1) / 2 * len(chunks) * (cost.pair_s + cost.read_s)  # the contexts grow
         step_s *= self._noise.lognormvariate(0, self._spec.step_noise / math.sqrt(steps))
@@ -160,10 +180,11 @@ class VirtualNode:
             times = stride.began_at + step_s + MESSAGE_S, self._clock.now - step_s + MESSAGE_S
             longest_s = longest_of(skipped, step_s, self._spec.step_noise, self._noise)
             self._send(Skipped([chunk.sequence.id for chunk in chunks], skipped, *times, longest_s))
-        sequences = (chunk.sequence for chunk in chunks if chunk.samples)
-        self._machine.complete(
-            chunks, [END if s.output_len + 1 == s.params.seed else WORD for s in sequences]
-        )
+        sampled = _sample([chunk.sequence for chunk in chunks if chunk.samples])
+        if self._speculator:
+            self._speculator.finish(self._round, sampled, lambda rows, _: _sample(rows), self._machine.complete)
+        else:
+            self._machine.complete(chunks, sampled)
         self._flush()
         self._turn()
 

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from coordinator.settings import SloOptions
 from paged_engine.core.errors import SetupError
+from paged_engine.speculative_config import SpeculativeConfig
 from splitserve.tuning.traces.options import TraceOptions
 
 
@@ -51,6 +52,15 @@ class SimulateOptions(ScenarioOptions):
     router_mode: Literal["latency", "round-robin"] = Field(default="latency", description="As for serve.")
     admission: bool = Field(default=True, description="Give the server the SLO. If not, it only judges.")
     max_num_batched_tokens: int | None = Field(default=None, ge=1, le=65536, description="As for serve.")
+    speculative_config: SpeculativeConfig | None = Field(default=None, description="As for serve.")
+    acceptance_rate: float | None = Field(
+        default=None, ge=0, le=1, description="The chance that a guess is right, if those before it were."
+    )
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _read_speculation(cls, given: Any) -> SpeculativeConfig | None:
+        return None if given is None else SpeculativeConfig.read(given)
 
     @field_validator("hardware")
     @classmethod

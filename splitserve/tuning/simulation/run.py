@@ -31,6 +31,8 @@ class Run:
     busy: dict[str, float]
     """The share of the time in which each role's nodes ran steps."""
     duration_s: float
+    draft_tokens: int
+    accepted_tokens: int
 
     @property
     def attainment(self) -> float:
@@ -91,7 +93,9 @@ def run_trace(
     for spec, node in zip(specs, world.nodes.values(), strict=True):
         share = node.busy_s / max(duration_s, 1e-9) / deployment.count(spec.role)
         busy[spec.role] = busy.get(spec.role, 0) + share
-    return Run(trace, scenario.slo, outcomes, tally.stage_s, tally.harm, busy, duration_s)
+    counts = [node.draft_counts for node in world.nodes.values()]
+    guesses = sum(each.draft_tokens for each in counts), sum(each.accepted_tokens for each in counts)
+    return Run(trace, scenario.slo, outcomes, tally.stage_s, tally.harm, busy, duration_s, *guesses)
 
 
 def _cluster_options(deployment: Deployment, scenario: Scenario) -> ClusterOptions:

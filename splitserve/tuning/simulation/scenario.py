@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from coordinator.terms import Slo
-from paged_engine.config import read_config
+from paged_engine.config import ModelConfig, read_config
 from paged_engine.core.errors import SetupError
 from paged_engine.hub import Source
 from paged_engine.options import DEFAULT_MODEL
@@ -45,12 +45,12 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
             raise SetupError(
                 "--quantization is for data sheets. For a profile, give it to `splitserve profile`."
             )
-    config = read_config(Source.find(model, options.revision, "config.json").folder / "config.json", model)
+    config = model_config(model, options.revision)
     prices = _prices(options.price, [source.name for source in sources])
     devices = []
     for source in sources:
         narrow = options.quantization or "--quantization=int8" in getattr(source, "flags", ())
-        shape = ModelShape.of(config, 1.04 if narrow else 2)
+        shape = ModelShape.of(config, narrow=bool(narrow))
         devices.append(Device(source, shape, prices.get(source.name.lower(), source.price_per_hour)))
     rate = options.request_rate if options.request_rate and math.isfinite(options.request_rate) else 1
     requests = min(max(round(rate * _DEFAULT_SECONDS), 500), 20_000)
@@ -63,6 +63,10 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
             f"{longest:,}. Use --max-input-len and --max-output-len, or --input-scale."
         )
     return Scenario(options, model, devices, trace, trace.slo | options.slo)
+
+
+def model_config(model: str, revision: str | None) -> ModelConfig:
+    return read_config(Source.find(model, revision, "config.json").folder / "config.json", model)
 
 
 def _prices(given: tuple[str, ...], names: list[str]) -> dict[str, float]:

@@ -7,13 +7,15 @@ from tqdm import tqdm
 from kv_transfer.protocol.messages import Role
 from paged_engine.core.errors import SetupError
 from splitserve.launch.layout import lay_out
+from splitserve.tuning.hardware.roofline import ModelShape
 from splitserve.tuning.scripting import check_outputs, checked, save
 from splitserve.tuning.simulation.deployment import Deployment, Group
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.options import SimulateOptions
 from splitserve.tuning.simulation.run import run_trace
 from splitserve.tuning.simulation.samples import attainment_by_rate
-from splitserve.tuning.simulation.scenario import Scenario, load_scenario
+from splitserve.tuning.simulation.scenario import Scenario, load_scenario, model_config
+from splitserve.tuning.simulation.speculation import Speculation
 
 SIMULATION_VERSION = 1
 
@@ -71,4 +73,17 @@ def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
         shares_a_host=reader is device and sum(counts.values()) <= device.cores,
         admission=options.admission,
         router_mode=options.router_mode,
+        speculation=_speculation(options, device.shape),
     )
+
+
+def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | None:
+    config, rate = options.speculative_config, options.acceptance_rate
+    if config is None and rate is None:
+        return None
+    if config is None or rate is None:
+        raise SetupError("Give --speculative-config and --acceptance-rate together: a trace has no text.")
+    draft = None
+    if config.model:
+        draft = ModelShape.of(model_config(config.model, config.revision), narrow=bool(config.quantization))
+    return Speculation.of(config, rate, target, draft)
