@@ -122,7 +122,9 @@ class Engine:
         options, runner, scheduler = self.options, self.runner, self.scheduler
         if options.speculative_config:
             return speculative_stepper(checkpoint, options, runner, scheduler, self.duty, self.draft_counts)
-        overlap = runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
+        overlap = (
+            runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
+        )
         return OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
 
     def _pool_budget(self, nodes_on_host: int) -> PoolBudget:

@@ -32,6 +32,23 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def speculation(tiny_model, tmp_path_factory):
+    """Configs that always guess. The draft is the tiny model made a little wrong, with a narrower head."""
+    from tests.support.tiny_models import write_blurred
+
+    draft = write_blurred(tiny_model, tmp_path_factory.mktemp("draft"))
+    return {
+        "ngram": {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 3, "adaptive": False},
+        "draft": {
+            "model": str(draft),
+            "quantization": "int8",
+            "num_speculative_tokens": 4,
+            "adaptive": False,
+        },
+    }
+
+
+@pytest.fixture(scope="session")
 def alone(tiny_model):
     """The oracle: one request at a time on one mixed engine, with no cache."""
     from splitserve import LLM

@@ -10,7 +10,14 @@ from coordinator.watch.histogram import GAP_BOUNDS_S, TOKEN_BOUNDS, WAIT_BOUNDS_
 from coordinator.watch.outcomes import outcome_of, tpot_s
 from kv_transfer.protocol.messages import NodeStats
 
-_NODE_COUNTERS = ("prompt_tokens_computed", "preemptions", "kv_bytes_sent", "drafts", "draft_tokens", "accepted_tokens")
+_NODE_COUNTERS = (
+    "prompt_tokens_computed",
+    "preemptions",
+    "kv_bytes_sent",
+    "drafts",
+    "draft_tokens",
+    "accepted_tokens",
+)
 
 
 class RequestTotals:

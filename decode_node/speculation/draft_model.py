@@ -84,7 +84,9 @@ class ModelDrafter:
 
     def _run(self, chunks: list[Chunk]) -> list[int]:
         steps = _in_steps(chunks, self._limits.step_tokens)
-        return [min(token.id, self._limits.vocabulary - 1) for step in steps for token in self._runner.run(step)]
+        return [
+            min(token.id, self._limits.vocabulary - 1) for step in steps for token in self._runner.run(step)
+        ]
 
 
 def _in_steps(chunks: list[Chunk], tokens: int) -> Iterator[list[Chunk]]:

@@ -68,7 +68,12 @@ class Assignable(Protocol):
 
 class NodeMachine:
     def __init__(
-        self, process: str, info: NodeInfo, scheduler: Scheduler, duty: Assignable, drafted: DraftCounts | None = None
+        self,
+        process: str,
+        info: NodeInfo,
+        scheduler: Scheduler,
+        duty: Assignable,
+        drafted: DraftCounts | None = None,
     ) -> None:
         self._drafted = drafted or DraftCounts()
         self.scheduler = scheduler

@@ -36,10 +36,15 @@ def random_request(pick, stem):
     }
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_batches_chunks_threads_caches_preemption_and_transports_change_no_bit(
-    tiny_model, alone, layout, seed
+CASES = [
+    *((layout, seed, None) for layout in LAYOUTS for seed in range(3)),
+    *((layout, seed, method) for layout, seed in (("shm", 0), ("many", 1)) for method in ("ngram", "draft")),
+]
+
+
+@pytest.mark.parametrize(("layout", "seed", "method"), CASES)
+def test_batches_chunks_threads_caches_preemption_speculation_and_transports_change_no_bit(
+    tiny_model, speculation, alone, layout, seed, method
 ):
     pick = random.Random(f"{layout} {seed}")
     roles, transport = LAYOUTS[layout]
@@ -52,6 +57,7 @@ def test_batches_chunks_threads_caches_preemption_and_transports_change_no_bit(
                 "threads": 1 + (seed + index) % 2,
                 "max_num_batched_tokens": pick.choice((5, 17, 64, 512)),
                 "num_gpu_blocks_override": 12 if tight else 128,
+                "speculative_config": speculation.get(method),
             },
         )
         for index, role in enumerate(roles)
@@ -71,9 +77,10 @@ def test_batches_chunks_threads_caches_preemption_and_transports_change_no_bit(
     total = {
         key: sum(node[key] for node in cluster["nodes"])
         for key in cluster["nodes"][0]
-        if key.endswith(("_computed", "ions", "_received"))
+        if key.endswith(("_computed", "ions", "_received", "_tokens"))
     }
     assert (total["kv_bytes_received"] > 0) == (layout != "mixed")
+    assert (0 < total["accepted_tokens"] < total["draft_tokens"]) == (method is not None)
     if tight:
         assert total["preemptions"] > 0
     else:

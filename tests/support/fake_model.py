@@ -52,10 +52,19 @@ class FakeRunner:
         self.pool = [[_UNWRITTEN] * block_size for _ in range(blocks)]
         self._launched = []
         self._picked = {}
+        self._guessed = []
 
     def run(self, chunks):
         self.forward(chunks)
         return self.sample(chunks)()
+
+    def run_ahead(self, chunks, guesses):
+        rows = self.run(chunks + guesses)
+        self._guessed = rows[len(rows) - len(guesses) :]
+        return rows[: len(rows) - len(guesses)]
+
+    def sample_guesses(self, sequences, guesses):
+        return [self._guessed[index] for index in guesses]
 
     def forward(self, chunks):
         self._launched = [

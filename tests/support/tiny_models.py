@@ -58,6 +58,18 @@ def write_tiny_model(
     return Path(folder)
 
 
+def write_blurred(source, folder) -> Path:
+    """A model that agrees with `source` about half of the time, and has no padding in its head."""
+    model, generator = AutoModelForCausalLM.from_pretrained(source), torch.Generator().manual_seed(0)
+    model.resize_token_embeddings(TOKENIZER_SIZE)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.mul_(1 + 0.1 * torch.randn(parameter.shape, generator=generator))
+    model.save_pretrained(folder)
+    _byte_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
 def _byte_tokenizer():
     symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))

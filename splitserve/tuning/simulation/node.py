@@ -182,7 +182,9 @@ class VirtualNode:
             self._send(Skipped([chunk.sequence.id for chunk in chunks], skipped, *times, longest_s))
         sampled = _sample([chunk.sequence for chunk in chunks if chunk.samples])
         if self._speculator:
-            self._speculator.finish(self._round, sampled, lambda rows, _: _sample(rows), self._machine.complete)
+            self._speculator.finish(
+                self._round, sampled, lambda rows, _: _sample(rows), self._machine.complete
+            )
         else:
             self._machine.complete(chunks, sampled)
         self._flush()

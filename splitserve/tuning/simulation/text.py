@@ -44,7 +44,9 @@ def format_simulation(result: dict[str, Any]) -> str:
         f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}."
     )
     if result["draft_tokens"]:
-        lines.append(f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted.")
+        lines.append(
+            f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted."
+        )
     if result["attainment"] is not None:
         verdict, target = "meets" if result["slo_met"] else "misses", result["slo"]["percentile"]
         lines.append(

@@ -2,7 +2,11 @@
 
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
+from decode_node.speculation.ngram import NgramDrafter
+from decode_node.speculation.speculator import SpeculationLimits, Speculator
+from decode_node.speculation.stepper import SpeculativeStepper
 from kv_transfer.gates import Gates
 from kv_transfer.protocol.effects import CloseGate, Disconnect, OpenGate
 from kv_transfer.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
@@ -11,6 +15,7 @@ from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel, Work
 from paged_engine.core.errors import SetupError
 from paged_engine.core.scheduler import Scheduler
+from paged_engine.core.step import DraftCounts
 from paged_engine.core.stepping import OverlappedStepper, PlainStepper
 from splitserve.duty import Duty
 from tests.support.fake_model import VOCABULARY, FakeRunner
@@ -32,6 +37,7 @@ class SimulatedNode(Process):
         max_num_seqs=8,
         revision=None,
         overlap=False,
+        guesses=0,
         caching=True,
         overbooking=1,
         host="host",
@@ -44,6 +50,7 @@ class SimulatedNode(Process):
         self.name = f"process-{number}"
         self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens, "overlap": overlap}
         self.settings |= {
+            "guesses": guesses,
             "caching": caching,
             "overbooking": overbooking,
             "host": host,
@@ -75,6 +82,12 @@ class SimulatedNode(Process):
         self.stepper = (
             OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
         )
+        self.draft_counts = DraftCounts()
+        if guesses:
+            limits = SpeculationLimits(guesses, step_tokens, adaptive=False)
+            timing = SimpleNamespace(cost=self.cost, observe=lambda *_: None)
+            speculator = Speculator(NgramDrafter(1, 3), self.scheduler, timing, limits, self.draft_counts)
+            self.stepper = SpeculativeStepper(speculator, self.runner, timing, lambda: 0)
         self.gates = Gates()
         self.links = {}
         self.uplink = Pipe(world.clock.after, world.delay)
