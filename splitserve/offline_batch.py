@@ -42,7 +42,7 @@ class OfflineBatch:
         for sequence, token in self._engine.step():
             if sequence in self._scoring:
                 self._take_score(sequence, token)
-            else:
+            elif sequence in self._running:  # or a stop string came earlier in this step
                 self._take_token(sequence, token)
                 tokens += 1
         return left - self._left, tokens

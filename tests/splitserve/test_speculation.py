@@ -161,3 +161,12 @@ def test_a_simulation_speeds_up_with_acceptance_and_loses_nothing_without(tiny_m
     assert often["mean_tpot_ms"] < plain["mean_tpot_ms"] / 2.5
     with pytest.raises(SetupError, match="--acceptance-rate together"):
         splitserve.simulate(tiny_model, **load, speculative_config={"method": "ngram"})
+
+
+def test_a_stop_string_among_the_guesses_of_one_step_drops_the_rest(tiny_model, alone):
+    usual = answer_alone(alone, PROMPT, max_tokens=60, temperature=0)
+    with LLM(tiny_model, speculative_config={"model": tiny_model, "adaptive": False}, **SMALL) as llm:
+        for stop in [c for c in usual.text if c.isalnum()][:4]:
+            settings = {"temperature": 0, "stop": stop}
+            assert outputs(llm, [PROMPT], **settings) == outputs(alone, [PROMPT], **settings)
+        assert llm._engine.scheduler.pool.available == 24
