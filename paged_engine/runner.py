@@ -89,6 +89,8 @@ class ModelRunner:
 
     def try_largest_step(self) -> None:
         """Run the step that needs most memory on a pool of one block, and leave the runner with no pool."""
+        if self.draft:  # whose scratch buffers are made at first use, too
+            self.draft.try_largest_step()
         limits = self._inputs.limits
         lengths, spare = [], limits.tokens - limits.chunks
         for _ in range(limits.chunks):

@@ -160,3 +160,19 @@ def test_a_large_model_can_be_dry_run_with_no_memory_and_its_largest_step_fills_
     assert (products[0].out.shape, products[-1].out.shape) == ((300, 3 * 16384), (4, 128256))
     with pytest.raises(RuntimeError, match="no KV pool"):
         runner.warm_up()
+
+
+def test_the_largest_step_of_a_draft_model_is_tried_too(tmp_path):
+    for name, width in (("target", 512), ("draft", 128)):
+        config = {"model_type": "llama", "vocab_size": 1000, "hidden_size": width, "intermediate_size": 64}
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(
+            json.dumps(config | {"num_hidden_layers": 2, "num_attention_heads": 4})
+        )
+    products = []
+    kernels = TritonKernels(
+        "meta", torch.bfloat16, card=H100, execute=lambda _: None, multiply=products.append
+    )
+    options = {"speculative_config": {"model": tmp_path / "draft"}, "max_num_batched_tokens": 300}
+    load(tmp_path / "target", kernels, load_format="dummy", device="cuda", **options).try_largest_step()
+    assert {(300, 3 * 512), (300, 3 * 128)} <= {product.out.shape for product in products}
