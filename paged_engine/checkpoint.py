@@ -12,7 +12,7 @@ from paged_engine.hub import Source
 from paged_engine.memory import available_bytes
 from paged_engine.options import EngineOptions
 from paged_engine.weight_files import StoredTensor, index_tensors, weight_file_names
-from paged_engine.weight_room import check_room, may_use_gpu
+from paged_engine.weight_room import check_room, may_use_gpu, weight_bytes
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -63,11 +63,18 @@ class Checkpoint:
             paths = [model.folder / name for name in weight_files]
             tensors = _imagine_tensors(model.folder, config) if dummy else index_tensors(paths, config)
         checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
-        if weights and options.dtype == "auto":
-            _check_memory(config, options, checkpoint.stored_dtype)
-        if draft := options.of_draft():
-            return replace(checkpoint, draft=_open_draft(checkpoint, draft, weights))
+        checkpoint = replace(checkpoint, draft=_open_draft(checkpoint, options, weights))
+        if weights:
+            dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
+            _check_memory(config, options, dtype, checkpoint.draft_bytes(options))
         return checkpoint
+
+    def draft_bytes(self, options: EngineOptions, dtype: str | None = None) -> float:
+        """Of the draft model's weights, in the type that `options` asks for unless another is given."""
+        if self.draft is None or (of_draft := options.of_draft()) is None:
+            return 0
+        dtype = dtype or (self.draft.stored_dtype if options.dtype == "auto" else options.dtype)
+        return weight_bytes(self.draft.config, of_draft, dtype)
 
     @property
     def stored_dtype(self) -> str:
@@ -76,13 +83,24 @@ class Checkpoint:
         return dtypes.pop() if len(dtypes) == 1 else "float32"
 
 
-def _open_draft(target: Checkpoint, options: EngineOptions, weights: bool) -> Checkpoint:
+def _open_draft(target: Checkpoint, options: EngineOptions, weights: bool) -> Checkpoint | None:
+    config, own = options.speculative_config, options.of_draft()
+    if config is None or own is None:
+        return None
     try:
-        if options.load_format != "dummy":
-            _check_vocabulary(target, Checkpoint.open(options, weights=False))
-        return Checkpoint.open(options, weights=weights)
+        if (
+            options.tokenizer
+            and "tokenizer.json" not in Source.find(own.model, own.revision, "config.json").files
+        ):
+            own = own.model_copy(update={"tokenizer": options.tokenizer})
+        if own.load_format != "dummy":
+            _check_vocabulary(target, Checkpoint.open(own, weights=False))
+        draft = Checkpoint.open(own, weights=weights)
+        if (config.max_model_len or 0) > (positions := draft.config.max_position_embeddings):
+            raise SetupError(f"It has {positions:,} positions, fewer than the max_model_len given for it.")
     except SetupError as error:
-        raise SetupError(f"The draft model {options.model} cannot be used. {error}") from error
+        raise SetupError(f"The draft model {own.model} cannot be used. {error}") from error
+    return draft
 
 
 def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
@@ -109,9 +127,9 @@ def _check_length(config: ModelConfig, options: EngineOptions) -> None:
         )
 
 
-def _check_memory(config: ModelConfig, options: EngineOptions, dtype: str) -> None:
+def _check_memory(config: ModelConfig, options: EngineOptions, dtype: str, draft_bytes: float = 0) -> None:
     if not may_use_gpu(options):  # otherwise the loader checks, once torch has said where the weights go
-        check_room(config, options, dtype, available_bytes(), "memory")
+        check_room(config, options, dtype, available_bytes(), "memory", draft_bytes)
 
 
 def _imagine_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:

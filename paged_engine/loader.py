@@ -52,21 +52,44 @@ def load_runner(
             torch.cuda.set_device(device)  # or else pinning memory would open a context on the first card
             free, _ = torch.cuda.mem_get_info(device)
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            check_room(checkpoint.config, options, dtype, free + cached, f"memory on {device}")
+            draft_bytes = checkpoint.draft_bytes(options, dtype)
+            check_room(checkpoint.config, options, dtype, free + cached, f"memory on {device}", draft_bytes)
         elif kernels is None and may_use_gpu(options):
-            check_room(checkpoint.config, options, dtype, available_bytes(), "memory")
+            draft_bytes = checkpoint.draft_bytes(options)
+            check_room(checkpoint.config, options, dtype, available_bytes(), "memory", draft_bytes)
         if kernels is None:
             kernels = open_kernels(options, device, dtype, report)
             on_failure.callback(kernels.close)
         if record is None and device.type == "cuda" and kernels.name == "triton":
             record = CudaRecorder(device)
         record = None if options.enforce_eager else record
+        # The draft goes first, because the cache of packed weights keeps a large entry only as its newest.
+        draft = _load_draft(checkpoint, options, report, kernels, dtype, record)
         runner = _load(checkpoint, options, report, kernels, dtype, record)
-        if checkpoint.draft and (of_draft := options.of_draft()):
-            # The Triton kernels were opened for one type.
-            draft_dtype = dtype if kernels.name == "triton" else checkpoint.draft.stored_dtype
-            runner.carry(_load(checkpoint.draft, of_draft, report, kernels, draft_dtype, record))
+        if draft:
+            runner.carry(draft)
         on_failure.pop_all()
+    return runner
+
+
+def _load_draft(
+    target: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels,
+    dtype: str,
+    record: Record | None,
+) -> ModelRunner | None:
+    draft, own, config = target.draft, options.of_draft(), options.speculative_config
+    if draft is None or own is None or config is None:
+        return None
+    if kernels.name != "triton":  # which are opened for one type
+        dtype = choose_dtype(own, draft.stored_dtype, kernels.device)
+    reach = config.max_model_len or draft.config.max_position_embeddings
+    longest = min(reach, step_limits(target.config, options).longest_context)
+    own = own.model_copy(update={"max_model_len": longest})
+    runner = _load(draft, own, lambda line: report(f"{line} (draft model)"), kernels, dtype, record)
+    runner.revision["max_model_len"] = str(reach)  # beyond it, a peer would get no KV of the draft's
     return runner
 
 

@@ -80,8 +80,9 @@ class EngineOptions(BaseModel):
         if config is None or config.model is None:
             return None
         own = config.model_dump(include={"model", "revision", "quantization"})
-        own |= {"max_model_len": config.max_model_len or self.max_model_len}
-        return self.model_copy(update=own | {"tokenizer": None, "speculative_config": None})
+        return self.model_copy(
+            update=own | dict.fromkeys(("tokenizer", "max_model_len", "speculative_config"))
+        )
 
     @field_validator("speculative_config", mode="before")
     @classmethod

@@ -75,8 +75,8 @@ class ModelRunner:
         self.draft = draft
         self.block_bytes += draft.block_bytes
         self.weight_bytes += draft.weight_bytes
-        own = {name: value for name, value in draft.revision.items() if value != self.revision[name]}
-        self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items()) or "itself"
+        own = {name: value for name, value in draft.revision.items() if value != self.revision.get(name)}
+        self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items())
 
     def device_budget(self) -> tuple[int, int]:
         """A GPU's default bytes of pool, and the most that could be allocated. Call it before `attach`."""

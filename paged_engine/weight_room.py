@@ -16,15 +16,21 @@ def may_use_gpu(options: EngineOptions) -> bool:
     return options.kernels != "cpu" and any(Path(driver).exists() for driver in GPU_DRIVERS)
 
 
-def check_room(config: ModelConfig, options: EngineOptions, dtype: str, free: int, memory: str) -> None:
-    """`memory` names the place that has `free` bytes."""
+def weight_bytes(config: ModelConfig, options: EngineOptions, dtype: str) -> float:
     parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
-    weight_bytes = 1.04 if options.quantization else 4 if dtype == "float32" else 2  # int8 has scales too
-    needed = parameters * weight_bytes
+    return parameters * (1.04 if options.quantization else 4 if dtype == "float32" else 2)  # int8 has scales
+
+
+def check_room(
+    config: ModelConfig, options: EngineOptions, dtype: str, free: int, memory: str, draft_bytes: float = 0
+) -> None:
+    """`memory` names the place that has `free` bytes."""
+    needed = weight_bytes(config, options, dtype) + draft_bytes
     if needed > free:
+        whose = f"{options.model} and its draft model" if draft_bytes else options.model
         narrower = ", pass --dtype bfloat16" if dtype == "float32" else ", pass --quantization int8"
         narrower = "" if options.quantization else narrower
         raise SetupError(
-            f"The weights of {options.model} need {needed / 2**30:.2f} GiB of {memory}, and "
+            f"The weights of {whose} need {needed / 2**30:.2f} GiB of {memory}, and "
             f"{free / 2**30:.2f} GiB is free. Free some memory{narrower} or choose a smaller model."
         )

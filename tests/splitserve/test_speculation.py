@@ -7,7 +7,9 @@ import pytest
 
 import splitserve
 from kv_transfer.protocol.node_machine import NodeMachine
+from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
+from paged_engine.options import EngineOptions
 from splitserve import LLM, SamplingParams
 from tests.splitserve.faults.test_resumed_features import GUIDED
 from tests.support.answers import USUAL, answer_alone, join_chunks, random_prompt
@@ -170,3 +172,29 @@ def test_a_stop_string_among_the_guesses_of_one_step_drops_the_rest(tiny_model, 
             settings = {"temperature": 0, "stop": stop}
             assert outputs(llm, [PROMPT], **settings) == outputs(alone, [PROMPT], **settings)
         assert llm._engine.scheduler.pool.available == 24
+
+
+def test_a_draft_model_stays_within_its_own_positions_and_follows_dtype(tiny_model, tmp_path):
+    config = {"model": write_tiny_llama(tmp_path, max_position_embeddings=64, dtype="float32")}
+    with LLM(tiny_model, speculative_config=config, max_model_len=200, dtype="bfloat16", **SMALL) as llm:
+        runner = llm._engine.runner
+        assert (runner.draft.limits.longest_context, runner.draft.revision["dtype"]) == (64, "bfloat16")
+        assert "max_model_len 64" in runner.revision["draft_model"]
+    with pytest.raises(SetupError, match="64 positions, fewer than the max_model_len"):
+        LLM(tiny_model, speculative_config=config | {"max_model_len": 10**10})
+
+
+def test_a_draft_model_without_a_tokenizer_takes_the_one_given(tiny_model, tmp_path):
+    (write_tiny_llama(tmp_path) / "tokenizer.json").unlink()
+    options = {"model": tiny_model, "speculative_config": {"model": tmp_path}}
+    with pytest.raises(SetupError, match="--tokenizer"):
+        Checkpoint.open(EngineOptions(**options))
+    assert Checkpoint.open(EngineOptions(**options, tokenizer=tiny_model)).draft
+
+
+def test_the_weights_of_both_models_must_fit_together(tiny_model, monkeypatch):
+    options = EngineOptions(model=tiny_model, device="cpu", speculative_config={"model": tiny_model})
+    each = Checkpoint.open(options).draft_bytes(options)
+    monkeypatch.setattr("paged_engine.checkpoint.available_bytes", lambda: 1.5 * each)
+    with pytest.raises(SetupError, match="and its draft model need"):
+        Checkpoint.open(options)
