@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from kv_transfer.protocol.messages import Offer, TransportChoice
+from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 
 
@@ -13,6 +16,16 @@ def offer_of(engine: EngineOptions, transport: TransportChoice) -> Offer:
     if draft := engine.of_draft():
         options["speculative_config"]["model"] = _anywhere(draft.model)
     return Offer(options | sources, transport)
+
+
+def taken_options(offer: Offer, own: EngineOptions) -> EngineOptions:
+    """A node's own flags replace the coordinator's."""
+    try:
+        return EngineOptions(**offer.options | own.model_dump(exclude_unset=True))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag, reason = str(problem["loc"][0]).replace("_", "-"), problem["msg"].removeprefix("Value error, ")
+        raise SetupError(f"This node's flags do not go with the coordinator's. --{flag}: {reason}.") from None
 
 
 def served_revision(offered: EngineOptions) -> dict[str, str]:

@@ -15,7 +15,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.launch.launcher_link import LauncherLink
 from splitserve.node.assembly import assemble_node
-from splitserve.offer import served_revision
+from splitserve.offer import served_revision, taken_options
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,8 @@ def run_node(
 ) -> None:
     with contextlib.closing(NodeChannel(coordinator, network.key)) as channel:
         offer = _ask_what_to_load(channel, coordinator)
-        offered = offer.options
-        options = EngineOptions(**offered | own.model_dump(exclude_unset=True))
-        served = served_revision(EngineOptions(**offered))
+        options = taken_options(offer, own)
+        served = served_revision(EngineOptions(**offer.options))
         with assemble_node(
             channel, role, options, name, nodes_on_host, served, network, offer.transport
         ) as node:
