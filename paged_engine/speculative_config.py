@@ -41,6 +41,8 @@ class SpeculativeConfig(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError(f"should be a JSON object, such as {_EXAMPLE}")
         fields = {key: value for key, value in fields.items() if value is not None}
+        if fields.pop("draft_tensor_parallel_size", 1) != 1:
+            raise ValueError("draft_tensor_parallel_size can only be 1, since a node uses at most one GPU")
         if fields.get("model") in ("ngram", "[ngram]"):
             fields.setdefault("method", "ngram")
             del fields["model"]
