@@ -163,6 +163,10 @@ def test_a_simulation_speeds_up_with_acceptance_and_loses_nothing_without(tiny_m
     assert never["accepted_tokens"] == plain["draft_tokens"] == 0 < often["accepted_tokens"]
     assert never["mean_tpot_ms"] == pytest.approx(plain["mean_tpot_ms"], rel=0.03)
     assert often["mean_tpot_ms"] < plain["mean_tpot_ms"] / 2.5
+    short = {"model": tiny_model, "adaptive": False, "max_model_len": 2}
+    assert not splitserve.simulate(tiny_model, **load, speculative_config=short, acceptance_rate=1)[
+        "draft_tokens"
+    ]
     with pytest.raises(SetupError, match="--acceptance-rate together"):
         splitserve.simulate(tiny_model, **load, speculative_config={"method": "ngram"})
 

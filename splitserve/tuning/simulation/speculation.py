@@ -37,9 +37,12 @@ class ChanceDrafter:
     def __init__(self, speculation: Speculation, pick: random.Random) -> None:
         self._rate = speculation.acceptance_rate
         self._pick = pick
+        self._longest = speculation.config.max_model_len
         self.pass_share = speculation.pass_share
 
     def draft(self, counts: dict[Sequence, int]) -> Drafts:
+        if longest := self._longest:
+            counts = {s: min(count, longest - len(s.tokens)) for s, count in counts.items()}
         return {
             sequence: [WORD.id + (self._pick.random() >= self._rate) for _ in range(count)]
             for sequence, count in counts.items()
