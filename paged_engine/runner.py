@@ -75,8 +75,8 @@ class ModelRunner:
         self.draft = draft
         self.block_bytes += draft.block_bytes
         self.weight_bytes += draft.weight_bytes
-        own = {name: value for name, value in draft.revision.items() if value != self.revision[name]}
-        self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items()) or "itself"
+        own = {name: value for name, value in draft.revision.items() if value != self.revision.get(name)}
+        self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items())
 
     def device_budget(self) -> tuple[int, int]:
         """A GPU's default bytes of pool, and the most that could be allocated. Call it before `attach`."""
@@ -89,6 +89,8 @@ class ModelRunner:
 
     def try_largest_step(self) -> None:
         """Run the step that needs most memory on a pool of one block, and leave the runner with no pool."""
+        if self.draft:  # whose scratch buffers are made at first use, too
+            self.draft.try_largest_step()
         limits = self._inputs.limits
         lengths, spare = [], limits.tokens - limits.chunks
         for _ in range(limits.chunks):

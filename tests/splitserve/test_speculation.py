@@ -7,8 +7,11 @@ import pytest
 
 import splitserve
 from kv_transfer.protocol.node_machine import NodeMachine
+from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
+from paged_engine.options import EngineOptions
 from splitserve import LLM, SamplingParams
+from splitserve.offer import offer_of, taken_options
 from tests.splitserve.faults.test_resumed_features import GUIDED
 from tests.support.answers import USUAL, answer_alone, join_chunks, random_prompt
 from tests.support.forked import after_ten_tokens, forked_node
@@ -137,7 +140,8 @@ def test_a_draft_model_with_another_vocabulary_is_refused(tiny_model, tmp_path):
         ("ngram", "JSON object"),
         ({}, "method: Field required"),
         ({"method": "eagle"}, "'ngram' or 'draft_model'"),
-        ({"method": "draft_model"}, "needs a model"),
+        ({"method": "draft_model", "draft_tensor_parallel_size": 1}, "needs a model"),
+        ({"model": "m", "draft_tensor_parallel_size": 2}, "can only be 1"),
         ({"method": "ngram", "model": "m"}, "model belongs to the method draft_model"),
         ({"method": "ngram", "num_speculative_token": 3}, "did you mean 'num_speculative_tokens'"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens: .* 1"),
@@ -159,5 +163,50 @@ def test_a_simulation_speeds_up_with_acceptance_and_loses_nothing_without(tiny_m
     assert never["accepted_tokens"] == plain["draft_tokens"] == 0 < often["accepted_tokens"]
     assert never["mean_tpot_ms"] == pytest.approx(plain["mean_tpot_ms"], rel=0.03)
     assert often["mean_tpot_ms"] < plain["mean_tpot_ms"] / 2.5
+    short = {"model": tiny_model, "adaptive": False, "max_model_len": 2}
+    assert not splitserve.simulate(tiny_model, **load, speculative_config=short, acceptance_rate=1)[
+        "draft_tokens"
+    ]
     with pytest.raises(SetupError, match="--acceptance-rate together"):
         splitserve.simulate(tiny_model, **load, speculative_config={"method": "ngram"})
+
+
+def test_a_stop_string_among_the_guesses_of_one_step_drops_the_rest(tiny_model, alone):
+    usual = answer_alone(alone, PROMPT, max_tokens=60, temperature=0)
+    with LLM(tiny_model, speculative_config={"model": tiny_model, "adaptive": False}, **SMALL) as llm:
+        for stop in [c for c in usual.text if c.isalnum()][:4]:
+            settings = {"temperature": 0, "stop": stop}
+            assert outputs(llm, [PROMPT], **settings) == outputs(alone, [PROMPT], **settings)
+        assert llm._engine.scheduler.pool.available == 24
+
+
+def test_a_draft_model_stays_within_its_own_positions_and_follows_dtype(tiny_model, tmp_path):
+    config = {"model": write_tiny_llama(tmp_path, max_position_embeddings=64, dtype="float32")}
+    with LLM(tiny_model, speculative_config=config, max_model_len=200, dtype="bfloat16", **SMALL) as llm:
+        runner = llm._engine.runner
+        assert (runner.draft.limits.longest_context, runner.draft.revision["dtype"]) == (64, "bfloat16")
+        assert "max_model_len 64" in runner.revision["draft_model"]
+    with pytest.raises(SetupError, match="64 positions, fewer than the max_model_len"):
+        LLM(tiny_model, speculative_config=config | {"max_model_len": 10**10})
+
+
+def test_a_draft_model_without_a_tokenizer_takes_the_one_given(tiny_model, tmp_path):
+    (write_tiny_llama(tmp_path) / "tokenizer.json").unlink()
+    options = {"model": tiny_model, "speculative_config": {"model": tmp_path}}
+    with pytest.raises(SetupError, match="--tokenizer"):
+        Checkpoint.open(EngineOptions(**options))
+    assert Checkpoint.open(EngineOptions(**options, tokenizer=tiny_model)).draft
+
+
+def test_the_weights_of_both_models_must_fit_together(tiny_model, monkeypatch):
+    options = EngineOptions(model=tiny_model, device="cpu", speculative_config={"model": tiny_model})
+    each = Checkpoint.open(options).draft_bytes(options)
+    monkeypatch.setattr("paged_engine.checkpoint.available_bytes", lambda: 1.5 * each)
+    with pytest.raises(SetupError, match="and its draft model need"):
+        Checkpoint.open(options)
+
+
+def test_a_node_that_overlaps_steps_is_told_that_its_coordinator_speculates():
+    offer = offer_of(EngineOptions(speculative_config={"method": "ngram"}), "auto")
+    with pytest.raises(SetupError, match=r"coordinator's\. --speculative-config: .* --async-scheduling"):
+        taken_options(offer, EngineOptions(async_scheduling=True))
