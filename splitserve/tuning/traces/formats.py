@@ -135,12 +135,13 @@ def _unit_by_size(numbers: list[float]) -> str | None:
 def _prefix(ids: Any, tokens: int, line: int, block: Callable[[int], Segment]) -> tuple[Segment, ...]:
     if ids is None:
         return ()
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int}:
+    if not isinstance(ids, list) or not all(type(id) in (int, float) and id % 1 == 0 for id in ids):
         raise LineError(line, "hash_ids is not a list of whole numbers.")
     if len(ids) > math.ceil(tokens / _HASHED_TOKENS):
         raise LineError(
             line,
             f"{len(ids)} hash_ids are too many for {tokens} tokens, as each stands for {_HASHED_TOKENS}.",
         )
+    ids = list(map(int, ids))  # a table library may have written 14.0
     whole, rest = divmod(tokens, _HASHED_TOKENS)
     return (*map(block, ids[:whole]), *(Segment(id, rest) for id in ids[whole:]))

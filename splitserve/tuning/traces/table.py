@@ -9,13 +9,14 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from splitserve.tuning.traces.options import TraceOptions
-from splitserve.tuning.traces.text_file import LineError, quoted
+from splitserve.tuning.traces.text_file import LineError, is_json, quoted
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 50
 _UNIT = r"(s|secs?|seconds|ms|millis|milliseconds|us|micros|microseconds|ns|nanos|nanoseconds|utc)"
 _COUNT = r"(tokens?|tokencount|toks|len|length|size)+"
 _TIME = r"(timestamp|ts|t|time|datetime|arrival|arrived|created|start|started|received|sent|offset)"
+_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average):?", re.IGNORECASE)
 _RECOGNISED = {
     "time": re.compile(rf"(request|unix|epoch)?{_TIME}(at|time|timestamp)?(in)?{_UNIT}?"),
     "input": re.compile(rf"(num|n)?(input|prompt|context|request|prefill|in){_COUNT}|tokensin|isl|input"),
@@ -61,6 +62,8 @@ def unit_in_title(title: str) -> str | None:
 
 def csv_table(text: str, options: TraceOptions) -> Table:
     delimiter, header_line, header = _find_header(text, options)
+    if is_json(header[0] if header else "") and not _matches(header, "input", options):
+        raise LineError(1, f"this is not JSON, and line {header_line} is. Remove what comes before the JSON.")
     places = _places(header, header_line, options)
     width = max(index for index, title in enumerate(header) if title) + 1
     lines: list[int] = []
@@ -80,6 +83,8 @@ def csv_table(text: str, options: TraceOptions) -> Table:
                 f"it has {len(row)} cells and the header has {width}. "
                 f"A cell that holds {delimiter!r}, such as a number with a separator, needs quotes.",
             )
+        if _SUMMARY.fullmatch(first):
+            raise LineError(line, f"{quoted(first)} begins a summary, and not a request. Remove the row.")
         if len(row) < width:
             row += [""] * (width - len(row))
         lines.append(line)

@@ -110,6 +110,8 @@ def test_a_spelling_gives_the_clean_result(read, name):
         (table(prompts=[374, "", 5]), "line 3: there is nothing under 'prompt_tokens'"),
         (table(prompts=[374, '"12', 5]), "line 3: a quotation mark"),
         (AZURE + "\nTotal,13919,160", "line 6: 'Total'"),
+        ("user,t,input_tokens,output_tokens\na,1,5,6\nb,2,7,8\nTotal,3,12,14", "line 4: 'Total' .* summary"),
+        ('# log\n{"timestamp": 0, "input_length": 9, "output_length": 1}', "line 1: this is not JSON"),
         (table(title="when"), "line 1: no column of arrival times .* --time-column"),
         ("t,input_tokens,prompt_tokens,output_tokens\n0,1,2,3", "line 1: each of .* --input-column"),
         ('{"timestamp": 0, "input_length": 1, "output_length": 1}\n{"timest', "line 2: .* not valid JSON"),
@@ -149,7 +151,7 @@ def test_burstgpt_leaves_out_its_failures_and_says_so(read):
 def test_mooncake_prefixes_stay_shared_when_scaled_and_cut(read):
     content = json_lines(
         {"timestamp": 500, "input_length": 1100, "output_length": 9, "hash_ids": [0, 1, 2]},
-        {"timestamp": 2000, "input_length": 1536, "output_length": 90, "hash_ids": [0, 1, 3]},
+        {"timestamp": 2000, "input_length": 1536, "output_length": 90, "hash_ids": [0.0, 1.0, 3.0]},
     )
     first, second = read(content).requests
     assert first == (0, 1100, 9, ((0, 512), (1, 512), (2, 76)))
