@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from paged_engine.core.errors import SetupError
 from splitserve.tuning.bootstrap import Statistic, Values, interval, resampled
@@ -28,7 +28,7 @@ _FEWEST_IN_THE_TAIL = 3
 
 
 class _Requests(BaseModel):
-    at_s: list[float] = Field(min_length=1)
+    at_s: list[FiniteFloat] = Field(min_length=1)
     prompt_tokens: list[int]
     output_tokens: list[int]
     ttft_ms: _Latencies

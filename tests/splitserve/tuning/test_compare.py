@@ -74,8 +74,9 @@ def test_the_command_reads_what_bench_writes(server, tmp_path, command):
         (json.dumps(result(0, count=2) | {"trials": []}), "is a search"),
         (json.dumps(result(0, count=2, slower=np.nan)), "damaged at per_request.ttft_ms.0"),
         (json.dumps(result(0, count=1, errors=1)), "Every request of .* failed"),
+        (json.dumps(result(0, count=2)).replace("[0, 1]", "[NaN, 1]"), "damaged at per_request.at_s.0"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_file_that_cannot_be_compared_gets_its_cause(tmp_path, content, message):
     (tmp_path / "r").write_text(content)
