@@ -1,6 +1,7 @@
 """What the tuning commands' Python functions share: checked keywords, and files written at the end."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +23,13 @@ def checked(kind: type[Options], keywords: dict[str, Any]) -> Options:
         raise SetupError(": ".join([*map(str, problem["loc"][:1]), problem["msg"]]) + ".") from None
 
 
-def check_outputs(*paths: str | None) -> None:
-    for path in filter(None, paths):
-        check_writable(Path(path))
+def check_outputs(*paths: str | None, inputs: Iterable[str | None] = ()) -> None:
+    taken = {Path(path).resolve() for path in inputs if path}
+    for path in map(Path, filter(None, paths)):
+        if path.resolve() in taken:
+            raise SetupError(f"Cannot write {path}: it is also an input, or the other output.")
+        taken.add(path.resolve())
+        check_writable(path)
 
 
 def save(result: dict[str, Any], output: str | None, report: str | None = None) -> None:

@@ -36,7 +36,7 @@ def plan(model: str | None = None, **options: Any) -> dict[str, Any]:
 
 
 def run_plan(options: PlanOptions) -> dict[str, Any]:
-    check_outputs(options.output, options.report)
+    check_outputs(options.output, options.report, inputs=(options.trace, *options.hardware))
     scenario = load_scenario(options)
     if not scenario.slo:
         raise SetupError("A plan needs a limit: give --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms.")

@@ -26,6 +26,7 @@ def scenario_figures(scenario: Scenario) -> dict[str, Any]:
             "request_rate": trace.rate if math.isfinite(trace.rate) else None,
             "mean_input_tokens": statistics.fmean(request.prompt_tokens for request in trace.requests),
             "mean_output_tokens": statistics.fmean(request.output_tokens for request in trace.requests),
+            "notes": list(trace.notes),
         },
     }
 

@@ -26,7 +26,8 @@ def simulate(model: str | None = None, **options: Any) -> dict[str, Any]:
 
 
 def run_simulation(options: SimulateOptions) -> dict[str, Any]:
-    check_outputs(options.output, options.report)
+    inputs = options.trace, *options.hardware, options.prefill_hardware
+    check_outputs(options.output, options.report, inputs=inputs)
     scenario = load_scenario(options, *filter(None, [options.prefill_hardware]))
     deployment, hidden = _deployment(options, scenario), options.disable_tqdm or None
     with tqdm(total=len(scenario.trace.requests), unit="request", disable=hidden, leave=False) as bar:

@@ -11,11 +11,12 @@ def provenance(result: dict[str, Any]) -> str:
     trace = result["trace"]
     rate = f"at {trace['request_rate']:.3g} a second" if trace["request_rate"] else "all at once"
     basis = "ESTIMATED from data sheets" if result["estimated"] else "from a measured profile"
-    return (
-        f"Simulated, with speeds {basis}: {result['model']}\n"
+    lines = [
+        f"{result['model']}, simulated with speeds {basis}",
         f"{trace['name']}: {trace['requests']:,} requests {rate}, "
-        f"{trace['mean_input_tokens']:,.0f} tokens in and {trace['mean_output_tokens']:,.0f} out on average"
-    )
+        f"{trace['mean_input_tokens']:,.0f} tokens in and {trace['mean_output_tokens']:,.0f} out on average",
+    ]
+    return "\n".join([*lines, *trace["notes"]])
 
 
 def limits_ms(slo: dict[str, Any]) -> dict[str, float | None]:

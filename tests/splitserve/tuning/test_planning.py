@@ -13,6 +13,7 @@ import splitserve
 from scripts.measure.loads import CHAT, ONE_CORE
 from splitserve import SetupError
 from splitserve.tuning.hardware.formats import CARDS
+from splitserve.tuning.simulation.text import format_simulation
 from tests.support.processes import Command
 from tests.support.virtual import poisson, virtual
 
@@ -235,3 +236,11 @@ def test_a_profile_of_a_running_server_gives_a_plan_that_starts(tiny_model, tmp_
     command = splitserve.plan(hardware=tmp_path / "profile.json", **load)["recommendation"]["command"]
     with Command(*shlex.split(command)[1:], "--port=0") as server:
         assert server.wait_until_ready().cluster()["slo"]["ttft_ms"] == 60_000
+
+
+def test_what_was_assumed_of_a_trace_is_shown_and_inputs_are_kept(model, tmp_path, cpu_profile):
+    (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n0,20,3\n900,20,3\n")
+    assert "read as seconds" in format_simulation(splitserve.simulate(model, trace=trace, hardware="h100"))
+    for command, output in ((splitserve.simulate, trace), (splitserve.plan, cpu_profile)):
+        with pytest.raises(SetupError, match="also an input"):
+            command(trace=trace, hardware=cpu_profile, output=output)
