@@ -31,8 +31,7 @@ class Device:
     @property
     def has_draft_model(self) -> bool:
         """If it was measured with one, its costs and its KV include that model's."""
-        flags = () if isinstance(self.source, DataSheet) else self.source.flags
-        return any(flag.startswith("--speculative-config") and "draft_model" in flag for flag in flags)
+        return any(flag.startswith("--speculative-config") and "draft_model" in flag for flag in self.flags)
 
     @property
     def cores(self) -> int:
@@ -53,7 +52,17 @@ class Device:
     @property
     def step_tokens(self) -> int:
         """The default of --max-num-batched-tokens."""
-        return 512 if self.cores else 4096
+        return self.setting("max-num-batched-tokens") or (512 if self.cores else 4096)
+
+    @property
+    def flags(self) -> list[str]:
+        """The engine flags that it was measured with."""
+        return [] if isinstance(self.source, DataSheet) else self.source.flags
+
+    def setting(self, name: str) -> int | None:
+        """The number among those flags."""
+        values = (flag.removeprefix(f"--{name}=") for flag in self.flags if flag.startswith(f"--{name}="))
+        return next((int(value) for value in values if value.isdecimal()), None)
 
     def cost(self, role: Role, size: int) -> CostModel:
         """`size` is a node's cards, or on a CPU its threads."""

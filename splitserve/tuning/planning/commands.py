@@ -22,7 +22,8 @@ def command_of(deployment: Deployment, scenario: Scenario) -> str:
         ("revision", options.revision, None),
     ):
         flags += [f"--{name} {shlex.quote(str(value))}"] * (value != usual)
-    flags += map(shlex.quote, getattr(deployment.groups[0].device.source, "flags", ()))
+    planned = ("--max-num-seqs=", *["--max-num-batched-tokens="] * bool(deployment.max_num_batched_tokens))
+    flags += [shlex.quote(flag) for flag in deployment.groups[0].device.flags if not flag.startswith(planned)]
     model = shlex.quote(scenario.model)
     if deployment.on_one_host:
         counts = (f"--{group.role}-nodes {group.nodes}" for group in deployment.groups)

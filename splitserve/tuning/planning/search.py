@@ -1,11 +1,13 @@
 """Simulates few deployments of each family, from the least that arithmetic allows, to find its smallest."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from paged_engine.core.errors import SetupError
 from splitserve.tuning.hardware.device import Device
 from splitserve.tuning.planning.bounds import Needs, NodeKind, needs
 from splitserve.tuning.simulation.deployment import Deployment, Group
@@ -71,8 +73,9 @@ class Search:
         guess = found.deployment.count("mixed") if found else math.ceil(_FIRST_GUESS * least)
         self._smallest(lambda count: _adaptive(kind, count, need), 2, guess)
         for deployment in _layouts_of_one_host(kind.device):
-            if self.trial(deployment).passed:
-                self.finalists.append(self.trials[deployment])
+            with contextlib.suppress(SetupError):  # half of the host's KV may not hold the longest request
+                if self.trial(deployment).passed:
+                    self.finalists.append(self.trials[deployment])
 
     def _smallest(self, build: Callable[[int], Deployment], fewest: int, guess: int) -> Trial | None:
         """Doubling steps lead from the guess to a count that fails and one that passes; then it bisects."""

@@ -47,11 +47,17 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
             )
     config = model_config(model, options.revision)
     prices = _prices(options.price, [source.name for source in sources])
-    devices = []
+    devices: dict[str, Device] = {}
     for source in sources:
         narrow = options.quantization or "--quantization=int8" in getattr(source, "flags", ())
         shape = ModelShape.of(config, narrow=bool(narrow))
-        devices.append(Device(source, shape, prices.get(source.name.lower(), source.price_per_hour)))
+        name = source.name.lower()
+        device = devices.setdefault(name, Device(source, shape, prices.get(name, source.price_per_hour)))
+        if device.source != source:
+            raise SetupError(f'Two kinds of hardware are named {source.name!r}. Change one\'s "name".')
+    first = next(iter(devices.values()))
+    if "max_num_seqs" not in options.model_fields_set and (measured := first.setting("max-num-seqs")):
+        options = options.model_copy(update={"max_num_seqs": measured})
     rate = options.request_rate if options.request_rate and math.isfinite(options.request_rate) else 1
     requests = min(max(round(rate * _DEFAULT_SECONDS), 500), 20_000)
     trace = load_trace(options, lambda: load_tokenizer(model), requests)
@@ -62,7 +68,7 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
             f"{count:,} of the requests are longer than the {limit:,} tokens that {model} has, up to "
             f"{longest:,}. Use --max-input-len and --max-output-len, or --input-scale."
         )
-    return Scenario(options, model, devices, trace, trace.slo | options.slo)
+    return Scenario(options, model, list(devices.values()), trace, trace.slo | options.slo)
 
 
 def model_config(model: str, revision: str | None) -> ModelConfig:

@@ -244,3 +244,15 @@ def test_what_was_assumed_of_a_trace_is_shown_and_inputs_are_kept(model, tmp_pat
     for command, output in ((splitserve.simulate, trace), (splitserve.plan, cpu_profile)):
         with pytest.raises(SetupError, match="also an input"):
             command(trace=trace, hardware=cpu_profile, output=output)
+
+
+def test_a_profile_is_simulated_with_its_own_flags_and_memory(cpu_profile, tmp_path):
+    flags = ["--max-num-seqs=1", "--max-num-batched-tokens=16"]
+    fields = json.loads((tmp_path / "box.json").read_text()) | {"flags": flags, "kv_tokens": 200}
+    (small := tmp_path / "small.json").write_text(json.dumps(fields))
+    load = {"workload": "code-qa", "num_prompts": 3, "max_input_len": 128, "max_output_len": 4}
+    best = splitserve.plan(hardware=small, **load)["recommendation"]
+    assert best["command"].endswith("1500 --max-num-seqs 1 --max-num-batched-tokens=16")
+    assert best["roofline"][0]["step_tokens"] == 16
+    with pytest.raises(SetupError, match="Two kinds of hardware are named 'box'"):
+        splitserve.plan(hardware=[small, cpu_profile], **load)
