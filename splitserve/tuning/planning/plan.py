@@ -18,6 +18,7 @@ from splitserve.tuning.simulation.run import run_trace
 from splitserve.tuning.simulation.samples import attainment_by_rate, busiest_stretch
 from splitserve.tuning.simulation.scenario import Scenario, load_scenario
 from splitserve.tuning.traces.load import at_rate
+from splitserve.tuning.traces.trace import Trace
 
 PLAN_VERSION = 1
 
@@ -47,13 +48,12 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
             return bar.update
 
         result = {"format": "splitserve-plan", "version": PLAN_VERSION, **scenario_figures(scenario)}
-        result |= _decide(options, scenario, on_trial)
+        result |= _decide(options, scenario, busiest_stretch(scenario.trace), on_trial)
     save(result, options.output, options.report)
     return result
 
 
-def _decide(options: PlanOptions, scenario: Scenario, on_trial: OnTrial) -> dict[str, Any]:
-    stretch = busiest_stretch(scenario.trace)
+def _decide(options: PlanOptions, scenario: Scenario, stretch: Trace, on_trial: OnTrial) -> dict[str, Any]:
     search = Search(scenario, stretch, options.max_devices, on_trial)
     search.run()
     affordable = {
@@ -62,9 +62,13 @@ def _decide(options: PlanOptions, scenario: Scenario, on_trial: OnTrial) -> dict
         if _with_spares(t.deployment, options).devices <= options.max_devices
     }
     ranked = _ranked(list(affordable.values()), options, scenario, on_trial)
-    best = next(
-        filter(None, (_confirmed(t, scenario, on_trial) for t in ranked if not is_wide(t.deployment))), None
-    )
+    servable, best = [trial for trial in ranked if not is_wide(trial.deployment)], None
+    for trial in servable:
+        if best := _confirmed(trial, scenario, on_trial):
+            break
+        ranked = [other for other in ranked if other is not trial]
+    if servable and best is None:
+        return _decide(options, scenario, scenario.trace, on_trial)
     others = [_candidate(t, options, scenario) for t in ranked if not best or t.deployment != best.deployment]
     found = {
         "runners_up": others[:8],
@@ -79,7 +83,7 @@ def _decide(options: PlanOptions, scenario: Scenario, on_trial: OnTrial) -> dict
         attainment_by_rate(best.deployment, scenario, on_request) if options.report else []
     )
     recommendation["roofline"] = roofline_figures(best.deployment, best.run)
-    return {"recommendation": recommendation, "verdict": _verdict(best, ranked), **found}
+    return {"recommendation": recommendation, "verdict": _verdict(best, ranked, options), **found}
 
 
 def _ranked(trials: list[Trial], options: PlanOptions, scenario: Scenario, on_trial: OnTrial) -> list[Trial]:
@@ -112,10 +116,13 @@ def _confirmed(trial: Trial, scenario: Scenario, on_trial: OnTrial) -> Trial | N
     return whole if whole.passed else None
 
 
+def _spares(deployment: Deployment, options: PlanOptions) -> int:
+    return int(not deployment.shares_a_host) if options.spare_nodes is None else options.spare_nodes
+
+
 def _with_spares(deployment: Deployment, options: PlanOptions) -> Deployment:
     """They join the role with fewest nodes, which would miss one most."""
-    spares = int(not deployment.shares_a_host) if options.spare_nodes is None else options.spare_nodes
-    if not spares:
+    if not (spares := _spares(deployment, options)):
         return deployment
     if deployment.shares_a_host:  # a spare is another host, and each then runs one node
         return Deployment((deployment.groups[0]._replace(role="mixed", nodes=1 + spares),), "adaptive")
@@ -132,10 +139,13 @@ def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[s
         scenario.trace.requests,
         run_figures(trial.run),
     )
-    price = bought.price_per_hour * max(requests[-1].at_s, trial.run.duration_s) / 3600
+    # Steady traffic does not pay for the time in which the last answers drain.
+    seconds = len(requests) / scenario.trace.rate or trial.run.duration_s
+    price = bought.price_per_hour * seconds / 3600
     output = sum(request.output_tokens for request in requests)
     return bought.describe() | {
         "command": None if is_wide(bought) else command_of(bought, scenario),
+        "spare_nodes": _spares(trial.deployment, options),
         "spare_devices": bought.devices - trial.deployment.devices,
         "simulated_as": str(trial.deployment),
         "cost_per_1k_tokens": 1000 * price / (output + sum(request.prompt_tokens for request in requests)),
@@ -144,12 +154,15 @@ def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[s
     }
 
 
-def _verdict(best: Trial, ranked: list[Trial]) -> str:
-    mine = best.deployment
+def _verdict(best: Trial, ranked: list[Trial], options: PlanOptions) -> str:
+    """Its prices include the spares, as all that are printed do."""
+    mine = _with_spares(best.deployment, options)
     rivals = [
-        t.deployment for t in ranked if t.deployment.splits != mine.splits and not is_wide(t.deployment)
+        _with_spares(t.deployment, options)
+        for t in ranked
+        if t.deployment.splits != mine.splits and not is_wide(t.deployment)
     ]
-    extra = rivals[0].price_per_hour / mine.price_per_hour - 1 if rivals else None
+    extra = round(rivals[0].price_per_hour / mine.price_per_hour - 1, 6) if rivals else None
     if not mine.splits:
         if extra is None:
             return "Do not split: no split of a similar price meets the SLO."
@@ -167,7 +180,7 @@ def _verdict(best: Trial, ranked: list[Trial]) -> str:
 
 def _why_not(search: Search, ranked: list[Trial], options: PlanOptions) -> str:
     if wide := next((trial for trial in ranked if is_wide(trial.deployment)), None):
-        unserved = f" {wide.deployment} would meet it, but a node cannot yet use more than one GPU."
+        unserved = f" It would be met by {wide.deployment}, but a node cannot yet use more than one GPU."
     else:
         unserved = ""
     kinds = {kind: need for kind, need in search.needs.items() if kind.cards == 1}
@@ -176,10 +189,10 @@ def _why_not(search: Search, ranked: list[Trial], options: PlanOptions) -> str:
             where = "; ".join(f"on {kind}, {reason}" for kind, reason in zip(kinds, reasons, strict=True))
             return f"No number of nodes meets the SLO: {where}.{unserved}"
     tried = [trial for trial in search.trials.values() if not is_wide(trial.deployment)]
-    if any(trial.passed for trial in tried) and not any(not is_wide(t.deployment) for t in ranked):
-        return f"The spare nodes do not fit within --max-devices {options.max_devices}.{unserved}"
+    if not tried:
+        return f"Only a split could meet the SLO, and not in --max-devices {options.max_devices}.{unserved}"
     if any(trial.passed for trial in tried):
-        return f"What meets the SLO in the busiest stretch misses it over the whole trace.{unserved}"
+        return f"The spare nodes do not fit within --max-devices {options.max_devices}.{unserved}"
     largest = max(tried, key=lambda trial: trial.deployment.devices)
     causes = {"ttft": "first tokens were late", "memory": "KV memory ran out", "queue": "the queue filled"}
     cause = causes.get(

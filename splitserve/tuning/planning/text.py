@@ -6,18 +6,23 @@ from splitserve.client.connection import printable
 from splitserve.tuning.simulation.text import latency_table, provenance
 
 
+def with_spares(candidate: dict[str, Any]) -> str:
+    spares = candidate["spare_nodes"]
+    return f"{candidate['summary']} ({spares} of them spare)" if spares else candidate["summary"]
+
+
 def format_plan(result: dict[str, Any]) -> str:
     lines = [provenance(result), "", result["verdict"]]
     if best := result["recommendation"]:
-        spares = f", with {best['spare_devices']} spare" if best["spare_devices"] else ""
+        without = ", without the spares" if best["spare_devices"] else ""
         lines += [
-            f"Cheapest: {best['summary']}{spares}.",
+            f"Cheapest: {with_spares(best)}.",
             f"It costs {best['price_per_hour']:,.2f} an hour: {best['cost_per_1k_tokens']:.3g} for 1,000 "
             f"tokens, or {best['cost_per_1k_output_tokens']:.3g} for 1,000 output tokens.",
             "",
             *(f"  {line}" for line in best["command"].splitlines()),
             "",
-            f"{best['attainment']:.1%} of requests meet every limit{', with no spare' * bool(spares)}:",
+            f"{best['attainment']:.1%} of requests meet every limit{without}:",
             latency_table(best, result["slo"]),
         ]
     if result["runners_up"]:
@@ -25,6 +30,6 @@ def format_plan(result: dict[str, Any]) -> str:
         for other in result["runners_up"]:
             note = "" if other["command"] else " (cannot be served: a node has one GPU)"
             lines.append(
-                f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {other['summary']}{note}"
+                f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {with_spares(other)}{note}"
             )
     return printable("\n".join(lines))

@@ -5,7 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -136,6 +136,10 @@ def test_each_role_can_have_its_own_card(model, tmp_path):
     ]
     assert [line.split()[1] for line in best["command"].splitlines()] == ["coordinator", "node", "node"]
     assert result["verdict"].startswith("Split")
+    cramped = splitserve.plan(
+        model, hardware=hardware, **LOAD, slo_ttft_ms=200, slo_tpot_ms=12, max_devices=1
+    )
+    assert cramped["verdict"].startswith("Only a split could")
 
 
 def test_a_slow_link_means_do_not_split(model):
@@ -149,7 +153,11 @@ def test_a_slow_link_means_do_not_split(model):
         (LLAMA_8B, {"slo_ttft_ms": 2}, "reading the p95 prompt takes"),
         (LLAMA_8B, {"slo_tpot_ms": 0.5}, "a step for one sequence takes"),
         (LLAMA_8B, LIMITS | {"max_devices": 1, "spare_nodes": 0}, "Nothing within --max-devices 1"),
-        (LLAMA_70B, {"slo_ttft_ms": 2000, "request_rate": 2}, "(141 GB) do not fit. 1 mixed on"),
+        (
+            LLAMA_70B,
+            {"slo_ttft_ms": 2000, "request_rate": 2},
+            "(141 GB) do not fit. It would be met by 1 mixed",
+        ),
     ],
 )
 def test_an_impossible_slo_gets_its_reason(tmp_path, config, settings, reason):
@@ -256,3 +264,22 @@ def test_a_profile_is_simulated_with_its_own_flags_and_memory(cpu_profile, tmp_p
     assert best["roofline"][0]["step_tokens"] == 16
     with pytest.raises(SetupError, match="Two kinds of hardware are named 'box'"):
         splitserve.plan(hardware=[small, cpu_profile], **load)
+
+
+def test_the_verdict_and_the_cost_agree_with_the_printed_prices(model):
+    result = splitserve.plan(model, hardware="h100", workload="code-qa", num_prompts=5, max_output_len=50)
+    best, trace = result["recommendation"], result["trace"]
+    assert (best["price_per_hour"], result["runners_up"][0]["price_per_hour"]) == (5, 7.5)
+    assert result["verdict"] == "Do not split: it would cost 50% more."
+    assert best["cost_per_1k_output_tokens"] == pytest.approx(5000 / (3600 * trace["request_rate"] * 50))
+
+
+def test_a_stretch_that_misleads_is_not_the_last_word(model, tmp_path, monkeypatch):
+    rows = "0,10,2\n1,10,2\n" + "5,4000,2\n" * 4
+    (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n" + rows)
+    monkeypatch.setattr(
+        "splitserve.tuning.planning.plan.busiest_stretch", lambda t: replace(t, requests=t.requests[:2])
+    )
+    result = splitserve.plan(model, hardware="h100", trace=trace, slo_ttft_ms=170, spare_nodes=0)
+    assert (result["recommendation"]["devices"], result["searched_requests"]) == (4, 6)
+    assert all(other["devices"] >= 4 or not other["command"] for other in result["runners_up"])
