@@ -34,9 +34,9 @@ def attainment_chart(by_rate: list[dict[str, float]], percentile: float) -> str:
                 axes.axvline(
                     point["request_rate"], color=_GREY, linestyle=":", label="the trace at its busiest"
                 )
-        axes.set(xlabel="Requests a second", ylabel="Within every limit", ylim=(0, 1.02))
+        axes.set(xlabel="Requests a second", ylabel="Within every limit", xlim=(0, None), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.legend(loc="lower left")
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2)
 
     return _svg(draw, 9, 3)
 
@@ -45,8 +45,8 @@ def distribution_chart(label: str, percentiles_ms: list[float], limit_ms: float 
     def draw(axes: Axes) -> None:
         axes.plot(percentiles_ms, range(101), color=_BLUE)
         if limit_ms:
-            axes.axvline(limit_ms, color=_RED, linestyle="--", label="limit")
-            axes.legend(loc="lower right")
+            axes.axvline(limit_ms, color=_RED, linestyle="--")
+            axes.annotate("limit", (limit_ms, 5), (-4, 0), textcoords="offset points", color=_RED, ha="right")
         axes.set(xlabel=f"{label}, ms", ylabel="Requests at or below", ylim=(0, 101))
         axes.set_xlim(0, 1.08 * max(percentiles_ms[99], limit_ms or 0, 0.001))
         axes.yaxis.set_major_formatter(PercentFormatter(100))

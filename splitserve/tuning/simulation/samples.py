@@ -12,7 +12,9 @@ from splitserve.tuning.traces.trace import Trace
 
 _FEWEST, _MOST = 1500, 5000
 _SECONDS = 30
-_RATE_FACTORS = (0.5, 0.75, 1, 1.25, 1.5, 2, 3)
+_RATE_FACTORS = (0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 8)
+_ALWAYS_UP_TO = 3
+"""Higher rates are tried only while the SLO still holds, to find where it stops."""
 
 
 def busiest_stretch(trace: Trace) -> Trace:
@@ -43,6 +45,7 @@ def attainment_by_rate(
         rate = factor * stretch.rate
         run = run_trace(deployment, scenario, at_rate(stretch, rate), on_request=on_request)
         curve.append({"request_rate": rate, "load": factor, "attainment": run.attainment})
-        if run.attainment < 0.5 and factor >= 1:
+        missed = 100 * run.attainment < scenario.options.slo_percentile
+        if (run.attainment < 0.5 and factor >= 1) or (missed and factor >= _ALWAYS_UP_TO):
             break
     return curve

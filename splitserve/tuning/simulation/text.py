@@ -5,6 +5,13 @@ from typing import Any
 from splitserve.client.connection import printable
 
 LATENCIES = {"ttft": "First token", "tpot": "Mean gap", "longest_gap": "Longest gap", "e2el": "Whole answer"}
+_HARMS = {
+    "ttft": "the first token",
+    "tpot": "the mean gap",
+    "itl": "the longest gap",
+    "memory": "KV memory",
+    "queue": "a full queue",
+}
 
 
 def provenance(result: dict[str, Any]) -> str:
@@ -32,6 +39,15 @@ def latency_table(figures: dict[str, Any], slo: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def judgement(figures: dict[str, Any], slo: dict[str, Any]) -> str:
+    """Whether the target is met, and what the other requests ran into."""
+    verdict = "meets" if figures.get("slo_met", True) else "misses"
+    share, target = figures["attainment"], slo["percentile"]
+    text = f"{share:.1%} met every limit, which {verdict} the target of {target:g}%."
+    causes = [f"{count:,} for {_HARMS.get(name, name)}" for name, count in figures["missed_by"].items()]
+    return f"{text} Missed or refused: {', '.join(causes)}." if causes else text
+
+
 def format_simulation(result: dict[str, Any]) -> str:
     busy = ", ".join(f"{role} {share:.0%}" for role, share in result["busy"].items())
     lines = [
@@ -49,8 +65,5 @@ def format_simulation(result: dict[str, Any]) -> str:
             f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted."
         )
     if result["attainment"] is not None:
-        verdict, target = "meets" if result["slo_met"] else "misses", result["slo"]["percentile"]
-        lines.append(
-            f"{result['attainment']:.1%} met every limit, which {verdict} the target of {target:g}%."
-        )
+        lines.append(judgement(result, result["slo"]))
     return printable("\n".join(lines))

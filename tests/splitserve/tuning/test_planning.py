@@ -189,7 +189,8 @@ def test_the_commands_save_report_and_exit_as_a_script_needs(model, tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["recommendation"]["command"] in planned.stdout
     page = (tmp_path / "plan.html").read_text()
     assert (page.count("<svg"), "<script" in page, "&lt;script&gt;$x$" in page) == (7, False, True)
-    assert run("simulate", *common, "--slo-tpot-ms=1").returncode == 4
+    missed = run("simulate", *common, "--slo-tpot-ms=1")
+    assert (missed.returncode, "for the mean gap" in missed.stdout) == (4, True)
     assert run("plan", *common, "--slo-tpot-ms=1", f"--report={tmp_path}/none.html").returncode == 4
 
 
