@@ -82,6 +82,7 @@ async def _measure(options: BenchOptions) -> dict[str, Any]:
         for note in trace.notes:
             print(note, file=sys.stderr)
         allow_connections(options.max_concurrency or len(trace.requests))
+        await client.wait_until_serving()
         await _warm_up(client, workload, trace, options, card.get("max_model_len"))
         date, target = time.strftime("%Y%m%d-%H%M%S"), _target(trace, options)
 

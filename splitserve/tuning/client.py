@@ -45,6 +45,7 @@ class Client:
         self._headers = _headers(options, self._base)
         self._tls = _tls(options) if self._base.scheme == "https" else None
         self._fields = _fixed_fields(options)
+        self._ready_by = time.monotonic() + options.ready_check_timeout_sec
 
     async def __aenter__(self) -> Self:
         # A server may close an idle connection just as it is reused, which would count against it. So
@@ -65,18 +66,27 @@ class Client:
 
     async def models(self) -> list[dict[str, Any]]:
         """What the server lists, which is nothing if it lacks the route."""
-        deadline = time.monotonic() + self._options.ready_check_timeout_sec
         while True:
             try:
                 return await self._list_models()
             except (aiohttp.ClientError, OSError, ValueError) as error:
-                if time.monotonic() >= deadline:
+                if time.monotonic() >= self._ready_by:
                     if advice := tls_advice(_cause(error), secure=self._tls is not None):
                         raise SetupError(f"Cannot talk to {self.base_url}: {advice}") from None
                     raise SetupError(
                         f"No server is ready at {self.base_url} ({self._safe(_describe(error))}). "
                         "Start one with `splitserve serve`, or name another with --base-url."
                     ) from None
+            await asyncio.sleep(_RETRY_S)
+
+    async def wait_until_serving(self) -> None:
+        """A server may list its models while it still loads them, and answer 503 until then."""
+        while wait_s := self._options.ready_check_timeout_sec:
+            failure = (await self.send(Request("Hi", 1, 1))).failure
+            if failure is None or failure.reason != "HTTP 503":
+                return
+            if time.monotonic() >= self._ready_by:
+                raise SetupError(f"After {wait_s:g} s, {self.base_url} still answers {failure}")
             await asyncio.sleep(_RETRY_S)
 
     async def _list_models(self) -> list[dict[str, Any]]:

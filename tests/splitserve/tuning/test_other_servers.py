@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from paged_engine.options import DEFAULT_MODEL
+from splitserve import SetupError, bench
 from splitserve.tuning.client import Client
 from splitserve.tuning.load import run_load
 from splitserve.tuning.options import BenchOptions
@@ -148,3 +150,18 @@ def test_the_wait_for_an_empty_last_chunk_counts_while_tokens_are_unaccounted_fo
         reader.feed(f"data: {json.dumps(event)}\n\n".encode(), now)
     reader.finish(reply, Request([5, 6], 2, 8), may_stop=True)
     assert (reply.failure, reply.arrivals) == (None, arrivals)
+
+
+def test_a_server_that_listens_before_it_can_serve_is_waited_for(other, monkeypatch):
+    other.steps, other.refusal = WHOLE, (503, {"error": {"message": "No node is ready."}})
+    small = {"base_url": other.url, "model": DEFAULT_MODEL, "random_input_len": 2, "random_output_len": 3}
+    with pytest.raises(SetupError, match=r"still answers HTTP 503: No node"):
+        bench(**small, ready_check_timeout_sec=0.001)
+    send = Client.send
+
+    async def send_and_finish_loading(client, request):
+        reply, other.refusal = await send(client, request), None
+        return reply
+
+    monkeypatch.setattr(Client, "send", send_and_finish_loading)
+    assert bench(**small, num_prompts=1, ready_check_timeout_sec=60)["completed"] == 1
