@@ -40,7 +40,7 @@ def main() -> int:
             )
         finally:
             server.terminate()
-    print(f"Within the SLO: {best['attainment']:.0%} planned, {result['attainment']:.0%} measured.")
+    print(f"Within the SLO: {best['attainment']:.0%} planned, {result['slo_attainment']:.0%} measured.")
     return 0 if result["slo_met"] else 4
 
 
