@@ -27,6 +27,7 @@ _MOST_CHECKED = 20_000
 _SURGE = 1.3
 """Between equal prices, the one that fares better at this many times the rate wins."""
 _SAME_ATTAINMENT = 0.02
+_NEARLY_IDLE = 0.1
 
 OnTrial = Callable[[Deployment], Callable[[], object]]
 
@@ -199,7 +200,11 @@ def _why_not(search: Search, ranked: list[Trial], options: PlanOptions) -> str:
         max(largest.run.harm, key=largest.run.harm.__getitem__, default=""), "tokens came too slowly"
     )
     least = min(need.prefill_nodes + need.decode_nodes for need in kinds.values() if need.prefill_nodes)
+    if least < _NEARLY_IDLE * largest.deployment.devices:
+        advice = "Those nodes are mostly idle, so the limit is too close to what one request takes alone."
+    else:
+        advice = f"The arithmetic alone keeps {least:.1f} nodes busy."
     return (
         f"Nothing within --max-devices {options.max_devices} meets the SLO: with {largest.deployment}, "
-        f"{cause}. The arithmetic alone keeps {least:.1f} nodes busy.{unserved}"
+        f"{cause}. {advice}{unserved}"
     )

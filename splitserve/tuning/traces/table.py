@@ -16,7 +16,7 @@ _MOST_TITLE_LINES = 50
 _UNIT = r"(s|secs?|seconds|ms|millis|milliseconds|us|micros|microseconds|ns|nanos|nanoseconds|utc)"
 _COUNT = r"(tokens?|tokencount|toks|len|length|size)+"
 _TIME = r"(timestamp|ts|t|time|datetime|arrival|arrived|created|start|started|received|sent|offset)"
-_SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average):?", re.IGNORECASE)
+_SUMMARY = re.compile(r"((grand |sub)?totals?|average):?", re.IGNORECASE)
 _RECOGNISED = {
     "time": re.compile(rf"(request|unix|epoch)?{_TIME}(at|time|timestamp)?(in)?{_UNIT}?"),
     "input": re.compile(rf"(num|n)?(input|prompt|context|request|prefill|in){_COUNT}|tokensin|isl|input"),

@@ -151,6 +151,7 @@ def test_a_slow_link_means_do_not_split(model):
     ("config", "settings", "reason"),
     [
         (LLAMA_8B, {"slo_ttft_ms": 2}, "reading the p95 prompt takes"),
+        (LLAMA_8B, {"slo_ttft_ms": 28, "request_rate": 1, "num_prompts": 20, "max_devices": 2}, "idle, so"),
         (LLAMA_8B, {"slo_tpot_ms": 0.5}, "a step for one sequence takes"),
         (LLAMA_8B, LIMITS | {"max_devices": 1, "spare_nodes": 0}, "Nothing within --max-devices 1"),
         (
