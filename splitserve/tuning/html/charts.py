@@ -46,7 +46,8 @@ def distribution_chart(label: str, percentiles_ms: list[float], limit_ms: float 
         axes.plot(percentiles_ms, range(101), color=_BLUE)
         if limit_ms:
             axes.axvline(limit_ms, color=_RED, linestyle="--")
-            axes.annotate("limit", (limit_ms, 5), (-4, 0), textcoords="offset points", color=_RED, ha="right")
+            above = axes.get_xaxis_transform()
+            axes.text(limit_ms, 1.02, "limit", color=_RED, ha="center", va="bottom", transform=above)
         axes.set(xlabel=f"{label}, ms", ylabel="Requests at or below", ylim=(0, 101))
         axes.set_xlim(0, 1.08 * max(percentiles_ms[99], limit_ms or 0, 0.001))
         axes.yaxis.set_major_formatter(PercentFormatter(100))
