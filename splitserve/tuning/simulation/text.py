@@ -5,17 +5,25 @@ from typing import Any
 from splitserve.client.connection import printable
 
 LATENCIES = {"ttft": "First token", "tpot": "Mean gap", "longest_gap": "Longest gap", "e2el": "Whole answer"}
+_HARMS = {
+    "ttft": "the first token",
+    "tpot": "the mean gap",
+    "itl": "the longest gap",
+    "memory": "KV memory",
+    "queue": "a full queue",
+}
 
 
 def provenance(result: dict[str, Any]) -> str:
     trace = result["trace"]
     rate = f"at {trace['request_rate']:.3g} a second" if trace["request_rate"] else "all at once"
     basis = "ESTIMATED from data sheets" if result["estimated"] else "from a measured profile"
-    return (
-        f"Simulated, with speeds {basis}: {result['model']}\n"
+    lines = [
+        f"{result['model']}, simulated with speeds {basis}",
         f"{trace['name']}: {trace['requests']:,} requests {rate}, "
-        f"{trace['mean_input_tokens']:,.0f} tokens in and {trace['mean_output_tokens']:,.0f} out on average"
-    )
+        f"{trace['mean_input_tokens']:,.0f} tokens in and {trace['mean_output_tokens']:,.0f} out on average",
+    ]
+    return "\n".join([*lines, *trace["notes"]])
 
 
 def limits_ms(slo: dict[str, Any]) -> dict[str, float | None]:
@@ -29,6 +37,15 @@ def latency_table(figures: dict[str, Any], slo: dict[str, Any]) -> str:
         values = [*(figures[f"{rank}_{name}_ms"] for rank in ("median", "p95", "p99")), limits[name]]
         lines.append(f"{label:14}" + "".join(f"{'-':>10}" if v is None else f"{v:10,.1f}" for v in values))
     return "\n".join(lines)
+
+
+def judgement(figures: dict[str, Any], slo: dict[str, Any]) -> str:
+    """Whether the target is met, and what the other requests ran into."""
+    verdict = "meets" if figures.get("slo_met", True) else "misses"
+    share, target = figures["attainment"], slo["percentile"]
+    text = f"{share:.1%} met every limit, which {verdict} the target of {target:g}%."
+    causes = [f"{count:,} for {_HARMS.get(name, name)}" for name, count in figures["missed_by"].items()]
+    return f"{text} Missed or refused: {', '.join(causes)}." if causes else text
 
 
 def format_simulation(result: dict[str, Any]) -> str:
@@ -48,8 +65,5 @@ def format_simulation(result: dict[str, Any]) -> str:
             f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted."
         )
     if result["attainment"] is not None:
-        verdict, target = "meets" if result["slo_met"] else "misses", result["slo"]["percentile"]
-        lines.append(
-            f"{result['attainment']:.1%} met every limit, which {verdict} the target of {target:g}%."
-        )
+        lines.append(judgement(result, result["slo"]))
     return printable("\n".join(lines))

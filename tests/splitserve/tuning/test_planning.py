@@ -5,7 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -13,6 +13,7 @@ import splitserve
 from scripts.measure.loads import CHAT, ONE_CORE
 from splitserve import SetupError
 from splitserve.tuning.hardware.formats import CARDS
+from splitserve.tuning.simulation.text import format_simulation
 from tests.support.processes import Command
 from tests.support.virtual import poisson, virtual
 
@@ -135,6 +136,10 @@ def test_each_role_can_have_its_own_card(model, tmp_path):
     ]
     assert [line.split()[1] for line in best["command"].splitlines()] == ["coordinator", "node", "node"]
     assert result["verdict"].startswith("Split")
+    cramped = splitserve.plan(
+        model, hardware=hardware, **LOAD, slo_ttft_ms=200, slo_tpot_ms=12, max_devices=1
+    )
+    assert cramped["verdict"].startswith("Only a split could")
 
 
 def test_a_slow_link_means_do_not_split(model):
@@ -146,9 +151,14 @@ def test_a_slow_link_means_do_not_split(model):
     ("config", "settings", "reason"),
     [
         (LLAMA_8B, {"slo_ttft_ms": 2}, "reading the p95 prompt takes"),
+        (LLAMA_8B, {"slo_ttft_ms": 28, "request_rate": 1, "num_prompts": 20, "max_devices": 2}, "idle, so"),
         (LLAMA_8B, {"slo_tpot_ms": 0.5}, "a step for one sequence takes"),
         (LLAMA_8B, LIMITS | {"max_devices": 1, "spare_nodes": 0}, "Nothing within --max-devices 1"),
-        (LLAMA_70B, {"slo_ttft_ms": 2000, "request_rate": 2}, "(141 GB) do not fit. 1 mixed on"),
+        (
+            LLAMA_70B,
+            {"slo_ttft_ms": 2000, "request_rate": 2},
+            "(141 GB) do not fit. It would be met by 1 mixed",
+        ),
     ],
 )
 def test_an_impossible_slo_gets_its_reason(tmp_path, config, settings, reason):
@@ -180,7 +190,8 @@ def test_the_commands_save_report_and_exit_as_a_script_needs(model, tmp_path):
     assert json.loads((tmp_path / "plan.json").read_text())["recommendation"]["command"] in planned.stdout
     page = (tmp_path / "plan.html").read_text()
     assert (page.count("<svg"), "<script" in page, "&lt;script&gt;$x$" in page) == (7, False, True)
-    assert run("simulate", *common, "--slo-tpot-ms=1").returncode == 4
+    missed = run("simulate", *common, "--slo-tpot-ms=1")
+    assert (missed.returncode, "for the mean gap" in missed.stdout) == (4, True)
     assert run("plan", *common, "--slo-tpot-ms=1", f"--report={tmp_path}/none.html").returncode == 4
 
 
@@ -235,3 +246,42 @@ def test_a_profile_of_a_running_server_gives_a_plan_that_starts(tiny_model, tmp_
     command = splitserve.plan(hardware=tmp_path / "profile.json", **load)["recommendation"]["command"]
     with Command(*shlex.split(command)[1:], "--port=0") as server:
         assert server.wait_until_ready().cluster()["slo"]["ttft_ms"] == 60_000
+
+
+def test_what_was_assumed_of_a_trace_is_shown_and_inputs_are_kept(model, tmp_path, cpu_profile):
+    (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n0,20,3\n900,20,3\n")
+    assert "read as seconds" in format_simulation(splitserve.simulate(model, trace=trace, hardware="h100"))
+    for command, output in ((splitserve.simulate, trace), (splitserve.plan, cpu_profile)):
+        with pytest.raises(SetupError, match="also an input"):
+            command(trace=trace, hardware=cpu_profile, output=output)
+
+
+def test_a_profile_is_simulated_with_its_own_flags_and_memory(cpu_profile, tmp_path):
+    flags = ["--max-num-seqs=1", "--max-num-batched-tokens=16"]
+    fields = json.loads((tmp_path / "box.json").read_text()) | {"flags": flags, "kv_tokens": 200}
+    (small := tmp_path / "small.json").write_text(json.dumps(fields))
+    load = {"workload": "code-qa", "num_prompts": 3, "max_input_len": 128, "max_output_len": 4}
+    best = splitserve.plan(hardware=small, **load)["recommendation"]
+    assert best["command"].endswith("1500 --max-num-seqs 1 --max-num-batched-tokens=16")
+    assert best["roofline"][0]["step_tokens"] == 16
+    with pytest.raises(SetupError, match="Two kinds of hardware are named 'box'"):
+        splitserve.plan(hardware=[small, cpu_profile], **load)
+
+
+def test_the_verdict_and_the_cost_agree_with_the_printed_prices(model):
+    result = splitserve.plan(model, hardware="h100", workload="code-qa", num_prompts=5, max_output_len=50)
+    best, trace = result["recommendation"], result["trace"]
+    assert (best["price_per_hour"], result["runners_up"][0]["price_per_hour"]) == (5, 7.5)
+    assert result["verdict"] == "Do not split: it would cost 50% more."
+    assert best["cost_per_1k_output_tokens"] == pytest.approx(5000 / (3600 * trace["request_rate"] * 50))
+
+
+def test_a_stretch_that_misleads_is_not_the_last_word(model, tmp_path, monkeypatch):
+    rows = "0,10,2\n1,10,2\n" + "5,4000,2\n" * 4
+    (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n" + rows)
+    monkeypatch.setattr(
+        "splitserve.tuning.planning.plan.busiest_stretch", lambda t: replace(t, requests=t.requests[:2])
+    )
+    result = splitserve.plan(model, hardware="h100", trace=trace, slo_ttft_ms=170, spare_nodes=0)
+    assert (result["recommendation"]["devices"], result["searched_requests"]) == (4, 6)
+    assert all(other["devices"] >= 4 or not other["command"] for other in result["runners_up"])
