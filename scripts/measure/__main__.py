@@ -34,6 +34,7 @@ MEASUREMENTS = {
     "simulated-overload": simulated.overload,
     "fidelity": fidelity.fidelity,
     "ngram": speculation.ngram,
+    "ngram-batch": speculation.ngram_batch,
     "draft-model": speculation.draft_model,
     "host-time": steps.host_time,
     "coordinator": relay.coordinator_rate,

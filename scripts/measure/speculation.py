@@ -1,7 +1,9 @@
 """A server that speculates beside one that does not, asked the same things in turn."""
 
+import contextlib
 import inspect
 import json
+import random
 import statistics
 import time
 import urllib.request
@@ -9,7 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 from typing import Any
 
+from tokenizers import Tokenizer
+
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, running
+from scripts.peers.workloads import BATCH, SHORT_PROMPT, SHORT_REPLY, load_corpus
+from splitserve.offline_engine import OfflineEngine
 
 _TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ROUNDS = 3
@@ -37,9 +46,41 @@ def ngram(model: str) -> dict[str, Any]:
         "summary": [[_chat(f"Summarise this:\n\n{text}")] for text in passages],
         "chat": [[_chat(question)] for question in _QUESTIONS],
         "sampled": [[_chat(question) | sampled] for question in _QUESTIONS],
-        "16 streams": [[_chat(_QUESTIONS[n % 6]) | sampled | {"seed": n} for n in range(16)]],
     }
     return _compare(model, {"method": "ngram"}, tasks)
+
+
+def ngram_batch(model: str) -> dict[str, Any]:
+    """The speed of the `batch` workload with n-gram speculation over that without, in 5 runs.
+
+    Two engines take turns step by step, so that a machine whose speed drifts slows both alike.
+    """
+    ratios, engines, pick = [], [], random.Random(0)
+    with contextlib.ExitStack() as stack:
+        for config in (None, {"method": "ngram"}):
+            options = EngineOptions(model=model, speculative_config=config)
+            checkpoint = Checkpoint.open(options)
+            engines.append(stack.enter_context(contextlib.closing(OfflineEngine(checkpoint, options, str))))
+        corpus = load_corpus(Tokenizer.from_file(str(checkpoint.tokenizer_folder / "tokenizer.json")))
+        for _ in range(5):
+            starts = pick.sample(range(len(corpus) - SHORT_PROMPT), 2 * BATCH)
+            plain_s, guessing_s = _in_turns(engines, [corpus[at : at + SHORT_PROMPT] for at in starts])
+            ratios.append(plain_s / guessing_s)
+    counts = engines[1].draft_counts
+    return {"ratios": sorted(ratios), "drafted": counts.draft_tokens, "accepted": counts.accepted_tokens}
+
+
+def _in_turns(engines: list[OfflineEngine], prompts: list[list[int]]) -> list[float]:
+    params = SamplingParams(temperature=0, seed=0, max_tokens=SHORT_REPLY)
+    left, seconds = {engine: list(prompts) for engine in engines}, dict.fromkeys(engines, 0.0)
+    while working := [engine for engine in engines if engine.busy or left[engine]]:
+        engine = min(working, key=seconds.__getitem__)
+        while left[engine] and len(engine.scheduler.sequences) < BATCH:
+            engine.add(left[engine].pop(), params)
+        started = time.perf_counter()
+        engine.step()
+        seconds[engine] += time.perf_counter() - started
+    return list(seconds.values())
 
 
 def draft_model(model: str) -> dict[str, Any]:
