@@ -87,4 +87,6 @@ def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | 
     draft = None
     if config.model:
         draft = ModelShape.of(model_config(config.model, config.revision), narrow=bool(config.quantization))
+        longest = config.max_model_len or draft.config.max_position_embeddings
+        config = config.model_copy(update={"max_model_len": longest})
     return Speculation.of(config, rate, target, draft)
