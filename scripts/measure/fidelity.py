@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import statistics
 import tempfile
+import urllib.request
 from typing import Any
 
 import splitserve
@@ -55,7 +56,9 @@ def _flags(setup: str) -> list[str]:
 
 
 def _bench(port: int, load: dict[str, Any]) -> dict[str, Any]:
-    return splitserve.bench(port=port, metric_percentiles=[95], temperature=0, **load)
+    urllib.request.urlopen(f"http://127.0.0.1:{port}/reset_prefix_cache", b"").close()
+    result = splitserve.bench(port=port, metric_percentiles=[95], temperature=0, **load)
+    return result | {"attainment": result["slo_attainment"]}
 
 
 def _pick(profile: str, load: dict[str, Any]) -> str | None:
