@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 
+from paged_engine.config import ModelConfig
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence
@@ -18,7 +19,9 @@ _REPEAT_WITHIN_S = 0.1
 _LONGEST_WAIT_S = 20.0
 
 
-def calibrate(runner: ModelRunner, options: EngineOptions, max_model_len: int) -> CostModel:
+def calibrate(
+    runner: ModelRunner, config: ModelConfig, options: EngineOptions, max_model_len: int
+) -> CostModel:
     """It overwrites block 0."""
 
     def time_step(start: int, stop: int, sequences: int = 1, *, samples: bool = False) -> float:
@@ -40,6 +43,7 @@ def calibrate(runner: ModelRunner, options: EngineOptions, max_model_len: int) -
     token_s = _leg(many_s, one_s) / tokens
     sequence_s = max(_leg(batch_s, one_s) / rows - token_s, token_s / 20)
     pair_s = max(deep_s - many_s, deep_s / 20) / (tokens * max(context, 1))
+    pair_s = max(pair_s, token_s * _pair_share(config))  # attention is no faster than a matrix product
     step_s = _leg(one_s, token_s + sequence_s)
     # Block 0 stays in the processor's cache, so KV is priced at the rate at which the weights were read.
     read_s = step_s * runner.block_bytes / options.block_size / runner.weight_bytes
@@ -74,6 +78,12 @@ def _take(lock: int, kind: int) -> None:
                 time.sleep(0.05)
             else:
                 return
+
+
+def _pair_share(config: ModelConfig) -> float:
+    """The arithmetic of one query meeting one key, over that of one token passing through the weights."""
+    weights = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+    return 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim / weights
 
 
 def _leg(whole_s: float, other_s: float) -> float:

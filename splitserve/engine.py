@@ -75,7 +75,7 @@ class Engine:
             report(f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * block_bytes)}")
             self.runner.warm_up()
             before_timing()
-            self.duty = Duty(role, self._calibrate(options), options.block_size, self.runner.use_threads)
+            self.duty = Duty(role, self._calibrate(checkpoint), options.block_size, self.runner.use_threads)
         except BaseException:
             self.runner.close()
             raise
@@ -132,9 +132,9 @@ class Engine:
             return host_budget(self.runner.weight_bytes, nodes_on_host)
         return PoolBudget(*self.runner.device_budget(), raise_with="--gpu-memory-utilization")
 
-    def _calibrate(self, options: EngineOptions) -> dict[int, CostModel]:
-        costs = {}
+    def _calibrate(self, checkpoint: Checkpoint) -> dict[int, CostModel]:
+        options, costs = self.options, {}
         for threads in sorted({own_threads(options), max(own_threads(options), options.max_threads or 1)}):
             self.runner.use_threads(threads)
-            costs[threads] = calibrate(self.runner, options, self.max_model_len)
+            costs[threads] = calibrate(self.runner, checkpoint.config, options, self.max_model_len)
         return costs

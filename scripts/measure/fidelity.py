@@ -5,6 +5,7 @@ import itertools
 import statistics
 import tempfile
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import splitserve
@@ -32,8 +33,9 @@ def fidelity(model: str) -> dict[str, Any]:
     """The median error of `simulate` over 3 workloads, 3 set-ups and 3 rates, and that between two real runs.
 
     The profile is taken first, under its own load. Each workload's middle rate is measured twice.
+    `hindsight` simulates with the step times seen in the run itself, which leaves out the drift of a machine.
     """
-    errors, noise, picks = [], [], {}
+    errors, hindsight, noise, picks = [], [], [], {}
     with tempfile.NamedTemporaryFile(suffix=".json") as profile, contextlib.ExitStack() as stack:
         splitserve.profile(model, output=profile.name)
         ports = {name: stack.enter_context(running("serve", model, *_flags(name))).port for name in _SETUPS}
@@ -41,14 +43,17 @@ def fidelity(model: str) -> dict[str, Any]:
             for rate, setup in itertools.product(rates, _SETUPS):
                 load = {"workload": workload, "request_rate": rate, "num_prompts": round(rate * _SECONDS)}
                 load |= scales | LIMITS | {"ignore_eos": True, "disable_tqdm": True}
-                runs = [_bench(ports[setup], load) for _ in range(1 + (rate == rates[1]))]
+                run, in_hindsight = _bench_and_watch(ports[setup], load, setup)
+                runs = [run, *(_bench(ports[setup], load) for _ in range(rate == rates[1]))]
+                hindsight.append(_errors(in_hindsight, run))
                 errors.append(
                     _errors(splitserve.simulate(hardware=profile.name, **load, **_SETUPS[setup]), runs[0])
                 )
                 noise += [_errors(run, runs[0]) for run in runs[1:]]
                 measured = picks.setdefault(f"{workload} at {rate:g}", {"plan": _pick(profile.name, load)})
                 measured[setup] = [runs[0][name] for name in ("attainment", "p95_ttft_ms", "p95_tpot_ms")]
-    return {"error": _medians(errors), "run_to_run": _medians(noise), "each": errors, "picks": picks}
+    medians = {"error": _medians(errors), "hindsight": _medians(hindsight), "run_to_run": _medians(noise)}
+    return medians | {"each": errors, "picks": picks}
 
 
 def _flags(setup: str) -> list[str]:
@@ -59,6 +64,15 @@ def _bench(port: int, load: dict[str, Any]) -> dict[str, Any]:
     urllib.request.urlopen(f"http://127.0.0.1:{port}/reset_prefix_cache", b"").close()
     result = splitserve.bench(port=port, metric_percentiles=[95], temperature=0, **load)
     return result | {"attainment": result["slo_attainment"]}
+
+
+def _bench_and_watch(port: int, load: dict[str, Any], setup: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    with tempfile.NamedTemporaryFile(suffix=".json") as seen, ThreadPoolExecutor(1) as thread:
+        settings = {"url": f"http://127.0.0.1:{port}", "passive": True, "seconds": _SECONDS}
+        watching = thread.submit(splitserve.profile, **settings, output=seen.name)
+        run = _bench(port, load)
+        watching.result()
+        return run, splitserve.simulate(hardware=seen.name, **load, **_SETUPS[setup])
 
 
 def _pick(profile: str, load: dict[str, Any]) -> str | None:

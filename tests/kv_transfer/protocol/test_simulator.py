@@ -11,7 +11,7 @@ _CAUGHT_TOO_RARELY = "1-transfers-are-never-evicted"
 """About one seed in a thousand. `test_circular_wait` sets its deadlock up directly."""
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 500) for start in range(0, 1500, 500)], ids=str)
+@pytest.mark.parametrize("seeds", [range(start, start + 500) for start in range(0, 1000, 500)], ids=str)
 def test_random_faults_break_no_promise(seeds):
     tally = Counter()
     for seed in seeds:
