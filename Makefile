@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint lock
+# Each test's processes would otherwise compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve test pytest lint lock
 
 # Flags go in ARGS: make serve ARGS="--mixed-nodes 1 --port 8080"
 serve: .venv/installed
 	@exec $(BIN)/splitserve serve $(ARGS)
 
-test: lint
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/installed-for-tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-for-tests
@@ -28,5 +34,5 @@ $(BIN)/python:
 	@touch $@
 
 .venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,ucx]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test,ucx]'
 	@touch $@ .venv/installed

@@ -14,12 +14,9 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "flags",
-    [["--transport=shm", "--async-scheduling"], ["--transport=zmq", "--no-async-scheduling"]],
-    ids=" ".join,
-)
-def test_a_split_on_triton_gives_the_tokens_of_the_reference(tiny_model, device, flags):
+def test_a_split_on_triton_gives_the_tokens_of_the_reference(tiny_model, device):
+    """The test of `scripts/gpu_check.py` covers `zmq`."""
+    flags = ["--transport=shm", "--async-scheduling"]
     with LLM(tiny_model, kernels="reference", device="cpu", **FLOAT32, **SMALL) as reference:
         expected = [answer_alone(reference, prompt, **settings) for prompt, settings in REQUESTS]
     options = (

@@ -33,6 +33,8 @@ def node(number, role, **fields):
         "tokens_generated": 6,
         "kv_bytes_sent": 35389440,
         "kv_bytes_received": 0,
+        "draft_tokens": 0,
+        "accepted_tokens": 0,
     } | fields
 
 

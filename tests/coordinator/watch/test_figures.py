@@ -4,7 +4,6 @@ import random
 import re
 import tracemalloc
 from pathlib import Path
-from types import SimpleNamespace
 
 import prometheus_client
 import pytest
@@ -15,6 +14,7 @@ from coordinator.terms import Slo
 from coordinator.watch.histogram import GAP_BOUNDS_S, Histogram
 from coordinator.watch.watcher import Watcher
 from coordinator.watch.window import MOST_SAMPLES, WINDOW_S, Window
+from kv_transfer.protocol.messages import BlockCounts, NodeStats
 from tests.support.descriptions import FIRST, MET, SLO, described, link, node, scraped
 
 LATE = MET._replace(ttft_s=4.0, longest_gap_s=0.3, missed=("ttft", "itl"))
@@ -23,7 +23,7 @@ LATE = MET._replace(ttft_s=4.0, longest_gap_s=0.3, missed=("ttft", "itl"))
 class FakeMember:
     def __init__(self, preemptions, *, rejoined=False):
         self.rejoined = rejoined
-        self.stats = SimpleNamespace(preemptions=preemptions, prompt_tokens_computed=0, kv_bytes_sent=0)
+        self.stats = NodeStats(BlockCounts(1, 1, 0, 0, 0), 0, 0, 0, 0, 0, preemptions, 0, 0)
 
 
 def test_buckets_agree_with_the_librarys():
