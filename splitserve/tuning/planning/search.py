@@ -50,6 +50,10 @@ class Search:
         # One card a node first: that is what can be served, so its price is the one to beat.
         for wide in (False, True):
             kinds = [kind for kind in by_price if (kind.cards > 1) == wide]
+            if self.finalists:
+                for kind in kinds:
+                    self._try_to_undercut(kind)
+                return
             for kind in kinds:
                 self._search_kind(kind)
             pairs = itertools.product(kinds, by_price) if wide else itertools.product(kinds, kinds)
@@ -76,6 +80,19 @@ class Search:
             with contextlib.suppress(SetupError):  # half of the host's KV may not hold the longest request
                 if self.trial(deployment).passed:
                     self.finalists.append(self.trials[deployment])
+
+    def _try_to_undercut(self, kind: NodeKind) -> None:
+        """One trial of mixed nodes, the most that would cost less than the best so far."""
+        need = self.needs[kind]
+        count = math.ceil(self._best_price() / kind.price_per_hour - 1e-9) - 1
+        if (
+            need.cannot_prefill
+            or need.cannot_decode
+            or count < max(need.prefill_nodes + need.decode_nodes, 1)
+        ):
+            return
+        if self._worth_trying(deployment := _mixed(kind, count)) and self.trial(deployment).passed:
+            self.finalists.append(self.trials[deployment])
 
     def _smallest(self, build: Callable[[int], Deployment], fewest: int, guess: int) -> Trial | None:
         """Doubling steps lead from the guess to a count that fails and one that passes; then it bisects."""

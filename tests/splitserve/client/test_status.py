@@ -39,6 +39,13 @@ def test_json_is_the_servers_own(server, capsys, form):
     assert json.loads(capsys.readouterr().out) == CLUSTER
 
 
+def test_acceptance_shows_once_something_was_drafted(server, capsys):
+    node = CLUSTER["nodes"][0] | {"draft_tokens": 1200, "accepted_tokens": 900}
+    server.backend.cluster = CLUSTER | {"nodes": [node]}
+    show_status(server.url, as_json=False)
+    assert "Speculation: 900 of 1,200 drafted tokens accepted" in capsys.readouterr().out
+
+
 def test_an_empty_cluster_says_so(server, capsys):
     show_status(server.url, as_json=False)
     assert "No node has joined" in capsys.readouterr().out
