@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Each test's processes would otherwise compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test pytest lint lock
+.PHONY: serve test test-slow pytest lint lock
 
 # Flags go in ARGS: make serve ARGS="--mixed-nodes 1 --port 8080"
 serve: .venv/installed
@@ -14,7 +14,10 @@ test:
 	@$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: .venv/installed-for-tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
+
+test-slow: .venv/installed-for-tests
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check

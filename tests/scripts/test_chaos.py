@@ -12,6 +12,7 @@ import pytest
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
+@pytest.mark.slow
 def test_a_small_run_passes_and_leaves_nothing_behind(tmp_path):
     flags = ["--requests=36", "--faults=3", "--prefill-nodes=1", "--decode-nodes=1", "--node-timeout-s=2"]
     result = subprocess.run(

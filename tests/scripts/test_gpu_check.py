@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu_check.py"
 
 
@@ -13,6 +15,7 @@ def smoke(folder, *flags, **env):
     return code, json.loads((folder / "result.json").read_text())["parts"]
 
 
+@pytest.mark.slow
 def test_the_first_parts_need_none_of_the_servers_packages(tmp_path):
     for package in ("pydantic", "psutil", "zmq", "fastapi"):
         (tmp_path / f"{package}.py").write_text("raise ImportError")
@@ -22,6 +25,7 @@ def test_the_first_parts_need_none_of_the_servers_packages(tmp_path):
     assert parts["model"]["decode step, 1 sequence, ms"] > 0
 
 
+@pytest.mark.slow
 def test_the_engine_and_the_handoff_run_under_the_interpreter(tmp_path):
     code, parts = smoke(tmp_path, "--parts", "engine", "handoff")
     assert code == 0

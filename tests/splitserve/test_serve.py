@@ -53,6 +53,7 @@ def test_the_request_to_paste_works_without_a_chat_template(tmp_path):
         assert "splitserve chat" not in server.output
 
 
+@pytest.mark.slow
 def test_no_signal_at_any_stage_leaves_a_process_or_the_port_behind(tiny_model):
     port, shared_before = free_port(), set(os.listdir("/dev/shm"))
     for stage in ("loading", "idle", "busy"):

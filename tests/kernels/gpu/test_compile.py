@@ -36,12 +36,13 @@ def run(*arguments):
 
 
 @pytest.mark.timeout(900)
-def test_every_kernel_compiles_for_each_vendor_and_fits():
-    result = run(SCRIPT, "--target=sm_90", "--target=gfx942")
+@pytest.mark.slow
+def test_every_kernel_compiles_for_every_target_and_fits():
+    result = run(SCRIPT)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split() for line in result.stdout.splitlines()]
     products = {(row[0], row[-1]) for row in rows if row[1] == "attend"}
-    assert products >= {("sm_90", "HGMMA"), ("gfx942", "v_mfma")}
+    assert products >= {("sm_80", "HMMA"), ("sm_90", "HGMMA"), ("sm_100", "UTCHMMA"), ("gfx942", "v_mfma")}
 
 
 def test_each_kind_of_fault_is_reported():

@@ -3,6 +3,8 @@
 import json
 import signal
 
+import pytest
+
 from tests.support.answers import USUAL, answer_alone, random_prompt
 from tests.support.processes import START_S, Command, is_running
 from tests.support.waiting import eventually
@@ -18,6 +20,7 @@ def write_input(path):
             print(json.dumps({"custom_id": str(index), "url": "/v1/completions", "body": body}), file=file)
 
 
+@pytest.mark.slow
 def test_an_interrupted_batch_resumes_to_the_same_answers_and_leaves_no_process(tiny_model, alone, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     write_input(source)

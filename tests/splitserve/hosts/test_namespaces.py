@@ -42,6 +42,7 @@ class Streams:
 
 
 @pytest.mark.parametrize("transport", ["zmq", "ucx"])
+@pytest.mark.slow
 def test_three_hosts_and_partitions_that_heal(hosts, tiny_model, alone, key_file, transport):
     key = f"--cluster-key-file={key_file}"
     flags = ["--served-model-name=m", "--device=cpu", "--threads=1", "--num-gpu-blocks-override=256"]
