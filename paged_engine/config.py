@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -121,6 +122,9 @@ class ModelConfig(BaseModel):
         if slides and self.sliding_window and self.sliding_window < self.max_position_embeddings:
             return self.sliding_window
         return None
+
+    def count_parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.tensor_shapes().values())
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the checkpoint must hold. Matrices are [outputs, inputs], however stored."""

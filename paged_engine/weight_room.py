@@ -1,6 +1,5 @@
 """Whether a model's weights fit where they are going. It imports no torch, so that it fails fast."""
 
-import math
 from pathlib import Path
 
 from paged_engine.config import ModelConfig
@@ -17,7 +16,7 @@ def may_use_gpu(options: EngineOptions) -> bool:
 
 
 def weight_bytes(config: ModelConfig, options: EngineOptions, dtype: str) -> float:
-    parameters = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+    parameters = config.count_parameters()
     return parameters * (1.04 if options.quantization else 4 if dtype == "float32" else 2)  # int8 has scales
 
 

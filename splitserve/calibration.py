@@ -82,7 +82,7 @@ def _take(lock: int, kind: int) -> None:
 
 def _pair_share(config: ModelConfig) -> float:
     """The arithmetic of one query meeting one key, over that of one token passing through the weights."""
-    weights = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+    weights = config.count_parameters()
     return 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim / weights
 
 

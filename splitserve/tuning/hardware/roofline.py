@@ -1,6 +1,5 @@
 """A model's arithmetic and bytes, and from those and a data sheet an estimate of its cost model."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,7 +33,7 @@ class ModelShape:
     def of(cls, config: ModelConfig, *, narrow: bool = False) -> Self:
         """`narrow` weights are int8, with their scales."""
         bytes_per_weight = 1.04 if narrow else 2
-        weights = sum(math.prod(shape) for shape in config.tensor_shapes().values())
+        weights = config.count_parameters()
         table = config.vocab_size * config.hidden_size
         in_layers = weights - table * (1 if config.tie_word_embeddings else 2)
         per_head = config.num_hidden_layers * config.head_dim
