@@ -57,6 +57,8 @@ def _describe_node(member: Member, now: float) -> dict[str, Any]:
         **asdict(member.stats),
         "block_size": member.info.block_size,
         "threads": member.threads,
+        "tensor_parallel_size": member.info.sharding.tensor,
+        "pipeline_parallel_size": member.info.sharding.pipeline,
         "max_num_seqs": member.info.max_num_seqs,
         "block_bytes": member.info.block_bytes,
         "kernels": member.info.revision.get("kernels"),

@@ -150,7 +150,7 @@ class Links:
             self._give_up(link, f"{obstacle}; use --transport auto", link.since)
         else:
             address = target.info.addresses[link.transport]
-            self._registry.send(source, OpenLink(link.id, link.transport, address))
+            self._registry.send(source, OpenLink(link.id, link.transport, address, target.info.sharding))
 
     def _slowness(self, link: Link) -> str | None:
         if link.passed_over:

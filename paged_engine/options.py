@@ -5,11 +5,17 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from paged_engine.core.sharding import MOST_RANKS, Sharding
 from paged_engine.speculative_config import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+def _for_role(role: str, kind: str) -> Any:
+    description = f"--{kind}-parallel-size for the {role} nodes alone."
+    return Field(default=None, ge=1, le=MOST_RANKS, description=description)
 
 
 class EngineOptions(BaseModel):
@@ -73,6 +79,31 @@ class EngineOptions(BaseModel):
         default=None,
         description='Check several guessed tokens in a step: {"method": "ngram"}, or {"model": DRAFT_MODEL}.',
     )
+    tensor_parallel_size: int = Field(
+        default=1, ge=1, le=MOST_RANKS, description="Ranks of a node that divide each layer between them."
+    )
+    pipeline_parallel_size: int = Field(
+        default=1, ge=1, le=MOST_RANKS, description="Stages of a node, each with a run of the layers."
+    )
+    enable_sequence_parallel: bool = Field(
+        default=False, description="Tensor-parallel ranks also divide the tokens, between products."
+    )
+    prefill_tensor_parallel_size: int | None = _for_role("prefill", "tensor")
+    prefill_pipeline_parallel_size: int | None = _for_role("prefill", "pipeline")
+    decode_tensor_parallel_size: int | None = _for_role("decode", "tensor")
+    decode_pipeline_parallel_size: int | None = _for_role("decode", "pipeline")
+
+    def sharding_of(self, role: str) -> Sharding:
+        """Of a node that starts in that role."""
+        tensor, pipeline = {
+            "prefill": (self.prefill_tensor_parallel_size, self.prefill_pipeline_parallel_size),
+            "decode": (self.decode_tensor_parallel_size, self.decode_pipeline_parallel_size),
+        }.get(role, (None, None))
+        return Sharding(tensor or self.tensor_parallel_size, pipeline or self.pipeline_parallel_size)
+
+    def ranks_of(self, role: str) -> int:
+        """How many processes such a node has, and on GPUs how many cards."""
+        return self.sharding_of(role).ranks
 
     def of_draft(self) -> "EngineOptions | None":
         """How to load the draft model, if there is one."""

@@ -19,9 +19,12 @@ def offer_of(engine: EngineOptions, transport: TransportChoice) -> Offer:
 
 
 def taken_options(offer: Offer, own: EngineOptions) -> EngineOptions:
-    """A node's own flags replace the coordinator's."""
+    """A node's own flags replace the coordinator's, and its forms of them for one role."""
+    given = own.model_dump(exclude_unset=True)
+    narrower = {f"{role}_{name}" for role in ("prefill", "decode") for name in given}
+    offered = {name: value for name, value in offer.options.items() if name not in narrower}
     try:
-        return EngineOptions(**offer.options | own.model_dump(exclude_unset=True))
+        return EngineOptions(**offered | given)
     except ValidationError as error:
         problem = error.errors()[0]
         flag, reason = str(problem["loc"][0]).replace("_", "-"), problem["msg"].removeprefix("Value error, ")

@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.sharding import WHOLE, Sharding
 
 PROTOCOL_VERSION = "1"
 
@@ -66,6 +67,8 @@ class NodeInfo:
     """More than `threads` if it can borrow the cores of its host's other nodes."""
     pinned: bool = False
     """Its role was set by hand."""
+    sharding: Sharding = WHOLE
+    """With several ranks, each of `addresses` is theirs in order, with spaces between."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -285,6 +288,8 @@ class OpenLink:
     link: int
     transport: TransportName
     address: str
+    sharding: Sharding = WHOLE
+    """The receiver's."""
 
 
 @dataclass(frozen=True, slots=True)

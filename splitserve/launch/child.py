@@ -17,8 +17,11 @@ _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 
 
 class Child:
-    def __init__(self, name: str, arguments: list[str], descriptors: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], descriptors: tuple[int, ...] = (), module: str = "splitserve"
+    ) -> None:
         self.name = name
+        self._module = module
         self._arguments = arguments
         self._descriptors = descriptors
         self._back_off_s = _FIRST_BACK_OFF_S
@@ -43,7 +46,7 @@ class Child:
                     sys.executable,
                     "-P",
                     "-m",
-                    "splitserve",
+                    self._module,
                     *self._arguments,
                     *self.restart_flags,
                     f"--launcher-fd={theirs.fileno()}",

@@ -11,7 +11,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.command.flags import to_flags
 from splitserve.launch.child import Child
-from splitserve.launch.layout import Layout, usable_cores
+from splitserve.launch.nodes import Nodes
 from splitserve.launch.supervisor import STOP_S, Supervisor, exit_on_signals, ignore_signals
 from splitserve.listeners import Listeners
 from splitserve.logs import log_to_stderr
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def launch(
-    layout: Layout, server: ServerOptions, cluster: ClusterOptions, engine: EngineOptions, control_port: int
+    nodes: Nodes, server: ServerOptions, cluster: ClusterOptions, engine: EngineOptions, control_port: int
 ) -> None:
     """Serve until SIGINT or SIGTERM. A failure before the cluster is first ready raises `SetupError`."""
     log_to_stderr("serve")
@@ -42,29 +42,17 @@ def launch(
         log.info("more nodes can join with: %s", join_command([address], key))
     log.info("fetching %s", engine.model)
     model_len(engine, Checkpoint.open(engine).config.max_position_embeddings)
-    if layout.remark:
-        log.info(layout.remark)
+    if nodes.remark:
+        log.info(nodes.remark)
 
     http, control = listeners.http.fileno(), listeners.control.fileno()
     coordinator = ["coordinator", engine.model, *to_flags(engine, exclude={"model"})]
-    coordinator += [*to_flags(server), *to_flags(cluster), f"--min-nodes={len(layout.nodes)}"]
-    node = ["node", f"--coordinator={address}", f"--nodes-on-host={len(layout.nodes)}"]
-    if key is not None:
-        node.append(f"--cluster-key-file={server.cluster_key_file}")
-    shared_threads = min(sum(plan.threads for plan in layout.nodes), usable_cores())
+    coordinator += [*to_flags(server), *to_flags(cluster), f"--min-nodes={nodes.count}"]
     children: list[Child] = []
     try:
         descriptors = [f"--http-fd={http}", f"--control-fd={control}"]
         children.append(Child("coordinator", coordinator + descriptors, (http, control)))
-        for index, (role, threads, gpu, gpu_share) in enumerate(layout.nodes):
-            own = [f"--role={role}", f"--node-id=node-{index}", f"--threads={threads}"]
-            if gpu is None and cluster.adaptive and engine.max_threads is None and threads < shared_threads:
-                own.append(f"--max-threads={shared_threads}")
-            if gpu is not None:
-                # Every node sees every card under the same number, which CUDA IPC relies on.
-                utilization = engine.gpu_memory_utilization * gpu_share
-                own += [f"--device=cuda:{gpu}", f"--gpu-memory-utilization={utilization}"]
-            children.append(Child(f"node-{index}", node + own))
+        nodes.start(address, server.cluster_key_file, children)
         Supervisor(children, cluster.shutdown_timeout).run()
     finally:
         ignore_signals()

@@ -25,7 +25,7 @@ def test_one_gpu_gets_one_mixed_node_however_many_cores_there_are():
 def test_each_node_gets_its_own_gpu_and_idle_ones_are_mentioned():
     nodes, remark = lay_out(None, None, None, cores=16, threads=None, gpus=range(8))
     assert [(node.role, node.gpu, node.gpu_share) for node in nodes] == [("prefill", 0, 1), ("decode", 1, 1)]
-    assert "6 of 8 are idle" in remark
+    assert "6 of 8 GPUs are idle" in remark
 
 
 def test_nodes_that_share_a_gpu_share_its_memory():

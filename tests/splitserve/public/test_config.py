@@ -41,7 +41,7 @@ def serve(monkeypatch, tmp_path):
 
 
 def test_values_are_read_as_on_a_command_line(serve):
-    layout, server, _, engine, _ = serve(CLEAN)
+    nodes, server, _, engine, _ = serve(CLEAN)
     assert engine.model_dump(exclude_unset=True) == {
         "model": "café/model",
         "max_model_len": 8192,
@@ -49,7 +49,7 @@ def test_values_are_read_as_on_a_command_line(serve):
         "enable_prefix_caching": False,
         "enforce_eager": True,
     }
-    assert (server.served_model_name, server.api_key, len(layout.nodes)) == ("no", ("007",), 2)
+    assert (server.served_model_name, server.api_key, nodes.count) == ("no", ("007",), 2)
     assert server.allowed_origins == ("https://a.example", "https://b.example")
 
 
@@ -57,7 +57,7 @@ def test_the_command_line_wins(serve):
     flags = ("other", "--api_key", "a", "b", "--enable-prefix-caching", "--allowed-origins", '["*"]')
     layout, server, _, engine, _ = serve(CLEAN, *flags, "--mixed-nodes=1")
     assert (engine.model, engine.enable_prefix_caching, engine.max_model_len) == ("other", True, 8192)
-    assert (server.api_key, server.allowed_origins, len(layout.nodes)) == (("a", "b"), ("*",), 1)
+    assert (server.api_key, server.allowed_origins, nodes.count) == (("a", "b"), ("*",), 1)
 
 
 def test_an_empty_list_is_not_the_default(serve):

@@ -1,0 +1,82 @@
+"""How a node divides a model between its ranks."""
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+MOST_RANKS = 64
+
+Size = Annotated[int, Field(ge=1, le=MOST_RANKS)]
+
+
+@dataclass(frozen=True, slots=True)
+class Sharding:
+    """Each of `pipeline` stages has a run of layers, and divides each of them into `tensor` parts."""
+
+    tensor: Size = 1
+    pipeline: Size = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.pipeline
+
+    def shards(self) -> list["Shard"]:
+        """By rank. Rank 0 leads the node and samples, so it is of the last stage."""
+        stages = reversed(range(self.pipeline))
+        return [Shard(self, stage, part) for stage in stages for part in range(self.tensor)]
+
+
+WHOLE = Sharding()
+
+
+class Shard(NamedTuple):
+    """What one rank holds."""
+
+    sharding: Sharding = WHOLE
+    stage: int = 0
+    part: int = 0
+
+    @property
+    def rank(self) -> int:
+        return (self.sharding.pipeline - 1 - self.stage) * self.sharding.tensor + self.part
+
+    @property
+    def first(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def last(self) -> bool:
+        return self.stage == self.sharding.pipeline - 1
+
+    def layers(self, total: int) -> range:
+        """Earlier stages take the odd layers, since the last has the head as well."""
+        return share_of(total, self.sharding.pipeline, self.stage)
+
+    def heads(self, total: int) -> range:
+        """With fewer heads than parts, each is replicated on neighbouring parts."""
+        parts = self.sharding.tensor
+        first = self.part * total // parts
+        return range(first, first + max(total // parts, 1))
+
+    def columns(self, total: int, unit: int = 1) -> range:
+        """This part's run of any other dimension, cut at multiples of `unit` if every part then has some."""
+        unit = unit if total >= unit * self.sharding.tensor else 1
+        units = share_of(-(-total // unit), self.sharding.tensor, self.part)
+        return range(units.start * unit, min(units.stop * unit, total))
+
+
+def share_of(total: int, parts: int, index: int) -> range:
+    """The first shares are longer by one, if they cannot be equal."""
+    each, spare = divmod(total, parts)
+    start = index * each + min(index, spare)
+    return range(start, start + each + (index < spare))
+
+
+def tensor_sizes(query_heads: int, kv_heads: int) -> list[int]:
+    """Those at which every part has whole heads of both kinds."""
+    return [
+        size
+        for size in range(1, min(query_heads, MOST_RANKS) + 1)
+        if query_heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+    ]

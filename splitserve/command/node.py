@@ -1,0 +1,55 @@
+"""`splitserve node`."""
+
+from typing import Annotated
+
+import typer
+
+from kv_transfer.protocol.messages import Role
+from paged_engine.options import EngineOptions
+from splitserve.command.configured import ConfigFile
+from splitserve.command.flags import flags_from
+from splitserve.command.process_flags import DEFAULT_CONTROL_PORT, MODEL_HELP, Descriptor
+from splitserve.launch.launcher_link import launcher_link
+from splitserve.server_options import KEY_FILE_HELP
+
+
+@flags_from(engine=EngineOptions)
+def node(
+    engine: EngineOptions,
+    role: Annotated[Role, typer.Option(help="Read prompts, write tokens, or both.", show_default=False)],
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Default: the coordinator's.")] = None,
+    coordinator: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The coordinator's host and its --control-port.")
+    ] = f"127.0.0.1:{DEFAULT_CONTROL_PORT}",
+    node_id: Annotated[str | None, typer.Option(help="Its name in /cluster. Default: node-N.")] = None,
+    nodes_on_host: Annotated[int, typer.Option(min=1, help="How many nodes share this host's memory.")] = 1,
+    kv_host: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST",
+            help="The address to receive KV on. Default: the one that routes to the coordinator.",
+        ),
+    ] = None,
+    kv_port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65534, help="Its port for zmq; ucx takes the next. 0 takes any that is free."
+        ),
+    ] = 0,
+    advertise: Annotated[
+        str | None,
+        typer.Option(metavar="HOST[:PORT]", help="What peers dial, if that is not where this node listens."),
+    ] = None,
+    cluster_key_file: Annotated[str | None, typer.Option(metavar="FILE", help=KEY_FILE_HELP)] = None,
+    config: ConfigFile = None,
+    launcher_fd: Descriptor = None,
+) -> None:
+    """Start one node and join it to a coordinator, whose engine flags it takes unless given its own."""
+    with launcher_link(launcher_fd, node_id or f"{role} node") as launcher:
+        from splitserve.node.addresses import NodeAddresses, plan_network
+
+        network = plan_network(NodeAddresses(coordinator, kv_host, kv_port, advertise, cluster_key_file))
+
+        from splitserve.node.process import run_node  # only now, since importing torch takes seconds
+
+        run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher)

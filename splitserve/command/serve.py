@@ -1,0 +1,45 @@
+"""`splitserve serve`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from coordinator.settings import ClusterOptions
+from paged_engine.options import DEFAULT_MODEL, EngineOptions
+from splitserve.api_key import KEY_VARIABLE
+from splitserve.command.configured import ConfigFile
+from splitserve.command.flags import NodeCount
+from splitserve.command.process_flags import MODEL_HELP, Descriptor, with_server_flags
+from splitserve.launch.launcher_link import launcher_link
+from splitserve.server_options import ServerOptions
+
+
+@with_server_flags
+def serve(
+    server: ServerOptions,
+    cluster: ClusterOptions,
+    engine: EngineOptions,
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)] = DEFAULT_MODEL,
+    prefill_nodes: NodeCount = None,
+    decode_nodes: NodeCount = None,
+    mixed_nodes: NodeCount = None,
+    control_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port that nodes join on. 0 takes any that is free.")
+    ] = 0,
+    config: ConfigFile = None,
+    launcher_fd: Descriptor = None,
+) -> None:
+    """Start a coordinator and its nodes on this machine: one prefill and one decode node by default."""
+    from splitserve.launch.launcher import launch
+    from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
+    from splitserve.launch.nodes import LocalNodes
+    from splitserve.server_access import load_access
+
+    with launcher_link(launcher_fd, "serve"):
+        if keys := load_access(server).keys:
+            # For the coordinator's process to inherit. Any user can read a command line.
+            os.environ[KEY_VARIABLE] = " ".join(keys)
+        counts = prefill_nodes, decode_nodes, mixed_nodes
+        layout = lay_out(*counts, usable_cores(), engine.threads, usable_gpus(engine), engine.ranks_of)
+        launch(LocalNodes(layout, engine, lend_cores=cluster.adaptive), server, cluster, engine, control_port)
