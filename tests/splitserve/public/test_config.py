@@ -55,7 +55,7 @@ def test_values_are_read_as_on_a_command_line(serve):
 
 def test_the_command_line_wins(serve):
     flags = ("other", "--api_key", "a", "b", "--enable-prefix-caching", "--allowed-origins", '["*"]')
-    layout, server, _, engine, _ = serve(CLEAN, *flags, "--mixed-nodes=1")
+    nodes, server, _, engine, _ = serve(CLEAN, *flags, "--mixed-nodes=1")
     assert (engine.model, engine.enable_prefix_caching, engine.max_model_len) == ("other", True, 8192)
     assert (server.api_key, server.allowed_origins, nodes.count) == (("a", "b"), ("*",), 1)
 
