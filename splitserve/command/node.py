@@ -1,5 +1,6 @@
 """`splitserve node`."""
 
+import socket
 from typing import Annotated
 
 import typer
@@ -41,15 +42,28 @@ def node(
         typer.Option(metavar="HOST[:PORT]", help="What peers dial, if that is not where this node listens."),
     ] = None,
     cluster_key_file: Annotated[str | None, typer.Option(metavar="FILE", help=KEY_FILE_HELP)] = None,
+    probe_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, help="Answer /startup, /ready and /live over HTTP. Default: off."),
+    ] = None,
+    probe_host: Annotated[
+        str | None, typer.Option(metavar="HOST", help="The address for --probe-port. Default: 127.0.0.1.")
+    ] = None,
     config: ConfigFile = None,
     launcher_fd: Descriptor = None,
+    probe_fd: Descriptor = None,
 ) -> None:
     """Start one node and join it to a coordinator, whose engine flags it takes unless given its own."""
     with launcher_link(launcher_fd, node_id or f"{role} node") as launcher:
         from splitserve.node.addresses import NodeAddresses, plan_network
+        from splitserve.node.probes import answering, bind_probes
+        from splitserve.node.vitals import Vitals
 
-        network = plan_network(NodeAddresses(coordinator, kv_host, kv_port, advertise, cluster_key_file))
+        vitals = Vitals()
+        listener = bind_probes(probe_host, probe_port) if probe_fd is None else socket.socket(fileno=probe_fd)
+        with answering(listener, vitals.probes):
+            network = plan_network(NodeAddresses(coordinator, kv_host, kv_port, advertise, cluster_key_file))
 
-        from splitserve.node.process import run_node  # only now, since importing torch takes seconds
+            from splitserve.node.process import run_node  # only now, since importing torch takes seconds
 
-        run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher)
+            run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher, vitals)

@@ -11,6 +11,7 @@ from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.core.stepping import Stepper
+from splitserve.node.vitals import Vitals
 
 
 class NodeLoop:
@@ -28,11 +29,13 @@ class NodeLoop:
         self._waker.setblocking(False)
         self._poller.register(self._woken.fileno(), zmq.POLLIN)
         self._drain_asked = False
+        self.vitals = Vitals()
         self.stopping = False
 
     def drain(self) -> None:
         """Pass every sequence on with its KV, and then leave. Safe in a signal handler or another thread."""
         self._drain_asked = True
+        self.vitals.on_leaving()
         self._wake()
 
     def stop(self) -> None:
@@ -48,14 +51,18 @@ class NodeLoop:
 
     def _turn(self) -> None:
         machine, now = self._machine, time.monotonic()
+        self.vitals.on_turn()
         for event in self._data.events():
             machine.on_event(event, now)
         for envelope in self._channel.receive():
+            self.vitals.on_message(envelope)
             machine.receive(envelope, now)
         if self._drain_asked and not machine.draining:
             machine.drain()
         if self.stopping and machine.left_because is None:
             machine.leave("it was told to stop")
+        if machine.draining or machine.left_because is not None:
+            self.vitals.on_leaving()
         if machine.left_because is not None:
             return
         if copies := machine.take_copies():
@@ -80,4 +87,5 @@ class NodeLoop:
         for command in commands:
             self._data.execute(command)
         for envelope in envelopes:
+            self.vitals.on_message(envelope)
             self._channel.send(envelope)

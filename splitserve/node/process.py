@@ -15,6 +15,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.launch.launcher_link import LauncherLink
 from splitserve.node.assembly import assemble_node
+from splitserve.node.vitals import Vitals
 from splitserve.offer import served_revision, taken_options
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def run_node(
     name: str | None,
     nodes_on_host: int,
     launcher: LauncherLink | None,
+    vitals: Vitals,
 ) -> None:
     with contextlib.closing(NodeChannel(coordinator, network.key)) as channel:
         offer = _ask_what_to_load(channel, coordinator)
@@ -39,6 +41,7 @@ def run_node(
         with assemble_node(
             channel, role, options, name, nodes_on_host, served, network, offer.transport
         ) as node:
+            node.loop.vitals = vitals
             if launcher:
                 # Less memory will be free by then, and a smaller pool could not hold its own requests.
                 pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
