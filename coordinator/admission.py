@@ -1,5 +1,6 @@
 """Whether a request is taken, and when one that waits is placed."""
 
+import itertools
 import math
 from typing import NoReturn
 
@@ -7,7 +8,7 @@ from coordinator.backend import OverloadedError
 from coordinator.demand import Demand
 from coordinator.dispatcher import Dispatcher
 from coordinator.effects import Effects
-from coordinator.forecast import Forecast, Outlook
+from coordinator.forecast import Forecast, ends_within
 from coordinator.observations import OutOfReach, Refusal, RefusalCause
 from coordinator.placement import Router, fits
 from coordinator.registry import Member, Registry
@@ -69,6 +70,8 @@ class Admission:
         self._demand = demand
         self._effects = effects
         self._credit_tokens = 0.0
+        self._weighed: tuple[Request, list[Forecast]] | None = None
+        """The request just admitted, for the `dispatch` that follows: it holds until anything is placed."""
 
     def admit(self, requests: list[Request], terms: Terms, now: float) -> None:
         """Take all of a prompt's requests, or raise `OverloadedError` and take none."""
@@ -93,7 +96,9 @@ class Admission:
         if beyond:
             self._effects.observations += [OutOfReach(beyond, own=False)] * len(requests) * first.sequences
         if not deferred:
-            self._judge(first, ready, now)
+            options = self._router.weigh(first, ready, now)
+            self._judge(first, options, ready, now)
+            self._weighed = first, options
         for request in requests:
             self._dispatcher.adopt(request)
             (waiting.defer if deferred else waiting.put_back)(request)
@@ -111,6 +116,7 @@ class Admission:
             self._release(waiting.background[0], now)
         if ready and self._place_line(waiting.queue, ready, now):
             self._place_line(waiting.background, ready, now)
+        self._weighed = None
 
     def expire(self, now: float) -> None:
         longest = max((node.info.max_model_len for node in self._registry.ready()), default=0)
@@ -127,7 +133,13 @@ class Admission:
         """The limit that the request would break even on an idle node."""
         if not (slo and ready):
             return None
-        node = min(ready, key=lambda node: node.cost.token_s)
+        if (
+            self._out_of_reach_on(ready[0], request, slo) is None
+        ):  # as for most, so the others are not compared
+            return None
+        return self._out_of_reach_on(min(ready, key=lambda node: node.cost.token_s), request, slo)
+
+    def _out_of_reach_on(self, node: Member, request: Request, slo: Slo) -> Limit | None:
         alone = Work.decoding(request.sequences, request.sequences * request.prompt_len)
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
@@ -145,25 +157,25 @@ class Admission:
             each.slo, each.pace_s = slo, pace_s if request.decodes else None
             each.arrived_at, each.expected_tokens = arrived_at, expected
 
-    def _judge(self, request: Request, ready: list[Member], now: float) -> None:
+    def _judge(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> None:
         """Refuse it unless its first token would come in time, after any wait for a place to decode."""
-        options = self._router.weigh(request, ready, now)
         self._demand.offer(
             request, max((option.placement.cached_tokens for option in options), default=0), now
         )
-        busy = [node for node in ready if node.load.sequences or node.load.backlog_tokens]
-        if request.due_at is None or not busy:
+        if request.due_at is None:
             return
         left_s = (request.due_at - now) / self._timeline.ttft_margin.factor
         ahead = self._waiting.ahead_of(request)
         if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
             return
+        if not (busy := [node for node in ready if node.load.sequences or node.load.backlog_tokens]):
+            return
         if options and all(_is_too_demanding(request, option) for option in options):
             self._refuse("tpot", 1)
         soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
         queued_s = sum(_alone_s(other, busy[0]) for other in self._waiting.queue[:ahead]) / len(busy)
-        ends = sum(Outlook(node, now).ends_within(left_s - soonest_s) for node in busy)
-        if queued_s + soonest_s > left_s or ends < _ENDS_FOR_EACH * (ahead + 1):
+        ends = itertools.accumulate(ends_within(node, left_s - soonest_s) for node in busy)
+        if queued_s + soonest_s > left_s or all(so_far < _ENDS_FOR_EACH * (ahead + 1) for so_far in ends):
             causes = [option.breach for option in options if option.breach and option.ttft_s <= left_s]
             cause: RefusalCause = causes[0] if causes else "ttft" if options else "memory"
             self._refuse(cause, queued_s + soonest_s - left_s)
@@ -176,7 +188,10 @@ class Admission:
             if not any(fits(request, node) for node in ready):
                 index += 1
                 continue
-            options = self._router.weigh(request, ready, now)
+            weighed, self._weighed = self._weighed, None
+            options = (
+                weighed[1] if weighed and weighed[0] is request else self._router.weigh(request, ready, now)
+            )
             spare_only = line is self._waiting.background
             choice = self._spare(options, ready) if spare_only else self._choose(request, options, now)
             if choice is None:

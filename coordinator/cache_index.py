@@ -16,16 +16,18 @@ class CacheIndex:
         self._holders: dict[int, int] = {}  # a bit for each member
         self._keys: dict[Member, set[int]] = {}
         self._bit_of: dict[Member, int] = {}
-        self._member_of: dict[int, Member] = {}
+        self._member_at: dict[int, Member] = {}  # by the length of its bit
+        self._everyone = 0
 
     def keys_of(self, member: Member) -> set[int]:
         return self._keys.get(member, set())
 
     def update(self, member: Member, gained: list[int], lost: list[int]) -> None:
         if member not in self._keys:
-            taken = sum(self._member_of)
-            self._keys[member], self._bit_of[member] = set(), (taken + 1) & ~taken
-            self._member_of[self._bit_of[member]] = member
+            free = (self._everyone + 1) & ~self._everyone
+            self._keys[member], self._bit_of[member] = set(), free
+            self._member_at[free.bit_length()] = member
+            self._everyone |= free
         keys, bit, holders = self._keys[member], self._bit_of[member], self._holders
         for key in keys.intersection(lost):
             keys.remove(key)
@@ -34,17 +36,20 @@ class CacheIndex:
                 del holders[key]
         for key in gained[: member.info.blocks - len(keys)]:
             keys.add(key)
-            holders[key] = holders.get(key, 0) | bit
+            # Most keys have one holder, and share its integer, which is long in a large cluster.
+            holders[key] = holders[key] | bit if key in holders else bit
 
     def remove(self, member: Member) -> None:
         if member in self._keys:
             self.update(member, [], list(self._keys[member]))
-            del self._keys[member], self._member_of[self._bit_of.pop(member)]
+            bit = self._bit_of.pop(member)
+            del self._keys[member], self._member_at[bit.bit_length()]
+            self._everyone ^= bit
 
     def cached_tokens(self, request: Request, block_size: int) -> dict[Member, int]:
         """How much of the request each node would find, for those that would find any. The most is last."""
         found: dict[Member, int] = {}
-        still, tokens = sum(self._member_of), 0
+        still, tokens = self._everyone, 0
         for key in _keys(request, block_size):
             holders = self._holders.get(key, 0) & still
             if tokens and holders != still:
@@ -55,9 +60,10 @@ class CacheIndex:
         return found | dict.fromkeys(self._members(still if tokens else 0), tokens)
 
     def _members(self, bits: int) -> Iterator[Member]:
-        while bits:
-            yield self._member_of[bits & -bits]
-            bits &= bits - 1
+        length = 0
+        for zeros in f"{bits:b}"[::-1].split("1")[:-1]:
+            length += len(zeros) + 1
+            yield self._member_at[length]
 
 
 def _keys(request: Request, block_size: int) -> Iterator[int]:

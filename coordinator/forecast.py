@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from coordinator.links import Link
+from coordinator.load import Load
 from coordinator.observations import RefusalCause
 from coordinator.registry import Member
 from coordinator.request import Request
@@ -10,6 +11,7 @@ from paged_engine.core.cost_model import Work, pairs_of
 from paged_engine.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, step_limit_s
 
 _LINK_LATENCY_S = 0.001
+_USUAL_STEP_S = {"prefill": LONGEST_STEP_S, "mixed": MIXED_STEP_S, "decode": 0.0}
 _FARTHEST_LIVES = 0.5
 """Ends are counted on only this far ahead, in lifetimes of a sequence."""
 _PROMISE_MARGIN = 1.25
@@ -50,14 +52,10 @@ class Outlook:
     def __init__(self, node: Member, now: float, *, urgent: bool = False) -> None:
         self.node, self.now, self.cost = node, now, node.cost
         load = node.load
+        self._context = _mean_context(load)
+        self._speeds: dict[tuple[float, float | None], float] = {}
         self.step_s = self.decode_s(load.decoding)
-        mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
-        full_s = self.decode_s(load.sequences)
-        if load.backlog_tokens and load.pace_s:
-            full_s = max(full_s, load.pace_s)
-        self._lifetime_s = mean_output * full_s
-        # In lifetimes. Ages spread evenly from zero, so the oldest sequence is twice the mean.
-        self._first_end = max(1 - 2 * load.output_tokens / max(load.decoding, 1) / mean_output, 0)
+        self._lifetime_s, self._first_end = _lives(node)
         self.backlog_s = 0.0
         """Arithmetic that a new prompt would wait behind."""
         if load.foreground_tokens:
@@ -67,9 +65,6 @@ class Outlook:
             if urgent:
                 self.backlog_s = min(self.backlog_s, whole_s * load.urgent_tokens / load.foreground_tokens)
 
-    def ends_within(self, seconds: float) -> float:
-        return self.node.load.sequences * max(seconds / self._lifetime_s - self._first_end, 0)
-
     def decoding_after(self, seconds: float) -> float:
         """Those placed here arrive over that time. Sequences leave at a steady rate, or later if young."""
         load, lives = self.node.load, min(seconds / self._lifetime_s, _FARTHEST_LIVES)
@@ -77,7 +72,7 @@ class Outlook:
         return load.decoding * staying + load.sequences - load.decoding
 
     def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
-        return self.cost.seconds(self._work(sequences, added, added_context))
+        return self.cost.seconds(Work.decoding(sequences + added, sequences * self._context + added_context))
 
     def reading_ends_s(self, work_s: float, pace_s: float | None, added: float = 0) -> float:
         """How long the backlog and then `work_s` would take, between the steps of those that decode."""
@@ -94,23 +89,44 @@ class Outlook:
             return self._limit_s(self.step_s, load.sequences, load.pace_s) / 2
         return self.step_s / 2 if load.decoding else 0.0
 
-    def _work(self, sequences: float, added: int = 0, added_context: float = 0) -> Work:
-        load = self.node.load
-        context = (load.tokens + load.expected_tokens / 4) / max(load.sequences, 1)
-        return Work.decoding(sequences + added, sequences * context + added_context)
-
     def _limit_s(self, decode_s: float, sequences: float, pace_s: float | None) -> float:
-        usual_s = {"prefill": LONGEST_STEP_S, "mixed": MIXED_STEP_S, "decode": 0.0}[self.node.role]
+        usual_s = _USUAL_STEP_S[self.node.role]
         if not sequences:
             usual_s, pace_s = LONGEST_STEP_S, None
         return step_limit_s(decode_s, usual_s, pace_s)
 
     def _speed(self, decoding: float, pace_s: float | None) -> float:
         """The share of the node's time that goes into reading."""
-        cost, work = self.cost, self._work(decoding)
+        if known := self._speeds.get((decoding, pace_s)):
+            return known
+        cost, context = self.cost, decoding * self._context
+        work = Work.decoding(decoding, context)
         spare_s = cost.spare_seconds(work, self._limit_s(cost.seconds(work), decoding, pace_s))
         tokens = min(max(spare_s / cost.token_s, FEWEST_TOKENS), self.node.info.max_num_batched_tokens)
-        return tokens * cost.token_s / cost.seconds(work._replace(tokens=work.tokens + tokens))
+        speed = tokens * cost.token_s / cost.seconds(Work(decoding + tokens, decoding, context, context))
+        self._speeds[decoding, pace_s] = speed
+        return speed
+
+
+def ends_within(node: Member, seconds: float) -> float:
+    """How many of the node's sequences are expected to end."""
+    lifetime_s, first_end = _lives(node)
+    return node.load.sequences * max(seconds / lifetime_s - first_end, 0)
+
+
+def _lives(node: Member) -> tuple[float, float]:
+    """The lifetime of a sequence here, and how many lifetimes away the first end is."""
+    load = node.load
+    mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
+    full_s = node.cost.seconds(Work.decoding(load.sequences, load.sequences * _mean_context(load)))
+    if load.backlog_tokens and load.pace_s:
+        full_s = max(full_s, load.pace_s)
+    # Ages spread evenly from zero, so the oldest sequence is twice the mean.
+    return mean_output * full_s, max(1 - 2 * load.output_tokens / max(load.decoding, 1) / mean_output, 0)
+
+
+def _mean_context(load: Load) -> float:
+    return (load.tokens + load.expected_tokens / 4) / max(load.sequences, 1)
 
 
 def transfer_s(link: Link, tokens: int) -> float:

@@ -3,18 +3,25 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Literal
 
 from coordinator.registry import Member, Registry
-from kv_transfer.protocol.messages import CloseLink, LinkUp, OpenLink, TransportChoice, TransportName
+from kv_transfer.protocol.messages import CloseLink, LinkUp, OpenLink, Role, TransportChoice, TransportName
 
 log = logging.getLogger(__name__)
 
 AVOID_S = 10.0
 """How long a pair of nodes is left unlinked after a failure."""
 
+READERS_FOR: dict[Role, tuple[Role, ...]] = {
+    "prefill": (),
+    "mixed": ("prefill",),
+    "decode": ("prefill", "mixed"),
+}
+"""The roles that read prompts for each role."""
+
 _OPENING_S = 15.0
-_LINKED_ROLES = (("prefill", "decode"), ("prefill", "mixed"), ("mixed", "decode"))
 _BEST_FIRST: tuple[TransportName, ...] = ("shm", "ucx", "zmq")
 _TRIES_ONCE_PROVEN = 6
 """A transport that has worked for a pair is not given up for a slower one over a short outage."""
@@ -41,7 +48,7 @@ class Link:
 
 def hands_over(source: Member, target: Member) -> bool:
     """Whether, by their roles, one reads prompts for the other."""
-    return (source.role, target.role) in _LINKED_ROLES
+    return source.role in READERS_FOR[target.role]
 
 
 class Links:
@@ -51,10 +58,20 @@ class Links:
         self._ids = ids
         self.by_id: dict[int, Link] = {}
         self._into: dict[Member, dict[Member, Link]] = {}
+        self._out_of: dict[Member, dict[Member, Link]] = {}
+        self._not_up: dict[
+            int, Link
+        ] = {}  # links grow with the square of the nodes, so nothing scans them all
+
+    @property
+    def opening(self) -> bool:
+        """Whether any link has yet to be tried."""
+        return any(link.state == "opening" for link in self._not_up.values())
 
     def add_member(self, member: Member, now: float) -> None:
         """Open the links that its role calls for. Those of an earlier role stay."""
         self._into.setdefault(member, {})
+        self._out_of.setdefault(member, {})
         for other in self._into:
             for source, target in ((member, other), (other, member)):
                 if "draining" not in (source.state, target.state) and hands_over(source, target):
@@ -74,24 +91,25 @@ class Links:
     def remove_member(self, member: Member, now: float) -> None:
         for link in self.of(member):
             self.fail(link, f"{member.id} is gone", now)
-            del self.by_id[link.id], self._into[link.target][link.source]
+            del self.by_id[link.id], self._not_up[link.id]
+            del self._into[link.target][link.source], self._out_of[link.source][link.target]
         self._into.pop(member, None)
+        self._out_of.pop(member, None)
 
     def of(self, member: Member) -> list[Link]:
-        return [link for link in self.by_id.values() if member in (link.source, link.target)]
+        """Oldest first."""
+        return sorted([*self._into.get(member, {}).values(), *self.out_of(member)], key=attrgetter("id"))
 
     def out_of(self, source: Member) -> list[Link]:
-        return [links[source] for links in self._into.values() if source in links]
+        return list(self._out_of.get(source, {}).values())
 
     def usable(self, source: Member, target: Member) -> Link | None:
         link = self._into[target].get(source)
         return link if link and link.state == "up" else None
 
-    def usable_into(self, target: Member) -> Iterator[Link]:
-        return (link for link in self._into[target].values() if link.state == "up")
-
     def mark_up(self, link: Link, report: LinkUp, now: float) -> None:
         link.state, link.since, link.tries_left = "up", now, _TRIES_ONCE_PROVEN
+        del self._not_up[link.id]
         link.gigabytes_per_s, link.medium = report.gigabytes_per_s, report.medium
         link.warning = self._slowness(link)
         summary = f"{link.source.id} to {link.target.id}: {link.transport} at {link.gigabytes_per_s:.1f} GB/s"
@@ -104,11 +122,12 @@ class Links:
         if link.state != "down":
             link.state, link.since, link.failure = "down", now, link.passed_over + reason
             link.tries_left -= 1
+            self._not_up[link.id] = link
             self._registry.send(link.source, CloseLink(link.id))
             self._registry.send(link.target, CloseLink(link.id))
 
     def tick(self, now: float) -> None:
-        for link in list(self.by_id.values()):
+        for link in list(self._not_up.values()):
             if link.state == "opening" and now - link.since > _OPENING_S:
                 self._give_up(link, f"no test block crossed {link.transport} in {_OPENING_S:g} s", now)
             if link.state == "down":
@@ -132,7 +151,7 @@ class Links:
             )
         else:
             self._open_best(source, target, now)
-        del self.by_id[link.id]
+        del self.by_id[link.id], self._not_up[link.id]
 
     def _choices(self, source: Member, target: Member) -> list[TransportName]:
         if self._transport != "auto":
@@ -145,7 +164,8 @@ class Links:
     def _open(self, link: Link) -> None:
         """Always under a new number, so that a grant made for an old link cannot be filled through it."""
         source, target = link.source, link.target
-        self.by_id[link.id] = self._into[target][source] = link
+        self.by_id[link.id] = self._not_up[link.id] = link
+        self._into[target][source] = self._out_of[source][target] = link
         if obstacle := _obstacle(link.transport, source, target):
             self._give_up(link, f"{obstacle}; use --transport auto", link.since)
         else:

@@ -1,17 +1,22 @@
 """Where a request goes: the few placements worth weighing, and the best of them."""
 
-import heapq
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 
 from coordinator.cache_index import CacheIndex
 from coordinator.forecast import Forecast, Outlook, Placement, forecast
-from coordinator.links import Link, Links, hands_over
+from coordinator.links import READERS_FOR, Link, Links
 from coordinator.registry import Member
 from coordinator.request import Request
 from coordinator.settings import ClusterOptions
+from kv_transfer.protocol.messages import Role
 
 _SHORTLIST = 2
 """How many nodes are weighed for each reason to choose one, however many the cluster has."""
+_PREFILL: tuple[Role, ...] = ("prefill",)
+_WRITERS: tuple[Role, ...] = ("mixed", "decode")
+_ANY = _PREFILL + _WRITERS
 
 
 class _Outlooks(dict[Member, Outlook]):
@@ -25,6 +30,25 @@ class _Outlooks(dict[Member, Outlook]):
         return outlook
 
 
+class _Ranks:
+    """Some nodes, from the least loaded. Only the first few are ever checked for room and for links."""
+
+    def __init__(self, nodes: list[Member], holders: list[Member], *, in_turn: bool) -> None:
+        self._holders = [node for node in holders if node in nodes]
+        self.to_decode = sorted(nodes, key=_last_turn if in_turn else _decode_load)
+        self.to_read = self.to_decode if in_turn else sorted(nodes, key=_reading_load)
+
+    def shortlist(
+        self, roles: tuple[Role, ...], suits: Callable[[Member], object], *orders: list[Member]
+    ) -> list[Member]:
+        """The first few in each order that suit, and then those that have the request's prefix."""
+        chosen: list[Member] = []
+        for order in orders:
+            chosen += islice((node for node in order if node.role in roles and suits(node)), _SHORTLIST)
+        chosen += (node for node in self._holders if node.role in roles and suits(node))
+        return list(dict.fromkeys(chosen))
+
+
 class Router:
     def __init__(self, links: Links, index: CacheIndex, options: ClusterOptions) -> None:
         self._links = links
@@ -34,11 +58,14 @@ class Router:
 
     def weigh(self, request: Request, ready: list[Member], now: float) -> list[Forecast]:
         """The placements that have room for it, best first."""
-        nodes = [node for node in ready if request.max_len <= node.info.max_model_len]
+        max_len = request.max_len
+        nodes = [node for node in ready if max_len <= node.info.max_model_len]
         if not nodes:
             return []
         held = self._index.cached_tokens(request, nodes[0].info.block_size)
-        holders = [node for node in reversed(held) if node.ready and fits(request, node)][:_SHORTLIST]
+        holders = list(
+            islice((node for node in reversed(held) if node.ready and fits(request, node)), _SHORTLIST)
+        )
         outlooks = _Outlooks(now, request.urgent)
         forecasts: list[Forecast] = []
         for rank, placements in enumerate(self._tiers(request, nodes, [] if self._in_turn else holders)):
@@ -71,52 +98,52 @@ class Router:
         self, request: Request, nodes: list[Member], holders: list[Member]
     ) -> Iterator[list[Placement]]:
         """Those that keep to the roles; those that are taken if none of these will do; the last resorts."""
-        if request.recompute_on in nodes:
-            yield self._local(request, [request.recompute_on], [])
+        if request.recompute_on and request.recompute_on in nodes:
+            yield _local(request, self._ranks([request.recompute_on], []), _ANY)
             return
         active = [node for node in nodes if not node.spare]
-        holders = [node for node in holders if not node.spare]
-        writers = [node for node in active if node.role != "prefill"]
-        prefills = [node for node in active if node.role == "prefill"]
-        hosts = writers if self._adaptive else [node for node in writers if node.role == "mixed"]
+        ranks, present = self._ranks(active, holders), {node.role for node in active}
+        writers = tuple(role for role in _WRITERS if role in present)
+        prefills = _PREFILL if "prefill" in present else ()
+        hosts = tuple(role for role in writers if self._adaptive or role == "mixed")
         if not request.decodes:  # its first token is its last: nothing to hand over
-            yield self._local(request, prefills + hosts or writers, holders)
+            yield _local(request, ranks, prefills + hosts or writers)
             yield []
         else:
-            linked = [node for node in writers if self._has_reader(request, node)]
-            usual = self._remote(request, linked, holders) + self._local(request, hosts, holders)
-            yield usual if linked or hosts else self._local(request, writers or prefills, holders)
-            yield self._local(request, prefills if self._adaptive and writers else [], holders)
-        yield self._local(request, [node for node in nodes if node.spare], [])
+            served = tuple(role for role in writers if present.intersection(READERS_FOR[role]))
+            usual = self._remote(request, ranks, served) + _local(request, ranks, hosts)
+            if usual or hosts or any(self._has_reader(ranks, node) for node in active if node.role in served):
+                yield usual
+            else:
+                yield _local(request, ranks, writers or prefills)
+            yield _local(request, ranks, prefills if self._adaptive and writers else ())
+        yield _local(request, self._ranks([node for node in nodes if node.spare], []), _ANY)
 
-    def _local(self, request: Request, nodes: list[Member], holders: list[Member]) -> list[Placement]:
-        nodes = [node for node in nodes if has_room(node, request)]
-        keys = (_last_turn,) if self._in_turn else (_decode_load, _reading_load)
-        return [Placement(node) for node in _shortlist(nodes, holders, *keys)]
+    def _ranks(self, nodes: list[Member], holders: list[Member]) -> _Ranks:
+        return _Ranks(nodes, holders, in_turn=self._in_turn)
 
-    def _remote(self, request: Request, writers: list[Member], holders: list[Member]) -> list[Placement]:
-        writers = [node for node in writers if has_room(node, request)]
-        placements = []
-        for writer in _shortlist(writers, holders, _last_turn if self._in_turn else _decode_load):
-            links = {link.source: link for link in self._readers_of(request, writer)}
-            readers = _shortlist(list(links), holders, _last_turn if self._in_turn else _reading_load)
-            placements += [Placement(writer, links[reader]) for reader in readers]
-        return placements
+    def _remote(self, request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
+        def can_write(node: Member) -> bool:
+            return has_room(node, request) and self._has_reader(ranks, node)
 
-    def _has_reader(self, request: Request, writer: Member) -> bool:
-        return next(self._readers_of(request, writer), None) is not None
+        usable = self._links.usable
+        return [
+            Placement(writer, usable(reader, writer))
+            for writer in (ranks.shortlist(roles, can_write, ranks.to_decode) if roles else ())
+            for reader in ranks.shortlist(
+                READERS_FOR[writer.role], partial(usable, target=writer), ranks.to_read
+            )
+        ]
 
-    def _readers_of(self, request: Request, writer: Member) -> Iterator[Link]:
-        for link in self._links.usable_into(writer):
-            source = link.source
-            if source.ready and not source.spare and hands_over(source, writer) and fits(request, source):
-                yield link
+    def _has_reader(self, ranks: _Ranks, writer: Member) -> bool:
+        roles = READERS_FOR[writer.role]
+        return any(node.role in roles and self._links.usable(node, writer) for node in ranks.to_read)
 
     def _with_history(
         self, request: Request, placement: Placement, held: dict[Member, int], holders: list[Member]
     ) -> Iterator[Placement]:
         reader = placement.reader
-        yield placement._replace(cached_tokens=held.get(reader, 0))
+        yield Placement(placement.target, placement.link, held.get(reader, 0))
         if request.fetched or request.scored or self._in_turn:
             return
         for holder in holders:
@@ -155,11 +182,11 @@ def way_out(request: Request, links: list[Link]) -> Link | None:
     return min(usable, key=lambda link: link.target.load.sequences, default=None)
 
 
-def _shortlist(nodes: list[Member], holders: list[Member], *keys: Callable[[Member], float]) -> list[Member]:
-    if len(nodes) <= _SHORTLIST:
-        return nodes
-    chosen = [node for key in keys for node in heapq.nsmallest(_SHORTLIST, nodes, key=key)]
-    return list(dict.fromkeys(chosen + [node for node in holders if node in nodes]))
+def _local(request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
+    if not roles:
+        return []
+    nodes = ranks.shortlist(roles, lambda node: has_room(node, request), ranks.to_decode, ranks.to_read)
+    return [Placement(node) for node in nodes]
 
 
 def _decode_load(node: Member) -> float:

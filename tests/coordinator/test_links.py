@@ -77,3 +77,16 @@ def test_a_node_that_cannot_use_the_transport_asked_for_is_refused(transport, re
     world.wait(lambda: newcomer.refusal)
     assert f"{reason}; use --transport auto" in newcomer.refusal
     assert f"node-0 to node-1 is down: {reason}" in caplog.text
+
+
+def test_a_node_that_goes_leaves_no_link_behind_whatever_their_states():
+    world = World(restarts=False)
+    _, decode, _ = world.start("prefill", "decode", "mixed")
+    table, now = world.cluster.links, world.clock.now
+    member = next(member for member in world.cluster.registry.ready() if member.role == "decode")
+    table.fail(table.of(member)[0], "a test", now)
+    assert not table.opening
+    decode.kill()
+    world.clock.run(2 * AVOID_S)
+    (left,) = table.by_id.values()
+    assert (left.state, table.of(member), table.out_of(left.source)) == ("up", [], [left])
