@@ -60,7 +60,7 @@ class Router:
         """The placements that have room for it, best first."""
         max_len = request.max_len
         nodes = [node for node in ready if max_len <= node.info.max_model_len]
-        if not nodes:
+        if not any(has_room(node, request) for node in nodes):  # so a full cluster is not sorted at each turn
             return []
         held = self._index.cached_tokens(request, nodes[0].info.block_size)
         holders = list(
@@ -162,13 +162,15 @@ def has_room(node: Member, request: Request) -> bool:
     That would break a pace, so sequences that have one are given room to grow.
     """
     info, load, tokens = node.info, node.load, len(request.tokens)
+    if load.sequences >= info.max_num_seqs or load.tokens + tokens > info.blocks * info.block_size:
+        return False
     blocks = info.blocks - (node.stats.blocks.quarantined if node.stats else 0)
     if load.sequences == 0:
         return tokens < blocks * info.block_size
     wanted = load.tokens + tokens + (load.sequences + 1) * info.block_size
     if load.pace_s or request.pace_s:
         wanted += load.expected_tokens // 4 + request.sequences * request.expected_tokens // 2
-    return load.sequences < info.max_num_seqs and wanted <= blocks * info.block_size
+    return wanted <= blocks * info.block_size
 
 
 def way_out(request: Request, links: list[Link]) -> Link | None:

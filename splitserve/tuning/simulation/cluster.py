@@ -113,7 +113,11 @@ class VirtualCluster:
         for attempt in attempts:
             if (request := take(attempt, words, longest_s, last_at)) is not None:
                 outcome, _ = self._open[request]
-                outcome.longest_gap_s = max(outcome.longest_gap_s, first_at - outcome.last_at, longest_s)
+                if (waited_s := first_at - outcome.last_at) > outcome.longest_gap_s:
+                    outcome.longest_gap_s = waited_s
+                    take(attempt, [], waited_s, last_at)
+                if longest_s > outcome.longest_gap_s:
+                    outcome.longest_gap_s = longest_s
                 outcome.output_tokens, outcome.last_at = outcome.output_tokens + steps, last_at
 
     def _receive(self, envelopes: list[Envelope]) -> None:

@@ -27,7 +27,7 @@ from paged_engine.core.step import Chunk, DraftCounts
 from splitserve.duty import Duty
 from splitserve.tuning.simulation.clock import Clock
 from splitserve.tuning.simulation.speculation import ChanceDrafter, Speculation
-from splitserve.tuning.simulation.strides import END, WORD, Skipped, longest_of, skip, steps_alike
+from splitserve.tuning.simulation.strides import END, WORD, Skipped, divide, longest_of, skip, steps_alike
 
 MESSAGE_S = 0.0003
 
@@ -173,13 +173,14 @@ class VirtualNode:
     def _complete(self, stride: _Stride) -> None:
         if stride is not self._stride:
             return  # it was cut short
-        chunks, step_s, skipped, self._stride = stride.chunks, stride.step_s, stride.steps - 1, None
-        self.busy_s += stride.steps * step_s
-        if skipped:
-            chunks = skip(self.scheduler, chunks, skipped)
-            times = stride.began_at + step_s + MESSAGE_S, self._clock.now - step_s + MESSAGE_S
-            longest_s = longest_of(skipped, step_s, self._spec.step_noise, self._noise)
-            self._send(Skipped([chunk.sequence.id for chunk in chunks], skipped, *times, longest_s))
+        chunks, self._stride = stride.chunks, None
+        self.busy_s += stride.steps * stride.step_s
+        if self._spec.strides:
+            quiet, chunks = divide(chunks, stride.steps)
+            self._skip(quiet, stride, stride.steps)
+            if before := stride.steps - 1:
+                self._skip(chunks, stride, before)
+                chunks = [Chunk(sequence, start + before, stop + before) for sequence, start, stop in chunks]
         sampled = _sample([chunk.sequence for chunk in chunks if chunk.samples])
         if self._speculator:
             self._speculator.finish(
@@ -189,6 +190,15 @@ class VirtualNode:
             self._machine.complete(chunks, sampled)
         self._flush()
         self._turn()
+
+    def _skip(self, chunks: list[Chunk], stride: _Stride, steps: int) -> None:
+        if not chunks:
+            return
+        skip(self.scheduler, chunks, steps, and_the_next=steps < stride.steps)
+        step_s, from_s = stride.step_s, stride.began_at + MESSAGE_S
+        longest_s = longest_of(steps, step_s, self._spec.step_noise, self._noise) if steps > 1 else step_s
+        attempts = [chunk.sequence.id for chunk in chunks]
+        self._send(Skipped(attempts, steps, from_s + step_s, from_s + steps * step_s, longest_s))
 
     def _flush(self) -> None:
         commands, envelopes = self._machine.flush()

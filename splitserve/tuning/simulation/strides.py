@@ -1,4 +1,7 @@
-"""Many decoding steps as one event. While a batch stays the same, its steps decide nothing."""
+"""Many decoding steps as one event, and many tokens as one message.
+
+While a batch stays the same its steps decide nothing, and nor does a token from the middle of an output.
+"""
 
 import math
 import random
@@ -39,15 +42,26 @@ def steps_alike(scheduler: Scheduler, chunks: list[Chunk], step_s: float) -> int
     return steps if len(chunks) * scheduler.pool.blocks_for(steps) <= scheduler.pool.available else 1
 
 
-def skip(scheduler: Scheduler, chunks: list[Chunk], steps: int) -> list[Chunk]:
-    """Run that many steps of the batch, and return the step that follows."""
+def divide(chunks: list[Chunk], steps: int) -> tuple[list[Chunk], list[Chunk]]:
+    """Those that would be in the middle of their outputs for that many steps, and the others."""
+    quiet: list[Chunk] = []
+    others: list[Chunk] = []
+    for chunk in chunks:
+        sequence, start, stop = chunk
+        decoding = sequence.prompt_len <= start == len(sequence.tokens) - 1 and not sequence.leaving
+        goes_on = stop + steps - sequence.prompt_len < (sequence.params.seed or 0)
+        (quiet if decoding and goes_on else others).append(chunk)
+    return quiet, others
+
+
+def skip(scheduler: Scheduler, chunks: list[Chunk], steps: int, *, and_the_next: bool) -> None:
+    """Run that many steps of some decoding sequences. They get the blocks for one more if that is asked."""
     pool, words = scheduler.pool, [WORD.id] * steps
-    for sequence, start, stop in chunks:
+    for sequence, start, _ in chunks:
         sequence.tokens += words
-        if missing := pool.blocks_for(stop + steps) - len(sequence.block_table):
-            sequence.block_table += pool.allocate(missing)
+        if (short := start + steps + and_the_next - len(sequence.block_table) * pool.block_size) > 0:
+            sequence.block_table += pool.allocate(pool.blocks_for(short))
         scheduler.advance(sequence, start + steps)
-    return [Chunk(sequence, start + steps, stop + steps) for sequence, start, stop in chunks]
 
 
 def longest_of(steps: int, step_s: float, noise: float, pick: random.Random) -> float:
