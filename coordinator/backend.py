@@ -53,6 +53,8 @@ class Generation(Protocol):
 
 
 class Backend(Protocol):
+    """Any of its calls raises `UnavailableError` if the coordinator is another process, and stays away."""
+
     @property
     def ready(self) -> bool:
         """Whether any node is ready to serve."""
@@ -67,17 +69,17 @@ class Backend(Protocol):
     async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
         """Likewise, a sequence whose tokens are the prompt's from the second on, with `prompt_logprobs`."""
 
-    def reset_prefix_cache(self) -> None:
+    async def reset_prefix_cache(self) -> None:
         """No request admitted after this reuses a block that was cached before it."""
 
-    def describe(self) -> dict[str, Any]:
+    async def describe(self) -> dict[str, Any]:
         """The body of `GET /cluster`."""
 
-    def metrics(self, model_name: str) -> bytes:
+    async def metrics(self, model_name: str) -> bytes:
         """The body of `GET /metrics`."""
 
-    def drain(self, node_id: str, *, force: bool) -> int:
+    async def drain(self, node_id: str, *, force: bool) -> int:
         """Start draining a node, and return its pid. Raises `UnknownNodeError` or `LastNodeError`."""
 
-    def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
+    async def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
         """A role given by hand stays until "auto" frees the node. Raises `UnknownNodeError`."""

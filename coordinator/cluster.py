@@ -20,9 +20,10 @@ from coordinator.links import Link, Links
 from coordinator.placement import Router
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
+from coordinator.resumption import Resumption
 from coordinator.roles import Roles
 from coordinator.settings import ClusterOptions
-from coordinator.terms import Terms
+from coordinator.terms import Slo, Terms
 from coordinator.timeline import Timeline
 from coordinator.waiting import Waiting
 from kv_transfer.protocol.messages import (
@@ -87,6 +88,7 @@ class Cluster:
         self.roles = Roles(self.registry, self.links, self.demand)
         self._cores = Cores(self.registry, self.roles, options.slo.pace_s)
         self._unsettled = False
+        self.resumed = 0
         self.now = 0.0
         """Of the last `dispatch`."""
         self._drains = Drains(self.registry, self.links, self.dispatcher, options.shutdown_timeout)
@@ -101,6 +103,24 @@ class Cluster:
         request = self._intake.scoring(prompt, params)
         self._admit([request], terms, now)
         return request.id
+
+    def resume(self, earlier: Resumption, now: float) -> list[int]:
+        """The ids of its sequences. It was admitted once, so it is not judged again."""
+        requests, ids = self._intake.resumed(earlier, now)
+        terms, arrived_at = earlier.terms, now - earlier.terms.waited_s
+        priority = terms.priority if self.options.scheduling_policy == "priority" else 0
+        slo = Slo() if priority > 0 else self.options.slo | terms.slo
+        for request in requests:
+            for each in (request, *request.choices):
+                each.arrived_at, each.judged_by, each.pace_s = arrived_at, slo, slo.pace_s
+                each.expected_tokens = self._timeline.expected_tokens(earlier.params)
+                each.background, each.yielding, each.urgent = priority > 0, priority > 0, priority < 0
+            self.waiting.number(request, priority, arrived_at)
+            self.dispatcher.adopt(request)
+            self.waiting.put_back(request)
+        self.resumed += len(ids)
+        self._unsettled = True
+        return ids
 
     def cancel(self, request: int, reason: Literal["stop", "abort"], now: float) -> None:
         self.dispatcher.cancel(request, reason, now)

@@ -35,6 +35,7 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         "queued_background": len(cluster.waiting.background),
         "failed_transfers": dispatcher.failed_transfers,
         "failovers": dispatcher.failovers,
+        "resumed": cluster.resumed,
         "moved": dispatcher.moved,
         "history_fetches": dispatcher.history_fetches,
         "role_switches": cluster.roles.switches,

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from coordinator.request import Request
+from coordinator.resumption import Resumption
 from paged_engine.core.forking import stem_params
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.scoring import scoring_params
@@ -14,19 +15,41 @@ class Intake:
         self._ids: Iterator[int] = itertools.count()
 
     def generation(self, prompt: list[int], params: SamplingParams) -> list[Request]:
-        """One request, or a stem with its choices. Choices of a one-token prompt have nothing to share."""
-        if params.max_tokens is None or params.seed is None:
-            raise ValueError("a request needs its max_tokens and its seed before it is queued")
-        length, max_len = len(prompt), len(prompt) + params.max_tokens
-        choices = [
-            Request(next(self._ids), params, list(prompt), length, max_len, n) for n in range(params.n)
-        ]
-        if params.n == 1 or length == 1:
-            return choices
-        return [Request(next(self._ids), stem_params(params), prompt[:-1], length - 1, max_len, 0, choices)]
+        """One request, or a stem with its choices."""
+        return self._sharing([self._choice(prompt, params, n) for n in range(params.n)])
+
+    def resumed(self, earlier: Resumption, now: float) -> tuple[list[Request], list[int]]:
+        """The requests to place, and the id of each of the sequences."""
+        if earlier.scoring:
+            request = self.scoring(earlier.prompt, earlier.params)
+            request.scored = 1 + len(earlier.sequences[0].output)
+            return [request], [request.id]
+        choices = [self._choice(earlier.prompt, earlier.params, each.choice) for each in earlier.sequences]
+        for choice, progress in zip(choices, earlier.sequences, strict=True):
+            if progress.output:
+                choice.tokens += progress.output
+                choice.first_token_at = now - earlier.terms.waited_s + progress.ttft_s
+                choice.last_token_at = now - progress.silent_s
+        begun = [choice for choice in choices if choice.first_token_at is not None]
+        others = [choice for choice in choices if choice.first_token_at is None]
+        return begun + self._sharing(others), [choice.id for choice in choices]
 
     def scoring(self, prompt: list[int], params: SamplingParams) -> Request:
         """Of a prompt of at least two tokens."""
         return Request(
             next(self._ids), scoring_params(params), prompt, len(prompt), len(prompt) + 1, scored=1
         )
+
+    def _choice(self, prompt: list[int], params: SamplingParams, choice: int) -> Request:
+        if params.max_tokens is None or params.seed is None:
+            raise ValueError("a request needs its max_tokens and its seed before it is queued")
+        length = len(prompt)
+        return Request(next(self._ids), params, list(prompt), length, length + params.max_tokens, choice)
+
+    def _sharing(self, choices: list[Request]) -> list[Request]:
+        """Choices of a one-token prompt have nothing to share."""
+        if len(choices) < 2 or choices[0].prompt_len == 1:
+            return choices
+        first = choices[0]
+        params, stem = stem_params(first.params), first.tokens[:-1]
+        return [Request(next(self._ids), params, stem, len(stem), first.max_len, 0, choices)]

@@ -1,15 +1,17 @@
 """Drives the coordinator's decisions from an event loop, and is the API's `Backend`."""
 
 import asyncio
+import os
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from coordinator.awake_clock import AwakeClock
-from coordinator.backend import Generation, UnavailableError
+from coordinator.backend import Generation, ServingError, UnavailableError
 from coordinator.cluster import Cluster
 from coordinator.description import describe_cluster
+from coordinator.resumption import Resumption
 from coordinator.settings import ClusterOptions
 from coordinator.terms import Terms
 from coordinator.token_stream import TokenStream
@@ -18,10 +20,27 @@ from kv_transfer.channel import CoordinatorChannel
 from kv_transfer.protocol.messages import NodeInfo, Role
 from kv_transfer.protocol.session import HEARTBEAT_S
 from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Token
 
 _PROBES = 3
 _PROBE_EVERY_S = 0.01
 """ZeroMQ reports that a connection has ended a moment before a send to it fails."""
+
+
+class Sink(Protocol):
+    """Where a sequence's tokens go."""
+
+    def put(self, token: Token, cached_tokens: int) -> None: ...
+
+    def fail(self, error: ServingError) -> None: ...
+
+
+class ApiProcesses(Protocol):
+    def flush(self) -> None:
+        """Called at the end of each turn."""
+
+    def describe(self) -> list[dict[str, int]]:
+        """The `api_servers` of `GET /cluster`."""
 
 
 class CoordinatorService:
@@ -42,7 +61,8 @@ class CoordinatorService:
         self._on_silent_node = on_silent_node
         self._seeds = random.Random(options.seed)
         self._watcher = Watcher(options)
-        self._streams: dict[int, TokenStream] = {}
+        self._sinks: dict[int, Sink] = {}
+        self._api_processes: ApiProcesses | None = None
         self._loop = asyncio.get_running_loop()
         self._clock = AwakeClock(longest_gap_s=2 * HEARTBEAT_S)
         self._probes_left = 0
@@ -59,37 +79,77 @@ class CoordinatorService:
     def max_model_len(self) -> int:
         return min([self._max_model_len, *(m.info.max_model_len for m in self._cluster.registry.ready())])
 
+    @property
+    def ready_nodes(self) -> int:
+        return len(self._cluster.registry.ready())
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sinks)
+
+    def has_formed(self, nodes: int) -> bool:
+        return self.started.is_set() and self._cluster.has_formed(nodes)
+
+    def attach(self, api_processes: ApiProcesses) -> None:
+        self._api_processes = api_processes
+
     async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
-        self._require_a_node()
-        if params.seed is None:
-            params = params.model_copy(update={"seed": self._seeds.getrandbits(63)})
-        return self._open_streams(self._cluster.submit(prompt, params, terms, self._clock.now()))
+        return self._open_streams(self.admit(prompt, self.seeded(params), terms, scoring=False))
 
     async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
-        self._require_a_node()
-        return self._open_streams([self._cluster.score(prompt, params, terms, self._clock.now())])[0]
+        return self._open_streams(self.admit(prompt, params, terms, scoring=True))[0]
 
-    def reset_prefix_cache(self) -> None:
+    def seeded(self, params: SamplingParams) -> SamplingParams:
+        if params.seed is not None:
+            return params
+        return params.model_copy(update={"seed": self._seeds.getrandbits(63)})
+
+    def admit(self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool) -> list[int]:
+        """The ids of its sequences, which the caller must `follow` at once. Raises `ServingError`."""
+        if not self.ready:
+            raise UnavailableError("No node is ready to serve. Try again shortly.")
+        if scoring:
+            return [self._cluster.score(prompt, params, terms, self._clock.now())]
+        return self._cluster.submit(prompt, params, terms, self._clock.now())
+
+    def resume(self, resumption: Resumption) -> list[int]:
+        """Likewise, but nothing is refused."""
+        return self._cluster.resume(resumption, self._clock.now())
+
+    def follow(self, request: int, sink: Sink) -> None:
+        self._sinks[request] = sink
+        self._schedule_turn()
+
+    def cancel(self, request: int, finished: bool) -> None:
+        if self._sinks.pop(request, None):
+            self._cluster.cancel(request, "stop" if finished else "abort", self._clock.now())
+            self._schedule_turn()
+
+    async def reset_prefix_cache(self) -> None:
         self._cluster.forget_caches()
         self._schedule_turn()
 
-    def describe(self) -> dict[str, Any]:
+    async def describe(self) -> dict[str, Any]:
         now = self._clock.now()
         self._observe(now)  # a refusal brings no turn
-        description = describe_cluster(self._cluster) | {"control_address": self._channel.address}
-        return self._watcher.annotate(description, now)
+        processes = {
+            "control_address": self._channel.address,
+            "coordinator_pid": os.getpid(),
+            "api_servers": self._api_processes.describe() if self._api_processes else [],
+        }
+        return self._watcher.annotate(describe_cluster(self._cluster) | processes, now)
 
-    def metrics(self, model_name: str) -> bytes:
+    async def metrics(self, model_name: str) -> bytes:
         self._watcher.count_nodes(self._cluster.registry.members.values())
-        return self._watcher.metrics(model_name, self.describe())
+        return self._watcher.metrics(model_name, await self.describe())
 
-    def drain(self, node_id: str, *, force: bool) -> int:
+    async def drain(self, node_id: str, *, force: bool) -> int:
         pids = {member.id: member.info.pid for member in self._cluster.registry.members.values()}
         self._cluster.drain(node_id, self._clock.now(), force=force)
         self._schedule_turn()
         return pids[node_id]
 
-    def set_role(self, node_id: str, role: Role | Literal["auto"]) -> None:
+    async def set_role(self, node_id: str, role: Role | Literal["auto"]) -> None:
         self._cluster.set_role(node_id, role, self._clock.now())
         self._schedule_turn()
 
@@ -112,14 +172,10 @@ class CoordinatorService:
             self._loop.remove_reader(messages)
             self._loop.remove_reader(connections)
 
-    def _require_a_node(self) -> None:
-        if not self.ready:
-            raise UnavailableError("No node is ready to serve. Try again shortly.")
-
     def _open_streams(self, requests: list[int]) -> list[Generation]:
-        streams = {id_: TokenStream(partial(self._cancel, id_)) for id_ in requests}
-        self._streams |= streams
-        self._schedule_turn()
+        streams = {id_: TokenStream(partial(self.cancel, id_)) for id_ in requests}
+        for request, stream in streams.items():
+            self.follow(request, stream)
         return list(streams.values())
 
     def _check_connections(self) -> None:
@@ -134,11 +190,6 @@ class CoordinatorService:
         self._turn()
         if self._probes_left:
             self._loop.call_later(_PROBE_EVERY_S, self._probe)
-
-    def _cancel(self, request: int, finished: bool) -> None:
-        if self._streams.pop(request, None):
-            self._cluster.cancel(request, "stop" if finished else "abort", self._clock.now())
-            self._schedule_turn()
 
     def _schedule_turn(self) -> None:
         if not self._turn_scheduled:
@@ -158,6 +209,8 @@ class CoordinatorService:
         self._observe(now)
         if not self.started.is_set() and cluster.has_formed(self._min_nodes):
             self.started.set()
+        if self._api_processes:
+            self._api_processes.flush()
         # ZeroMQ signals its descriptor only on a change, and a send can swallow that signal.
         if self._channel.readable:
             self._schedule_turn()
@@ -182,13 +235,13 @@ class CoordinatorService:
         return [envelope.receiver for envelope in envelopes if not self._channel.send(envelope)]
 
     def _deliver(self) -> None:
-        effects, streams = self._cluster.effects, self._streams
+        effects, sinks = self._cluster.effects, self._sinks
         for request, token, cached_tokens in effects.deliveries:
-            if stream := streams.get(request):
-                stream.put(token, cached_tokens)
+            if sink := sinks.pop(request, None) if token.finish_reason else sinks.get(request):
+                sink.put(token, cached_tokens)
         for request, reason in effects.failures:
-            if stream := streams.get(request):
-                stream.fail(UnavailableError(reason))
+            if sink := sinks.pop(request, None):
+                sink.fail(UnavailableError(reason))
         for node in effects.silent_nodes:
             self._on_silent_node(node)
         effects.deliveries, effects.failures, effects.silent_nodes = [], [], []

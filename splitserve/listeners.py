@@ -19,7 +19,8 @@ _BACKLOG = 4096
 
 
 class Listeners(NamedTuple):
-    http: socket.socket
+    requests: socket.socket
+    """The API's port; or, for a coordinator that has API processes, the Unix socket that they dial."""
     control: socket.socket
 
     @classmethod
@@ -32,13 +33,8 @@ class Listeners(NamedTuple):
         )
 
     @classmethod
-    def inherit(cls, http_descriptor: int, control_descriptor: int) -> Self:
-        return cls(socket.socket(fileno=http_descriptor), socket.socket(fileno=control_descriptor))
-
-    @property
-    def url(self) -> str:
-        host, port = self.http.getsockname()[:2]
-        return "http://" + join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    def inherit(cls, requests_descriptor: int, control_descriptor: int) -> Self:
+        return cls(socket.socket(fileno=requests_descriptor), socket.socket(fileno=control_descriptor))
 
     @property
     def control_addresses(self) -> list[str]:
@@ -46,6 +42,11 @@ class Listeners(NamedTuple):
         host, port = self.control.getsockname()[:2]
         hosts = _outward_addresses(ipv6=":" in host) if is_wildcard(host) else [host]
         return [join_address(each, port) for each in hosts]
+
+
+def plain_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return "http://" + join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 
 def _resolve(host: str, flag: str) -> str:

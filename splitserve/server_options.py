@@ -45,6 +45,13 @@ class TextOptions(BaseModel):
 class ServerOptions(TextOptions):
     host: str = Field(default="127.0.0.1", description="The address that the API listens on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 takes any that is free.")
+    api_server_count: int | None = Field(
+        default=None,
+        ge=0,
+        le=256,
+        description="API processes on that port. Their streams outlive the coordinator. 0 runs the API in "
+        "the coordinator's process. Default: 1 for serve, 0 for coordinator.",
+    )
     control_host: str = Field(
         default="127.0.0.1", description="The address that nodes join on. Beyond loopback it needs the key."
     )

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from coordinator.api.chat_completions import prepare_chat
 from coordinator.api.cluster_routes import add_cluster_routes
 from coordinator.api.completions import prepare_completion
-from coordinator.api.errors import ApiError, error_response, internal_failure, shutting_down
+from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
 from coordinator.api.job import Adapter, Job
 from coordinator.api.messages.routes import count_tokens, prepare_message
 from coordinator.api.openai_request import unknown_model
@@ -25,6 +25,7 @@ from coordinator.api.served_model import ServedModel
 from coordinator.api.token_routes import detokenize, tokenize, tokenizer_info
 from coordinator.api.version import installed_version
 from coordinator.api.watch_routes import add_watch_routes
+from coordinator.backend import ServingError
 
 TEXT_THREADS = 2
 """Of the routes that only handle text, so that a flood of them leaves threads to prepare generations."""
@@ -35,7 +36,7 @@ TextAnswer = Callable[[bytes, ServedModel, int], dict[str, Any]]
 
 def build_app(pipeline: Pipeline) -> FastAPI:
     app = FastAPI(title="Splitserve", version=installed_version(), openapi_url=None)
-    for kind in (ApiError, HTTPException, Exception):
+    for kind in (ApiError, ServingError, HTTPException, Exception):
         app.add_exception_handler(kind, _as_error_object)
     _add_generation_route(app, pipeline, "/v1/chat/completions", prepare_chat)
     _add_generation_route(app, pipeline, "/v1/completions", prepare_completion)
@@ -143,6 +144,8 @@ async def _as_error_object(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, ApiError):
         return error_response(error, path)
+    if isinstance(error, ServingError):
+        return error_response(serving_failure(error), path)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path:.200}"
         response = error_response(ApiError(message, status=error.status_code), path)

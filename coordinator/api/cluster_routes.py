@@ -22,7 +22,7 @@ ROLE_CHOICES: tuple[Literal["prefill", "decode", "mixed", "auto"], ...] = (
 def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
     @app.get("/cluster")
     async def cluster() -> Response:
-        return JSONResponse(backend.describe())
+        return JSONResponse(await backend.describe())
 
     @app.post("/cluster/nodes/{node_id:path}/drain")
     async def drain(node_id: str, request: Request) -> Response:
@@ -31,7 +31,7 @@ def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
         if force is None:
             raise ApiError("'force' must be true or false.", param="force")
         try:
-            pid = backend.drain(node_id, force=force)
+            pid = await backend.drain(node_id, force=force)
         except UnknownNodeError as error:
             raise ApiError(str(error), status=404, code="node_not_found") from None
         except LastNodeError as error:
@@ -46,17 +46,17 @@ def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
         if role is None:
             raise ApiError(f"The query must have 'role', as one of {', '.join(ROLE_CHOICES)}.", param="role")
         try:
-            backend.set_role(node_id, role)
+            await backend.set_role(node_id, role)
         except UnknownNodeError as error:
             raise ApiError(str(error), status=404, code="node_not_found") from None
         # A node is not listed until its first heartbeat.
-        listed = (node["role"] for node in backend.describe()["nodes"] if node["id"] == node_id)
+        listed = (node["role"] for node in (await backend.describe())["nodes"] if node["id"] == node_id)
         return JSONResponse({"id": node_id, "role": next(listed, role), "role_pinned": role != "auto"})
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
         _refuse_web_pages(request, "reset the prefix cache")
-        backend.reset_prefix_cache()
+        await backend.reset_prefix_cache()
         return Response()
 
 

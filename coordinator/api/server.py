@@ -1,4 +1,4 @@
-"""Running the HTTP server inside the coordinator's event loop."""
+"""Running the HTTP server inside its process's event loop."""
 
 import asyncio
 import contextlib

@@ -17,4 +17,4 @@ def add_watch_routes(app: FastAPI, backend: Backend, model_name: str) -> None:
 
     @app.get("/metrics")
     async def show_metrics() -> Response:
-        return Response(backend.metrics(model_name), media_type=METRICS_TYPE)
+        return Response(await backend.metrics(model_name), media_type=METRICS_TYPE)

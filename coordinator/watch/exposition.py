@@ -118,6 +118,7 @@ class _Scrape(Collector):
             ("vllm:num_preemptions", "Sequences that lost their blocks.", self._node_sums["preemptions"]),
             ("splitserve:failovers", "Sequences that lost their node.", cluster["failovers"]),
             ("splitserve:failed_transfers", "Sequences that lost their link.", cluster["failed_transfers"]),
+            ("splitserve:resumed_sequences", "Sequences that lost their coordinator.", cluster["resumed"]),
         ):
             yield self._counter(name, meaning, count)
         for name, meaning, counts in (
@@ -154,6 +155,7 @@ class _Scrape(Collector):
             ("splitserve:demand_nodes", "Offered work, in fully busy nodes.", cluster["demand"]),
         ):
             yield self._gauge(name, meaning, _each(by_role, by_role), "role")
+        yield self._gauge("splitserve:api_servers", "Separate API processes.", len(cluster["api_servers"]))
         yield self._counter("splitserve:role_switches", "Changes of a node's role.", cluster["role_switches"])
 
     def _nodes(self) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import typer
 
 import splitserve
+from splitserve.command.api_server import api_server
 from splitserve.command.bench import BenchCommand, bench
 from splitserve.command.client_options import ClientOptions
 from splitserve.command.compare import compare
@@ -50,6 +51,7 @@ def _splitserve(
 
 for command in (serve, coordinator, node):
     app.command(cls=ConfiguredCommand)(command)
+app.command(hidden=True)(api_server)
 
 
 @app.command()

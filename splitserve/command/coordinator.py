@@ -24,7 +24,7 @@ def coordinator(
     min_nodes: Annotated[int, typer.Option(min=1, help="Refuse requests until this many have joined.")] = 1,
     config: ConfigFile = None,
     launcher_fd: Descriptor = None,
-    http_fd: Descriptor = None,
+    requests_fd: Descriptor = None,
     control_fd: Descriptor = None,
 ) -> None:
     """Start only the API and the coordinator. Its engine flags are defaults for the nodes that join."""
@@ -32,8 +32,13 @@ def coordinator(
         from splitserve.coordinator_process import run_coordinator
         from splitserve.listeners import Listeners
 
-        if http_fd is None or control_fd is None:
-            listeners = Listeners.bind(server, control_port)
+        if requests_fd is not None and control_fd is not None:
+            listeners = Listeners.inherit(requests_fd, control_fd)
         else:
-            listeners = Listeners.inherit(http_fd, control_fd)
+            from splitserve.launch.launcher import launch_without_nodes, listen_for_nodes
+
+            listeners = listen_for_nodes(server, control_port)
+            if server.api_server_count:
+                launch_without_nodes(listeners, server, cluster, engine, min_nodes)
+                return
         run_coordinator(listeners, server, cluster, engine, min_nodes, launcher)

@@ -35,7 +35,10 @@ class Child:
         self._unread = b""
         self._started_at = time.monotonic()
         self.restart_at = None
-        self._killed_as_silent = False
+        self._killed_for: str | None = None
+        self.pulse_due_at: float | None = None
+        """By the supervisor's clock, once the process has begun to send pulses."""
+        self._interrupted = False
         self.ready = False
         """Whether this run of the process has said that it serves requests."""
         with theirs:
@@ -72,12 +75,16 @@ class Child:
             return f"exited with code {code}"
         if code != -signal.SIGKILL:
             return f"ended with {_SIGNAL_NAMES.get(-code, f'signal {-code}')}"
-        if self._killed_as_silent:
-            return "was killed for being silent longer than --node-timeout-s"
+        if self._killed_for:
+            return f"was killed for {self._killed_for}"
         return "was killed (by the system, if memory ran out)"
 
     def kill_as_silent(self) -> None:
-        self._killed_as_silent = True
+        self._killed_for = "being silent longer than --node-timeout-s"
+        self.process.kill()
+
+    def kill_as_frozen(self) -> None:
+        self._killed_for, self.pulse_due_at = "being frozen", None
         self.process.kill()
 
     def schedule_restart(self) -> float:
@@ -89,10 +96,15 @@ class Child:
         self.restart_at = now + wait_s
         return wait_s
 
+    def interrupt(self) -> None:
+        if self.ready and not self._interrupted:
+            self._interrupted = True
+            self.process.send_signal(signal.SIGINT)
+
     def stop(self, patience_s: float) -> None:
         """A process that serves requests gets this long to end them with an error. Others hold nothing."""
         if self.ready:
-            self.process.send_signal(signal.SIGINT)
+            self.interrupt()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(patience_s)
         self.process.kill()

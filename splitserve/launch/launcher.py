@@ -1,23 +1,29 @@
-"""Starts a coordinator and its nodes, and leaves none behind."""
+"""Starts a coordinator, its API processes and its nodes, and leaves none behind."""
 
 import logging
 import os
+from collections.abc import Callable
+from functools import partial
 
+from coordinator.remote.wire import listen
 from coordinator.settings import ClusterOptions
 from kv_transfer.cluster_key import read_key
 from kv_transfer.network import split_address
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
+from splitserve.api_key import KEY_VARIABLE, server_keys
 from splitserve.command.flags import to_flags
 from splitserve.launch.child import Child
 from splitserve.launch.nodes import Nodes
-from splitserve.launch.supervisor import STOP_S, Supervisor, exit_on_signals, ignore_signals
-from splitserve.listeners import Listeners
+from splitserve.launch.supervisor import COORDINATOR, STOP_S, Supervisor, exit_on_signals
+from splitserve.listeners import Listeners, plain_url
 from splitserve.logs import log_to_stderr
 from splitserve.pool_size import model_len
-from splitserve.ready_message import join_command
+from splitserve.ready_message import api_url, join_command
+from splitserve.server_access import load_access, warn_of_gaps
 from splitserve.server_options import ServerOptions
+from splitserve.stop_signals import ignore_signals
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +35,9 @@ def launch(
     log_to_stderr("serve")
     exit_on_signals()
     key = _shared_key(server.cluster_key_file)
-    # The launcher keeps both sockets, so that the ports survive a restart of the coordinator.
+    # The launcher keeps every listening socket, so that the ports survive a restart of any child.
     listeners = Listeners.bind(server, control_port)
+    warn_of_gaps(server, load_access(server), listeners.requests.getsockname()[0])
     # Its own nodes join where others do, so they listen on an address that others can reach.
     address, *others = listeners.control_addresses
     if others:
@@ -44,22 +51,68 @@ def launch(
     model_len(engine, Checkpoint.open(engine).config.max_position_embeddings)
     if nodes.remark:
         log.info(nodes.remark)
+    start_nodes = partial(nodes.start, address, server.cluster_key_file)
+    _supervise(listeners, server, cluster, engine, nodes.count, start_nodes)
 
-    http, control = listeners.http.fileno(), listeners.control.fileno()
-    coordinator = ["coordinator", engine.model, *to_flags(engine, exclude={"model"})]
-    coordinator += [*to_flags(server), *to_flags(cluster), f"--min-nodes={nodes.count}"]
+
+def listen_for_nodes(server: ServerOptions, control_port: int) -> Listeners:
+    """The sockets of a coordinator whose nodes someone else starts."""
+    key, listeners = read_key(server.cluster_key_file), Listeners.bind(server, control_port)
+    warn_of_gaps(server, load_access(server), listeners.requests.getsockname()[0])
+    url = api_url(plain_url(listeners.requests), server)
+    log.info("listening on %s; start nodes with: %s", url, join_command(listeners.control_addresses, key))
+    return listeners
+
+
+def launch_without_nodes(
+    listeners: Listeners,
+    server: ServerOptions,
+    cluster: ClusterOptions,
+    engine: EngineOptions,
+    min_nodes: int,
+) -> None:
+    """Like `launch`."""
+    exit_on_signals()
+    _shared_key(server.cluster_key_file)
+    Checkpoint.open(engine, weights=False)  # fetches it once for all
+    _supervise(listeners, server, cluster, engine, min_nodes, lambda children: None)
+
+
+def _supervise(
+    listeners: Listeners,
+    server: ServerOptions,
+    cluster: ClusterOptions,
+    engine: EngineOptions,
+    min_nodes: int,
+    start_nodes: Callable[[list[Child]], None],
+) -> None:
+    if keys := server_keys(server.api_key):
+        os.environ[KEY_VARIABLE] = " ".join(keys)  # any user can read a command line
+    count = 1 if server.api_server_count is None else server.api_server_count
+    http, control = listeners.requests.fileno(), listeners.control.fileno()
+    common = [engine.model, *to_flags(engine, exclude={"model"}), *to_flags(server)]
+    hub, hub_name = listen()
+    requests = hub.fileno() if count else http
+    api = ["api-server", *common, f"--http-fd={http}", f"--coordinator-socket={hub_name}"]
+    api.append(f"--shutdown-timeout={cluster.shutdown_timeout}")
+    coordinator = ["coordinator", *common, *to_flags(cluster), f"--min-nodes={min_nodes}"]
+    coordinator += [f"--requests-fd={requests}", f"--control-fd={control}"]
     children: list[Child] = []
     try:
-        descriptors = [f"--http-fd={http}", f"--control-fd={control}"]
-        children.append(Child("coordinator", coordinator + descriptors, (http, control)))
-        nodes.start(address, server.cluster_key_file, children)
-        Supervisor(children, cluster.shutdown_timeout).run()
+        for name in (f"api-{index}" for index in range(count)):
+            children.append(Child(name, [*api, f"--name={name}"], (http,)))
+        children.append(Child(COORDINATOR, coordinator, (requests, control)))
+        start_nodes(children)
+        Supervisor(children, cluster.shutdown_timeout, fronts=max(count, 1)).run()
     finally:
         ignore_signals()
+        for child in children:
+            child.interrupt()
         for child in children:
             child.stop(STOP_S)
         for child in children:
             child.process.wait()
+        hub.close()
 
 
 def _shared_key(path: str | None) -> bytes | None:

@@ -1,5 +1,6 @@
 """A child's end of its socket to the launcher: news goes up, and the socket's end means that it must exit."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -11,7 +12,9 @@ from typing import Literal
 from paged_engine.core.errors import SetupError
 from splitserve.logs import log_to_stderr
 
-News = Literal["ready", "error", "silent_node", "restart_with"]
+News = Literal["ready", "error", "silent_node", "restart_with", "pulse"]
+
+_PULSE_S = 0.25
 
 
 class LauncherLink:
@@ -23,10 +26,22 @@ class LauncherLink:
         with contextlib.suppress(OSError):  # the launcher is gone, and this process is about to follow
             self._socket.sendall(json.dumps([news, detail]).encode() + b"\n")
 
+    def pulse(self, patience_s: float) -> None:
+        """Ask to be killed unless another pulse comes in that time. A stopped launcher holds nobody up."""
+        with contextlib.suppress(OSError):
+            self._socket.send(json.dumps(["pulse", patience_s]).encode() + b"\n", socket.MSG_DONTWAIT)
+
     def _exit_with_launcher(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.recv(1)
         os._exit(1)
+
+
+async def keep_pulsing(launcher: LauncherLink | None, patience_s: float) -> None:
+    """For as long as the event loop turns."""
+    while launcher:
+        launcher.pulse(patience_s)
+        await asyncio.sleep(_PULSE_S)
 
 
 @contextlib.contextmanager

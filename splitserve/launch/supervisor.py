@@ -6,13 +6,18 @@ import signal
 import time
 from typing import Any
 
+from coordinator.awake_clock import AwakeClock
 from paged_engine.core.errors import SetupError
 from splitserve.launch.child import Child
+from splitserve.stop_signals import ignore_signals
 
 log = logging.getLogger(__name__)
 
+COORDINATOR = "coordinator"
+"""The name of that child."""
+
 STOP_S = 3.0
-"""How long the coordinator may take to exit, once its requests must end."""
+"""How long a process may take to exit, once its requests must end."""
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LONGEST_WAIT_S = 0.5
@@ -29,38 +34,48 @@ def exit_on_signals() -> None:
         signal.signal(number, unwind)
 
 
-def ignore_signals() -> None:
-    for number in _SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
 class Supervisor:
-    def __init__(self, children: list[Child], shutdown_timeout_s: float) -> None:
-        """The first child is the coordinator."""
+    def __init__(self, children: list[Child], shutdown_timeout_s: float, fronts: int = 1) -> None:
+        """The first `fronts` children serve the API."""
         self._children = list(children)
-        self._coordinator = children[0]
+        self._fronts = children[:fronts]
         self._shutdown_timeout_s = shutdown_timeout_s
+        self._clock = AwakeClock(longest_gap_s=2 * _LONGEST_WAIT_S)
         self._ready = False
         self._deadline: float | None = None
 
     def run(self) -> None:
-        """Returns after a SIGTERM, once the coordinator has ended. Until then its requests need the nodes."""
+        """Returns after a SIGTERM, once the API has ended. Until then its requests need the others."""
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        while self._deadline is None or (self._coordinator.ready and time.monotonic() < self._deadline):
+        while self._deadline is None or (self._serving and time.monotonic() < self._deadline):
             running = {child.link: child for child in self._children if child.restart_at is None}
             waits_s = [c.restart_at - time.monotonic() for c in self._children if c.restart_at is not None]
             for link in select.select(list(running), [], [], max(min([_LONGEST_WAIT_S, *waits_s]), 0))[0]:
                 self._hear(running[link])
-            for child in self._children:
-                if child.restart_at is not None and child.restart_at <= time.monotonic():
-                    child.start()
+            for child in list(self._children):
+                self._tend(child)
+
+    @property
+    def _serving(self) -> bool:
+        return any(front.ready for front in self._fronts)
+
+    def _tend(self, child: Child) -> None:
+        if self._deadline is not None and child in self._fronts and not child.ready:
+            child.process.kill()  # or it would take requests once it had started
+            self._children.remove(child)
+        elif child.restart_at is not None:
+            if child.restart_at <= time.monotonic():
+                child.start()
+        elif child.pulse_due_at is not None and child.pulse_due_at < self._clock.now():
+            child.kill_as_frozen()
 
     def _on_sigterm(self, *_: object) -> None:
-        if self._deadline is not None or not self._coordinator.ready:
+        if self._deadline is not None or not self._serving:
             ignore_signals()
             raise SystemExit(0)
         self._deadline = time.monotonic() + self._shutdown_timeout_s + STOP_S
-        self._coordinator.process.terminate()
+        for front in self._fronts:
+            front.process.terminate()
 
     def _hear(self, child: Child) -> None:
         news = child.read_news()
@@ -74,19 +89,20 @@ class Supervisor:
         ending = f"{child.name} {child.reap()}"
         if not self._ready:
             raise SetupError(f"{ending} while starting.")
-        if child is self._coordinator and self._deadline is not None:
+        if child in self._fronts and self._deadline is not None:
             return
-        if child is not self._coordinator and child.process.returncode == 0:
+        if child not in self._fronts and child.name != COORDINATOR and child.process.returncode == 0:
             log.info("%s has drained, and is not restarted", child.name)
             self._children.remove(child)
         else:
             log.warning("%s; restarting it in %g s", ending, child.schedule_restart())
 
     def _act(self, child: Child, kind: str, detail: Any) -> None:
-        if kind == "ready":
+        if kind == "pulse":
+            child.pulse_due_at = self._clock.now() + detail
+        elif kind == "ready":
             child.ready = True
-            child.restart_flags = ["--min-nodes=1"]  # by then some may have drained
-            if not self._ready:
+            if not self._ready and all(front.ready for front in self._fronts):
                 self._ready = True
                 print(detail, flush=True)
         elif kind == "error":

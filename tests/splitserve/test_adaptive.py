@@ -23,8 +23,8 @@ def test_borrowed_cores_and_changed_roles_give_the_same_answer(tiny_model, alone
         assert 2 in (first.engine.duty.threads, second.engine.duty.threads)
 
         async def swap():
-            coordinator.backend.set_role("node-0", "decode")
-            coordinator.backend.set_role("node-1", "prefill")
+            await coordinator.backend.set_role("node-0", "decode")
+            await coordinator.backend.set_role("node-1", "prefill")
 
         coordinator.run(swap()).result()
         assert client.answer(PROMPT, **SAMPLED) == expected

@@ -49,7 +49,8 @@ def described(observations=(), limits=SLO, watcher=None, **fields):
     watcher.observe(list(observations), [], 0.0)
     slo = {f"{name}_ms": limits.get(f"slo_{name}_ms") for name in ("ttft", "tpot", "itl")}
     counts = ("requests", "queued", "queued_background", "failed_transfers", "failovers", "moved")
-    cluster = dict.fromkeys((*counts, "role_switches", "history_fetches"), 0) | {
+    cluster = dict.fromkeys((*counts, "role_switches", "history_fetches", "resumed"), 0) | {
+        "api_servers": [],
         "nodes": [node(0, "prefill"), node(1, "decode")],
         "links": [link()],
         "placement": "split",

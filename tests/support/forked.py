@@ -12,7 +12,7 @@ from splitserve.__main__ import main
 from tests.support.processes import START_S, Command
 from tests.support.waiting import eventually
 
-_PRELOADED = ["splitserve.node.process", "splitserve.coordinator_process", __name__]
+_PRELOADED = ["splitserve.node.process", "splitserve.coordinator_process", "splitserve.api_process", __name__]
 
 
 class Forked(Command):

@@ -125,23 +125,23 @@ class ScriptedBackend:
         until_the_end = SamplingParams(max_tokens=len(scores))
         return ScriptedGeneration(prompt, until_the_end, [scores], 0)
 
-    def reset_prefix_cache(self):
+    async def reset_prefix_cache(self):
         self.resets += 1
 
-    def describe(self):
+    async def describe(self):
         return self.cluster
 
-    def metrics(self, model_name):
+    async def metrics(self, model_name):
         return f'vllm:num_requests_running{{model_name="{model_name}"}} 0\n'.encode()
 
-    def set_role(self, node_id, role):
+    async def set_role(self, node_id, role):
         if self.refusal is not None:
             raise self.refusal
         for node in self.cluster["nodes"]:
             if node["id"] == node_id and role != "auto":
                 node["role"] = role
 
-    def drain(self, node_id, *, force):
+    async def drain(self, node_id, *, force):
         if self.refusal is not None:
             raise self.refusal
         self.drains.append((node_id, force))

@@ -1,0 +1,255 @@
+"""An API process's end: a `Backend` whose sequences outlive the coordinator."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from coordinator.backend import Generation, OverloadedError, ServingError, UnavailableError
+from coordinator.remote.failures import as_error
+from coordinator.remote.journal import Entry, resumptions
+from coordinator.remote.messages import (
+    Admitted,
+    Answer,
+    Broken,
+    Cancel,
+    Describe,
+    DrainNode,
+    Failed,
+    Hello,
+    Operation,
+    ResetCache,
+    Scrape,
+    SetRole,
+    State,
+    Submit,
+    ToApi,
+    Tokens,
+)
+from coordinator.remote.wire import Wire, address_of, wire_codec
+from coordinator.terms import Terms
+from coordinator.token_stream import TokenStream
+from paged_engine.core.sampling_params import SamplingParams
+
+log = logging.getLogger(__name__)
+
+ABSENCE_S = 30.0
+"""How long requests wait for a coordinator that has gone."""
+
+MOST_LOSSES = 3
+"""A request may be what kills the coordinator, so it is failed once this many died with no token between."""
+
+MOST_CALLS = 8192
+"""That wait for an answer. Past this, new requests are refused."""
+
+_REDIAL_S = 0.05
+_PLAINLY_SMALL_BYTES = 1 << 20
+_MOST_PRIORITY = 2**31
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    message: Submit | Operation
+    made_at: float
+    answer: asyncio.Future[Any]
+    losses: int = 0
+
+
+class RemoteBackend:
+    def __init__(self, socket_name: str, max_model_len: int) -> None:
+        self._address = address_of(socket_name)
+        self._loop = asyncio.get_running_loop()
+        self._codec = wire_codec()
+        self._state = State(ready=False, max_model_len=max_model_len, nodes=0)
+        self._wire: Wire | None = None
+        """Set from a coordinator's first `State` until it is lost."""
+        self._lost = asyncio.Event()
+        self._patience = self._loop.call_later(ABSENCE_S, self._give_up)
+        self._given_up = False
+        self._next_number = 0
+        self._calls: dict[int, _Call] = {}
+        self._entries: dict[int, Entry] = {}
+        self.started = asyncio.Event()
+        """Set once the cluster has been ready."""
+
+    @property
+    def ready(self) -> bool:
+        """It holds through a pause, in which requests wait."""
+        return self._state.ready and not self._given_up
+
+    @property
+    def max_model_len(self) -> int:
+        return self._state.max_model_len
+
+    async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
+        return await self._submit(prompt, params, terms, scoring=False)
+
+    async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
+        return (await self._submit(prompt, params, terms, scoring=True))[0]
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call(ResetCache(self._numbers(1)))
+
+    async def describe(self) -> dict[str, Any]:
+        return dict(await self._call(Describe(self._numbers(1))))
+
+    async def metrics(self, model_name: str) -> bytes:
+        return bytes(await self._call(Scrape(self._numbers(1), model_name)))
+
+    async def drain(self, node_id: str, *, force: bool) -> int:
+        return int(await self._call(DrainNode(self._numbers(1), node_id, force)))
+
+    async def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
+        await self._call(SetRole(self._numbers(1), node_id, role))
+
+    async def run(self) -> None:
+        """Stay connected to whichever coordinator there is, until cancelled."""
+        new_wire = partial(Wire, self._codec, self._on_message, self._on_lost)
+        while True:
+            self._lost.clear()
+            try:
+                _, wire = await self._loop.create_unix_connection(new_wire, self._address)
+            except OSError:
+                pass
+            else:
+                try:
+                    wire.send(Hello(self._state.nodes))
+                    await self._lost.wait()
+                finally:
+                    self._wire = None
+                    wire.abort()
+            await asyncio.sleep(_REDIAL_S)
+
+    def _numbers(self, count: int) -> int:
+        self._next_number += count
+        return self._next_number - count
+
+    async def _submit(
+        self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool
+    ) -> list[Generation]:
+        if len(self._calls) >= MOST_CALLS or (self._wire and self._wire.backed_up):
+            raise OverloadedError("Too many requests are waiting for the coordinator. Try again in 1 s.")
+        terms = replace(terms, priority=min(max(terms.priority, -_MOST_PRIORITY), _MOST_PRIORITY))
+        message = Submit(self._numbers(params.n), prompt, params, terms, scoring)
+        try:
+            return list(await self._call(message))
+        except asyncio.CancelledError:
+            for stream in range(message.call, message.call + params.n):
+                self._entries.pop(stream, None)
+                if self._wire:
+                    self._wire.send(Cancel(stream, finished=False))
+            raise
+
+    async def _call(self, message: Submit | Operation) -> Any:
+        if self._given_up:
+            raise _absent()
+        call = self._calls[message.call] = _Call(message, time.monotonic(), self._loop.create_future())
+        try:
+            if self._wire:
+                self._send(self._wire, call, message)
+            return await call.answer
+        finally:
+            del self._calls[message.call]
+
+    def _send(self, wire: Wire, call: _Call, message: Submit | Operation) -> None:
+        try:
+            data = self._codec.encode(message)
+            if len(data) > _PLAINLY_SMALL_BYTES:  # the coordinator hangs up on what it cannot decode
+                self._codec.decode(data)
+        except (ValueError, OverflowError) as error:
+            call.answer.set_exception(ServingError(f"The request cannot be sent to the coordinator: {error}"))
+        else:
+            wire.send_encoded(data)
+
+    def _close(self, stream: int, finished: bool) -> None:
+        if self._entries.pop(stream, None) and self._wire:
+            self._wire.send(Cancel(stream, finished))
+
+    def _on_message(self, wire: Wire, message: ToApi) -> None:
+        match message:
+            case Tokens():
+                self._on_tokens(message)
+            case State():
+                self._on_state(wire, message)
+            case Broken() if entry := self._entries.pop(message.stream, None):
+                entry.stream.fail(UnavailableError(message.reason))
+            case Admitted() if call := self._unanswered(message.call):
+                call.answer.set_result(self._open_streams(call, message))
+            case Answer() if call := self._unanswered(message.call):
+                call.answer.set_result(message.value)
+            case Failed() if call := self._unanswered(message.call):
+                call.answer.set_exception(as_error(message))
+
+    def _unanswered(self, number: int) -> _Call | None:
+        call = self._calls.get(number)
+        return None if call is None or call.answer.done() else call
+
+    def _on_tokens(self, message: Tokens) -> None:
+        entries, now = self._entries, time.monotonic()
+        for stream, token, cached_tokens in message.rows:
+            if entry := entries.pop(stream, None) if token.finish_reason else entries.get(stream):
+                entry.put(token, cached_tokens, now)
+
+    def _open_streams(self, call: _Call, admitted: Admitted) -> list[TokenStream]:
+        asked, streams = call.message, []
+        assert isinstance(asked, Submit)
+        taken = replace(asked, params=asked.params.model_copy(update={"seed": admitted.seed}))
+        for choice in range(1 if asked.scoring else asked.params.n):
+            streams.append(TokenStream(partial(self._close, asked.call + choice)))
+            entry = Entry(taken, choice, streams[-1], call.made_at - asked.terms.waited_s)
+            self._entries[asked.call + choice] = entry
+        return streams
+
+    def _on_state(self, wire: Wire, state: State) -> None:
+        self._state = state
+        if state.ready:
+            self.started.set()
+        if self._wire:
+            return
+        self._wire, self._given_up, now = wire, False, time.monotonic()
+        self._patience.cancel()
+        if self._entries:
+            log.info("the coordinator is back: resuming %d sequences", len(self._entries))
+        for resume in resumptions(list(self._entries.values()), now):
+            wire.send(resume)
+        for call in self._calls.values():
+            message = call.message
+            if isinstance(message, Submit):
+                waited_s = message.terms.waited_s + now - call.made_at
+                message = replace(message, terms=replace(message.terms, waited_s=waited_s))
+            if not call.answer.done():
+                self._send(wire, call, message)
+
+    def _on_lost(self, wire: Wire) -> None:
+        self._lost.set()
+        if wire is not self._wire:
+            return
+        self._wire = None
+        self._patience = self._loop.call_later(ABSENCE_S, self._give_up)
+        log.warning("the coordinator is gone: requests wait up to %g s for the next", ABSENCE_S)
+        held: list[Entry | _Call] = [*self._entries.values(), *self._calls.values()]
+        for each in held:
+            each.losses += 1
+            if each.losses >= MOST_LOSSES:
+                reason = f"The coordinator failed {MOST_LOSSES} times in a row while it held the request."
+                _fail(each, UnavailableError(reason))
+
+    def _give_up(self) -> None:
+        log.error("no coordinator has answered for %g s: requests fail until one does", ABSENCE_S)
+        self._given_up = True
+        held: list[Entry | _Call] = [*self._entries.values(), *self._calls.values()]
+        for each in held:
+            _fail(each, _absent())
+
+
+def _fail(held: Entry | _Call, error: ServingError) -> None:
+    if isinstance(held, Entry):
+        held.stream.fail(error)
+    elif not held.answer.done():
+        held.answer.set_exception(error)
+
+
+def _absent() -> UnavailableError:
+    return UnavailableError(f"No coordinator has answered for {ABSENCE_S:g} s. Its log may say why.")

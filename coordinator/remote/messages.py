@@ -1,0 +1,132 @@
+"""What an API process and the coordinator say to each other.
+
+The API process numbers its calls and its *streams*, one for each sequence. The numbers hold across
+connections, but the coordinator forgets everything of a connection that has ended.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt
+
+from coordinator.resumption import Resumption
+from coordinator.terms import Terms
+from paged_engine.core.sampling_params import SamplingParams
+from paged_engine.core.sequence import Token
+
+# From an API process.
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    nodes: NonNegativeInt
+    """How many were ready when it last heard. A new coordinator gives them a moment to come back."""
+
+
+@dataclass(frozen=True, slots=True)
+class Submit:
+    """Answered by `Admitted` or `Failed`. Choice i is the stream `call + i`."""
+
+    call: int
+    prompt: list[NonNegativeInt]
+    params: SamplingParams
+    terms: Terms
+    scoring: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """Never refused. Choice i is the stream `call + i`, as it was."""
+
+    call: int
+    request: Resumption
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    stream: int
+    finished: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Describe:
+    call: int
+
+
+@dataclass(frozen=True, slots=True)
+class Scrape:
+    call: int
+    model_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ResetCache:
+    call: int
+
+
+@dataclass(frozen=True, slots=True)
+class DrainNode:
+    call: int
+    node_id: str
+    force: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SetRole:
+    call: int
+    node_id: str
+    role: Literal["prefill", "decode", "mixed", "auto"]
+
+
+# From the coordinator.
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    """The answer to `Hello`, and sent again whenever it changes."""
+
+    ready: bool
+    max_model_len: int
+    nodes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Admitted:
+    call: int
+    seed: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    call: int
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    call: int
+    kind: Literal["overloaded", "unavailable", "unknown_node", "last_node", "other"]
+    message: str
+    retry_after_s: int = 1
+    worth_retrying: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """Everything that one turn of the coordinator has for this process."""
+
+    rows: list[tuple[int, Token, int]]
+    """Each is a stream, its next token, and its cached tokens."""
+
+
+@dataclass(frozen=True, slots=True)
+class Broken:
+    """The sequence of this stream has failed."""
+
+    stream: int
+    reason: str
+
+
+Operation = Describe | Scrape | ResetCache | DrainNode | SetRole
+FromApi = Hello | Submit | Resume | Cancel | Operation
+ToApi = State | Admitted | Answer | Failed | Tokens | Broken

@@ -1,0 +1,95 @@
+"""Messages over a Unix socket, each behind its length."""
+
+import asyncio
+import logging
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, cast
+
+from coordinator.remote.messages import FromApi, ToApi
+from kv_transfer.protocol.codec import LONGEST_MESSAGE_BYTES, Codec, MalformedMessageError
+
+log = logging.getLogger(__name__)
+
+MOST_UNSENT_BYTES = 64 << 20
+
+_LENGTH = struct.Struct("<I")
+
+
+def wire_codec() -> Codec:
+    return Codec(FromApi | ToApi)
+
+
+def listen() -> tuple[socket.socket, str]:
+    """A socket and its name. The name is abstract, so SIGKILL leaves no file behind."""
+    name, listener = f"splitserve-api-{secrets.token_hex(8)}", socket.socket(socket.AF_UNIX)
+    listener.bind(address_of(name))
+    listener.listen(socket.SOMAXCONN)
+    return listener, name
+
+
+def address_of(name: str) -> str:
+    return f"\0{name}"
+
+
+class Wire(asyncio.Protocol):
+    """One connection. It never waits to send, and talks only to a process of the same user."""
+
+    def __init__(
+        self, codec: Codec, on_message: Callable[["Wire", Any], None], on_lost: Callable[["Wire"], None]
+    ) -> None:
+        self._codec = codec
+        self._on_message = on_message
+        self._on_lost = on_lost
+        self._unread = bytearray()
+        self.peer_pid = 0
+
+    @property
+    def backed_up(self) -> bool:
+        return self._transport.get_write_buffer_size() > MOST_UNSENT_BYTES
+
+    def send(self, message: FromApi | ToApi) -> None:
+        self.send_encoded(self._codec.encode(message))
+
+    def send_encoded(self, data: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_LENGTH.pack(len(data)) + data)
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        credentials = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        self.peer_pid, user, _ = struct.unpack("3i", credentials)
+        if user != os.geteuid():  # an abstract socket has no permissions, and no key is asked for behind it
+            self.abort()
+
+    def data_received(self, data: bytes) -> None:
+        unread, start = self._unread, 0
+        unread += data
+        while len(unread) - start >= _LENGTH.size and not self._transport.is_closing():
+            (length,) = _LENGTH.unpack_from(unread, start)
+            stop = start + _LENGTH.size + length
+            if length > LONGEST_MESSAGE_BYTES:
+                self._hang_up(f"{length:,} bytes are too many")
+            if stop > len(unread):
+                break
+            try:
+                (message,) = self._codec.decode(bytes(unread[stop - length : stop]))
+            except MalformedMessageError as error:
+                self._hang_up(str(error))
+            else:
+                self._on_message(self, message)
+            start = stop
+        del unread[:start]
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._on_lost(self)
+
+    def _hang_up(self, flaw: str) -> None:
+        log.warning("hung up on pid %d, for a malformed message: %s", self.peer_pid, flaw)
+        self.abort()

@@ -1,0 +1,30 @@
+"""`splitserve api-server`, which only the launcher runs."""
+
+import socket
+from typing import Annotated
+
+import typer
+
+from paged_engine.options import EngineOptions
+from splitserve.command.flags import flags_from
+from splitserve.command.process_flags import MODEL_HELP, Descriptor
+from splitserve.launch.launcher_link import launcher_link
+from splitserve.server_options import ServerOptions
+
+
+@flags_from(server=ServerOptions, engine=EngineOptions)
+def api_server(
+    server: ServerOptions,
+    engine: EngineOptions,
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    name: Annotated[str, typer.Option(help="Its name in the log.")],
+    http_fd: Annotated[int, typer.Option(help="The socket that it shares with the other API processes.")],
+    coordinator_socket: Annotated[str, typer.Option(help="The name of the coordinator's Unix socket.")],
+    shutdown_timeout: Annotated[float, typer.Option(help="Seconds that live requests get after SIGTERM.")],
+    launcher_fd: Descriptor = None,
+) -> None:
+    """One of the processes of --api-server-count."""
+    with launcher_link(launcher_fd, name) as launcher:
+        from splitserve.api_process import run_api
+
+        run_api(socket.socket(fileno=http_fd), coordinator_socket, server, engine, shutdown_timeout, launcher)

@@ -1,0 +1,58 @@
+"""The API as a process runs it, whether the coordinator is in that process or in another."""
+
+import asyncio
+import gc
+import socket
+
+from coordinator.api.served_model import ServedModel
+from coordinator.api.server import serve_http
+from coordinator.backend import Backend
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.options import EngineOptions
+from splitserve.launch.launcher_link import LauncherLink
+from splitserve.listeners import plain_url
+from splitserve.ready_message import ready_message
+from splitserve.server_access import load_access
+from splitserve.server_options import ServerOptions
+from splitserve.stop_signals import watch_signals
+
+
+class Front:
+    def __init__(
+        self, listener: socket.socket, server: ServerOptions, engine: EngineOptions, checkpoint: Checkpoint
+    ) -> None:
+        """Blocks, and raises `SetupError`."""
+        self._listener = listener
+        self._access = load_access(server)
+        self._model = ServedModel.load(
+            name=server.served_model_name or engine.model,
+            root=engine.model,
+            folder=checkpoint.folder,
+            tokenizer_folder=checkpoint.tokenizer_folder,
+            vocab_size=checkpoint.config.vocab_size,
+            chat_template=server.chat_template,
+            generation_config=server.generation_config,
+            tool_call_parser=server.tool_call_parser,
+            reasoning_parser=server.reasoning_parser,
+        )
+        chats = self._model.template.exists
+        self._ready_message = ready_message(plain_url(listener), server, engine.model, chats=chats)
+
+    async def serve(
+        self, backend: Backend, started: asyncio.Event, timeout_s: float, launcher: LauncherLink | None
+    ) -> None:
+        """Until SIGINT, or until the requests that are live at a SIGTERM have ended."""
+        stop, closing = watch_signals(timeout_s)
+        announcing = asyncio.create_task(self._announce(started, launcher))
+        try:
+            await serve_http(self._model, backend, self._listener, stop, closing, self._access)
+        finally:
+            announcing.cancel()
+
+    async def _announce(self, started: asyncio.Event, launcher: LauncherLink | None) -> None:
+        await started.wait()
+        gc.freeze()  # or a full collection would walk all of transformers, and stall every stream
+        if launcher:
+            launcher.tell("ready", self._ready_message)
+        else:
+            print(self._ready_message, flush=True)
