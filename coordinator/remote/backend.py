@@ -28,7 +28,7 @@ from coordinator.remote.messages import (
     ToApi,
     Tokens,
 )
-from coordinator.remote.wire import Wire, address_of, wire_codec
+from coordinator.remote.wire import Wire, dial, wire_codec
 from coordinator.terms import Terms
 from coordinator.token_stream import TokenStream
 from paged_engine.core.sampling_params import SamplingParams
@@ -59,7 +59,7 @@ class _Call:
 
 class RemoteBackend:
     def __init__(self, socket_name: str, max_model_len: int) -> None:
-        self._address = address_of(socket_name)
+        self._socket_name = socket_name
         self._loop = asyncio.get_running_loop()
         self._codec = wire_codec()
         self._state = State(ready=False, max_model_len=max_model_len, nodes=0)
@@ -110,7 +110,7 @@ class RemoteBackend:
         while True:
             self._lost.clear()
             try:
-                _, wire = await self._loop.create_unix_connection(new_wire, self._address)
+                _, wire = await self._loop.create_unix_connection(new_wire, sock=dial(self._socket_name))
             except OSError:
                 pass
             else:

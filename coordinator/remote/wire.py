@@ -26,12 +26,23 @@ def wire_codec() -> Codec:
 def listen() -> tuple[socket.socket, str]:
     """A socket and its name. The name is abstract, so SIGKILL leaves no file behind."""
     name, listener = f"splitserve-api-{secrets.token_hex(8)}", socket.socket(socket.AF_UNIX)
-    listener.bind(address_of(name))
+    listener.bind(_address_of(name))
     listener.listen(socket.SOMAXCONN)
     return listener, name
 
 
-def address_of(name: str) -> str:
+def dial(name: str) -> socket.socket:
+    """It never waits: a local connection is made at once, or raises `OSError`."""
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        link.connect(_address_of(name))
+    except OSError:
+        link.close()
+        raise
+    return link
+
+
+def _address_of(name: str) -> str:
     return f"\0{name}"
 
 

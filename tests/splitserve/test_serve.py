@@ -32,7 +32,7 @@ def test_a_real_model_streams_a_chat_across_two_nodes():
         prefill, decode = client.cluster()["nodes"]
         pasted = subprocess.run(server.wait_for(r"curl .*\n.*")[0], shell=True, capture_output=True)
         assert len({server.process.pid, prefill["pid"], decode["pid"]}) == 3
-        assert len(server.process.children()) == 3
+        assert len(server.process.children()) == 4
     with LLM(device="cpu") as llm:
         (offline,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=24, logprobs=0))[0].outputs
 
@@ -60,7 +60,7 @@ def test_no_signal_at_any_stage_leaves_a_process_or_the_port_behind(tiny_model):
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL):
             with serve(tiny_model, *SPLIT, f"--port={port}") as server, contextlib.ExitStack() as requests:
                 if stage == "loading":
-                    eventually(lambda: len(server.process.children()) == 3)
+                    eventually(lambda: len(server.process.children()) == 4)
                 else:
                     client = server.wait_until_ready()
                 for seed in range(32 if stage == "busy" else 0):

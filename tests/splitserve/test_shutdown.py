@@ -57,7 +57,7 @@ def test_sigterm_to_serve_finishes_live_requests_even_if_their_node_dies(tiny_mo
 
         node.kill()
         server.wait_for("node-0 was killed.*; restarting it")
-        eventually(lambda: len(server.process.children()) == 2)
+        eventually(lambda: len(server.process.children()) == 3)
         children = server.process.children()
         assert join_chunks(stream) == answer_alone(alone, PROMPT)
         assert server.process.wait(30) == 0

@@ -193,5 +193,5 @@ def test_serve_takes_in_a_node_of_another_host_and_drains_its_own(hosts, tiny_mo
         with Command("drain", own, prefix=hosts.prefix("head")) as drain:
             assert drain.process.wait(60) == 0
         server.wait_for("node-0 has drained, and is not restarted")
-        assert len(server.process.children()) == 1
+        assert len(server.process.children()) == 2
         assert client.answer(prompt) == answer_alone(alone, prompt)

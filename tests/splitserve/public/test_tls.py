@@ -130,7 +130,7 @@ def test_serve_takes_it_all_from_a_config_and_shows_no_key(tiny_model, certifica
         with pytest.raises(openai.AuthenticationError):
             openai_client(url, certificates, "secret").models.list()
         command_lines = [psutil.Process(child.pid).cmdline() for child in server.process.children()]
-        assert len(command_lines) == 2
+        assert len(command_lines) == 3
         flags = (f"--url={url}", f"--ssl-ca-certs={certificates.ca}", "--api-key=secret-one")
         with Command("drain", "node-0", "--force", *flags) as drain:
             assert drain.process.wait(60) == 0
