@@ -16,7 +16,7 @@ test:
 pytest: .venv/installed-for-tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
 
-test-slow: .venv/installed-for-tests
+test-slow: .venv/installed-for-slow-tests
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 lint: .venv/installed-for-tests
@@ -39,3 +39,7 @@ $(BIN)/python:
 .venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test,ucx]'
 	@touch $@ .venv/installed
+
+.venv/installed-for-slow-tests: .venv/installed-for-tests
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[ray]'
+	@touch $@

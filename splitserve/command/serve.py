@@ -27,13 +27,20 @@ def serve(
     control_port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port that nodes join on. 0 takes any that is free.")
     ] = 0,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Run the nodes on this Ray cluster: its head's HOST:PORT, or auto."
+        ),
+    ] = None,
     config: ConfigFile = None,
     launcher_fd: Descriptor = None,
 ) -> None:
-    """Start a coordinator and its nodes on this machine: one prefill and one decode node by default."""
+    """Start a coordinator and its nodes, here or on Ray: one prefill and one decode node by default."""
     from splitserve.launch.launcher import launch
     from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
-    from splitserve.launch.nodes import LocalNodes
+    from splitserve.launch.nodes import LocalNodes, Nodes
+    from splitserve.ray_cluster.nodes import nodes_on_ray
     from splitserve.server_access import load_access
 
     with launcher_link(launcher_fd, "serve"):
@@ -41,5 +48,10 @@ def serve(
             # For the coordinator's process to inherit. Any user can read a command line.
             os.environ[KEY_VARIABLE] = " ".join(keys)
         counts = prefill_nodes, decode_nodes, mixed_nodes
-        layout = lay_out(*counts, usable_cores(), engine.threads, usable_gpus(engine), engine.ranks_of)
-        launch(LocalNodes(layout, engine, lend_cores=cluster.adaptive), server, cluster, engine, control_port)
+        nodes: Nodes
+        if ray is None:
+            layout = lay_out(*counts, usable_cores(), engine.threads, usable_gpus(engine), engine.ranks_of)
+            nodes = LocalNodes(layout, engine, lend_cores=cluster.adaptive)
+        else:
+            nodes, server = nodes_on_ray(ray, counts, server, engine, cluster.node_timeout_s)
+        launch(nodes, server, cluster, engine, control_port)

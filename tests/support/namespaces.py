@@ -7,13 +7,14 @@ import secrets
 import shutil
 import subprocess
 
+import psutil
 import pytest
 
 _CLONE_NEWNET = 0x40000000
 
 
 def _ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
 
 
 def _enter(file):
@@ -53,6 +54,22 @@ class Hosts(contextlib.ExitStack):
     def prefix(self, name):
         """What runs a command on that host."""
         return ["ip", "netns", "exec", f"{self._tag}-{name}"]
+
+    def processes(self, name):
+        """Those that were started on that host, and their descendants."""
+        found = []
+        for pid in map(int, _ip("netns", "pids", f"{self._tag}-{name}").split()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found.append(psutil.Process(pid))
+        return [process for process in found if process.pid != os.getpid()]  # which may be `inside`
+
+    def power_off(self, name):
+        """Its processes end, and nobody is told."""
+        self.cut_off(name)
+        while processes := self.processes(name):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     @contextlib.contextmanager
     def inside(self, name):

@@ -1,0 +1,3 @@
+# Flags of `splitserve coordinator`. Nodes take the model and the engine's flags from it as they start.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+shutdown-timeout: 25 # keep every terminationGracePeriodSeconds at least 10 above this

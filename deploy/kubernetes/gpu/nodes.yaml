@@ -1,0 +1,20 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: every-node
+spec:
+  template:
+    spec:
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      containers:
+        - name: node
+          resources:
+            requests: {memory: 32Gi}
+            limits:
+              memory: 32Gi
+              nvidia.com/gpu: 1 # one for each rank: tensor-parallel-size times pipeline-parallel-size
+          volumeMounts:
+            - {name: shm, mountPath: /dev/shm}
+      volumes:
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: 2Gi}} # NCCL outgrows a container's 64 MB

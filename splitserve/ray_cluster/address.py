@@ -1,0 +1,51 @@
+"""What can be checked of `--ray ADDRESS` at once. Ray itself would retry for minutes."""
+
+import importlib.util
+import os
+import socket
+
+import psutil
+
+from kv_transfer.network import split_address
+from paged_engine.core.errors import SetupError
+
+_CONNECT_S = 5.0
+
+
+def check_installed() -> None:
+    for module in ("ray", "nacl"):
+        if importlib.util.find_spec(module) is None:
+            raise SetupError(
+                f"--ray needs the extra of that name, and {module} is not installed. "
+                "Run `pip install '.[ray]'` in the clone, on every host."
+            )
+
+
+def head_address(given: str) -> str:
+    """HOST:PORT, or `auto` for Ray to find. Ray reads other spellings as a cluster to start, or a proxy."""
+    address, source = given, "--ray "
+    if given == "auto":
+        address, source = os.environ.get("RAY_ADDRESS") or given, "RAY_ADDRESS="
+    try:
+        if address == "auto" or split_address(address)[1]:
+            return address
+    except OSError:
+        pass
+    raise SetupError(
+        f"{source}{address} is neither auto nor HOST:PORT. Give the address that `ray start --head` printed, "
+        "as in 10.0.0.1:6379."
+    )
+
+
+def check_reachable(address: str) -> None:
+    if address != "auto":
+        try:
+            socket.create_connection(split_address(address), _CONNECT_S).close()
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise SetupError(
+                f"Cannot reach Ray at {address}: {reason}. Has `ray start --head` run there?"
+            ) from error
+    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+        how = "--head" if address == "auto" else f"--address {address} --num-cpus 0"
+        raise SetupError(f"--ray needs this host to be one of Ray's. Run `ray start {how}` here first.")

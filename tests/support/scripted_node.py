@@ -1,0 +1,43 @@
+"""Stands in for a node under a keeper. Each run takes the next word of a file as the way to end."""
+
+import argparse
+import os
+import signal
+import socket
+import sys
+import threading
+from pathlib import Path
+
+from paged_engine.core.errors import SetupError
+from splitserve.launch.launcher_link import launcher_link
+from splitserve.node.probes import answering
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("script", type=Path)
+    for flag in ("--launcher-fd", "--probe-fd", "--pool"):
+        parser.add_argument(flag, type=int)
+    given = parser.parse_args()
+    ending, *rest = given.script.read_text().split()
+    given.script.write_text(" ".join(rest))
+    print(f"to {ending} with a pool of {given.pool}", file=sys.stderr, flush=True)
+
+    def why_not_live():
+        if ending == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return "it is wedged"
+
+    with launcher_link(given.launcher_fd, "node") as launcher:
+        launcher.tell("restart_with", ["--pool=7"])
+        if ending == "refuse":
+            raise SetupError("Too little memory.")
+        if ending != "drain":
+            with answering(
+                socket.socket(fileno=given.probe_fd), {"/startup": lambda: None, "/live": why_not_live}
+            ):
+                threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()
