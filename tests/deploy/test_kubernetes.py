@@ -85,10 +85,8 @@ def test_kustomize_builds_what_these_tests_check(tmp_path):
 @pytest.mark.parametrize(("components", "transport"), [((), "zmq"), (("rdma",), "ucx")])
 def test_the_coordinator_starts_with_its_flags(monkeypatch, components, transport):
     started = []
-    monkeypatch.setattr(
-        "splitserve.coordinator_process.run_coordinator", lambda *given: started.extend(given)
-    )
-    monkeypatch.setattr("splitserve.listeners.Listeners.bind", lambda server, control_port: control_port)
+    monkeypatch.setattr("splitserve.launch.launcher.listen_for_nodes", lambda server, port: port)
+    monkeypatch.setattr("splitserve.launch.launcher.launch_without_nodes", lambda *got: started.extend(got))
     monkeypatch.setattr("splitserve.launch.launcher_link.log_to_stderr", lambda name: None)
     pod = pod_of(rendered(*components), "coordinator")
     words = command_line(pod, "a-pod", "10.1.2.3")

@@ -70,8 +70,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
           resources:
-            requests: {cpu: "1", memory: 2Gi}
-            limits: {memory: 2Gi}
+            requests: {cpu: "2", memory: 3Gi}
+            limits: {memory: 3Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
