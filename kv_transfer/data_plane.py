@@ -18,6 +18,8 @@ from kv_transfer.protocol.effects import (
     Disconnect,
     Notify,
     OpenGate,
+    OpenLane,
+    Route,
     TransportCommand,
     TransportEvent,
     Write,
@@ -46,6 +48,7 @@ class _LinkThread(threading.Thread):
         super().__init__(name=f"link-{command.link}", daemon=True)
         self._transport = transport
         self._command = command
+        self._route = command.route if isinstance(command, OpenLane) else Route()
         self._memory = memory
         self._post = post
         self._closing = False
@@ -61,7 +64,7 @@ class _LinkThread(threading.Thread):
         try:
             if self._transport is None:
                 raise OSError("this node does not have that transport")
-            with contextlib.closing(self._transport.connect(link, address)) as connection:
+            with contextlib.closing(self._transport.connect(link, address, self._route)) as connection:
                 connection.announce(self._measure(connection))
                 while (item := self.work.get()) is not None and not self._closing:
                     if isinstance(item, Write):
@@ -82,10 +85,11 @@ class _LinkThread(threading.Thread):
 
     def _measure(self, connection: Connection) -> float:
         connection.write_test_blocks(1)  # connects, and touches the pages
-        count = min(max(_TEST_BYTES // self._memory.block_bytes, 1), _MOST_TEST_BLOCKS)
+        size = self._route.bytes_of(self._memory.block_bytes)
+        count = min(max(_TEST_BYTES // size, 1), _MOST_TEST_BLOCKS)
         started = time.perf_counter()
         connection.write_test_blocks(count)
-        return count * self._memory.block_bytes / (time.perf_counter() - started) / 1e9
+        return count * size / (time.perf_counter() - started) / 1e9
 
 
 class DataPlane:
@@ -116,8 +120,9 @@ class DataPlane:
 
     def execute(self, command: TransportCommand) -> None:
         match command:
-            case Write() | Notify():
-                self._links[command.link].work.put(command)
+            # A rank may hear of a link after it has reported that link `Closed`.
+            case Write() | Notify() if thread := self._links.get(command.link):
+                thread.work.put(command)
             case OpenGate():
                 self._gates.open(command)
             case CloseGate():
@@ -127,8 +132,8 @@ class DataPlane:
                 thread = _LinkThread(transport, command, self._memory, self._post)
                 self._links[command.link] = thread
                 thread.start()
-            case CloseLink():
-                self._links[command.link].close()
+            case CloseLink() if thread := self._links.get(command.link):
+                thread.close()
             case Disconnect() if self._ucx:  # shm cannot shut a sender out, and zmq has its gates
                 self._ucx.disconnect(command.link)
 
@@ -136,8 +141,8 @@ class DataPlane:
         """Execute every pending command before taking these: `Closed` retires its link."""
         while self._events:
             event = self._events.popleft()
-            if isinstance(event, Closed):
-                self._links.pop(event.link).join()  # it may still be waking the loop
+            if isinstance(event, Closed) and (thread := self._links.pop(event.link, None)):
+                thread.join()  # it may still be waking the loop
             yield event
 
     def clear_wake(self) -> None:
@@ -165,6 +170,7 @@ class DataPlane:
             log.warning("cannot start the ucx transport, so going without it: %s", error)
 
     def _post(self, event: TransportEvent) -> None:
+        """From any thread."""
         self._events.append(event)
         with contextlib.suppress(BlockingIOError):  # a full pipe is already readable
             os.write(self._waker, b"\0")

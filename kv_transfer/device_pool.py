@@ -9,14 +9,15 @@ for the copies that UCX makes on streams of its own.
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import msgpack
 import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from kv_transfer.pool_memory import PoolHandle, Region, neighbour_runs
+from kv_transfer.pool_memory import PoolHandle, Region, end_to_end, neighbour_runs
+from kv_transfer.protocol.resharding import Piece, Stripes
 
 CopyBlocks = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 """`target[target_ids] = source[source_ids]` in one launch. Takes source, source_ids, target, target_ids."""
@@ -42,14 +43,14 @@ class DevicePool:
         with _as_os_error("CUDA IPC cannot export the pool"), self._own_stream():
             # What follows the classes and the shape is the allocation's handle, as plain values.
             allocation = reductions.reduce_tensor(self.rows)[1][6:]
-        return PoolHandle(msgpack.packb([len(self.rows), self.rows.storage_offset(), *allocation]), [])
+        return PoolHandle(msgpack.packb([*self.rows.shape, self.rows.storage_offset(), *allocation]), [])
 
     def open_peer(self, handle: PoolHandle) -> "PeerDevicePool":
         for descriptor in handle.descriptors:
             os.close(descriptor)
         with _as_os_error("CUDA IPC cannot open the receiver's pool"), self._own_stream():
-            count, offset, *allocation = msgpack.unpackb(handle.data)
-            layout = (torch.Size([count, self.block_bytes]), (self.block_bytes, 1), offset)
+            count, width, offset, *allocation = msgpack.unpackb(handle.data)
+            layout = (torch.Size([count, width]), (width, 1), offset)
             rows = reductions.rebuild_cuda_tensor(
                 Tensor, *layout, torch.UntypedStorage, torch.uint8, *allocation
             )
@@ -60,34 +61,43 @@ class DevicePool:
             gpu = self.rows.device.index if self.rows.is_cuda else None
             return Region(self.rows.data_ptr(), self.rows.numel(), gpu, self.rows)
 
-    def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
+    def outgoing(self, blocks: list[int], stripes: Sequence[Stripes] = ()) -> Iterator[memoryview]:
         """Blocks are gathered on the device, so that each batch crosses to the host in one copy."""
         at_once = max(_STAGING_BYTES // self.block_bytes, 1)
         for first in range(0, len(blocks), at_once):
             batch = blocks[first : first + at_once]
             # Fresh each time, because a frame may still be queued. Torch keeps pinned memory for reuse.
-            staging = self._staging(len(batch))
+            staging = self._staging(len(batch), stripes)
             with self._own_stream():
                 gathered = self.rows.new_empty(len(batch), self.block_bytes)
                 self._scatter(batch, gathered, list(range(len(batch))))
+                if stripes:
+                    gathered = torch.cat([_view(gathered, each).flatten(1) for each in stripes], 1)
                 staging.copy_(gathered, non_blocking=True)
             yield from (row.data for row in staging.numpy())
 
     @contextlib.contextmanager
-    def incoming(self, block: int) -> Iterator[memoryview]:
-        staging = self._staging(1)[0]
+    def incoming(self, block: int, stripes: Sequence[Stripes] = ()) -> Iterator[memoryview]:
+        staging = self._staging(1, stripes)[0]
         yield staging.numpy().data
         with self._own_stream():
-            self.rows[block].copy_(staging, non_blocking=True)
+            for own, place in end_to_end(stripes or [Stripes(0, self.block_bytes)]):
+                _view(self.rows[block], own).copy_(_view(staging, place), non_blocking=True)
 
-    def copy_to(self, sources: list[int], peer_rows: Tensor, targets: list[int]) -> None:
+    def copy_to(
+        self, sources: list[int], peer_rows: Tensor, targets: list[int], pieces: Sequence[Piece] = ()
+    ) -> None:
         with self._own_stream():
-            if peer_rows.device == self.rows.device:
+            if peer_rows.device == self.rows.device and not pieces:
                 self._scatter(sources, peer_rows, targets)
                 return
             # Between cards the copy engines do it, which takes no compute from the steps.
             for source, target in neighbour_runs(sources, targets):
-                peer_rows[target].copy_(self.rows[source], non_blocking=True)
+                ours, theirs = self.rows[source], peer_rows[target]
+                for piece in pieces:
+                    _view(theirs, piece.target).copy_(_view(ours, piece.source), non_blocking=True)
+                if not pieces:
+                    theirs.copy_(ours, non_blocking=True)
 
     def close(self) -> None:
         del self.rows, self.for_runner
@@ -96,9 +106,10 @@ class DevicePool:
         source_ids, target_ids = (self.rows.new_tensor(ids, dtype=torch.int32) for ids in (sources, targets))
         self._copy_blocks(self.rows, source_ids, rows, target_ids)
 
-    def _staging(self, blocks: int) -> Tensor:
+    def _staging(self, blocks: int, stripes: Sequence[Stripes]) -> Tensor:
+        width = sum(each.total for each in stripes) or self.block_bytes
         with self._own_stream():
-            return torch.empty(blocks, self.block_bytes, dtype=torch.uint8, pin_memory=self.rows.is_cuda)
+            return torch.empty(blocks, width, dtype=torch.uint8, pin_memory=self.rows.is_cuda)
 
     @contextlib.contextmanager
     def _own_stream(self) -> Iterator[None]:
@@ -118,16 +129,21 @@ class PeerDevicePool:
     def __init__(self, local: DevicePool, rows: Tensor) -> None:
         self._local = local
         self._rows = rows
-        self.blocks = len(rows) - 1
+        self.blocks, self.block_bytes = len(rows) - 1, rows.shape[1]
 
-    def copy(self, sources: list[int], targets: list[int]) -> None:
-        self._local.copy_to(sources, self._rows, targets)
+    def copy(self, sources: list[int], targets: list[int], pieces: Sequence[Piece] = ()) -> None:
+        self._local.copy_to(sources, self._rows, targets, pieces)
 
     def prepare(self, targets: list[int]) -> None:
         """Device memory is all there from the start."""
 
     def close(self) -> None:
         del self._rows  # closes the handle, which would otherwise keep a dead node's memory
+
+
+def _view(rows: Tensor, stripes: Stripes) -> Tensor:
+    """[..., repeat, byte] of one block or several."""
+    return rows[..., stripes.offset : stripes.end].unfold(-1, stripes.size, stripes.stride or stripes.size)
 
 
 @contextlib.contextmanager

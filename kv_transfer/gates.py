@@ -10,7 +10,6 @@ from kv_transfer.protocol.effects import OpenGate
 
 @dataclass(slots=True)
 class _Gate:
-    link: int
     blocks: list[int]
     filled: int = 0
 
@@ -20,11 +19,12 @@ class Gates:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._gates: dict[int, _Gate] = {}
+        self._gates: dict[int, dict[int, _Gate]] = {}
+        """By attempt and link. Each of several links fills its own part of the same blocks."""
 
     def open(self, command: OpenGate) -> None:
         with self._lock:
-            self._gates[command.attempt] = _Gate(command.link, command.blocks)
+            self._gates.setdefault(command.attempt, {})[command.link] = _Gate(command.blocks)
 
     def close(self, attempt: int) -> None:
         with self._lock:
@@ -34,14 +34,15 @@ class Gates:
     def entering(self, link: int, attempt: int, index: int) -> Iterator[int | None]:
         """The block for piece `index` of a grant, or None unless that is the piece it waits for."""
         with self._lock:
-            gate = self._gates.get(attempt)
-            if gate is None or gate.link != link or index != gate.filled or index == len(gate.blocks):
+            gate = self._gates.get(attempt, {}).get(link)
+            if gate is None or index != gate.filled or index == len(gate.blocks):
                 yield None
             else:
                 yield gate.blocks[index]
                 gate.filled += 1
 
-    def filled(self, attempt: int) -> int:
+    def filled(self, attempt: int, link: int | None = None) -> int:
+        """By that link, or by all."""
         with self._lock:
-            gate = self._gates.get(attempt)
-            return gate.filled if gate else 0
+            gates = self._gates.get(attempt, {})
+            return min((gate.filled for each, gate in gates.items() if link in (each, None)), default=0)

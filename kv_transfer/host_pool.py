@@ -3,11 +3,13 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kv_transfer.pool_memory import PoolHandle, Region, neighbour_runs
+from kv_transfer.pool_memory import PoolHandle, Region, end_to_end, neighbour_runs
+from kv_transfer.protocol.resharding import Piece, Stripes
 
 
 class HostPool:
@@ -31,22 +33,32 @@ class HostPool:
         self.rows = np.frombuffer(mapping, np.uint8).reshape(blocks + 1, block_bytes)
 
     def share(self) -> PoolHandle:
-        return PoolHandle(b"memfd", [self._descriptor])
+        return PoolHandle(self.block_bytes.to_bytes(8), [self._descriptor])
 
     def open_peer(self, handle: PoolHandle) -> "_MappedPool":
-        if not handle.descriptors:
+        if not handle.descriptors or not any(handle.data):
             raise ConnectionRefusedError("the receiver did not share its pool")
         with open(handle.descriptors[0], "r+b", buffering=0) as file:
-            return _MappedPool(self, mmap.mmap(file.fileno(), 0))
+            return _MappedPool(self, mmap.mmap(file.fileno(), 0), int.from_bytes(handle.data))
 
     def region(self) -> Region:
         return Region(self.rows.ctypes.data, self.rows.nbytes, None, self.rows)
 
-    def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
-        return (self.rows[block].data for block in blocks)
+    def outgoing(self, blocks: list[int], stripes: Sequence[Stripes] = ()) -> Iterator[memoryview]:
+        for block in blocks:
+            row = self.rows[block]
+            packed = np.empty(sum(each.total for each in stripes), np.uint8) if stripes else row
+            for own, place in end_to_end(stripes):
+                _view(packed, place)[:] = _view(row, own)
+            yield packed.data
 
-    def incoming(self, block: int) -> contextlib.nullcontext[memoryview]:
-        return contextlib.nullcontext(self.rows[block].data)
+    @contextlib.contextmanager
+    def incoming(self, block: int, stripes: Sequence[Stripes] = ()) -> Iterator[memoryview]:
+        row = self.rows[block]
+        packed = np.empty(sum(each.total for each in stripes), np.uint8) if stripes else row
+        yield packed.data
+        for own, place in end_to_end(stripes):
+            _view(row, own)[:] = _view(packed, place)
 
     def close(self) -> None:
         if self.shareable:
@@ -54,14 +66,18 @@ class HostPool:
 
 
 class _MappedPool:
-    def __init__(self, local: HostPool, mapping: mmap.mmap) -> None:
+    def __init__(self, local: HostPool, mapping: mmap.mmap, block_bytes: int) -> None:
         self._local = local
-        self._rows = np.frombuffer(mapping, np.uint8).reshape(-1, local.block_bytes)
-        self.blocks = len(self._rows) - 1
+        self._rows = np.frombuffer(mapping, np.uint8).reshape(-1, block_bytes)
+        self.blocks, self.block_bytes = len(self._rows) - 1, block_bytes
 
-    def copy(self, sources: list[int], targets: list[int]) -> None:
+    def copy(self, sources: list[int], targets: list[int], pieces: Sequence[Piece] = ()) -> None:
         for source, target in neighbour_runs(sources, targets):
-            self._rows[target] = self._local.rows[source]
+            ours, theirs = self._local.rows[source], self._rows[target]
+            for piece in pieces:
+                _view(theirs, piece.target)[:] = _view(ours, piece.source)
+            if not pieces:
+                theirs[:] = ours
 
     def prepare(self, targets: list[int]) -> None:
         """A page's first use costs several times its copy, and reading it pays that."""
@@ -70,3 +86,12 @@ class _MappedPool:
 
     def close(self) -> None:
         del self._rows  # unmaps the pool, whose memory would otherwise outlive its node
+
+
+def _view(rows: NDArray[np.uint8], stripes: Stripes) -> NDArray[np.uint8]:
+    """[..., repeat, byte] of one block or several. It checks no bounds."""
+    shape, strides = (
+        (*rows.shape[:-1], stripes.repeats, stripes.size),
+        (*rows.strides[:-1], stripes.stride, 1),
+    )
+    return np.lib.stride_tricks.as_strided(rows[..., stripes.offset :], shape, strides)

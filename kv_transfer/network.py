@@ -3,7 +3,7 @@
 import ipaddress
 import re
 import socket
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _ADDRESS = re.compile(
     r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+(?:%[\w.-]+)?)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?", re.ASCII
@@ -55,6 +55,11 @@ class Network:
     @property
     def is_loopback(self) -> bool:
         return is_loopback(self.host)
+
+    def of_rank(self, rank: int) -> "Network":
+        """Each rank has the two ports after those of the rank before it."""
+        ports = [port and port + 2 * rank for port in (self.port, self.advertised_port or 0)]
+        return replace(self, port=ports[0], advertised_port=ports[1] or None)
 
     def port_to_bind(self, offset: int = 0) -> int:
         return self.port and self.port + offset

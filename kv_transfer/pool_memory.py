@@ -1,8 +1,10 @@
 """The one allocation that holds a node's KV blocks, as the transports see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
+
+from kv_transfer.protocol.resharding import Piece, Stripes
 
 
 class PoolHandle(NamedTuple):
@@ -27,9 +29,10 @@ class PeerPool(Protocol):
     """Another node's pool, opened for writing."""
 
     blocks: int
+    block_bytes: int
 
-    def copy(self, sources: list[int], targets: list[int]) -> None:
-        """Copy blocks of the local pool into this one, and return once they are there."""
+    def copy(self, sources: list[int], targets: list[int], pieces: Sequence[Piece] = ()) -> None:
+        """Copy blocks of the local pool, or those pieces of each, and return once they are there."""
 
     def prepare(self, targets: list[int]) -> None:
         """Make a later copy into these blocks cheaper, without changing them."""
@@ -55,13 +58,28 @@ class PoolMemory(Protocol):
     def region(self) -> Region:
         """For a library that reads and writes the pool by address. Call it on the thread that will."""
 
-    def outgoing(self, blocks: list[int]) -> Iterator[memoryview]:
-        """Each block's bytes in host memory. They stay valid for as long as the block is not written."""
+    def outgoing(self, blocks: list[int], stripes: Sequence[Stripes] = ()) -> Iterator[memoryview]:
+        """Each block's bytes, or those stripes of them, in host memory, until the block is written."""
 
-    def incoming(self, block: int) -> AbstractContextManager[memoryview]:
-        """Host memory to fill. The block holds those bytes once the context has been left."""
+    def incoming(self, block: int, stripes: Sequence[Stripes] = ()) -> AbstractContextManager[memoryview]:
+        """Host memory to fill. The block, or those stripes of it, holds it once the context has been left."""
 
     def close(self) -> None: ...
+
+
+def require_fit(pieces: Sequence[Piece], source_bytes: int, target_bytes: int) -> None:
+    """Of two pools' blocks."""
+    inside = all(piece.source.end <= source_bytes and piece.target.end <= target_bytes for piece in pieces)
+    if not inside or (not pieces and source_bytes != target_bytes):
+        raise OSError(f"its blocks have {target_bytes} bytes, and ours {source_bytes}")
+
+
+def end_to_end(stripes: Sequence[Stripes]) -> Iterator[tuple[Stripes, Stripes]]:
+    """Each of them, and where it lies once they are packed."""
+    offset = 0
+    for each in stripes:
+        yield each, Stripes(offset, each.size, each.repeats, each.size)
+        offset += each.total
 
 
 def neighbour_runs(sources: list[int], targets: list[int]) -> Iterator[tuple[slice, slice]]:

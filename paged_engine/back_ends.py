@@ -7,13 +7,15 @@ from collections.abc import Callable
 import torch
 
 from paged_engine.core.errors import SetupError
+from paged_engine.core.sharding import ALL, WHOLE, Shard, Sharding
 from paged_engine.options import EngineOptions
 from paged_kernels.cpu.backend import CpuKernels
 from paged_kernels.interface import Kernels, UnsupportedMachineError
 from paged_kernels.reference import ReferenceKernels
 
 
-def choose_device(options: EngineOptions) -> torch.device:
+def choose_device(options: EngineOptions, shard: Shard = ALL) -> torch.device:
+    """A node's ranks take neighbouring cards, from the one that `options` names."""
     if options.device == "cpu":
         return torch.device("cpu")
     if options.device == "auto" and (options.kernels == "cpu" or not torch.cuda.is_available()):
@@ -30,7 +32,12 @@ def choose_device(options: EngineOptions) -> torch.device:
     index, count = int(options.device.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise SetupError(f"There is no {options.device}: the last GPU that torch finds is cuda:{count - 1}.")
-    return torch.device("cuda", index)
+    if index + shard.sharding.ranks > count:
+        raise SetupError(
+            f"A node of {shard.sharding.ranks} ranks needs as many GPUs from cuda:{index} on, and the last "
+            f"that torch finds is cuda:{count - 1}."
+        )
+    return torch.device("cuda", index + shard.rank)
 
 
 def choose_dtype(options: EngineOptions, stored: str, device: torch.device) -> str:
@@ -61,7 +68,11 @@ def own_threads(options: EngineOptions) -> int:
 
 
 def open_kernels(
-    options: EngineOptions, device: torch.device, dtype: str, report: Callable[[str], None]
+    options: EngineOptions,
+    device: torch.device,
+    dtype: str,
+    report: Callable[[str], None],
+    sharding: Sharding = WHOLE,
 ) -> Kernels:
     if _uses_triton(options, device):
         return _open_triton(options, device, dtype)
@@ -72,7 +83,8 @@ def open_kernels(
             )
         return ReferenceKernels(device)
     try:
-        return CpuKernels(max(own_threads(options), options.max_threads or 1), report)
+        threads = max(own_threads(options), options.max_threads or 1)
+        return CpuKernels(sharding.threads_of_a_rank(threads), report)
     except UnsupportedMachineError as error:
         raise SetupError(f"The CPU kernels cannot run: {error}. --kernels reference can, slowly.") from error
 

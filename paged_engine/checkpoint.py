@@ -11,6 +11,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.hub import Source
 from paged_engine.memory import available_bytes
 from paged_engine.options import EngineOptions
+from paged_engine.parallel.cuts import check_sizes
 from paged_engine.weight_files import StoredTensor, index_tensors, weight_file_names
 from paged_engine.weight_room import check_room, may_use_gpu, weight_bytes
 
@@ -42,6 +43,7 @@ class Checkpoint:
         model = Source.find(options.model, options.revision, "config.json")
         config = read_config(model.folder / "config.json", options.model)
         _check_length(config, options)
+        check_sizes(config, options)
         dummy = options.load_format == "dummy"
         weight_files = [] if dummy else weight_file_names(model)
         model.fetch(["generation_config.json"])

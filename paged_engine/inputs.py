@@ -1,6 +1,7 @@
 """Describes a step's chunks in the persistent `Batch` that the kernels read."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +18,15 @@ _ALIGNMENT = 4
 
 Table = tuple[list[int], NDArray[np.int32]]
 """A block table that has been checked: a copy of the list, and the same as an array."""
+
+
+class Step(NamedTuple):
+    """A batch's contents, checked, in values that can be sent to another rank."""
+
+    shape: StepShape
+    fields: dict[str, list[int]]
+    tables: list[bytes]
+    """Each chunk's blocks, as int32."""
 
 
 class StepInputs:
@@ -62,6 +72,11 @@ class StepInputs:
 
     def write(self, chunks: list[Chunk], picked: Mapping[Sequence, int]) -> StepShape:
         """`picked` gives each sequence's row in the last sampling. Call `feed` next, if `awaits_picks`."""
+        step = self.describe(chunks, picked)
+        self.load(step)
+        return step.shape
+
+    def describe(self, chunks: list[Chunk], picked: Mapping[Sequence, int]) -> Step:
         token_ids: list[int] = []
         positions: list[int] = []
         chunk_of_token: list[int] = []
@@ -100,9 +115,12 @@ class StepInputs:
         }
         if unread_rows:
             fields |= {"unread_rows": unread_rows, "unread_picks": unread_picks}
-        self._send(fields, self._live_tables(chunks), -(-longest_context // self._block_size))
-        self._num_unread = len(unread_rows)
-        return StepShape(len(token_ids), len(chunks), len(sample_rows), longest_chunk, longest_context)
+        shape = StepShape(len(token_ids), len(chunks), len(sample_rows), longest_chunk, longest_context)
+        return Step(shape, fields, self._live_tables(chunks))
+
+    def load(self, step: Step) -> None:
+        self._send(step.fields, step.tables, -(-step.shape.longest_context // self._block_size))
+        self._num_unread = len(step.fields.get("unread_rows", ()))
 
     @property
     def awaits_picks(self) -> bool:
@@ -113,7 +131,7 @@ class StepInputs:
         rows, sources = self._unread_rows[: self._num_unread], self._unread_picks[: self._num_unread]
         self.batch.token_ids.index_put_((rows,), picks.index_select(0, sources))
 
-    def _live_tables(self, chunks: list[Chunk]) -> list[NDArray[np.int32]]:
+    def _live_tables(self, chunks: list[Chunk]) -> list[bytes]:
         """Few tables change between steps, and comparing a list costs far less than converting it."""
         live, tables = [], {}
         for sequence, _, stop in chunks:
@@ -125,11 +143,11 @@ class StepInputs:
             if len(table[1]) < needed:
                 raise ValueError(f"sequence {sequence.id} lacks blocks in the pool for {stop} positions")
             tables[id(blocks)] = table
-            live.append(table[1][:needed])
+            live.append(table[1][:needed].tobytes())
         self._tables = tables
         return live
 
-    def _send(self, fields: dict[str, list[int]], live: list[NDArray[np.int32]], width: int) -> None:
+    def _send(self, fields: dict[str, list[int]], live: list[bytes], width: int) -> None:
         corner = slice(self._words, self._words + len(live) * width)
         if self._upload:
             words = self._upload.open()
@@ -139,7 +157,7 @@ class StepInputs:
         for name, values in fields.items():
             words[self._spans[name]][: len(values)] = values
         for row, table in enumerate(live):
-            tables[row, : len(table)] = table
+            tables[row, : len(table) // 4] = np.frombuffer(table, np.int32)
         if self._upload:
             self._upload.send(corner.stop)
             self.batch.block_tables[: len(live), :width] = self._upload.target[corner].view(len(live), width)

@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,14 +16,19 @@ from paged_engine.back_ends import choose_device, choose_dtype, open_kernels
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.config import ModelConfig
 from paged_engine.core.errors import SetupError
+from paged_engine.core.sharding import ALL, KvShape, Shard
 from paged_engine.graphs import CudaRecorder, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.memory import available_bytes
 from paged_engine.models.decoder import Decoder
 from paged_engine.models.layers import Workspace
-from paged_engine.models.weights import LoadedWeights, Read, Survey, read_stored
+from paged_engine.models.weights import LoadedWeights, Read, Survey, read_stored, take
 from paged_engine.options import EngineOptions
 from paged_engine.packed_weights import shared_matrices
+from paged_engine.parallel.collectives import Collectives
+from paged_engine.parallel.cuts import Cut, cuts_of, inner_columns
+from paged_engine.parallel.residuals import residual_of
+from paged_engine.parallel.runner import RankRunner
 from paged_engine.rope import rotation_table
 from paged_engine.runner import ModelRunner
 from paged_engine.weight_files import fingerprint
@@ -37,14 +43,15 @@ def load_runner(
     report: Callable[[str], None],
     kernels: Kernels | None = None,
     record: Record | None = None,
+    shard: Shard = ALL,
 ) -> ModelRunner:
     """Load the weights, on the kernels that `options` names unless others are given.
 
-    `record` makes the decode graphs, in place of CUDA.
+    `record` makes the decode graphs, in place of CUDA. One `shard` of several gives a `RankRunner`.
     """
     if not checkpoint.tensors:
         raise ValueError("the checkpoint was opened without its weights")
-    device = kernels.device if kernels else choose_device(options)
+    device = kernels.device if kernels else choose_device(options, shard)
     dtype = choose_dtype(options, checkpoint.stored_dtype, device)
     remedy = "lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
     with gpu_memory.explained(device, f"load {options.model}", remedy), contextlib.ExitStack() as on_failure:
@@ -52,20 +59,21 @@ def load_runner(
             torch.cuda.set_device(device)  # or else pinning memory would open a context on the first card
             free, _ = torch.cuda.mem_get_info(device)
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            draft_bytes = checkpoint.draft_bytes(options, dtype)
-            check_room(checkpoint.config, options, dtype, free + cached, f"memory on {device}", draft_bytes)
-        elif kernels is None and may_use_gpu(options):
+            draft_bytes = 0 if shard.rank else checkpoint.draft_bytes(options, dtype)
+            room = free + cached, f"memory on {device}"
+            check_room(checkpoint.config, options, dtype, *room, draft_bytes, shard.sharding.ranks)
+        elif kernels is None and may_use_gpu(options) and not shard.rank:
             draft_bytes = checkpoint.draft_bytes(options)
             check_room(checkpoint.config, options, dtype, available_bytes(), "memory", draft_bytes)
         if kernels is None:
-            kernels = open_kernels(options, device, dtype, report)
+            kernels = open_kernels(options, device, dtype, report, shard.sharding)
             on_failure.callback(kernels.close)
         if record is None and device.type == "cuda" and kernels.name == "triton":
             record = CudaRecorder(device)
         record = None if options.enforce_eager else record
         # The draft goes first, because the cache of packed weights keeps a large entry only as its newest.
-        draft = _load_draft(checkpoint, options, report, kernels, dtype, record)
-        runner = _load(checkpoint, options, report, kernels, dtype, record)
+        draft = None if shard.rank else _load_draft(checkpoint, options, report, kernels, dtype, record)
+        runner = _load(checkpoint, options, report, kernels, dtype, record, shard)
         if draft:
             runner.carry(draft)
         on_failure.pop_all()
@@ -100,6 +108,7 @@ def _load(
     kernels: Kernels,
     dtype: str,
     record: Record | None,
+    shard: Shard = ALL,
 ) -> ModelRunner:
     config, device = checkpoint.config, kernels.device
     auto_kv = options.kv_cache_dtype == "auto"
@@ -120,44 +129,78 @@ def _load(
     }
 
     place = "" if device.type == "cpu" else f" onto {device}"
-    report(f"Loading {config.num_hidden_layers} layers of {options.quantization or dtype} weights{place}")
+    place += f", as one of {shard.sharding.ranks} ranks" if shard != ALL else ""
+    layers = len(shard.layers(config.num_hidden_layers))
+    report(f"Loading {layers} layers of {options.quantization or dtype} weights{place}")
     # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
     torch.set_num_threads(1)
-    read: Read = partial(read_stored, checkpoint.tensors, device)
-    if options.load_format == "dummy":
-        read = dummy_weights.DummyWeights(checkpoint.tensors, device)
-    survey = Survey(
-        checkpoint.tensors, read, getattr(torch, dtype), options.quantization is not None, kernels
-    )
-    Decoder(config, survey)
-    if kernels.packed_layout is None:
-        matrices = {name: pack() for name, pack in survey.packers.items()}
-    else:
-        sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
-        key = f"{sources} {kernels.packed_layout} {_packing_code()}"
-        matrices = shared_matrices(
-            key, survey.packers, report, partial(_check_unchanged, checkpoint, options, revision["weights"])
-        )
+    weights = _weights(checkpoint, options, report, kernels, revision, shard)
 
     limits = step_limits(config, options)
     inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim, options.block_size)
-    rotations = None
-    if config.rope:
-        table = rotation_table(config.rope, config.head_dim, limits.longest_context)
-        rotations = torch.from_numpy(table).to(device)
-    return ModelRunner(
-        Decoder(config, LoadedWeights(read, matrices)),
-        Workspace(kernels, config, heads, inputs.batch, rotations),
+    work = _workspace(config, options, kernels, inputs, shard)
+    head_bytes = kernels.head_elements(work.heads) * kv_dtype.itemsize
+    peers = Collectives(shard, device, ordered=device.type == "cpu" or options.deterministic)
+    residual = residual_of(work, config, peers, sequence_parallel=options.enable_sequence_parallel)
+    runner = (ModelRunner if shard == ALL else RankRunner)(
+        Decoder(config, weights, shard, residual),
+        work,
         inputs,
-        layers=config.num_hidden_layers,
+        kv_shape=KvShape(config.num_hidden_layers, config.num_key_value_heads, head_bytes),
+        layers=layers,
         kv_dtype=kv_dtype,
         tokenizer_size=checkpoint.tokenizer_size,
         revision=revision,
-        weight_bytes=sum(matrix.data.nbytes for matrix in matrices.values()),
+        weight_bytes=weights.matrix_bytes,
         gpu_memory_utilization=options.gpu_memory_utilization,
         record=record,
     )
+    if isinstance(runner, RankRunner):
+        runner.join(peers)
+    return runner
+
+
+def _weights(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels,
+    revision: dict[str, str],
+    shard: Shard,
+) -> LoadedWeights:
+    cuts = cuts_of(checkpoint.config, shard)
+    read: Read = partial(read_stored, checkpoint.tensors, cuts, kernels.device)
+    if options.load_format == "dummy":
+        read = partial(_read_dummy, dummy_weights.DummyWeights(checkpoint.tensors, kernels.device), cuts)
+    present = checkpoint.tensors.keys() - {name for name, cut in cuts.items() if cut is None}
+    survey = Survey(present, read, getattr(torch, revision["dtype"]), bool(options.quantization), kernels)
+    Decoder(checkpoint.config, survey, shard)
+    if kernels.packed_layout is None:
+        return LoadedWeights(read, {name: pack() for name, pack in survey.packers.items()})
+    sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
+    key = f"{sources} {cuts} {kernels.packed_layout} {_packing_code()}"
+    check = partial(_check_unchanged, checkpoint, options, revision["weights"])
+    return LoadedWeights(read, shared_matrices(key, survey.packers, report, check))
+
+
+def _read_dummy(whole: Read, cuts: dict[str, Cut | None], name: str) -> Any:
+    return take(whole(name), cuts.get(name))
+
+
+def _workspace(
+    config: ModelConfig, options: EngineOptions, kernels: Kernels, inputs: StepInputs, shard: Shard
+) -> Workspace:
+    counts = (len(shard.heads(count)) for count in (config.num_attention_heads, config.num_key_value_heads))
+    heads = Heads(next(counts), next(counts), config.head_dim, options.block_size)
+    rotations = None
+    if config.rope:
+        table = rotation_table(config.rope, config.head_dim, inputs.limits.longest_context)
+        rotations = torch.from_numpy(table).to(kernels.device)
+    widths = {
+        "intermediate_size": len(inner_columns(config, shard)),
+        "vocab_size": 1 if shard.rank else config.vocab_size,  # only the leader has the logits
+    }
+    return Workspace(kernels, config.model_copy(update=widths), heads, inputs.batch, rotations)
 
 
 def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:

@@ -10,6 +10,10 @@ from paged_engine.speculative_config import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+SIZE_FIELDS = [
+    f"{role}{kind}_parallel_size" for role in ("", "prefill_", "decode_") for kind in ("tensor", "pipeline")
+]
+
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
@@ -111,6 +115,7 @@ class EngineOptions(BaseModel):
         if config is None or config.model is None:
             return None
         own = config.model_dump(include={"model", "revision", "quantization"})
+        own |= {name: type(self).model_fields[name].default for name in SIZE_FIELDS}  # it runs on one rank
         return self.model_copy(
             update=own | dict.fromkeys(("tokenizer", "max_model_len", "speculative_config"))
         )

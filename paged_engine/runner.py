@@ -9,6 +9,7 @@ from torch import Tensor
 from paged_engine import gpu_memory
 from paged_engine.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from paged_engine.core.sequence import Sequence, Token
+from paged_engine.core.sharding import KvShape
 from paged_engine.core.step import BlockCopy, Chunk
 from paged_engine.graphs import DecodeGraphs, Record
 from paged_engine.inputs import StepInputs
@@ -35,6 +36,7 @@ class ModelRunner:
         work: Workspace,
         inputs: StepInputs,
         *,
+        kv_shape: KvShape,
         layers: int,
         kv_dtype: torch.dtype,
         tokenizer_size: int,
@@ -66,6 +68,7 @@ class ModelRunner:
         self.limits = inputs.limits
         self.device = work.kernels.device
         self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
+        self.kv_shape = kv_shape
         self.weight_bytes = weight_bytes
         self.revision = revision
         """Two runners can exchange KV only if these are equal."""
@@ -74,6 +77,7 @@ class ModelRunner:
         """Make each block longer by one of `draft`'s, so that its KV goes wherever this model's does."""
         self.draft = draft
         self.block_bytes += draft.block_bytes
+        self.kv_shape = self.kv_shape._replace(tail_bytes=draft.block_bytes)
         self.weight_bytes += draft.weight_bytes
         own = {name: value for name, value in draft.revision.items() if value != self.revision.get(name)}
         self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items())

@@ -42,7 +42,7 @@ class SpeculativeConfig(BaseModel):
             raise ValueError(f"should be a JSON object, such as {_EXAMPLE}")
         fields = {key: value for key, value in fields.items() if value is not None}
         if fields.pop("draft_tensor_parallel_size", 1) != 1:
-            raise ValueError("draft_tensor_parallel_size can only be 1, since a node uses at most one GPU")
+            raise ValueError("draft_tensor_parallel_size can only be 1, since it runs on a node's first rank")
         if fields.get("model") in ("ngram", "[ngram]"):
             fields.setdefault("method", "ngram")
             del fields["model"]

@@ -21,14 +21,21 @@ def weight_bytes(config: ModelConfig, options: EngineOptions, dtype: str) -> flo
 
 
 def check_room(
-    config: ModelConfig, options: EngineOptions, dtype: str, free: int, memory: str, draft_bytes: float = 0
+    config: ModelConfig,
+    options: EngineOptions,
+    dtype: str,
+    free: int,
+    memory: str,
+    draft_bytes: float = 0,
+    cards: int = 1,
 ) -> None:
-    """`memory` names the place that has `free` bytes."""
-    needed = weight_bytes(config, options, dtype) + draft_bytes
+    """`memory` names the place that has `free` bytes. The weights are divided between `cards` of them."""
+    needed = weight_bytes(config, options, dtype) / cards + draft_bytes
     if needed > free:
         whose = f"{options.model} and its draft model" if draft_bytes else options.model
         narrower = ", pass --dtype bfloat16" if dtype == "float32" else ", pass --quantization int8"
         narrower = "" if options.quantization else narrower
+        narrower += ", raise --tensor-parallel-size" if "cuda" in memory else ""
         raise SetupError(
             f"The weights of {whose} need {needed / 2**30:.2f} GiB of {memory}, and "
             f"{free / 2**30:.2f} GiB is free. Free some memory{narrower} or choose a smaller model."

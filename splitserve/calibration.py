@@ -46,7 +46,7 @@ def calibrate(
     pair_s = max(pair_s, token_s * _pair_share(config))  # attention is no faster than a matrix product
     step_s = _leg(one_s, token_s + sequence_s)
     # Block 0 stays in the processor's cache, so KV is priced at the rate at which the weights were read.
-    read_s = step_s * runner.block_bytes / options.block_size / runner.weight_bytes
+    read_s = step_s * runner.kv_shape.block_bytes() / options.block_size / runner.weight_bytes
     return CostModel(step_s, token_s, pair_s, sequence_s, read_s)
 
 

@@ -1,5 +1,6 @@
 """A loaded model, its KV pool and its scheduler: what a node and `LLM` both run."""
 
+import contextlib
 import mmap
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from paged_engine.back_ends import choose_device, own_threads
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
+from paged_engine.core.errors import SetupError
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
 from paged_engine.core.step import BlockCopy, Chunk, DraftCounts
@@ -18,9 +20,12 @@ from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper
 from paged_engine.guides import Guides
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
+from paged_engine.parallel.runner import RankRunner
 from splitserve.calibration import calibrate
 from splitserve.duty import Duty
 from splitserve.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
+from splitserve.ranks.followers import Followers
+from splitserve.ranks.pipe import Allocate
 from splitserve.speculation import speculative_stepper
 
 _GPU_STEP_TOKENS = 4096
@@ -65,20 +70,28 @@ class Engine:
     ) -> None:
         longest = model_len(options, checkpoint.config.max_position_embeddings)
         self.options = options = _with_device_defaults(options)
-        self.runner = load_runner(checkpoint, options, report)
-        try:
-            block_bytes = self.runner.block_bytes
-            blocks, self.max_model_len = size_pool(
-                options, longest, block_bytes, self._pool_budget(nodes_on_host)
-            )
-            self.runner.attach(allocate(blocks, block_bytes, self.runner.device))
-            report(f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * block_bytes)}")
-            self.runner.warm_up()
-            before_timing()
-            self.duty = Duty(role, self._calibrate(checkpoint), options.block_size, self.runner.use_threads)
-        except BaseException:
-            self.runner.close()
-            raise
+        self.followers = followers = Followers(options, options.sharding_of(role))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(followers.close)
+            with followers.explaining(SetupError):
+                shards = followers.sharding.shards()
+                self.runner = runner = load_runner(checkpoint, options, report, shard=shards[0])
+                on_failure.callback(runner.close)
+                if isinstance(runner, RankRunner):
+                    followers.connect(runner)
+                sizes = [runner.kv_shape.block_bytes(shard) for shard in shards]
+                budget = self._pool_budget(nodes_on_host * len(shards))
+                blocks, self.max_model_len = size_pool(options, longest, max(sizes), budget)
+                followers.tell(Allocate(blocks))
+                runner.attach(allocate(blocks, sizes[0], runner.device))
+                followers.replies()
+                report(
+                    f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * sum(sizes))}"
+                )
+                runner.warm_up()
+                before_timing()
+                self.duty = Duty(role, self._calibrate(checkpoint), options.block_size, runner.use_threads)
+            on_failure.pop_all()
         self._guides = Guides(checkpoint.tokenizer_folder / "tokenizer.json", checkpoint.tokenizer_size)
         self.runner.guides = self._guides
         self.scheduler = Scheduler(
@@ -109,27 +122,29 @@ class Engine:
         if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
             self._step_began = time.perf_counter()
         times_itself = self.options.speculative_config is not None
-        self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
+        with self.followers.explaining():
+            self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         self.runner.copy_blocks(copies)
 
     def close(self) -> None:
         self._guides.close()
+        self.followers.close()
         self.runner.close()
 
     def _new_stepper(self, checkpoint: Checkpoint) -> Stepper:
         options, runner, scheduler = self.options, self.runner, self.scheduler
         if options.speculative_config:
             return speculative_stepper(checkpoint, options, runner, scheduler, self.duty, self.draft_counts)
-        overlap = (
-            runner.device.type != "cpu" if options.async_scheduling is None else options.async_scheduling
-        )
+        overlap = options.async_scheduling
+        if overlap is None:
+            overlap = runner.device.type != "cpu" and not isinstance(runner, RankRunner)
         return OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
 
-    def _pool_budget(self, nodes_on_host: int) -> PoolBudget:
+    def _pool_budget(self, pools_on_host: int) -> PoolBudget:
         if self.runner.device.type == "cpu":
-            return host_budget(self.runner.weight_bytes, nodes_on_host)
+            return host_budget(self.runner.weight_bytes, pools_on_host)
         return PoolBudget(*self.runner.device_budget(), raise_with="--gpu-memory-utilization")
 
     def _calibrate(self, checkpoint: Checkpoint) -> dict[int, CostModel]:

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
 from types import FrameType
@@ -63,6 +64,7 @@ class LLM:
             generation_config=os.fspath(generation_config),
         )
         self._engine: OfflineEngine | None = OfflineEngine(checkpoint, self._options, self._console.print)
+        weakref.finalize(self, self._engine.followers.close)
         self._max_model_len = self._engine.max_model_len
         self._seeds = random.Random(seed)
         self._request_ids = itertools.count()
@@ -212,6 +214,8 @@ def _engine_options(keywords: dict[str, Any]) -> EngineOptions:
     if unknown := keywords.keys() - EngineOptions.model_fields.keys():
         known = ", ".join(sorted(EngineOptions.model_fields))
         raise TypeError(f"LLM() has no option {min(unknown)!r}. Its engine options are: {known}.")
+    if for_a_role := [name for name in keywords if name.startswith(("prefill_", "decode_"))]:
+        raise TypeError(f"LLM() has no roles, so use {for_a_role[0].partition('_')[2]}, not {for_a_role[0]}.")
     try:
         return EngineOptions(
             **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}

@@ -209,6 +209,12 @@ class Kernels(Protocol):
         With `samples_only`, row i of `out` is that of `batch.sample_rows[i]`, and no others are written.
         """
 
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        """Run the caller's own torch code at this point, given a count that is at least the live one.
+
+        The count depends only on the step's shape, so it is the same on every rank.
+        """
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         """Pick a token from each leading row of `logits`, as `paged_kernels.sampling` defines it.
 

@@ -124,6 +124,9 @@ class ReferenceKernels:
         wanted = attended[batch.sample_rows[: int(batch.num_samples)]] if samples_only else attended
         out[: len(wanted)] = wanted
 
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        action(int(rows))
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         samples = np.zeros(len(batch.settings), SAMPLE)
         for row, settings in enumerate(batch.settings):

@@ -3,6 +3,34 @@
 from dataclasses import dataclass, field
 
 from kv_transfer.protocol.messages import CloseLink, Notice, OpenLink
+from kv_transfer.protocol.resharding import Piece
+from paged_engine.core.sharding import Sharding
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Tells a receiver which link a lane belongs to, and so which other lanes to expect."""
+
+    link: int
+    sharding: Sharding
+    """The sender's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    pieces: list[Piece] = field(default_factory=list)
+    """What moves of each block. With none, all of it does."""
+    origin: Origin | None = None
+
+    def bytes_of(self, block_bytes: int) -> int:
+        return sum(piece.source.total for piece in self.pieces) or block_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class OpenLane(OpenLink):
+    """Open a link between two ranks, as one of those that make up a link between their nodes."""
+
+    route: Route = field(default_factory=Route)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +90,7 @@ class Accepted:
     """The peer writes into the pool by itself, so only the peer can say that it has stopped."""
     medium: str = ""
     """What carries the bytes, where a transport has a choice. "tcp" counts as a fall-back."""
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from kv_transfer.protocol.effects import TransportEvent, Write
+from kv_transfer.protocol.effects import Route, TransportEvent, Write
 from kv_transfer.protocol.messages import Notice
 
 LINK_TIMEOUT_S = 5.0
@@ -41,6 +41,6 @@ class Transport(Protocol):
 
     address: str
 
-    def connect(self, link: int, address: str) -> Connection: ...
+    def connect(self, link: int, address: str, route: Route) -> Connection: ...
 
     def close(self) -> None: ...

@@ -12,11 +12,12 @@ import selectors
 import socket
 import struct
 import threading
+from dataclasses import replace
 from pathlib import Path
 
-from kv_transfer.pool_memory import PoolHandle, PoolMemory
+from kv_transfer.pool_memory import PoolHandle, PoolMemory, require_fit
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
-from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Write
+from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Route, Write
 from kv_transfer.protocol.messages import Landed, Notice
 from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post, require_inside
 
@@ -48,8 +49,8 @@ class ShmTransport:
         self._thread = threading.Thread(target=self._listen, name="shm-receiver", daemon=True)
         self._thread.start()
 
-    def connect(self, link: int, address: str) -> "ShmConnection":
-        return ShmConnection(self._memory, self._codec, link, address)
+    def connect(self, link: int, address: str, route: Route) -> "ShmConnection":
+        return ShmConnection(self._memory, self._codec, link, address, route)
 
     def close(self) -> None:
         self._stop.close()
@@ -106,14 +107,15 @@ class ShmTransport:
             return
         if isinstance(message, Accepted):
             links[peer] = message.link
-            self._post(Accepted(message.link, message.gigabytes_per_s, one_sided=True))
+            self._post(replace(message, one_sided=True, medium=""))
         elif link is not None:
             self._post(Arrived(link, message))
 
 
 class ShmConnection:
-    def __init__(self, memory: PoolMemory, codec: Codec, link: int, address: str) -> None:
+    def __init__(self, memory: PoolMemory, codec: Codec, link: int, address: str, route: Route) -> None:
         self._memory = memory
+        self._route = route
         self._codec = codec
         self._link = link
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -122,20 +124,22 @@ class ShmConnection:
             self._socket.connect(f"\0{address}")
             data, descriptors, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE_BYTES, 1)
             self._peer = memory.open_peer(PoolHandle(data, descriptors))
+            require_fit(route.pieces, memory.block_bytes, self._peer.block_bytes)
         except OSError:
             self._socket.close()
             raise
 
     def write_test_blocks(self, count: int) -> None:
         for _ in range(count):
-            self._peer.copy([self._memory.blocks], [self._peer.blocks])
+            self._peer.copy([self._memory.blocks], [self._peer.blocks], self._route.pieces)
 
     def announce(self, gigabytes_per_s: float) -> None:
-        self._socket.send(self._codec.encode(Accepted(self._link, gigabytes_per_s, one_sided=True)))
+        accepted = Accepted(self._link, gigabytes_per_s, one_sided=True, origin=self._route.origin)
+        self._socket.send(self._codec.encode(accepted))
 
     def write(self, write: Write) -> None:
         require_inside(write.targets + write.upcoming, self._peer.blocks, "receiver")
-        self._peer.copy(write.sources, write.targets)
+        self._peer.copy(write.sources, write.targets, self._route.pieces)
         self.notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
         # While the next chunk is computed, rather than between the first token and the second.
         self._peer.prepare(write.upcoming)

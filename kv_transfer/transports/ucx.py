@@ -15,6 +15,7 @@ from kv_transfer.cluster_key import stretch
 from kv_transfer.complaints import Complaints
 from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
+from kv_transfer.protocol.effects import Route
 from kv_transfer.transports.interface import Post
 from kv_transfer.transports.ucx_agent import Agent, warn_if_exposed
 from kv_transfer.transports.ucx_incoming import IncomingLink
@@ -47,8 +48,8 @@ class UcxTransport:
         self._thread = threading.Thread(target=self._listen, name="ucx-listener", daemon=True)
         self._thread.start()
 
-    def connect(self, link: int, address: str) -> UcxConnection:
-        return UcxConnection(self._memory, self._network, self._closing, link, address)
+    def connect(self, link: int, address: str, route: Route) -> UcxConnection:
+        return UcxConnection(self._memory, self._network, self._closing, link, address, route)
 
     def disconnect(self, link: int) -> None:
         """Shut a link's sender out, where that is possible. `Drained` follows."""

@@ -172,7 +172,9 @@ class IncomingLink(threading.Thread):
             if isinstance(message, Accepted) and self.link is None:
                 self._writes_by_itself &= message.medium != "tcp"
                 self.link = message.link
-                self._post(Accepted(self.link, message.gigabytes_per_s, True, message.medium[:16]))
+                self._post(
+                    Accepted(self.link, message.gigabytes_per_s, True, message.medium[:16], message.origin)
+                )
             elif isinstance(message, Notice) and self.link is not None:
                 self._post(Arrived(self.link, message))
             else:

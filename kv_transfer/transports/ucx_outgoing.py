@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable, Iterator
 
 from kv_transfer.network import Network, split_address
-from kv_transfer.pool_memory import PoolMemory, Region, neighbour_runs
-from kv_transfer.protocol.effects import Accepted, Write
+from kv_transfer.pool_memory import PoolMemory, Region, neighbour_runs, require_fit
+from kv_transfer.protocol.effects import Accepted, Route, Write
 from kv_transfer.protocol.messages import Landed, Notice
 from kv_transfer.transports.interface import LINK_TIMEOUT_S, require_inside
 from kv_transfer.transports.ucx_agent import Agent, Span, has_rdma
@@ -35,11 +35,18 @@ _LONGEST_PAUSE_S = 0.002
 
 class UcxConnection:
     def __init__(
-        self, memory: PoolMemory, network: Network, closing: threading.Event, link: int, address: str
+        self,
+        memory: PoolMemory,
+        network: Network,
+        closing: threading.Event,
+        link: int,
+        address: str,
+        route: Route,
     ) -> None:
         self._memory = memory
         self._closing = closing
         self._link = link
+        self._route = route
         with contextlib.ExitStack() as stack:
             connected = stack.enter_context(socket.create_connection(_parse(address), LINK_TIMEOUT_S))
             self._channel = SideChannel(connected)
@@ -51,9 +58,8 @@ class UcxConnection:
             peer = self._channel.expect(Invitation)
             if not proves(peer.proof, network.key, "receiver", nonce):
                 raise PermissionError("the receiver does not have the cluster's key")
-            if peer.block_bytes != memory.block_bytes:
-                raise OSError(f"its blocks have {peer.block_bytes} bytes, and ours {memory.block_bytes}")
-            self._peer_blocks = peer.blocks
+            require_fit(route.pieces, memory.block_bytes, peer.block_bytes)
+            self._peer_blocks, self._peer_block_bytes = peer.blocks, peer.block_bytes
             pool = Region(peer.address, (peer.blocks + 1) * peer.block_bytes, peer.gpu)
             self._agent.connect(peer.metadata, pool)
             self._same_kernel = peer.same_kernel
@@ -64,7 +70,7 @@ class UcxConnection:
         self._copy([self._memory.blocks] * count, [self._peer_blocks] * count)
 
     def announce(self, gigabytes_per_s: float) -> None:
-        self._channel.send(Accepted(self._link, gigabytes_per_s, one_sided=True, medium=self._medium()))
+        self._channel.send(Accepted(self._link, gigabytes_per_s, True, self._medium(), self._route.origin))
 
     def write(self, write: Write) -> None:
         require_inside(write.targets, self._peer_blocks, "receiver")
@@ -97,13 +103,18 @@ class UcxConnection:
             return "rdma" if has_rdma() else "tcp"
         return "" if self._on_gpu or has_rdma() or "UCX_TCP_MAX_BW" in os.environ else "cma"
 
+    def _spans(self, sources: list[int], targets: list[int]) -> Iterator[Span]:
+        size, peer_size = self._memory.block_bytes, self._peer_block_bytes
+        if not self._route.pieces:
+            for run, peer_run in neighbour_runs(sources, targets):
+                yield Span(run.start * size, peer_run.start * size, (run.stop - run.start) * size)
+        for ours, theirs in self._route.pieces:
+            for source, target in zip(sources, targets, strict=True):
+                for start, peer_start in zip(ours.offsets, theirs.offsets, strict=True):
+                    yield Span(source * size + start, target * peer_size + peer_start, ours.size)
+
     def _copy(self, sources: list[int], targets: list[int]) -> None:
-        size = self._memory.block_bytes
-        spans = (
-            Span(source.start * size, target.start * size, (source.stop - source.start) * size)
-            for source, target in neighbour_runs(sources, targets)
-        )
-        for batch in _batches(spans):
+        for batch in _batches(self._spans(sources, targets)):
             if self._agent.unfinished == _BATCHES_IN_FLIGHT:
                 self._finish_oldest()
             self._require_open()

@@ -9,7 +9,7 @@ import errno
 import logging
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 
@@ -19,8 +19,9 @@ from kv_transfer.gates import Gates
 from kv_transfer.network import Network, join_address
 from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
-from kv_transfer.protocol.effects import Accepted, Arrived, Write
+from kv_transfer.protocol.effects import Accepted, Arrived, Route, Write
 from kv_transfer.protocol.messages import Landed, Notice
+from kv_transfer.protocol.resharding import Stripes
 from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
 from kv_transfer.zmq_sockets import HANDSHAKE_FAILED, Monitor, dial, drop_dead_connections
 from paged_engine.core.errors import SetupError
@@ -41,11 +42,14 @@ class _Piece:
 
     attempt: int
     index: int
+    stripes: list[Stripes] = field(default_factory=list)
+    """Where in the block the frame goes, if it is not all of it."""
 
 
 @dataclass(frozen=True, slots=True)
 class _TestPiece:
     acknowledge: bool
+    stripes: list[Stripes] = field(default_factory=list)
 
 
 class ZmqTransport:
@@ -71,8 +75,8 @@ class ZmqTransport:
         self._thread = threading.Thread(target=self._listen, name="zmq-receiver", daemon=True)
         self._thread.start()
 
-    def connect(self, link: int, address: str) -> "ZmqConnection":
-        return ZmqConnection(self._context, self._memory, self._codec, self._curve, link, address)
+    def connect(self, link: int, address: str, route: Route) -> "ZmqConnection":
+        return ZmqConnection(self._context, self._memory, self._codec, self._curve, link, address, route)
 
     def close(self) -> None:
         self._context.term()  # interrupts every blocked call, whose thread then closes its socket
@@ -110,24 +114,27 @@ class ZmqTransport:
             case _Piece():
                 with self._gates.entering(link, message.attempt, message.index) as block:
                     if block is not None:
-                        self._receive_block(block)
+                        self._receive_block(block, message.stripes)
             case _TestPiece():
-                self._receive_block(self._memory.blocks)
+                self._receive_block(self._memory.blocks, message.stripes)
                 return message.acknowledge
             case Accepted():
-                self._post(Accepted(link, message.gigabytes_per_s, one_sided=False))
+                self._post(Accepted(link, message.gigabytes_per_s, one_sided=False, origin=message.origin))
             case Landed():
                 # Pieces can be lost in a reconnection, so the sender's word is not enough.
-                if self._gates.filled(message.attempt) >= message.stop:
+                if self._gates.filled(message.attempt, link) >= message.stop:
                     self._post(Arrived(link, message))
                 return True
             case _:
                 self._post(Arrived(link, message))
         return False
 
-    def _receive_block(self, block: int) -> None:
-        with self._memory.incoming(block) as row:
-            if not self._socket.rcvmore or self._socket.recv_into(row) != self._memory.block_bytes:
+    def _receive_block(self, block: int, stripes: list[Stripes]) -> None:
+        reach = max([sum(each.total for each in stripes), *(each.end for each in stripes)])
+        if reach > self._memory.block_bytes or any(s.repeats > 1 and s.stride < s.size for s in stripes):
+            raise MalformedMessageError("a piece does not fit its block")
+        with self._memory.incoming(block, stripes) as row:
+            if not self._socket.rcvmore or self._socket.recv_into(row) != len(row):
                 raise MalformedMessageError("a block has the wrong size")
 
 
@@ -142,7 +149,11 @@ class ZmqConnection:
         curve: Curve,
         link: int,
         address: str,
+        route: Route,
     ) -> None:
+        self._origin = route.origin
+        self._ours = [piece.source for piece in route.pieces]
+        self._theirs = [piece.target for piece in route.pieces]
         self._memory = memory
         self._codec = codec
         self._link = link
@@ -162,17 +173,17 @@ class ZmqConnection:
 
     def write_test_blocks(self, count: int) -> None:
         with self._acknowledged():
-            for index, data in enumerate(self._memory.outgoing([self._memory.blocks] * count)):
-                self._send(_TestPiece(acknowledge=index == count - 1), data)
+            for index, data in enumerate(self._memory.outgoing([self._memory.blocks] * count, self._ours)):
+                self._send(_TestPiece(index == count - 1, self._theirs), data)
 
     def announce(self, gigabytes_per_s: float) -> None:
         with _as_os_error():
-            self._send(Accepted(self._link, gigabytes_per_s, one_sided=False))
+            self._send(Accepted(self._link, gigabytes_per_s, one_sided=False, origin=self._origin))
 
     def write(self, write: Write) -> None:
         with self._acknowledged():
-            for index, data in enumerate(self._memory.outgoing(write.sources), write.start):
-                self._send(_Piece(write.attempt, index), data)
+            for index, data in enumerate(self._memory.outgoing(write.sources, self._ours), write.start):
+                self._send(_Piece(write.attempt, index, self._theirs), data)
             self._send(Landed(write.attempt, write.start, write.start + len(write.sources)))
 
     def notify(self, notice: Notice) -> None:

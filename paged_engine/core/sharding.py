@@ -1,25 +1,28 @@
 """How a node divides a model between its ranks."""
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
-
-from pydantic import Field
+from typing import NamedTuple
 
 MOST_RANKS = 64
-
-Size = Annotated[int, Field(ge=1, le=MOST_RANKS)]
 
 
 @dataclass(frozen=True, slots=True)
 class Sharding:
     """Each of `pipeline` stages has a run of layers, and divides each of them into `tensor` parts."""
 
-    tensor: Size = 1
-    pipeline: Size = 1
+    tensor: int = 1
+    pipeline: int = 1
+
+    def __post_init__(self) -> None:
+        if not (0 < self.tensor <= MOST_RANKS and 0 < self.pipeline <= MOST_RANKS):
+            raise ValueError(f"a size must be from 1 to {MOST_RANKS}")
 
     @property
     def ranks(self) -> int:
         return self.tensor * self.pipeline
+
+    def threads_of_a_rank(self, threads_of_the_node: int) -> int:
+        return max(threads_of_the_node // self.ranks, 1)
 
     def shards(self) -> list["Shard"]:
         """By rank. Rank 0 leads the node and samples, so it is of the last stage."""
@@ -64,6 +67,23 @@ class Shard(NamedTuple):
         unit = unit if total >= unit * self.sharding.tensor else 1
         units = share_of(-(-total // unit), self.sharding.tensor, self.part)
         return range(units.start * unit, min(units.stop * unit, total))
+
+
+ALL = Shard()
+
+
+class KvShape(NamedTuple):
+    """A block of the whole model is [layer, kv head], and then a tail. A rank's has its own of each."""
+
+    layers: int
+    heads: int
+    head_bytes: int
+    tail_bytes: int = 0
+    """The draft model's block, which lies on rank 0."""
+
+    def block_bytes(self, shard: Shard = ALL) -> int:
+        own = len(shard.layers(self.layers)) * len(shard.heads(self.heads)) * self.head_bytes
+        return own + (0 if shard.rank else self.tail_bytes)
 
 
 def share_of(total: int, parts: int, index: int) -> range:

@@ -1,11 +1,14 @@
 """The pre-norm decoder that every family is a case of."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from paged_engine.models.layers import MLP, Attention, Embedding, Head, Workspace, add_and_norm, keep_samples
-from paged_kernels.interface import HeadNorms, Norm, Update
+from paged_engine.core.sharding import ALL, Shard
+from paged_engine.models.layers import MLP, Attention, Embedding, Head, Workspace
+from paged_engine.models.residual import Residual
+from paged_kernels.interface import HeadNorms, Norm
 
 if TYPE_CHECKING:  # so that a model can run where pydantic is not installed
     from paged_engine.config import ModelConfig
@@ -31,37 +34,52 @@ class DecoderLayer:
             down=weights.matrix(f"{layer}.{parts.mlp_output}"),
         )
 
-    def __call__(
-        self, work: Workspace, x: Tensor, update: Update | None, cache: Tensor, *, last: bool
-    ) -> tuple[Tensor, Update]:
-        """The hidden state is `x + update`. Each norm does the add that comes before it."""
-        rows = work.batch.num_tokens
-        normed = add_and_norm(work, x, update, self.attention_norm, rows)
+    def __call__(self, work: Workspace, hidden: Residual, cache: Tensor, *, last: bool) -> None:
+        normed = hidden.norm(self.attention_norm)
         if last:
-            x, rows = keep_samples(work, x), work.batch.num_samples
-        update = self.attention(work, normed, cache, samples_only=last)
-        normed = add_and_norm(work, x, update, self.mlp_norm, rows)
-        return x, self.mlp(work, normed, rows)
+            hidden.keep_samples()
+        hidden.add(self.attention(work, normed, cache, samples_only=last))
+        hidden.add(self.mlp(work, hidden.norm(self.mlp_norm), hidden.rows))
 
 
 class Decoder:
-    def __init__(self, config: "ModelConfig", weights: "Weights") -> None:
+    """The layers of one shard, with the embedding if they are the first, and the head if the last."""
+
+    def __init__(
+        self,
+        config: "ModelConfig",
+        weights: "Weights",
+        shard: Shard = ALL,
+        residual: Callable[[Workspace], Residual] = Residual,
+    ) -> None:
         parts = config.family.parts
-        self.embedding = Embedding(
-            weights.matrix(parts.embedding),
-            weights.floats(f"{parts.positions}.weight") if parts.positions else None,
-        )
-        self.layers = [DecoderLayer(config, weights, index) for index in range(config.num_hidden_layers)]
-        self.head = Head(
-            _norm(config, weights, parts.final_norm),
-            self.embedding.table if config.tie_word_embeddings else weights.matrix(parts.head),
-        )
+        self._residual = residual
+        self.embedding = self.head = None
+        if shard.first:
+            self.embedding = Embedding(
+                weights.matrix(parts.embedding),
+                weights.floats(f"{parts.positions}.weight") if parts.positions else None,
+            )
+        self.layers = [
+            DecoderLayer(config, weights, index) for index in shard.layers(config.num_hidden_layers)
+        ]
+        if shard.last:
+            norm, tied = _norm(config, weights, parts.final_norm), config.tie_word_embeddings
+            table = self.embedding.table if tied and self.embedding else None
+            self.head = Head(norm, table or weights.matrix(parts.embedding if tied else parts.head))
 
     def forward(self, work: Workspace, pool: Tensor) -> None:
-        x, update = self.embedding(work), None  # [tokens, hidden]
+        hidden = self._residual(work)  # [tokens, hidden]
+        if self.embedding:
+            hidden.embed(self.embedding)
+        else:
+            hidden.receive()
         for layer, cache in zip(self.layers, pool.unbind(1), strict=True):
-            x, update = layer(work, x, update, cache, last=layer is self.layers[-1])
-        self.head(work, x, add=update)  # [samples, vocabulary]
+            layer(work, hidden, cache, last=self.head is not None and layer is self.layers[-1])
+        if self.head:
+            hidden.project(self.head)  # [samples, vocabulary]
+        else:
+            hidden.send(self.layers[-1].mlp_norm)
 
 
 def _norm(config: "ModelConfig", weights: "Weights", name: str) -> Norm:

@@ -43,12 +43,10 @@ class Embedding:
     positions: Tensor | None
     """Learned positions, [position, hidden]. They are few, so they are never quantised."""
 
-    def __call__(self, work: Workspace) -> Tensor:
-        kernels, batch = work.kernels, work.batch
-        kernels.embed(self.table, batch.token_ids, work.residual, batch.num_tokens)
+    def add_positions(self, work: Workspace) -> None:
         if self.positions is not None:
-            kernels.gather(self.positions, batch.positions, work.residual, batch.num_tokens, add=True)
-        return work.residual
+            batch = work.batch
+            work.kernels.gather(self.positions, batch.positions, work.residual, batch.num_tokens, add=True)
 
 
 @dataclass(frozen=True)
@@ -88,23 +86,3 @@ class Head:
 
     norm: Norm
     projection: Matrix
-
-    def __call__(self, work: Workspace, x: Tensor, *, add: Update | None) -> None:
-        rows = work.batch.num_samples
-        normed = add_and_norm(work, x, add, self.norm, rows)
-        work.kernels.linear(normed, self.projection, work.logits, rows)  # [samples, vocabulary]
-
-
-def add_and_norm(work: Workspace, x: Tensor, update: Update | None, norm: Norm, rows: Tensor) -> Tensor:
-    """x += update, in place, and then the norm of x."""
-    if update is None:
-        work.kernels.norm(x, norm, work.normed, rows)
-    else:
-        work.kernels.add_and_norm(x, update, norm, work.normed, rows)
-    return work.normed
-
-
-def keep_samples(work: Workspace, x: Tensor) -> Tensor:
-    """The rows that sample. Once the last layer has its keys and values, nothing reads the others."""
-    work.kernels.gather(x, work.batch.sample_rows, work.sampled_residual, work.batch.num_samples)
-    return work.sampled_residual

@@ -1,14 +1,15 @@
 """Reads a checkpoint's tensors in the form that the kernels want."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from paged_engine.packed_weights import Packers
+from paged_engine.parallel.cuts import Cut
 from paged_engine.weight_files import StoredTensor
 from paged_kernels.interface import Kernels, Matrix
 from paged_kernels.quantization import quantize
@@ -61,6 +62,7 @@ class LoadedWeights:
     def __init__(self, read: Read, matrices: dict[str, Matrix]) -> None:
         self._read = read
         self._matrices = matrices
+        self.matrix_bytes = sum(matrix.data.nbytes for matrix in matrices.values())
 
     def floats(self, name: str) -> Tensor:
         return self._read(name).to(torch.float32, copy=True)
@@ -73,9 +75,23 @@ def _matrix_name(names: tuple[str, ...], gated: bool) -> str:
     return (" gating " if gated else " on ").join(names)
 
 
-def read_stored(tensors: dict[str, StoredTensor], device: torch.device, name: str) -> Tensor:
+def read_stored(
+    tensors: dict[str, StoredTensor], cuts: Mapping[str, Cut | None], device: torch.device, name: str
+) -> Tensor:
     # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
-    stored = tensors[name]
+    stored, cut = tensors[name], cuts.get(name)
     with safe_open(stored.file, framework="pt") as file:
-        tensor: Tensor = file.get_tensor(stored.name).to(device)
+        if cut is None:
+            tensor: Tensor = file.get_tensor(stored.name).to(device)
+        else:
+            cut = cut._replace(dim=1 - cut.dim) if stored.transposed else cut
+            tensor = take(file.get_slice(stored.name), cut).to(device)
     return tensor.T.contiguous() if stored.transposed else tensor
+
+
+def take(whole: Any, cut: Cut | None) -> Any:
+    """`whole` is a tensor, or one in a file that is read only where it is sliced."""
+    if cut is None:
+        return whole
+    before = (slice(None),) * cut.dim
+    return torch.cat([whole[(*before, slice(run.start, run.stop))] for run in cut.runs], cut.dim)

@@ -9,9 +9,6 @@ from typing import NamedTuple
 import torch
 
 from kv_transfer.channel import NodeChannel
-from kv_transfer.data_plane import DataPlane
-from kv_transfer.device_pool import DevicePool
-from kv_transfer.host_pool import HostPool
 from kv_transfer.network import Network
 from kv_transfer.pool_memory import PoolMemory
 from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role, TransportChoice
@@ -23,6 +20,8 @@ from splitserve.calibration import host_to_itself
 from splitserve.engine import Engine
 from splitserve.node.addresses import check_advertised
 from splitserve.node.loop import NodeLoop
+from splitserve.pools import new_pool
+from splitserve.ranks.data_planes import DataPlanes
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def assemble_node(
         pools: list[PoolMemory] = []
 
         def allocate(blocks: int, block_bytes: int, device: torch.device) -> memoryview | torch.Tensor:
-            pool = stack.enter_context(contextlib.closing(_new_pool(blocks, block_bytes, device)))
+            pool = stack.enter_context(contextlib.closing(new_pool(blocks, block_bytes, device)))
             pools.append(pool)
             return pool.for_runner
 
@@ -69,9 +68,14 @@ def assemble_node(
         stack.callback(engine.close)
         (memory,) = pools
         network = network or Network()
-        data = stack.enter_context(contextlib.closing(DataPlane(memory, network, transport)))
+        shape, followers = engine.runner.kv_shape, engine.followers
+        data = stack.enter_context(
+            contextlib.closing(DataPlanes(memory, network, transport, shape, followers))
+        )
+        followers.on_lost = _die_with_a_rank
         if network.advertised_port or network.advertised_host not in (None, network.host):
-            check_advertised(data.addresses["zmq"])
+            for address in data.addresses["zmq"].split(" "):
+                check_advertised(address)
         info = NodeInfo(
             name=name,
             role=role,
@@ -85,17 +89,16 @@ def assemble_node(
             max_num_seqs=options.max_num_seqs,
             max_num_batched_tokens=engine.options.max_num_batched_tokens,
             vocab_size=checkpoint.config.vocab_size,
-            block_bytes=memory.block_bytes,
+            block_bytes=shape.block_bytes(),
             threads=engine.duty.own_threads,
             max_threads=engine.duty.max_threads,
+            sharding=followers.sharding,
         )
         machine = NodeMachine(channel.process, info, engine.scheduler, engine.duty, engine.draft_counts)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)
 
 
-def _new_pool(blocks: int, block_bytes: int, device: torch.device) -> HostPool | DevicePool:
-    if device.type == "cpu":
-        return HostPool(blocks, block_bytes)
-    from paged_kernels.gpu.blocks import copy_blocks  # Triton is installed only beside a GPU build of torch
-
-    return DevicePool(blocks, block_bytes, device, lambda *tensors: copy_blocks(*tensors).run())
+def _die_with_a_rank(reason: str) -> None:
+    """The step loop may be stuck in a collective. A closed connection fails the node over at once."""
+    log.error("%s The node cannot go on without it.", reason)
+    os._exit(1)

@@ -13,7 +13,7 @@ from kv_transfer.gates import Gates
 from kv_transfer.host_pool import HostPool
 from kv_transfer.network import Network
 from kv_transfer.protocol.codec import LONGEST_MESSAGE_BYTES, EnvelopeCodec, MalformedMessageError
-from kv_transfer.protocol.effects import OpenGate, Write
+from kv_transfer.protocol.effects import OpenGate, Route, Write
 from kv_transfer.protocol.messages import Envelope, Granted, Hello, Leave, Ping
 from kv_transfer.transports.zmq import ZmqTransport
 from kv_transfer.zmq_sockets import Monitor
@@ -92,7 +92,7 @@ class End(contextlib.ExitStack):
         self.callback(self.transport.close)
 
     def connect(self, other):
-        return contextlib.closing(self.transport.connect(1, other.transport.address))
+        return contextlib.closing(self.transport.connect(1, other.transport.address, Route()))
 
 
 def assert_a_block_crosses(sender, receiver):

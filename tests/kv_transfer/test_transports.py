@@ -21,10 +21,13 @@ from kv_transfer.protocol.effects import (
     Drained,
     Notify,
     OpenGate,
+    OpenLane,
+    Route,
     Write,
     Written,
 )
 from kv_transfer.protocol.messages import CloseLink, Landed, OpenLink, Stopped
+from kv_transfer.protocol.resharding import Piece, Stripes
 from paged_engine.core.errors import SetupError
 from tests.support.link_ends import BLOCKS, End, choose_medium
 from tests.support.waiting import eventually
@@ -235,3 +238,23 @@ def test_descriptors_and_threads_stay_flat_over_many_links(ends, transport):
     for _ in range(5):
         open_and_close()
     eventually(lambda: process.num_fds() <= descriptors and process.num_threads() <= threads)
+
+
+@pytest.mark.parametrize("kind", [HostPool, DevicePoolOnHost])
+def test_a_lane_moves_its_pieces_between_unequal_blocks_and_nothing_else(transport, kind):
+    pieces = [Piece(Stripes(64, 32, 3, 96), Stripes(0, 32, 3, 64)), Piece(Stripes(500, 12), Stripes(244, 12))]
+    with (
+        contextlib.closing(End(0, transport, kind=kind, block_bytes=512)) as sender,
+        contextlib.closing(End(1, transport, kind=kind, block_bytes=256)) as receiver,
+    ):
+        address = receiver.addresses[transport]
+        sender.execute(OpenLane(LINK, transport, address, route=Route(pieces)))
+        assert isinstance(receiver.next_event(), Accepted)
+        receiver.execute(OpenGate(LINK, ATTEMPT, [7, 8, 2]))
+        sender.execute(Write(LINK, ATTEMPT, 0, [3, 4, 9], [7, 8, 2]))
+        assert receiver.next_event() == Arrived(LINK, Landed(ATTEMPT, 0, 3))
+        assert sender.next_event() == Written(LINK)
+        expected = receiver.before
+        for ours, theirs, size in ((64, 0, 32), (160, 64, 32), (256, 128, 32), (500, 244, 12)):
+            expected[[7, 8, 2], theirs : theirs + size] = sender.rows[[3, 4, 9], ours : ours + size]
+        assert (receiver.rows == expected).all()

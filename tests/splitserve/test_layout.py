@@ -1,3 +1,6 @@
+import pytest
+
+from paged_engine.core.errors import SetupError
 from splitserve.launch.layout import NodePlan, lay_out
 
 
@@ -31,3 +34,18 @@ def test_each_node_gets_its_own_gpu_and_idle_ones_are_mentioned():
 def test_nodes_that_share_a_gpu_share_its_memory():
     nodes, _ = lay_out(1, 2, None, cores=16, threads=None, gpus=[0, 1])
     assert [(node.gpu, node.gpu_share) for node in nodes] == [(0, 0.5), (1, 1), (0, 0.5)]
+
+
+def test_the_ranks_of_a_node_get_neighbouring_gpus_and_their_share_of_the_cores():
+    ranks = {"prefill": 2, "decode": 4, "mixed": 1}
+    nodes, remark = lay_out(2, 1, None, cores=16, threads=None, gpus=range(8), ranks_of=ranks.get)
+    assert nodes == [NodePlan("prefill", 4, 0), NodePlan("prefill", 4, 2), NodePlan("decode", 8, 4)]
+    assert remark is None
+
+
+def test_a_model_that_takes_every_gpu_gets_one_mixed_node_and_more_is_refused():
+    nodes, remark = lay_out(None, None, None, cores=8, threads=None, gpus=range(4), ranks_of=lambda _: 4)
+    assert nodes == [NodePlan("mixed", 8, 0)]
+    assert "4 GPUs, at 4 for a node," in remark
+    with pytest.raises(SetupError, match="8 ranks needs as many GPUs, and there are 4"):
+        lay_out(None, None, None, cores=8, threads=None, gpus=range(4), ranks_of=lambda _: 8)

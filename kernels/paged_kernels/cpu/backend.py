@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -45,6 +46,8 @@ class CpuKernels:
         self._library = Library(target, report)
         self._team = Team(self._library, threads)
         self._recorded: list[Operation] | None = None
+        self._calls: list[Callable[[], object]] = []
+        """Of the pass that is being captured: its programs, and whatever is interjected between them."""
         self.version = self._library.version
         self.packed_layout: str | None = packing.layout_name(self._tiling)
 
@@ -137,6 +140,14 @@ class CpuKernels:
         rows = batch.num_samples if samples_only else batch.num_tokens
         self._submit(kernel, records.ATTENTION, fields, rows, 1, heads.kv_heads, scratch_bytes)
 
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        if self._recorded is None:
+            action(int(rows))
+        else:
+            self._end_program()
+            live = rows.numpy()
+            self._calls.append(lambda: action(int(live[0])))
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         count, vocabulary = len(batch.settings), logits.shape[1]
         samples, rows = np.zeros(count, SAMPLE), np.array(count, np.int32)
@@ -154,13 +165,18 @@ class CpuKernels:
         return Sampling.finished(self.sample(logits, batch), self.device)
 
     def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
-        self._recorded = []
+        self._recorded, calls = [], self._calls
         try:
             forward()
-            program = Program(_with_lookahead(self._recorded))
+            self._end_program()
         finally:
-            self._recorded = None
-        return lambda _: self._team.run(program)
+            self._recorded, self._calls = None, []
+
+        def replay(_: StepShape) -> None:
+            for call in calls:
+                call()
+
+        return replay
 
     def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
         return []
@@ -170,6 +186,11 @@ class CpuKernels:
 
     def close(self) -> None:
         self._team.close()
+
+    def _end_program(self) -> None:
+        if self._recorded:
+            self._calls.append(partial(self._team.run, Program(_with_lookahead(self._recorded))))
+            self._recorded = []
 
     def _paged_fields(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> dict[str, object]:
         elements = self.head_elements(heads)

@@ -155,6 +155,9 @@ class TritonKernels:
         ):
             self._execute(launch)
 
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        action(int(rows) if self._step is None else self._most(rows, rows))
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
         return self.start_sampling(logits, batch).read()
 

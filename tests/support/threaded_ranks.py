@@ -1,0 +1,58 @@
+"""A sharded model whose followers are threads of the test, on real Gloo sockets. It starts in a moment."""
+
+import contextlib
+import queue
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from paged_engine.checkpoint import Checkpoint
+from paged_engine.loader import load_runner
+from paged_engine.parallel.orders import Run
+
+
+class _Followers:
+    def __init__(self, count):
+        self.orders = [queue.SimpleQueue() for _ in range(count)]
+        self.answered = [queue.SimpleQueue() for _ in range(count)]
+
+    def tell(self, order):
+        for orders in self.orders:
+            orders.put(order)
+
+    def answers(self):
+        return [answered.get(timeout=60) for answered in self.answered]
+
+    def follow(self, runner, store):
+        index = runner.peers.shard.rank - 1
+        runner.peers.connect(store)
+        while (order := self.orders[index].get()) is not None:
+            answer = runner.obey(order)
+            if not isinstance(order, Run):
+                self.answered[index].put(answer)
+
+
+@contextlib.contextmanager
+def threaded_ranks(options, blocks):
+    """Yields every rank's runner, warm and on a pool of NaN, and the pools as [block, byte]."""
+    checkpoint, shards = Checkpoint.open(options), options.sharding_of("mixed").shards()
+    runners = [load_runner(checkpoint, options, lambda _: None, shard=shard) for shard in shards]
+    pools = [torch.full((blocks, runner.block_bytes), 0xFF, dtype=torch.uint8) for runner in runners]
+    for runner, pool in zip(runners, pools, strict=True):
+        runner.attach(pool.view(-1))
+    followers = _Followers(len(shards) - 1)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(shards)) as threads:
+        following = [threads.submit(followers.follow, runner, f"{folder}/store") for runner in runners[1:]]
+        try:
+            if following:
+                runners[0].peers.connect(f"{folder}/store")
+                runners[0].followers = followers
+            runners[0].warm_up()
+            yield runners, pools
+        finally:
+            followers.tell(None)
+            runners[0].close()
+            for runner, future in zip(runners[1:], following, strict=True):
+                future.result(60)
+                runner.close()
