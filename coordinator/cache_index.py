@@ -11,6 +11,32 @@ from coordinator.request import Request
 from paged_engine.core.block_pool import first_parent, hash_block, short_key
 
 
+class Held:
+    """How much of one request each node has cached. It costs no more for a prefix that every node has."""
+
+    def __init__(
+        self, levels: list[tuple[int, int]], bit_of: dict[Member, int], member_at: dict[int, Member]
+    ) -> None:
+        """Each level is some tokens, and the bits of those that have exactly so many. The most is first."""
+        self._levels = levels
+        self._bit_of = bit_of
+        self._member_at = member_at
+        self.most = levels[0][0] if levels else 0
+
+    def __getitem__(self, member: Member) -> int:
+        for tokens, bits in self._levels:
+            if bits & self._bit_of.get(member, 0):
+                return tokens
+        return 0
+
+    def holders(self) -> Iterator[Member]:
+        """Those that have any, from the most."""
+        for _, bits in self._levels:
+            while length := bits.bit_length():
+                yield self._member_at[length]
+                bits ^= 1 << (length - 1)
+
+
 class CacheIndex:
     def __init__(self) -> None:
         self._holders: dict[int, int] = {}  # a bit for each member
@@ -46,24 +72,19 @@ class CacheIndex:
             del self._keys[member], self._member_at[bit.bit_length()]
             self._everyone ^= bit
 
-    def cached_tokens(self, request: Request, block_size: int) -> dict[Member, int]:
-        """How much of the request each node would find, for those that would find any. The most is last."""
-        found: dict[Member, int] = {}
+    def held(self, request: Request, block_size: int) -> Held:
+        levels: list[tuple[int, int]] = []
         still, tokens = self._everyone, 0
         for key in _keys(request, block_size):
             holders = self._holders.get(key, 0) & still
             if tokens and holders != still:
-                found |= dict.fromkeys(self._members(still ^ holders), tokens)
+                levels.append((tokens, still ^ holders))
             still, tokens = holders, tokens + block_size
             if not still:
                 break
-        return found | dict.fromkeys(self._members(still if tokens else 0), tokens)
-
-    def _members(self, bits: int) -> Iterator[Member]:
-        length = 0
-        for zeros in f"{bits:b}"[::-1].split("1")[:-1]:
-            length += len(zeros) + 1
-            yield self._member_at[length]
+        if tokens and still:
+            levels.append((tokens, still))
+        return Held(levels[::-1], self._bit_of, self._member_at)
 
 
 def _keys(request: Request, block_size: int) -> Iterator[int]:

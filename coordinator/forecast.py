@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from coordinator.cache_index import Held
 from coordinator.links import Link
 from coordinator.load import Load
 from coordinator.observations import RefusalCause
@@ -137,10 +138,7 @@ def transfer_s(link: Link, tokens: int) -> float:
     )
 
 
-def forecast(
-    request: Request, placement: Placement, outlooks: dict[Member, Outlook], held: dict[Member, int]
-) -> Forecast:
-    """`held` gives the tokens of the request that each node has cached."""
+def forecast(request: Request, placement: Placement, outlooks: dict[Member, Outlook], held: Held) -> Forecast:
     target, link, cached, history = placement
     writer, reader, length = outlooks[target], outlooks[placement.reader], len(request.tokens)
     pace_s = _shortest(request.pace_s, target.load.pace_s)
@@ -150,14 +148,14 @@ def forecast(
     # Later prompts wait behind this one, and so does every stream of its reader.
     harm_s = work_s * (1 + reader.node.load.decoding)
     if history:
-        fetch_s = transfer_s(history, cached - held.get(reader.node, 0))
+        fetch_s = transfer_s(history, cached - held[reader.node])
         ttft_s += fetch_s + 3 * outlooks[history.source].pause_s() + outlooks[history.source].step_s
         ttft_s += reader.pause_s()
     tail_s = 0.0
     if link:
         ttft_s += writer.pause_s()
         # All but the last chunk crosses while the next is computed, if the link keeps up.
-        missing = length - held.get(target, 0)
+        missing = length - held[target]
         last_chunk = min(
             link.source.info.max_num_batched_tokens, LONGEST_STEP_S / reader.cost.token_s, missing
         )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from coordinator.cache_index import CacheIndex
+from coordinator.cache_index import CacheIndex, Held
 from coordinator.forecast import Forecast, Outlook, Placement, forecast
 from coordinator.links import READERS_FOR, Link, Links
 from coordinator.registry import Member
@@ -14,6 +14,8 @@ from kv_transfer.protocol.messages import Role
 
 _SHORTLIST = 2
 """How many nodes are weighed for each reason to choose one, however many the cluster has."""
+_LARGE, _SAMPLE = 64, 16
+"""Among more nodes than the first, so many of each role are looked at, and the rest only if none will do."""
 _PREFILL: tuple[Role, ...] = ("prefill",)
 _WRITERS: tuple[Role, ...] = ("mixed", "decode")
 _ANY = _PREFILL + _WRITERS
@@ -33,19 +35,25 @@ class _Outlooks(dict[Member, Outlook]):
 class _Ranks:
     """Some nodes, from the least loaded. Only the first few are ever checked for room and for links."""
 
-    def __init__(self, nodes: list[Member], holders: list[Member], *, in_turn: bool) -> None:
+    def __init__(self, nodes: list[Member], holders: list[Member], held: Held, *, in_turn: bool) -> None:
         self._holders = [node for node in holders if node in nodes]
-        self.to_decode = sorted(nodes, key=_last_turn if in_turn else _decode_load)
-        self.to_read = self.to_decode if in_turn else sorted(nodes, key=_reading_load)
+        self._held = held
+        decoding, reading = ([node.load.turn for node in nodes],) * 2 if in_turn else _loads(nodes)
+        self.to_decode, self.to_read = (
+            [nodes[index] for index in sorted(range(len(nodes)), key=loads.__getitem__)]
+            for loads in (decoding, reading)
+        )
 
     def shortlist(
         self, roles: tuple[Role, ...], suits: Callable[[Member], object], *orders: list[Member]
     ) -> list[Member]:
-        """The first few in each order that suit, and then those that have the request's prefix."""
+        """The first few in each order that suit, and any that have more of the request's prefix."""
         chosen: list[Member] = []
         for order in orders:
             chosen += islice((node for node in order if node.role in roles and suits(node)), _SHORTLIST)
-        chosen += (node for node in self._holders if node.role in roles and suits(node))
+        if chosen and self._holders:
+            least = min(self._held[node] for node in chosen)
+            chosen += (n for n in self._holders if n.role in roles and self._held[n] > least and suits(n))
         return list(dict.fromkeys(chosen))
 
 
@@ -55,20 +63,50 @@ class Router:
         self._index = index
         self._adaptive = options.adaptive
         self._in_turn = options.router_mode == "round-robin"
+        self._samples = 0
 
     def weigh(self, request: Request, ready: list[Member], now: float) -> list[Forecast]:
         """The placements that have room for it, best first."""
-        max_len = request.max_len
-        nodes = [node for node in ready if max_len <= node.info.max_model_len]
-        if not any(has_room(node, request) for node in nodes):  # so a full cluster is not sorted at each turn
+        if not ready:
             return []
-        held = self._index.cached_tokens(request, nodes[0].info.block_size)
+        held = self._index.held(request, ready[0].info.block_size)
         holders = list(
-            islice((node for node in reversed(held) if node.ready and fits(request, node)), _SHORTLIST)
+            islice((node for node in held.holders() if node.ready and fits(request, node)), _SHORTLIST)
         )
+        if len(ready) > _LARGE and not (self._in_turn or request.recompute_on):
+            forecasts = self._weigh(request, self._sample(ready, holders), holders, held, now)
+            if forecasts and self._will_do(request, forecasts[0], now):
+                return forecasts
+        return self._weigh(request, ready, holders, held, now)
+
+    def _sample(self, ready: list[Member], holders: list[Member]) -> list[Member]:
+        """Each role's nodes take turns to be in it."""
+        start, sample = self._samples * _SAMPLE, list(holders)
+        self._samples += 1
+        for role in _ANY:
+            nodes = [node for node in ready if node.role == role]
+            sample += (nodes[(start + step) % len(nodes)] for step in range(min(_SAMPLE, len(nodes))))
+        return list(dict.fromkeys(sample))
+
+    def _will_do(self, request: Request, best: Forecast, now: float) -> bool:
+        """Whether it keeps to the roles and to every limit, with time to spare."""
+        target, link = best.placement.target, best.placement.link
+        usual = link or target.role == "mixed" or self._adaptive or not request.decodes
+        soon = request.due_at is None or 2 * best.ttft_s <= request.due_at - now
+        return bool(usual and soon and not (best.breach or best.stalls or target.spare))
+
+    def _weigh(
+        self, request: Request, among: list[Member], holders: list[Member], held: Held, now: float
+    ) -> list[Forecast]:
+        max_len = request.max_len
+        nodes = [node for node in among if max_len <= node.info.max_model_len]
+        if not any(has_room(node, request) for node in nodes):  # a full cluster is not sorted at each turn
+            return []
         outlooks = _Outlooks(now, request.urgent)
         forecasts: list[Forecast] = []
-        for rank, placements in enumerate(self._tiers(request, nodes, [] if self._in_turn else holders)):
+        for rank, placements in enumerate(
+            self._tiers(request, nodes, [] if self._in_turn else holders, held)
+        ):
             tier = [
                 forecast(request, variant, outlooks, held)
                 for placement in placements
@@ -82,27 +120,28 @@ class Router:
         return [option._replace(breach="tpot") if option.stalls else option for option in forecasts]
 
     def most_cached(self, request: Request, any_node: Member) -> int:
-        return max(self._index.cached_tokens(request, any_node.info.block_size).values(), default=0)
+        return self._index.held(request, any_node.info.block_size).most
 
     def prepare_next(self, request: Request, placement: Placement, now: float) -> None:
         """If only a link was missing to fetch this request's history, open it for those that follow."""
         reader = placement.reader
         if self._in_turn or placement.history or request.scored:
             return
-        held = self._index.cached_tokens(request, reader.info.block_size)
-        holder = next((node for node in reversed(held) if node.ready), None)
+        held = self._index.held(request, reader.info.block_size)
+        holder = next((node for node in held.holders() if node.ready), None)
         if holder and (held[holder] - placement.cached_tokens) * reader.cost.token_s > 2 * holder.cost.step_s:
             self._links.open(holder, reader, now)
 
     def _tiers(
-        self, request: Request, nodes: list[Member], holders: list[Member]
+        self, request: Request, nodes: list[Member], holders: list[Member], held: Held
     ) -> Iterator[list[Placement]]:
         """Those that keep to the roles; those that are taken if none of these will do; the last resorts."""
+        rank = partial(_Ranks, held=held, in_turn=self._in_turn)
         if request.recompute_on and request.recompute_on in nodes:
-            yield _local(request, self._ranks([request.recompute_on], []), _ANY)
+            yield _local(request, rank([request.recompute_on], []), _ANY)
             return
         active = [node for node in nodes if not node.spare]
-        ranks, present = self._ranks(active, holders), {node.role for node in active}
+        ranks, present = rank(active, holders), {node.role for node in active}
         writers = tuple(role for role in _WRITERS if role in present)
         prefills = _PREFILL if "prefill" in present else ()
         hosts = tuple(role for role in writers if self._adaptive or role == "mixed")
@@ -117,10 +156,7 @@ class Router:
             else:
                 yield _local(request, ranks, writers or prefills)
             yield _local(request, ranks, prefills if self._adaptive and writers else ())
-        yield _local(request, self._ranks([node for node in nodes if node.spare], []), _ANY)
-
-    def _ranks(self, nodes: list[Member], holders: list[Member]) -> _Ranks:
-        return _Ranks(nodes, holders, in_turn=self._in_turn)
+        yield _local(request, rank([node for node in nodes if node.spare], []), _ANY)
 
     def _remote(self, request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
         def can_write(node: Member) -> bool:
@@ -140,14 +176,14 @@ class Router:
         return any(node.role in roles and self._links.usable(node, writer) for node in ranks.to_read)
 
     def _with_history(
-        self, request: Request, placement: Placement, held: dict[Member, int], holders: list[Member]
+        self, request: Request, placement: Placement, held: Held, holders: list[Member]
     ) -> Iterator[Placement]:
         reader = placement.reader
-        yield Placement(placement.target, placement.link, held.get(reader, 0))
+        yield Placement(placement.target, placement.link, held[reader])
         if request.fetched or request.scored or self._in_turn:
             return
         for holder in holders:
-            if held[holder] > held.get(reader, 0) and (link := self._links.usable(holder, reader)):
+            if held[holder] > held[reader] and (link := self._links.usable(holder, reader)):
                 yield placement._replace(cached_tokens=held[holder], history=link)
                 return
 
@@ -191,18 +227,15 @@ def _local(request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Pla
     return [Placement(node) for node in nodes]
 
 
-def _decode_load(node: Member) -> float:
-    cost, load = node.cost, node.load
-    return (load.sequences + 1) * cost.token_s + load.tokens * (cost.pair_s + cost.read_s)
-
-
-def _reading_load(node: Member) -> float:
-    load = node.load
-    return (load.foreground_tokens + 1) * (1 + load.sequences) * node.cost.token_s
-
-
-def _last_turn(node: Member) -> float:
-    return node.load.turn
+def _loads(nodes: list[Member]) -> tuple[list[float], list[float]]:
+    """Roughly how slowly each would decode, and would read. This is a decision's one costly pass over all."""
+    decoding, reading = [], []
+    for node in nodes:
+        cost, load = node.cost, node.load
+        arithmetic_s = (load.sequences + 1) * cost.token_s
+        decoding.append(arithmetic_s + load.tokens * (cost.pair_s + cost.read_s))
+        reading.append((load.foreground_tokens + 1) * arithmetic_s)
+    return decoding, reading
 
 
 def _turn(option: Forecast) -> tuple[float, ...]:

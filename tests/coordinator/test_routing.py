@@ -133,3 +133,13 @@ def test_a_fetch_of_history_gives_the_right_tokens_whatever_fails(transport, fau
     assert client.ending == ("cancelled" if fault == "cancel" else "length")
     if fault is None:
         assert prefill.scheduler.prompt_tokens_computed - before == 5
+
+
+def test_a_large_cluster_uses_every_node_finds_a_prefix_and_keeps_to_a_rare_role():
+    world = virtual("prefill", *["decode"] * 69, slo={}, node={"blocks": 16, "max_num_seqs": 1})
+    load = [fresh(4, 200) for _ in range(69)]
+    outcomes = world.replay(load)
+    assert max(outcome.first_at for outcome in outcomes) < min(outcome.last_at for outcome in outcomes)
+    assert computed(world)[1:] == [0] * 69
+    world, arrival = virtual(*["mixed"] * 70, slo={}, node={"blocks": 64}), fresh(100, 2)
+    assert [world.replay([arrival])[0].cached_tokens for _ in range(4)] == [0, 96, 96, 96]
