@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 from coordinator.backend import OverloadedError
@@ -11,7 +13,7 @@ from coordinator.effects import Effects
 from coordinator.forecast import Forecast, ends_within
 from coordinator.observations import OutOfReach, Refusal, RefusalCause
 from coordinator.placement import Router, fits
-from coordinator.registry import Member, Registry
+from coordinator.registry import Member
 from coordinator.request import Request
 from coordinator.settings import ClusterOptions
 from coordinator.terms import Limit, Slo, Terms
@@ -52,7 +54,8 @@ class Admission:
     def __init__(
         self,
         options: ClusterOptions,
-        registry: Registry,
+        revision_name: str,
+        ready: Callable[[], list[Member]],
         router: Router,
         dispatcher: Dispatcher,
         waiting: Waiting,
@@ -62,7 +65,8 @@ class Admission:
     ) -> None:
         self._options = options
         self._slo = options.slo
-        self._registry = registry
+        self._revision_name = revision_name
+        self._ready = ready
         self._router = router
         self._dispatcher = dispatcher
         self._waiting = waiting
@@ -75,10 +79,8 @@ class Admission:
 
     def admit(self, requests: list[Request], terms: Terms, now: float) -> None:
         """Take all of a prompt's requests, or raise `OverloadedError` and take none."""
-        first, ready, waiting = requests[0], self._registry.ready(), self._waiting
-        priority = terms.priority if self._options.scheduling_policy == "priority" else 0
-        slo = self._slo | terms.slo
-        background = priority > 0 or (terms.bulk and bool(slo) and priority == 0)
+        first, ready, waiting = requests[0], self._ready(), self._waiting
+        priority, slo, background = self._standing(terms)
         beyond = None if background else self._out_of_reach(first, slo, ready)
         if beyond and (own := self._out_of_reach(first, terms.slo, ready)):
             self._refuse_for_good(own)
@@ -105,10 +107,24 @@ class Admission:
             if waiting.background and not deferred:
                 self._credit_tokens += BACKGROUND_SHARE * _size(request)
 
+    def readmit(self, requests: list[Request], terms: Terms, now: float) -> None:
+        """Take requests that an earlier coordinator admitted. They keep their places, and none is refused."""
+        priority, slo, background = self._standing(terms)
+        slo, arrived_at = Slo() if background else slo, now - terms.waited_s
+        for request in requests:
+            self._prepare(request, replace(slo, ttft_s=None), arrived_at)  # the pause has spent that time
+            for each in (request, *request.choices):
+                each.judged_by, each.background, each.yielding = slo, background, background
+                each.urgent = priority < 0
+            self._waiting.number(request, priority, arrived_at)
+            self._dispatcher.adopt(request)
+            deferred = background and request.first_token_at is None
+            (self._waiting.defer if deferred else self._waiting.put_back)(request)
+
     def dispatch(self, now: float) -> None:
         """Place waiting requests in order. Only one that no node could ever hold is passed over."""
         waiting = self._waiting
-        ready = self._registry.ready() if waiting else []
+        ready = self._ready() if waiting else []
         if not waiting.background:
             self._credit_tokens = 0
         elif self._credit_tokens >= _size(waiting.background[0]):
@@ -119,7 +135,7 @@ class Admission:
         self._weighed = None
 
     def expire(self, now: float) -> None:
-        longest = max((node.info.max_model_len for node in self._registry.ready()), default=0)
+        longest = max((node.info.max_model_len for node in self._ready()), default=0)
         for request in [*self._waiting.queue, *self._waiting.background]:
             if request.max_len <= longest:
                 request.unservable_since = None
@@ -128,6 +144,12 @@ class Admission:
             elif now - request.unservable_since > UNSERVABLE_S:
                 self._waiting.remove(request.id)
                 self._dispatcher.fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.", now)
+
+    def _standing(self, terms: Terms) -> tuple[int, Slo, bool]:
+        """A request's priority, its limits, and whether it is background traffic."""
+        priority = terms.priority if self._options.scheduling_policy == "priority" else 0
+        slo = self._slo | terms.slo
+        return priority, slo, priority > 0 or (terms.bulk and bool(slo) and priority == 0)
 
     def _out_of_reach(self, request: Request, slo: Slo, ready: list[Member]) -> Limit | None:
         """The limit that the request would break even on an idle node."""
@@ -242,13 +264,16 @@ class Admission:
         self._waiting.put_back(request)
 
     def _refuse(self, cause: RefusalCause, retry_after_s: float, *, background: bool = False) -> NoReturn:
-        self._effects.observations.append(Refusal(cause, background))
+        self._effects.observations.append(Refusal(cause, background, self._revision_name))
         seconds = min(max(math.ceil(retry_after_s), 1), _LONGEST_RETRY_S)
         raise OverloadedError(f"{_EXPLANATIONS[cause]} Try again in {seconds} s.", seconds)
 
     def _refuse_for_good(self, limit: Limit) -> NoReturn:
         cause: RefusalCause = "ttft" if limit == "ttft" else "tpot"
-        self._effects.observations += [Refusal(cause, background=False), OutOfReach(limit, own=True)]
+        self._effects.observations += [
+            Refusal(cause, False, self._revision_name),
+            OutOfReach(limit, own=True),
+        ]
         message = f"Even an idle node could not meet this request's x-llm-d-slo-{limit}-ms."
         raise OverloadedError(message, _LONGEST_RETRY_S, worth_retrying=False)
 

@@ -29,7 +29,7 @@ class UnknownNodeError(LookupError):
 
 
 class LastNodeError(Exception):
-    """Without that node nothing would be served: HTTP 409."""
+    """Nothing would be served without that node, or with those weights: HTTP 409."""
 
 
 class Generation(Protocol):
@@ -38,6 +38,10 @@ class Generation(Protocol):
     @property
     def cached_tokens(self) -> int:
         """Prompt tokens that a prefix cache supplied. Known from the first token on."""
+
+    @property
+    def revision(self) -> str:
+        """The id to put in the `Terms` of the same request's other prompts."""
 
     async def read(self) -> list[Token]:
         """Wait for the tokens that have come since the last call: at least one.
@@ -83,3 +87,6 @@ class Backend(Protocol):
 
     async def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
         """A role given by hand stays until "auto" frees the node. Raises `UnknownNodeError`."""
+
+    async def set_weights(self, by_name: dict[str, float]) -> None:
+        """Split new requests between revisions; with no weights, by their nodes. Raises `LastNodeError`."""

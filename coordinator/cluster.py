@@ -5,27 +5,27 @@ A driver feeds it envelopes, requests and the time, calls `dispatch`, and acts o
 
 import itertools
 import logging
+from collections import Counter
+from collections.abc import Iterable
 from typing import Literal
 
-from coordinator.admission import Admission
 from coordinator.backend import LastNodeError, UnknownNodeError
-from coordinator.cache_index import CacheIndex
 from coordinator.cores import Cores
-from coordinator.demand import Demand
 from coordinator.dispatcher import Dispatcher
 from coordinator.drains import Drains
 from coordinator.effects import Effects
+from coordinator.fleets import Fleets
 from coordinator.intake import Intake
 from coordinator.links import Link, Links
-from coordinator.placement import Router
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
 from coordinator.resumption import Resumption
+from coordinator.revisions import name_of
 from coordinator.roles import Roles
 from coordinator.settings import ClusterOptions
-from coordinator.terms import Slo, Terms
+from coordinator.terms import Terms
 from coordinator.timeline import Timeline
-from coordinator.waiting import Waiting
+from coordinator.waiting import Queues
 from kv_transfer.protocol.messages import (
     PROTOCOL_VERSION,
     CloseLink,
@@ -60,64 +60,61 @@ _PEER_ALIVE_S = 1.0
 
 class Cluster:
     def __init__(
-        self, first_id: int, options: ClusterOptions, offer: Offer, revision: dict[str, str]
+        self,
+        first_id: int,
+        options: ClusterOptions,
+        offer: Offer,
+        revision: dict[str, str],
+        vocab_size: int = 0,
     ) -> None:
         """`first_id` starts the numbering of attempts and links. It must be far from any earlier one's."""
         ids = itertools.count(first_id)
         self._offer = offer
-        self.effects = Effects()
-        revision = {"protocol": PROTOCOL_VERSION, **revision}
-        self.registry = Registry(f"coordinator-{first_id:x}", revision, options.node_timeout_s, self.effects)
-        self.links = Links(self.registry, options.transport, ids)
         self.options = options
-        self.index, self.waiting, self.demand = CacheIndex(), Waiting(), Demand(options.slo.pace_s)
-        self._intake, timeline = Intake(), Timeline(self.effects, options.slo_percentile)
-        self._timeline = timeline
-        self.dispatcher = Dispatcher(self.registry, self.waiting, timeline, ids, self.effects)
-        self.router = Router(self.links, self.index, options)
-        self._admission = Admission(
-            options,
-            self.registry,
-            self.router,
-            self.dispatcher,
-            self.waiting,
-            timeline,
-            self.demand,
-            self.effects,
+        effects = self.effects = Effects()
+        revision = {"protocol": PROTOCOL_VERSION, **revision}
+        incarnation = f"coordinator-{first_id:x}"
+        registry = self.registry = Registry(
+            incarnation, revision, options.node_timeout_s, effects, vocab_size
         )
-        self.roles = Roles(self.registry, self.links, self.demand)
-        self._cores = Cores(self.registry, self.roles, options.slo.pace_s)
+        self.links, self.waiting = Links(registry, options.transport, ids), Queues()
+        self._intake, self._timeline = Intake(), Timeline(effects, options.slo_percentile)
+        self.dispatcher = Dispatcher(registry, self.waiting, self._timeline, ids, effects)
+        self.roles = Roles(registry, self.links)
+        self.fleets = Fleets(
+            options, registry, self.links, self.roles, self.dispatcher, self.waiting, self._timeline, effects
+        )
+        self._cores = Cores(registry, self.roles, options.slo.pace_s)
+        self._drains = Drains(registry, self.links, self.dispatcher, self.fleets, options.shutdown_timeout)
         self._unsettled = False
         self.resumed = 0
         self.now = 0.0
         """Of the last `dispatch`."""
-        self._drains = Drains(self.registry, self.links, self.dispatcher, options.shutdown_timeout)
 
-    def submit(self, prompt: list[int], params: SamplingParams, terms: Terms, now: float) -> list[int]:
-        """The ids of its choices, or `OverloadedError`. `params` must be complete."""
+    def submit(
+        self, prompt: list[int], params: SamplingParams, terms: Terms, now: float, revision: str | None = None
+    ) -> list[int]:
+        """The ids of its choices, or `ServingError`. `params` must be complete.
+
+        `revision` is what `fleets.choose` has just given, for a caller that needs to know it.
+        """
         requests = self._intake.generation(prompt, params)
-        self._admit(requests, terms, now)
+        alone = not (terms.revision or terms.bulk) and params.prompt_logprobs is None
+        self._admit(requests, terms, revision, now, tied=not alone)
         return [choice.id for request in requests for choice in request.choices or [request]]
 
-    def score(self, prompt: list[int], params: SamplingParams, terms: Terms, now: float) -> int:
+    def score(
+        self, prompt: list[int], params: SamplingParams, terms: Terms, now: float, revision: str | None = None
+    ) -> int:
         request = self._intake.scoring(prompt, params)
-        self._admit([request], terms, now)
+        self._admit([request], terms, revision, now, tied=True)
         return request.id
 
     def resume(self, earlier: Resumption, now: float) -> list[int]:
-        """The ids of its sequences. It was admitted once, so it is not judged again."""
+        """The ids of its sequences. They wait for their revision, which may have yet to rejoin."""
         requests, ids = self._intake.resumed(earlier, now)
-        terms, arrived_at = earlier.terms, now - earlier.terms.waited_s
-        priority = terms.priority if self.options.scheduling_policy == "priority" else 0
-        slo = Slo() if priority > 0 else self.options.slo | terms.slo
-        for request in requests:
-            for each in (request, *request.choices):
-                each.arrived_at, each.judged_by, each.pace_s = arrived_at, slo, slo.pace_s
-                each.expected_tokens = self._timeline.expected_tokens(earlier.params)
-                each.background, each.yielding, each.urgent = priority > 0, priority > 0, priority < 0
-            self.waiting.number(request, priority, arrived_at)
-            self.dispatcher.adopt(request)
-            self.waiting.put_back(request)
+        _bind(requests, earlier.revision, tied=True)
+        self.fleets[earlier.revision].admission.readmit(requests, earlier.terms, now)
         self.resumed += len(ids)
         self._unsettled = True
         return ids
@@ -130,7 +127,7 @@ class Cluster:
         """Place what can be placed. It costs nothing if only tokens of running streams have come."""
         self.now = now
         if self._unsettled or self.dispatcher.loads_changed:
-            self._admission.dispatch(now)
+            self.fleets.dispatch(now)
             self._cores.share()
             self._unsettled = self.dispatcher.loads_changed = False
 
@@ -148,23 +145,20 @@ class Cluster:
         elif isinstance(message, Hello):
             self.registry.answer(sender, self._offer)
         elif isinstance(message, Join):
-            if earlier := self.registry.members.get(message.previous or ""):
-                self._evict(earlier, "it has started again", now, crashed=False)
-            if not self.registry.members and not self.dispatcher.requests:
-                self.registry.forget_revision()
-            self.registry.admit(sender, message.info, now, rejoined=message.previous is not None)
+            self._on_join(sender, message, now)
         else:
             self.registry.answer(sender, Evicted())
 
     def has_formed(self, nodes: int) -> bool:
         """Whether that many nodes are ready, with every link between them tried."""
-        opening = any(link.state == "opening" for link in self.links.by_id.values())
-        return len(self.registry.ready()) >= nodes and not opening
+        return len(self.registry.ready()) >= nodes and not self.links.opening
 
     def drain(self, node_id: str, now: float, *, force: bool = False) -> None:
         member = self._member(node_id)
-        if self.registry.ready() == [member] and not force:
-            raise LastNodeError(f"{member.id} is the only ready node, so nothing would be served without it.")
+        others = Counter(each.revision for each in self.registry.ready() if each is not member)
+        if member.ready and not force and not self.fleets.traffic.shares(others):
+            kind = "ready node that takes traffic" if others else "ready node"
+            raise LastNodeError(f"{member.id} is the only {kind}, so nothing would be served without it.")
         self._drains.begin(member, now)
         self._regroup(now)
         self._drains.advance(now)
@@ -174,6 +168,16 @@ class Cluster:
         member = self._member(node_id)
         self.roles.set(member, member.role if role == "auto" else role, now, pinned=role != "auto")
         self._regroup(now)
+
+    def set_weights(self, by_name: dict[str, float]) -> None:
+        """With none, revisions share the traffic by their ready nodes."""
+        ready = self.registry.ready_counts()
+        if by_name and ready and not any(by_name.get(name_of(revision)) for revision in ready):
+            names = ", ".join(sorted(map(name_of, ready)))
+            raise LastNodeError(f"A revision that is ready must have a weight above 0. Those ready: {names}.")
+        self.fleets.traffic.set(by_name)
+        self._tell_weights(self.registry.members.values())
+        self._unsettled = True
 
     def forget_caches(self) -> None:
         for member in self.registry.members.values():
@@ -200,15 +204,18 @@ class Cluster:
         for member in list(self.registry.members.values()):
             self._check_ready(member, now)
         self._drains.advance(now)
-        self._admission.expire(now)
-        self.demand.fade(now)
+        self.fleets.tick(now)
         self._timeline.fade(HEARTBEAT_S)
         self._regroup(now)
-        if self.options.adaptive:
-            self.roles.follow_demand(now)
+        for fleet in self.fleets.values() if self.options.adaptive else ():
+            fleet.balance.follow_demand(fleet.ready(), now)
 
-    def _admit(self, requests: list[Request], terms: Terms, now: float) -> None:
-        self._admission.admit(requests, terms, now)
+    def _admit(
+        self, requests: list[Request], terms: Terms, revision: str | None, now: float, *, tied: bool
+    ) -> None:
+        fleet = self.fleets[self.fleets.choose(terms.revision) if revision is None else revision]
+        _bind(requests, fleet.revision, tied=tied)
+        fleet.admission.admit(requests, terms, now)
         self._unsettled = True
         self.dispatch(now)  # so that the next of a burst is judged against this one
 
@@ -223,6 +230,23 @@ class Cluster:
         self._unsettled = True
         if self.options.adaptive:
             self._cores.regroup(now)
+
+    def _on_join(self, sender: str, join: Join, now: float) -> None:
+        if earlier := self.registry.members.get(join.previous or ""):
+            self._evict(earlier, "it has started again", now, crashed=False)
+        self.fleets.retire()
+        self.registry.admit(sender, join.info, now, rejoined=join.previous is not None)
+        if member := self.registry.members.get(sender):
+            traffic = self.fleets.traffic
+            self.fleets.open(member.revision)
+            if join.weights and traffic.recall(join.weights):
+                self._tell_weights(self.registry.members.values())
+            elif traffic.weights.version:
+                self._tell_weights([member])
+
+    def _tell_weights(self, members: Iterable[Member]) -> None:
+        for member in members:
+            self.registry.send(member, self.fleets.traffic.weights)
 
     def _on_message(self, member: Member, message: Control, now: float) -> None:
         match message:
@@ -251,7 +275,7 @@ class Cluster:
     def _on_heartbeat(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
         first, member.stats = member.stats is None, heartbeat.stats
         member.costs = heartbeat.costs or member.costs
-        self.index.update(member, heartbeat.gained, heartbeat.lost)
+        self.fleets[member.revision].index.update(member, heartbeat.gained, heartbeat.lost)
         if first:
             self.links.add_member(member, now)
             self._check_ready(member, now)
@@ -308,10 +332,16 @@ class Cluster:
         drained = member.state == "draining" and not crashed and not self.dispatcher.depends_on(member)
         log.log(logging.INFO if drained else logging.WARNING, "%s is out: %s", member.id, reason)
         self.registry.remove(member)
-        self.index.remove(member)
+        self.fleets[member.revision].index.remove(member)
         self.dispatcher.on_node_lost(member, now, crashed=crashed)
         self.links.remove_member(member, now)
         self._regroup(now)
+
+
+def _bind(requests: list[Request], revision: str, *, tied: bool) -> None:
+    for request in requests:
+        for each in (request, *request.choices):
+            each.revision, each.tied = revision, tied
 
 
 def _both_alive(link: Link) -> bool:

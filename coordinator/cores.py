@@ -32,7 +32,7 @@ class Cores:
         self._registry = registry
         self._roles = roles
         self._pace_s = pace_s or MIXED_STEP_S
-        self._hosts: dict[str, _Host] = {}
+        self._hosts: dict[tuple[str, str], _Host] = {}  # revisions do not lend to each other
 
     def regroup(self, now: float) -> None:
         """Call when members come, go or change, and now and then."""
@@ -40,7 +40,7 @@ class Cores:
             host.nodes = []
         for node in self._registry.members.values():
             if node.info.max_threads > node.info.threads and node.state != "joining" and node.costs:
-                self._hosts.setdefault(node.info.host, _Host()).nodes.append(node)
+                self._hosts.setdefault((node.info.host, node.revision), _Host()).nodes.append(node)
         self._hosts = {name: host for name, host in self._hosts.items() if host.nodes}
         for host in self._hosts.values():
             self._choose_lead(host, now)

@@ -40,9 +40,6 @@ class Demand:
         decode = output_tokens / self._tokens_per_s(writer, context / output_tokens) if output_tokens else 0.0
         return {"prefill": _own_cost(reader).reading_seconds(prompt_tokens, pairs), "decode": decode}
 
-    def nodes_wanted(self, ready: list[Member]) -> dict[str, int]:
-        return {role: max(math.ceil(n / _TARGET_UTILIZATION), 1) for role, n in self.nodes(ready).items()}
-
     def _tokens_per_s(self, node: Member, context: float) -> float:
         """In the largest batch that keeps the pace and fits."""
         cost, info = _own_cost(node), node.info
@@ -54,6 +51,10 @@ class Demand:
         pace_s = self._pace_s or max(MIXED_STEP_S, 2 * cost.step_s)
         sequences = max(bisect.bisect_right(range(1, most + 1), pace_s, key=step_s), 1)
         return sequences / step_s(sequences)
+
+
+def nodes_wanted(demand: dict[str, float]) -> dict[str, int]:
+    return {role: max(math.ceil(nodes / _TARGET_UTILIZATION), 1) for role, nodes in demand.items()}
 
 
 def _own_cost(node: Member) -> CostModel:

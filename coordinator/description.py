@@ -1,11 +1,18 @@
 """The cluster as `GET /cluster` shows it."""
 
+from collections import Counter
 from dataclasses import asdict
-from typing import Any
+from typing import Any, get_args
 
 from coordinator.cluster import Cluster
+from coordinator.demand import nodes_wanted
+from coordinator.fleets import NO_REVISION
 from coordinator.forecast import Outlook
 from coordinator.registry import Member
+from coordinator.revisions import name_of
+from kv_transfer.protocol.messages import Role
+
+_PHASES = ("prefill", "decode")
 
 
 def describe_cluster(cluster: Cluster) -> dict[str, Any]:
@@ -23,13 +30,16 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         }
         for link in cluster.links.by_id.values()
     ]
-    dispatcher, options, ready = cluster.dispatcher, cluster.options, cluster.registry.ready()
+    dispatcher, options = cluster.dispatcher, cluster.options
+    offered = [fleet.demand.nodes(fleet.ready()) for fleet in cluster.fleets.values()]
+    demand = {role: sum((each[role] for each in offered), 0.0) for role in _PHASES}
     limits = {
         name: getattr(options, f"slo_{name}") for name in ("ttft_ms", "tpot_ms", "itl_ms", "percentile")
     }
     return {
         "nodes": nodes,
         "links": links,
+        "revisions": _describe_revisions(cluster),
         "requests": dispatcher.requests,
         "queued": len(cluster.waiting.queue),
         "queued_background": len(cluster.waiting.background),
@@ -41,9 +51,37 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         "role_switches": cluster.roles.switches,
         "placement": "adaptive" if options.adaptive else "split",
         "slo": limits if options.slo else None,
-        "demand": {role: round(count, 3) for role, count in cluster.demand.nodes(ready).items()},
-        "nodes_wanted": cluster.demand.nodes_wanted(ready),
+        "demand": {role: round(count, 3) for role, count in demand.items()},
+        "nodes_wanted": nodes_wanted(demand),
     }
+
+
+def _describe_revisions(cluster: Cluster) -> list[dict[str, Any]]:
+    """Those that have a node, a request or a weight."""
+    registry, traffic = cluster.registry, cluster.fleets.traffic
+    shares, weights = traffic.shares(registry.ready_counts()), traffic.weights.by_name
+    # Of two that have one name, the one with nodes is kept.
+    present = sorted(set(cluster.fleets) - {NO_REVISION}, key=lambda each: len(registry.members_of(each)))
+    described = []
+    for name, revision in sorted(
+        ({name: name for name in weights} | {name_of(r): r for r in present}).items()
+    ):
+        fleet, ready = cluster.fleets.get(revision), registry.ready(revision)
+        roles = Counter(member.role for member in ready)
+        demand = fleet.demand.nodes(ready) if fleet else dict.fromkeys(_PHASES, 0.0)
+        described.append(
+            {
+                "name": name,
+                "weight": weights.get(name),
+                "share": shares.get(revision, 0.0),
+                "ready_nodes": {role: roles[role] for role in get_args(Role)},
+                "sequences": sum(member.load.sequences for member in registry.members_of(revision)),
+                "queued": len(fleet.waiting) if fleet else 0,
+                "nodes_wanted": nodes_wanted(demand),
+                "fields": registry.fields_of(revision),
+            }
+        )
+    return described
 
 
 def _describe_node(member: Member, now: float) -> dict[str, Any]:
@@ -53,6 +91,7 @@ def _describe_node(member: Member, now: float) -> dict[str, Any]:
         "id": member.id,
         "role": member.role,
         "role_pinned": member.pinned,
+        "revision": name_of(member.revision),
         "state": member.state,
         "pid": member.info.pid,
         **asdict(member.stats),

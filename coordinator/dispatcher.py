@@ -14,7 +14,7 @@ from coordinator.placement import has_room
 from coordinator.registry import Member, Registry
 from coordinator.request import Request
 from coordinator.timeline import Timeline
-from coordinator.waiting import Waiting
+from coordinator.waiting import Queues
 from kv_transfer.protocol.messages import (
     Branch,
     Cancel,
@@ -61,7 +61,7 @@ class _Attempt:
 
 class Dispatcher:
     def __init__(
-        self, registry: Registry, waiting: Waiting, timeline: Timeline, ids: Iterator[int], effects: Effects
+        self, registry: Registry, waiting: Queues, timeline: Timeline, ids: Iterator[int], effects: Effects
     ) -> None:
         self._registry = registry
         self._waiting = waiting

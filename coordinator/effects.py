@@ -26,6 +26,8 @@ class Effects:
     envelopes: list[Envelope] = field(default_factory=list)
     deliveries: list[Delivery] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
+    reassignments: list[tuple[int, str]] = field(default_factory=list)
+    """Requests with no token yet, and the revisions that they have gone to. These come before deliveries."""
     observations: list[Observation] = field(default_factory=list)
     gaps_s: list[float] = field(default_factory=list)
     """Before each delivered token that was not its sequence's first."""

@@ -78,8 +78,8 @@ class Links:
                     self.open(source, target, now)
 
     def open(self, source: Member, target: Member, now: float) -> None:
-        """Unless the pair has a link, even one that is down."""
-        if source not in self._into[target]:
+        """Unless the pair has a link, even one that is down. KV never crosses revisions."""
+        if source not in self._into[target] and source.revision == target.revision:
             self._open_best(source, target, now)
 
     def open_from(self, source: Member, now: float) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from coordinator.revisions import DEFAULT_NAME
 from coordinator.terms import Limit
 
 Route = Literal["remote", "local", "kept"]
@@ -49,11 +50,13 @@ class Ended(NamedTuple):
     missed: tuple[Limit, ...] | None
     """The limits that it broke. None if it was held to none, as background traffic is."""
     background: bool
+    revision: str = DEFAULT_NAME
 
 
 class Refusal(NamedTuple):
     cause: RefusalCause
     background: bool
+    revision: str = DEFAULT_NAME
 
 
 class OutOfReach(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Literal
 
 from coordinator.effects import Effects
 from coordinator.load import Load
+from coordinator.revisions import DEFAULT_NAME, NAME_RULE, declared_name, id_of, is_name, name_of
 from kv_transfer.protocol.messages import (
     Assign,
     Envelope,
@@ -35,6 +36,8 @@ class Member:
     pinned: bool
     """Its role was set by hand."""
     threads: int
+    revision: str
+    """Its id."""
     spare: bool = False
     """It lends its cores to another node of its host, and gets only what that one has no room for."""
     load: Load = field(default_factory=Load)
@@ -56,46 +59,71 @@ class Member:
 
 class Registry:
     def __init__(
-        self, incarnation: str, revision: dict[str, str], timeout_s: float, effects: Effects
+        self, incarnation: str, revision: dict[str, str], timeout_s: float, effects: Effects, vocab_size: int
     ) -> None:
-        """`revision` holds the fields on which a node must also agree with the coordinator."""
+        """`revision` holds the fields on which a node must also agree with the coordinator.
+
+        A node whose revision has a name may have another `model`, if that has at least `vocab_size` tokens.
+        """
         self._incarnation = incarnation
         self._revision = revision
-        self._nodes_revision: dict[str, str] = {}
+        self._vocab_size = vocab_size
+        self._fields_of: dict[str, dict[str, str]] = {}  # by revision
+        self._members_of: dict[str, dict[str, Member]] = {}
         self._timeout_s = timeout_s
         self._effects = effects
         self.members: dict[str, Member] = {}
         """By incarnation."""
 
     def admit(self, incarnation: str, info: NodeInfo, now: float, *, rejoined: bool) -> None:
-        if reason := self._mismatch(info) or _flaw_in(info.name):
+        if reason := _flaw_in(info) or self._mismatch(info):
             log.warning("refused a %s node (pid %d): %r", info.role, info.pid, reason)
             self.answer(incarnation, Refused(reason))
             return
-        self._nodes_revision = info.revision
+        revision = id_of(info.revision)
+        self._fields_of[revision] = info.revision
         session = Session(self._incarnation, incarnation, now)
         member = Member(
-            self._unused_id(info.name), info, session, rejoined, info.role, info.pinned, info.threads
+            self._unused_id(info.name),
+            info,
+            session,
+            rejoined,
+            info.role,
+            info.pinned,
+            info.threads,
+            revision,
         )
         if info.name and member.id != info.name:
             log.warning("the id %s is taken, so pid %d joins as %s", info.name, info.pid, member.id)
-        self.members[incarnation] = member
+        self.members[incarnation] = self._members_of.setdefault(revision, {})[incarnation] = member
         self.send(member, Welcome(member.id, self._timeout_s))
 
     def remove(self, member: Member) -> None:
         member.state = "gone"
-        del self.members[member.session.remote]
+        del self.members[member.session.remote], self._members_of[member.revision][member.session.remote]
 
     def assign(self, member: Member) -> None:
         """Tell a node the role and the threads that it now has here."""
         self.send(member, Assign(member.role, member.pinned, member.threads))
 
-    def forget_revision(self) -> None:
-        """Let the next node set the revision. No node and no request of the present one may be left."""
-        self._nodes_revision = {}
+    def forget_revision(self, revision: str) -> None:
+        """Let the next node of that name set its fields. No node and no request of this one may be left."""
+        self._fields_of.pop(revision, None)
+        self._members_of.pop(revision, None)
 
-    def ready(self) -> list[Member]:
-        return [member for member in self.members.values() if member.state == "ready"]
+    def fields_of(self, revision: str) -> dict[str, str]:
+        return self._fields_of.get(revision, {})
+
+    def members_of(self, revision: str) -> list[Member]:
+        return list(self._members_of.get(revision, {}).values())
+
+    def ready(self, revision: str | None = None) -> list[Member]:
+        members = self.members if revision is None else self._members_of.get(revision, {})
+        return [member for member in members.values() if member.state == "ready"]
+
+    def ready_counts(self) -> dict[str, int]:
+        """By revision, for those that have any."""
+        return {revision: count for revision in self._members_of if (count := len(self.ready(revision)))}
 
     def silent(self, now: float) -> list[Member]:
         return [m for m in self.members.values() if now - m.session.heard_at > self._timeout_s]
@@ -109,17 +137,18 @@ class Registry:
         self._effects.envelopes.append(Envelope(self._incarnation, incarnation, 0, message))
 
     def _mismatch(self, info: NodeInfo) -> str | None:
-        for name, revision in (
-            ("the coordinator", self._revision),
-            ("the other nodes", self._nodes_revision),
-        ):
-            differences = [
-                f"{field} is {info.revision.get(field)} here and {value} on {name}"
-                for field, value in revision.items()
-                if info.revision.get(field) != value
-            ]
-            if differences:
-                return "; ".join(differences)
+        fields, name = info.revision, declared_name(info.revision)
+        named = name != DEFAULT_NAME
+        required = [each for each in self._revision if not (named and each == "model")]
+        if differences := _differences(fields, self._revision, required, "the coordinator"):
+            return differences
+        if info.vocab_size < self._vocab_size:
+            return f"vocab_size is {info.vocab_size} here and {self._vocab_size} on the coordinator"
+        for revision, theirs in self._fields_of.items():
+            if name_of(revision) == name and theirs != fields:
+                others = f"the other nodes of {name}" if named else "the other nodes"
+                differences = _differences(fields, theirs, list(theirs | fields), others)
+                return f"{differences}. To run it beside them, give it a --revision-name of its own"
         return None
 
     def _unused_id(self, wanted: str | None) -> str:
@@ -128,8 +157,18 @@ class Registry:
         return next(name for name in itertools.chain([wanted], numbered) if name and name not in taken)
 
 
-def _flaw_in(name: str | None) -> str | None:
-    """An id goes into logs and terminals as it is."""
-    if name and not (name.isprintable() and len(name) <= LONGEST_ID):
+def _differences(ours: dict[str, str], theirs: dict[str, str], fields: list[str], them: str) -> str:
+    return "; ".join(
+        f"{each} is {ours.get(each)} here and {theirs.get(each)} on {them}"
+        for each in fields
+        if ours.get(each) != theirs.get(each)
+    )
+
+
+def _flaw_in(info: NodeInfo) -> str | None:
+    """Names go into logs and terminals as they are."""
+    if info.name and not (info.name.isprintable() and len(info.name) <= LONGEST_ID):
         return f"--node-id must be at most {LONGEST_ID} printable characters"
+    if not is_name(declared_name(info.revision)):
+        return f"--revision-name must be {NAME_RULE}"
     return None

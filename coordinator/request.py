@@ -23,6 +23,10 @@ class Request:
     scored: int | None = None
     """If set, it reports its prompt's tokens, and this is the index of the next."""
 
+    revision: str = ""
+    """Only nodes of this revision serve it."""
+    tied: bool = False
+    """It asked for that revision, or shares it with other sequences of the same answer."""
     admission: int = 0
     """Its place in the order: lower goes first, here and on nodes. It is fixed before the first attempt."""
     slo: Slo = field(default_factory=Slo)
@@ -57,6 +61,11 @@ class Request:
     @property
     def next_position(self) -> int:
         return len(self.tokens) - self.prompt_len if self.scored is None else self.scored - 1
+
+    @property
+    def unbound(self) -> bool:
+        """Whether another revision could still serve it."""
+        return not self.tied and self.first_token_at is None and self.params.n == 1
 
     @property
     def sequences(self) -> int:

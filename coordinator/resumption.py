@@ -27,5 +27,7 @@ class Resumption:
     """With the seed that it was given."""
     terms: Terms
     """Its `waited_s` is the request's whole age, which keeps its place in the order."""
+    revision: str
+    """Its id."""
     scoring: bool
     sequences: list[Progress]

@@ -18,12 +18,9 @@ _BETWEEN_SWITCHES_S = 1.0
 
 
 class Roles:
-    def __init__(self, registry: Registry, links: Links, demand: Demand) -> None:
+    def __init__(self, registry: Registry, links: Links) -> None:
         self._registry = registry
         self._links = links
-        self._demand = demand
-        self._short: Role | None = None
-        self._switch_at = 0.0
         self.switches = 0
 
     def set(self, member: Member, role: Role, now: float, *, pinned: bool = False) -> None:
@@ -36,15 +33,26 @@ class Roles:
         if member.stats is not None:
             self._links.add_member(member, now)
 
-    def follow_demand(self, now: float) -> None:
-        nodes = [node for node in self._registry.ready() if node.role != "mixed" and not node.spare]
+
+class Balance:
+    """Of the roles within one revision."""
+
+    def __init__(self, roles: Roles, demand: Demand) -> None:
+        self._roles = roles
+        self._demand = demand
+        self._short: Role | None = None
+        self._switch_at = 0.0
+
+    def follow_demand(self, ready: list[Member], now: float) -> None:
+        nodes = [node for node in ready if node.role != "mixed" and not node.spare]
         short = self._short_role(nodes)
         if short != self._short:
             self._short, self._switch_at = short, now + DWELL_S
         others = [node for node in nodes if node.role != short]
         free = [node for node in others if not node.pinned]
         if short and now >= self._switch_at and free and len(others) > 1:
-            self.set(min(free, key=lambda node: node.load.tokens + node.load.backlog_tokens), short, now)
+            idlest = min(free, key=lambda node: node.load.tokens + node.load.backlog_tokens)
+            self._roles.set(idlest, short, now)
             self._switch_at = now + _BETWEEN_SWITCHES_S
 
     def _short_role(self, nodes: list[Member]) -> Role | None:

@@ -32,6 +32,8 @@ class Sink(Protocol):
 
     def put(self, token: Token, cached_tokens: int) -> None: ...
 
+    def reassign(self, revision: str) -> None: ...
+
     def fail(self, error: ServingError) -> None: ...
 
 
@@ -94,26 +96,32 @@ class CoordinatorService:
         self._api_processes = api_processes
 
     async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
-        return self._open_streams(self.admit(prompt, self.seeded(params), terms, scoring=False))
+        return self._open_streams(*self.admit(prompt, self.seeded(params), terms, scoring=False))
 
     async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
-        return self._open_streams(self.admit(prompt, params, terms, scoring=True))[0]
+        return self._open_streams(*self.admit(prompt, params, terms, scoring=True))[0]
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
         if params.seed is not None:
             return params
         return params.model_copy(update={"seed": self._seeds.getrandbits(63)})
 
-    def admit(self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool) -> list[int]:
-        """The ids of its sequences, which the caller must `follow` at once. Raises `ServingError`."""
+    def admit(
+        self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool
+    ) -> tuple[list[int], str]:
+        """The ids of its sequences, which the caller must `follow` at once, and their revision.
+
+        Raises `ServingError`.
+        """
         if not self.ready:
             raise UnavailableError("No node is ready to serve. Try again shortly.")
+        revision, now = self._cluster.fleets.choose(terms.revision), self._clock.now()
         if scoring:
-            return [self._cluster.score(prompt, params, terms, self._clock.now())]
-        return self._cluster.submit(prompt, params, terms, self._clock.now())
+            return [self._cluster.score(prompt, params, terms, now, revision)], revision
+        return self._cluster.submit(prompt, params, terms, now, revision), revision
 
     def resume(self, resumption: Resumption) -> list[int]:
-        """Likewise, but nothing is refused."""
+        """The ids of its sequences, likewise. Nothing is refused."""
         return self._cluster.resume(resumption, self._clock.now())
 
     def follow(self, request: int, sink: Sink) -> None:
@@ -153,6 +161,10 @@ class CoordinatorService:
         self._cluster.set_role(node_id, role, self._clock.now())
         self._schedule_turn()
 
+    async def set_weights(self, by_name: dict[str, float]) -> None:
+        self._cluster.set_weights(by_name)
+        self._schedule_turn()
+
     async def run(self) -> None:
         """Serve the nodes until cancelled."""
         messages, connections = self._channel.descriptors
@@ -172,8 +184,8 @@ class CoordinatorService:
             self._loop.remove_reader(messages)
             self._loop.remove_reader(connections)
 
-    def _open_streams(self, requests: list[int]) -> list[Generation]:
-        streams = {id_: TokenStream(partial(self.cancel, id_)) for id_ in requests}
+    def _open_streams(self, requests: list[int], revision: str) -> list[Generation]:
+        streams = {id_: TokenStream(partial(self.cancel, id_), revision) for id_ in requests}
         for request, stream in streams.items():
             self.follow(request, stream)
         return list(streams.values())
@@ -236,6 +248,9 @@ class CoordinatorService:
 
     def _deliver(self) -> None:
         effects, sinks = self._cluster.effects, self._sinks
+        for request, revision in effects.reassignments:
+            if sink := sinks.get(request):
+                sink.reassign(revision)
         for request, token, cached_tokens in effects.deliveries:
             if sink := sinks.pop(request, None) if token.finish_reason else sinks.get(request):
                 sink.put(token, cached_tokens)
@@ -244,7 +259,7 @@ class CoordinatorService:
                 sink.fail(UnavailableError(reason))
         for node in effects.silent_nodes:
             self._on_silent_node(node)
-        effects.deliveries, effects.failures, effects.silent_nodes = [], [], []
+        effects.deliveries, effects.failures, effects.silent_nodes, effects.reassignments = [], [], [], []
 
     def _observe(self, now: float) -> None:
         effects = self._cluster.effects

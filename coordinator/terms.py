@@ -52,3 +52,5 @@ class Terms:
     """It is one of several prompts in a request, which no limit on a first token was meant for."""
     waited_s: float = 0.0
     """Spent in the API, which counts towards its first token."""
+    revision: str | None = None
+    """The name that the request asks for, or the id that an earlier part of it was given."""

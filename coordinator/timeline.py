@@ -4,6 +4,7 @@ from coordinator.effects import Effects
 from coordinator.margins import Margin
 from coordinator.observations import Ended, Ending, FirstToken, Route, SecondToken
 from coordinator.request import Request
+from coordinator.revisions import name_of
 from paged_engine.core.sampling_params import SamplingParams
 
 _NEAR = 0.6
@@ -65,7 +66,8 @@ class Timeline:
             slo.missed_by(e2e_s if ttft_s is None else ttft_s, tpot_s, request.longest_gap_s) if slo else None
         )
         lengths, gap_s = (request.prompt_len, output), request.longest_gap_s
-        ended = Ended(reason, *lengths, e2e_s, ttft_s, decode_s, gap_s, missed, request.background)
+        kind = request.background, name_of(request.revision)
+        ended = Ended(reason, *lengths, e2e_s, ttft_s, decode_s, gap_s, missed, *kind)
         self._effects.observations.append(ended)
         if missed is not None and request.pace_s and tpot_s > _NEAR * request.pace_s:
             self.pace_margin.observe(missed="tpot" in missed or "itl" in missed)

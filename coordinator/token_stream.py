@@ -10,7 +10,8 @@ MOST_UNREAD_TOKENS = 8192
 
 
 class TokenStream:
-    def __init__(self, cancel: Callable[[bool], None]) -> None:
+    def __init__(self, cancel: Callable[[bool], None], revision: str = "") -> None:
+        self.revision = revision
         self._cancel = cancel
         self._unread: list[Token] = []
         self._error: ServingError | None = None
@@ -25,6 +26,9 @@ class TokenStream:
         if len(self._unread) > MOST_UNREAD_TOKENS:
             self.fail(ServingError(f"The client fell more than {MOST_UNREAD_TOKENS} tokens behind."))
         self._wake()
+
+    def reassign(self, revision: str) -> None:
+        self.revision = revision
 
     def fail(self, error: ServingError) -> None:
         self._error = error

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Iterator
 from operator import attrgetter
 
 from coordinator.request import Request
@@ -15,12 +16,12 @@ _order = attrgetter("admission")
 
 
 class Waiting:
-    def __init__(self) -> None:
+    def __init__(self, serials: Iterator[int]) -> None:
         self.queue: list[Request] = []
         self.background: list[Request] = []
         """They wait for spare capacity. None has been placed before."""
         self._by_id: dict[int, Request] = {}
-        self._serials = itertools.count()
+        self._serials = serials
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -53,3 +54,35 @@ class Waiting:
     def _put(self, line: list[Request], request: Request) -> None:
         bisect.insort(line, request, key=_order)
         self._by_id[request.id] = request
+
+
+class Queues:
+    """One `Waiting` for each revision. They share serials, so that a request can go from one to another."""
+
+    def __init__(self) -> None:
+        self._serials = itertools.count()
+        self._of: dict[str, Waiting] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._of.values()))
+
+    @property
+    def queue(self) -> list[Request]:
+        return [request for waiting in self._of.values() for request in waiting.queue]
+
+    @property
+    def background(self) -> list[Request]:
+        return [request for waiting in self._of.values() for request in waiting.background]
+
+    def open(self, revision: str) -> Waiting:
+        waiting = self._of[revision] = Waiting(self._serials)
+        return waiting
+
+    def close(self, revision: str) -> None:
+        del self._of[revision]
+
+    def put_back(self, request: Request) -> None:
+        self._of[request.revision].put_back(request)
+
+    def remove(self, request_id: int) -> Request | None:
+        return next(filter(None, (waiting.remove(request_id) for waiting in self._of.values())), None)

@@ -49,7 +49,8 @@ def run_coordinator(
     checkpoint = Checkpoint.open(engine, weights=False)
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     revision = served_revision(engine) | {"tokenizer": checkpoint.tokenizer_fingerprint}
-    cluster = Cluster(secrets.randbits(62), options, offer_of(engine, options.transport), revision)
+    offer = offer_of(engine, options.transport)
+    cluster = Cluster(secrets.randbits(62), options, offer, revision, checkpoint.config.vocab_size)
 
     take_requests: Callable[[CoordinatorService], Awaitable[None]]
     if listeners.requests.family == socket.AF_UNIX:

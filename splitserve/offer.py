@@ -31,8 +31,13 @@ def taken_options(offer: Offer, own: EngineOptions) -> EngineOptions:
         raise SetupError(f"This node's flags do not go with the coordinator's. --{flag}: {reason}.") from None
 
 
-def served_revision(offered: EngineOptions) -> dict[str, str]:
-    """Keeps a node that loaded for an earlier coordinator from answering under another model's name."""
+def served_revision(offered: EngineOptions, name: str | None = None) -> dict[str, str]:
+    """Keeps a node that loaded for an earlier coordinator from answering under another model's name.
+
+    A node whose revision has a name is meant to differ.
+    """
+    if name is not None:
+        return {"name": name}
     return {"model": _anywhere(offered.model) + (f"@{offered.revision}" if offered.revision else "")}
 
 

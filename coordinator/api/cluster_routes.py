@@ -1,4 +1,4 @@
-"""The operator's routes: looking at the cluster, draining a node, setting its role, emptying the cache."""
+"""The operator's routes: looking at the cluster, and changing its nodes, traffic and caches."""
 
 import ipaddress
 from typing import Literal
@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from coordinator.api.errors import ApiError
+from coordinator.api.revision_choice import parse_weights
 from coordinator.backend import Backend, LastNodeError, UnknownNodeError
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -20,10 +21,29 @@ ROLE_CHOICES: tuple[Literal["prefill", "decode", "mixed", "auto"], ...] = (
 
 
 def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
+    _add_node_routes(app, backend)
+
     @app.get("/cluster")
     async def cluster() -> Response:
         return JSONResponse(await backend.describe())
 
+    @app.post("/cluster/traffic")
+    async def split_traffic(request: Request) -> Response:
+        _refuse_web_pages(request, "split the traffic")
+        try:
+            await backend.set_weights(parse_weights(",".join(request.query_params.getlist("weights"))))
+        except LastNodeError as error:
+            raise ApiError(str(error), status=409, code="no_weighted_revision") from None
+        return JSONResponse({"revisions": (await backend.describe())["revisions"]})
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        _refuse_web_pages(request, "reset the prefix cache")
+        await backend.reset_prefix_cache()
+        return Response()
+
+
+def _add_node_routes(app: FastAPI, backend: Backend) -> None:
     @app.post("/cluster/nodes/{node_id:path}/drain")
     async def drain(node_id: str, request: Request) -> Response:
         _refuse_web_pages(request, "drain a node")
@@ -52,12 +72,6 @@ def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
         # A node is not listed until its first heartbeat.
         listed = (node["role"] for node in (await backend.describe())["nodes"] if node["id"] == node_id)
         return JSONResponse({"id": node_id, "role": next(listed, role), "role_pinned": role != "auto"})
-
-    @app.post("/reset_prefix_cache")
-    async def reset_prefix_cache(request: Request) -> Response:
-        _refuse_web_pages(request, "reset the prefix cache")
-        await backend.reset_prefix_cache()
-        return Response()
 
 
 def _refuse_web_pages(request: Request, action: str) -> None:

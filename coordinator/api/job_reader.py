@@ -1,6 +1,7 @@
 """Runs a job on the back end, and reads the tokens of all its choices as text."""
 
 import asyncio
+from dataclasses import replace
 
 from coordinator.api.job import Job, Usage
 from coordinator.api.served_model import ServedModel
@@ -63,7 +64,7 @@ class JobReader:
         index = 0
         for number, (ids, params, generates) in enumerate(self._job.prompts):
             generations = await self._backend.submit(ids, params, self._terms) if generates else []
-            self._generations += generations
+            self._keep(generations)
             self._cache_reports += [] if number in scored else generations[:1]
             for choice, generation in enumerate(generations, index):
                 self._choices.append(_Choice(choice, generation, TextStream(self._model, params)))
@@ -99,6 +100,12 @@ class JobReader:
         for generation in self._generations:
             generation.close()
 
+    def _keep(self, generations: list[Generation]) -> None:
+        """The rest of the job follows its first sequence to that revision."""
+        if generations and not self._generations:
+            self._terms = replace(self._terms, revision=generations[0].revision)
+        self._generations += generations
+
     async def _pump(self, choice: _Choice) -> None:
         try:
             while not choice.finished:
@@ -114,7 +121,7 @@ class JobReader:
             if len(ids) == 1:
                 self._job.reply.take_scores(number, [])
                 continue
-            self._generations.append(await self._backend.score(ids, params, self._terms))
+            self._keep([await self._backend.score(ids, params, self._terms)])
             reading[number] = self._generations[-1]
         if reading:
             all_scores = await asyncio.gather(*map(_read_to_end, reading.values()), return_exceptions=True)

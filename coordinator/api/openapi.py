@@ -126,6 +126,16 @@ OPERATIONS = (
         ),
     ),
     Operation(
+        "post",
+        "/cluster/traffic",
+        "splitTraffic",
+        "Split new requests between revisions, as in v1:95,v2:5, or with auto by their ready nodes",
+        named("Traffic"),
+        parameters=(
+            {"name": "weights", "in": "query", "required": True, "schema": STRING, "example": "auto"},
+        ),
+    ),
+    Operation(
         "get", "/metrics", "showMetrics", "Show the metrics, for Prometheus", STRING, media_type="text/plain"
     ),
     Operation(

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
 from coordinator.api.job import Adapter, Job, Reply
 from coordinator.api.job_reader import JobReader, Read
+from coordinator.api.revision_choice import revision_of
 from coordinator.api.served_model import ServedModel
 from coordinator.api.slo_headers import slo_of
 from coordinator.api.text_stream import Delta
@@ -88,9 +89,10 @@ class Exchange(Response):
         """Send the answer, or return the error to send in its place."""
         model, backend = self._pipeline.model, self._pipeline.backend
         try:
-            began, slo = time.monotonic(), slo_of(Headers(scope=scope))
+            began, headers = time.monotonic(), Headers(scope=scope)
+            slo, revision = slo_of(headers), revision_of(headers)
             job = await asyncio.to_thread(self._adapter, self._request_body, model, backend.max_model_len)
-            terms = Terms(job.priority, slo, len(job.prompts) > 1, time.monotonic() - began)
+            terms = Terms(job.priority, slo, len(job.prompts) > 1, time.monotonic() - began, revision)
             reader = JobReader(job, model, backend, terms)
             try:
                 await reader.admit()

@@ -195,11 +195,13 @@ def reply_schemas() -> dict[str, Schema]:
         "Cluster": record(
             nodes=array(OBJECT),
             links=array(OBJECT),
+            revisions=array(OBJECT),
             queued=INTEGER,
             requests=INTEGER,
             latency=OBJECT,
             bottleneck=record(kind=STRING, message=STRING),
         ),
+        "Traffic": record(revisions=array(OBJECT)),
         "NodeRole": record(id=STRING, role=STRING, role_pinned=BOOLEAN),
         "DrainingNode": record(id=STRING, pid=INTEGER, state=word("draining")),
     }

@@ -20,9 +20,11 @@ from coordinator.remote.messages import (
     Failed,
     Hello,
     Operation,
+    Reassigned,
     ResetCache,
     Scrape,
     SetRole,
+    SetWeights,
     State,
     Submit,
     ToApi,
@@ -104,6 +106,9 @@ class RemoteBackend:
     async def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
         await self._call(SetRole(self._numbers(1), node_id, role))
 
+    async def set_weights(self, by_name: dict[str, float]) -> None:
+        await self._call(SetWeights(self._numbers(1), by_name))
+
     async def run(self) -> None:
         """Stay connected to whichever coordinator there is, until cancelled."""
         new_wire = partial(Wire, self._codec, self._on_message, self._on_lost)
@@ -173,6 +178,8 @@ class RemoteBackend:
                 self._on_tokens(message)
             case State():
                 self._on_state(wire, message)
+            case Reassigned() if entry := self._entries.get(message.stream):
+                entry.stream.reassign(message.revision)
             case Broken() if entry := self._entries.pop(message.stream, None):
                 entry.stream.fail(UnavailableError(message.reason))
             case Admitted() if call := self._unanswered(message.call):
@@ -197,7 +204,7 @@ class RemoteBackend:
         assert isinstance(asked, Submit)
         taken = replace(asked, params=asked.params.model_copy(update={"seed": admitted.seed}))
         for choice in range(1 if asked.scoring else asked.params.n):
-            streams.append(TokenStream(partial(self._close, asked.call + choice)))
+            streams.append(TokenStream(partial(self._close, asked.call + choice), admitted.revision))
             entry = Entry(taken, choice, streams[-1], call.made_at - asked.terms.waited_s)
             self._entries[asked.call + choice] = entry
         return streams

@@ -17,10 +17,12 @@ from coordinator.remote.messages import (
     FromApi,
     Hello,
     Operation,
+    Reassigned,
     ResetCache,
     Resume,
     Scrape,
     SetRole,
+    SetWeights,
     State,
     Submit,
     ToApi,
@@ -69,6 +71,9 @@ class _Outlet(NamedTuple):
         self.peer.rows.append((self.stream, token, cached_tokens))
         if token.finish_reason:
             del self.peer.requests[self.stream]
+
+    def reassign(self, revision: str) -> None:
+        self.peer.send(Reassigned(self.stream, revision))
 
     def fail(self, error: ServingError) -> None:
         del self.peer.requests[self.stream]
@@ -153,12 +158,14 @@ class Hub:
     def _submit(self, peer: _Peer, message: Submit) -> None:
         try:
             params = self._service.seeded(message.params)
-            requests = self._service.admit(message.prompt, params, message.terms, scoring=message.scoring)
+            requests, revision = self._service.admit(
+                message.prompt, params, message.terms, scoring=message.scoring
+            )
         except Exception as error:
             peer.send(as_message(message.call, error))
             return
         self._follow(peer, dict(enumerate(requests, message.call)))
-        peer.send(Admitted(message.call, params.seed))
+        peer.send(Admitted(message.call, params.seed, revision))
 
     def _resume(self, peer: _Peer, message: Resume) -> None:
         streams = [message.call + each.choice for each in message.request.sequences]
@@ -188,4 +195,6 @@ class Hub:
                 return await service.drain(operation.node_id, force=operation.force)
             case SetRole():
                 await service.set_role(operation.node_id, operation.role)
+            case SetWeights():
+                await service.set_weights(operation.by_name)
         return None

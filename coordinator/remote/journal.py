@@ -48,5 +48,7 @@ def resumptions(entries: list[Entry], now: float) -> list[Resume]:
         first = choices[0].submission
         terms = replace(first.terms, waited_s=now - choices[0].arrived_at)
         progress = [choice.progress(now) for choice in choices]
-        messages.append(Resume(call, Resumption(first.prompt, first.params, terms, first.scoring, progress)))
+        revision = choices[0].stream.revision
+        request = Resumption(first.prompt, first.params, terms, revision, first.scoring, progress)
+        messages.append(Resume(call, request))
     return messages

@@ -78,6 +78,12 @@ class SetRole:
     role: Literal["prefill", "decode", "mixed", "auto"]
 
 
+@dataclass(frozen=True, slots=True)
+class SetWeights:
+    call: int
+    by_name: dict[str, float]
+
+
 # From the coordinator.
 
 
@@ -94,6 +100,15 @@ class State:
 class Admitted:
     call: int
     seed: int | None
+    revision: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reassigned:
+    """The sequence has gone to another revision before its first token."""
+
+    stream: int
+    revision: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,6 +142,6 @@ class Broken:
     reason: str
 
 
-Operation = Describe | Scrape | ResetCache | DrainNode | SetRole
+Operation = Describe | Scrape | ResetCache | DrainNode | SetRole | SetWeights
 FromApi = Hello | Submit | Resume | Cancel | Operation
-ToApi = State | Admitted | Answer | Failed | Tokens | Broken
+ToApi = State | Admitted | Reassigned | Answer | Failed | Tokens | Broken

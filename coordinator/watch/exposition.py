@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from coordinator.observations import Ending, Refusal, RefusalCause, Route
+from coordinator.observations import Ending, RefusalCause, Route
 from coordinator.terms import Limit
 from coordinator.watch.bottleneck import Kind
 from coordinator.watch.histogram import Histogram
@@ -48,6 +48,7 @@ class _Scrape(Collector):
     def collect(self) -> Iterator[Metric]:
         for part in (self._load, self._histograms, self._work, self._faults, self._slo, self._roles):
             yield from part()
+        yield from self._revisions()
         yield from self._nodes()
         yield from self._links()
 
@@ -127,7 +128,7 @@ class _Scrape(Collector):
         ):
             yield self._counter(name, meaning, _each(counts, _RECOMPUTE_CAUSES), "cause")
         refusals: Series = {
-            (cause, traffic): of.refusals[Refusal(cause, background)]
+            (cause, traffic): of.refusals[cause, background]
             for cause in get_args(RefusalCause)
             for traffic, background in _TRAFFIC.items()
         }
@@ -158,10 +159,45 @@ class _Scrape(Collector):
         yield self._gauge("splitserve:api_servers", "Separate API processes.", len(cluster["api_servers"]))
         yield self._counter("splitserve:role_switches", "Changes of a node's role.", cluster["role_switches"])
 
+    def _revisions(self) -> Iterator[Metric]:
+        totals, present = (
+            self._requests.revisions,
+            {each["name"]: each for each in self._cluster["revisions"]},
+        )
+        shares: Series = {(name,): each["share"] for name, each in present.items()}
+        yield self._gauge("splitserve:revision_share", "Of new requests, 0 to 1.", shares, "revision")
+        for metric, meaning, field in (
+            ("splitserve:revision_ready_nodes", "A revision's ready nodes.", "ready_nodes"),
+            ("splitserve:revision_nodes_wanted", "Nodes that its share of the load needs.", "nodes_wanted"),
+        ):
+            nodes: Series = {(name, r): n for name, each in present.items() for r, n in each[field].items()}
+            yield self._gauge(metric, meaning, nodes, "revision", "role")
+        endings: Series = {(name, e): of.endings[e] for name, of in totals.items() for e in get_args(Ending)}
+        yield self._counter(
+            "splitserve:revision_requests", "Requests that ended.", endings, "revision", "finished_reason"
+        )
+        judged: Series = {(name, o): of.outcomes[o] for name, of in totals.items() for o in get_args(Outcome)}
+        yield self._counter(
+            "splitserve:revision_slo_requests", "Requests against their SLO.", judged, "revision", "outcome"
+        )
+        tokens: Series = {(name,): of.output_tokens for name, of in totals.items()}
+        yield self._counter("splitserve:revision_generation_tokens", "Their output.", tokens, "revision")
+        for metric, meaning, field in (
+            ("splitserve:revision_time_to_first_token_seconds", "From arrival to the first token.", "ttft"),
+            ("splitserve:revision_time_per_output_token_seconds", "A request's mean gap.", "tpot"),
+        ):
+            family = HistogramMetricFamily(metric, meaning, labels=("model_name", "revision"))
+            for name, of in totals.items():
+                histogram: Histogram = getattr(of, field)
+                family.add_metric((self._model_name, name), histogram.buckets(), histogram.sum)
+            yield family
+
     def _nodes(self) -> Iterator[Metric]:
         nodes = self._cluster["nodes"]
-        info: Series = {(node["id"], node["role"], node["state"]): 1 for node in nodes}
-        yield self._gauge("splitserve:node_info", "1 for each member.", info, "node", "role", "state")
+        info: Series = {(node["id"], node["role"], node["state"], node["revision"]): 1 for node in nodes}
+        yield self._gauge(
+            "splitserve:node_info", "1 for each member.", info, "node", "role", "state", "revision"
+        )
         blocks: Series = {(n["id"], state): n["blocks"][state] for n in nodes for state in _BLOCK_STATES}
         yield self._gauge("splitserve:node_kv_blocks", "A node's KV pool.", blocks, "node", "state")
         for name, meaning, field in (

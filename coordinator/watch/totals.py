@@ -20,6 +20,33 @@ _NODE_COUNTERS = (
 )
 
 
+MOST_REVISIONS = 16
+"""Whose figures are kept. Those of a revision that has gone stay, since they may say why it went."""
+
+
+class RevisionTotals:
+    """What a canary is judged by. It is all taken when a request ends."""
+
+    def __init__(self, slo: Slo) -> None:
+        self.ttft, self.tpot = Histogram(WAIT_BOUNDS_S, slo.ttft_s), Histogram(GAP_BOUNDS_S, slo.tpot_s)
+        self.output_tokens = 0
+        self.endings: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()
+
+    def add(self, observation: Ended | Refusal) -> None:
+        if isinstance(observation, Refusal):
+            self.outcomes["refused"] += not observation.background
+            return
+        self.endings[observation.reason] += 1
+        self.output_tokens += observation.output_tokens
+        if outcome := outcome_of(observation):
+            self.outcomes[outcome] += 1
+        if not observation.background and observation.ttft_s is not None:
+            self.ttft.add(observation.ttft_s)
+            if (tpot := tpot_s(observation)) is not None:
+                self.tpot.add(tpot)
+
+
 class RequestTotals:
     """Background traffic counts as work, but stays out of the histograms of a request's latency."""
 
@@ -35,15 +62,27 @@ class RequestTotals:
         self.endings: Counter[str] = Counter()
         self.outcomes: Counter[str] = Counter()
         self.missed_limits: Counter[str] = Counter()
-        self.refusals: Counter[Refusal] = Counter()
+        self.refusals: Counter[tuple[str, bool]] = Counter()
         self.recomputes: Counter[str] = Counter()
         self.recomputed_tokens: Counter[str] = Counter()
+        self._slo = slo
+        self.revisions: dict[str, RevisionTotals] = {}
+
+    def of_revision(self, name: str) -> RevisionTotals:
+        """The one that was last asked for longest ago makes way."""
+        earlier = self.revisions.pop(name, None)
+        totals = self.revisions[name] = earlier or RevisionTotals(self._slo)
+        if len(self.revisions) > MOST_REVISIONS:
+            del self.revisions[next(iter(self.revisions))]
+        return totals
 
     def add_gaps(self, gaps_s: list[float]) -> None:
         self.gap.add_all(gaps_s)
         self.output_tokens += len(gaps_s)
 
     def add(self, observation: Observation) -> None:
+        if isinstance(observation, Ended | Refusal):
+            self.of_revision(observation.revision).add(observation)
         match observation:
             case FirstToken():
                 self._add_first_token(observation)
@@ -54,7 +93,7 @@ class RequestTotals:
             case Ended():
                 self._add_ending(observation)
             case Refusal():
-                self.refusals[observation] += 1
+                self.refusals[observation.cause, observation.background] += 1
                 self.outcomes["refused"] += not observation.background
             case Recompute():
                 self.recomputes[observation.cause] += 1

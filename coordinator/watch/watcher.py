@@ -34,4 +34,6 @@ class Watcher:
         return cluster | {"bottleneck": find_bottleneck(cluster)._asdict()}
 
     def metrics(self, model_name: str, annotated: dict[str, Any]) -> bytes:
+        for revision in annotated["revisions"]:  # so that its series start at 0
+            self._requests.of_revision(revision["name"])
         return exposition(model_name, self._requests, self._nodes, annotated)

@@ -12,6 +12,7 @@ from kv_transfer.protocol.messages import (
     Join,
     NodeInfo,
     Refused,
+    Weights,
     Welcome,
 )
 from kv_transfer.protocol.session import Session, SessionBrokenError, incarnation_of
@@ -27,6 +28,7 @@ class Membership:
         self._joins = 1
         self._previous: str | None = None
         self._session: Session | None = None
+        self._weights: Weights | None = None
         self.timeout_s = 0.0
 
     @property
@@ -51,6 +53,8 @@ class Membership:
             return None
         if isinstance(message, Assign):  # it keeps the role if it joins again
             self.info = replace(self.info, role=message.role, pinned=message.pinned)
+        elif isinstance(message, Weights):
+            self._weights = message
         return message
 
     def check(self, now: float) -> None:
@@ -65,7 +69,7 @@ class Membership:
         self._joins += 1
 
     def join(self) -> Envelope:
-        return Envelope(self._incarnation, "", 0, Join(self.info, self._previous))
+        return Envelope(self._incarnation, "", 0, Join(self.info, self._previous, self._weights))
 
     def wrap(self, messages: list[FromNode]) -> list[Envelope]:
         """Messages outside a session concern nobody, and are dropped."""

@@ -6,16 +6,16 @@ the coordinator mints attempts and links, and no number is used twice.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.sharding import WHOLE, Sharding
 
-PROTOCOL_VERSION = "1"
+PROTOCOL_VERSION = "2"
 
 Role = Literal["prefill", "decode", "mixed"]
 TransportName = Literal["shm", "ucx", "zmq"]
@@ -54,7 +54,7 @@ class NodeInfo:
     """Equal for nodes that can share memory."""
     addresses: dict[TransportName, str]
     revision: dict[str, str]
-    """KV crosses only between nodes that agree on all of this."""
+    """KV crosses only between nodes that agree on all of this. It has a `name` if the node was given one."""
     blocks: PositiveInt
     block_size: PositiveInt
     max_model_len: PositiveInt
@@ -98,6 +98,14 @@ class NodeStats:
     accepted_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """The operator's split of traffic between revisions. A node only keeps it, for the next coordinator."""
+
+    version: NonNegativeInt
+    by_name: dict[str, Annotated[float, Field(ge=0, le=1e9)]]
+
+
 class Emitted(NamedTuple):
     attempt: int
     position: int
@@ -119,6 +127,7 @@ class Join:
     info: NodeInfo
     previous: str | None
     """The incarnation under which this process was last a member."""
+    weights: Weights | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -334,7 +343,7 @@ class Working:
 
 Notice = Landed | Done | Stopped | Working
 FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Drain | Leave
-_Membership = Offer | Welcome | Refused | Evicted | Ping | Assign | Drain | Dismiss
+_Membership = Offer | Welcome | Refused | Evicted | Ping | Assign | Weights | Drain | Dismiss
 ToNode = _Membership | Continue | Push | Park | Fork | ForgetCache | Cancel | Revoke | OpenLink | CloseLink
 Control = FromNode | ToNode
 

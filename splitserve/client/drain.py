@@ -29,7 +29,7 @@ def drain_node(
 
 
 def _wait_until_gone(connection: Connection, node_id: str, pid: int) -> Any:
-    """The coordinator bounds the wait. Another process may take the id as soon as this one has left."""
+    """Another process may take the id as soon as this one has left."""
     while True:
         cluster = connection.get("/cluster")
         states = [node["state"] for node in cluster["nodes"] if (node["id"], node["pid"]) == (node_id, pid)]

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from coordinator.revisions import DEFAULT_NAME
 from splitserve.client.connection import Connection, printable
 from splitserve.client.credentials import Credentials
 
@@ -56,6 +57,8 @@ def _report(url: str, cluster: dict[str, Any]) -> Iterator[Text | Table]:
         yield _text(f"Speculation: {accepted:,} of {guesses:,} drafted tokens accepted")
     yield _text(bottleneck["message"], _BOTTLENECK_STYLES.get(bottleneck["kind"], "bold yellow"))
     yield from _latency(cluster["latency"])
+    if [each["name"] for each in cluster["revisions"]] not in ([], [DEFAULT_NAME]):
+        yield from _revisions(cluster["revisions"], nodes)
     if nodes:
         yield from (_nodes(nodes), _load(nodes), _demand(cluster), _kv_cache(nodes))
     if links:
@@ -81,6 +84,29 @@ def _latency(latency: dict[str, Any]) -> Iterator[Text | Table]:
         yield _text(f"Within the SLO: {share:g}%, against a target of {latency['percentile']:g}% ({counts})")
     elif counts:
         yield _text(f"Recent requests: {counts}")
+
+
+def _revisions(revisions: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> Iterator[Text | Table]:
+    table = _table("Revisions", ["Revision", "Nodes"], ["Weight", "Traffic", "Running", "Queued"])
+    for each in revisions:
+        table.add_row(
+            _text(each["name"]),
+            _text(", ".join(node["id"] for node in nodes if node["revision"] == each["name"]) or None),
+            "-" if each["weight"] is None else f"{each['weight']:g}",
+            f"{each['share'] * 100:.3g}%",
+            *(f"{each[name]:,}" for name in ("sequences", "queued")),
+        )
+    yield table
+    known = [each["fields"] for each in revisions if each["fields"]]
+    shared = [name for name in known[0] if all(name in each for each in known)] if known else []
+    if differing := [name for name in shared if name != "name" and len({each[name] for each in known}) > 1]:
+        yield _text(f"They differ in: {', '.join(differing)}.")
+    for each in revisions:
+        roles = [role for role, count in each["ready_nodes"].items() if count]
+        if each["share"] and roles in (["prefill"], ["decode"]):
+            yield _text(
+                f"Warning: {each['name']} has only {roles[0]} nodes, which take both phases.", "yellow"
+            )
 
 
 def _nodes(nodes: list[dict[str, Any]]) -> Table:

@@ -100,6 +100,22 @@ def role(
 
 @app.command()
 @flags_from(client=ClientOptions)
+def traffic(
+    client: ClientOptions,
+    weights: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=WEIGHT]...", help="As in v1=95 v2=5. auto splits by ready nodes."),
+    ] = None,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Show or set how new requests are split between revisions."""
+    from splitserve.client.traffic import split_traffic
+
+    split_traffic(url, weights or [], client.credentials)
+
+
+@app.command()
+@flags_from(client=ClientOptions)
 def chat(
     client: ClientOptions,
     url: Url = DEFAULT_URL,

@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from coordinator.revisions import DEFAULT_NAME, NAME_RULE, is_name
 from kv_transfer.protocol.messages import Role
+from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.command.configured import ConfigFile
 from splitserve.command.flags import flags_from
@@ -23,6 +25,13 @@ def node(
         str, typer.Option(metavar="HOST:PORT", help="The coordinator's host and its --control-port.")
     ] = f"127.0.0.1:{DEFAULT_CONTROL_PORT}",
     node_id: Annotated[str | None, typer.Option(help="Its name in /cluster. Default: node-N.")] = None,
+    revision_name: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Join as this revision, which may differ from the others in all but its tokenizer.",
+        ),
+    ] = None,
     nodes_on_host: Annotated[int, typer.Option(min=1, help="How many nodes share this host's memory.")] = 1,
     kv_host: Annotated[
         str | None,
@@ -59,6 +68,9 @@ def node(
         from splitserve.node.probes import answering, bind_probes
         from splitserve.node.vitals import Vitals
 
+        if revision_name is not None and not is_name(revision_name):
+            raise SetupError(f"--revision-name must be {NAME_RULE}.")
+        named = None if revision_name == DEFAULT_NAME else revision_name
         vitals = Vitals()
         listener = bind_probes(probe_host, probe_port) if probe_fd is None else socket.socket(fileno=probe_fd)
         with answering(listener, vitals.probes):
@@ -66,4 +78,4 @@ def node(
 
             from splitserve.node.process import run_node  # only now, since importing torch takes seconds
 
-            run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher, vitals)
+            run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher, vitals, named)

@@ -33,11 +33,12 @@ def run_node(
     nodes_on_host: int,
     launcher: LauncherLink | None,
     vitals: Vitals,
+    revision_name: str | None = None,
 ) -> None:
     with contextlib.closing(NodeChannel(coordinator, network.key)) as channel:
         offer = _ask_what_to_load(channel, coordinator)
         options = taken_options(offer, own)
-        served = served_revision(EngineOptions(**offer.options))
+        served = served_revision(EngineOptions(**offer.options), revision_name)
         with assemble_node(
             channel, role, options, name, nodes_on_host, served, network, offer.transport
         ) as node:

@@ -40,7 +40,7 @@ class Service:
         if self.refusal:
             raise self.refusal
         self.admitted.append(prompt)
-        return [next(self.ids) for _ in range(params.n)]
+        return [next(self.ids) for _ in range(params.n)], "v1@0"
 
     def resume(self, resumption):
         self.resumed.append(resumption)
@@ -112,6 +112,8 @@ async def test_what_is_resumed_is_what_the_api_had(rig, first, api):
     guide = StructuredOutputsParams(grammar='start: "a"')
     params = SamplingParams(n=3, max_tokens=9, logit_bias={5: 1.5}, structured_outputs=guide)
     choices = await api.submit([1, 2], params, Terms(priority=-(10**30), slo=Slo(ttft_s=2), waited_s=5))
+    for sink in first.sinks.values():
+        sink.reassign("v2@1")
     first.emit(0, Token(7, finish_reason="stop"))
     first.emit(2, Token(8, float("-inf"), ((3, -0.5),)), Token(9))
     assert await choices[2].read() == [Token(8, float("-inf"), ((3, -0.5),)), Token(9)]
@@ -123,6 +125,7 @@ async def test_what_is_resumed_is_what_the_api_had(rig, first, api):
     assert (resumed.prompt, resumed.params) == ([1, 2], params.model_copy(update={"seed": 77}))
     assert [(each.choice, each.output) for each in resumed.sequences] == [(1, []), (2, [8, 9])]
     assert (resumed.terms.priority < 0, resumed.terms.slo, resumed.terms.waited_s > 5) == (True, Slo(2), True)
+    assert resumed.revision == "v2@1"
     second.emit(1, Token(4))
     assert await choices[2].read() == [Token(4)]
     choices[1].close()

@@ -101,11 +101,11 @@ def test_the_index_follows_evictions_resets_and_a_lost_message():
     node.cut_off = False
     world.settle()
     world.check_agreement()
-    (member,) = world.cluster.registry.ready()
-    assert (member.rejoined, len(world.cluster.index.keys_of(member))) == (True, node.pool.cached)
+    (member,), index = world.cluster.registry.ready(), world.fleet.index
+    assert (member.rejoined, len(index.keys_of(member))) == (True, node.pool.cached)
     world.cluster.forget_caches()
     world.check_agreement()
-    assert world.cluster.index._holders == {}
+    assert index._holders == {}
 
 
 @each_transport

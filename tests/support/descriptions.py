@@ -19,6 +19,7 @@ def node(number, role, **fields):
         "role": role,
         "role_pinned": False,
         "spare": False,
+        "revision": "default",
         "state": "ready",
         "pid": 4242,
         "threads": 1,
@@ -43,6 +44,19 @@ def link(**fields):
     return ends | {"gigabytes_per_s": 3.8, "medium": None, "warning": None} | fields
 
 
+def revision(name, **fields):
+    return {
+        "name": name,
+        "weight": None,
+        "share": 1.0,
+        "ready_nodes": {"prefill": 1, "decode": 1, "mixed": 0},
+        "sequences": 0,
+        "queued": 0,
+        "nodes_wanted": {"prefill": 1, "decode": 1},
+        "fields": {"weights": name, "block_size": "16"},
+    } | fields
+
+
 def described(observations=(), limits=SLO, watcher=None, **fields):
     """A split pair of nodes that has just seen `observations`."""
     watcher = watcher or Watcher(ClusterOptions(**limits))
@@ -51,6 +65,7 @@ def described(observations=(), limits=SLO, watcher=None, **fields):
     counts = ("requests", "queued", "queued_background", "failed_transfers", "failovers", "moved")
     cluster = dict.fromkeys((*counts, "role_switches", "history_fetches", "resumed"), 0) | {
         "api_servers": [],
+        "revisions": [revision("default")],
         "nodes": [node(0, "prefill"), node(1, "decode")],
         "links": [link()],
         "placement": "split",

@@ -20,21 +20,21 @@ def _sample(seed, choice, values):
     return Token(hash((seed, choice, *values)) % VOCABULARY, _logprob(values))
 
 
-def _values(prompt):
+def _values(prompt, weights):
     values = []
     for token in prompt:
-        values.append(_kv(token, values[-1] if values else 0))
+        values.append(_kv(token, values[-1] if values else weights))
     return values
 
 
-def expected_scores(prompt):
-    values = _values(prompt)
+def expected_scores(prompt, weights=0):
+    values = _values(prompt, weights)
     return [(token, _logprob(values[:index])) for index, token in enumerate(prompt) if index]
 
 
-def expected_output(prompt, params, choice=0):
+def expected_output(prompt, params, choice=0, weights=0):
     """The (id, logprob) pairs that a sequence must get, however it is served."""
-    values, output = _values(prompt), []
+    values, output = _values(prompt, weights), []
     while len(output) < params.max_tokens:
         token = _sample(params.seed, choice, values)
         output.append((token.id, token.logprob))
@@ -47,7 +47,9 @@ def expected_output(prompt, params, choice=0):
 class FakeRunner:
     """Like a device, it runs a launched step late: only when that step is read."""
 
-    def __init__(self, blocks, block_size):
+    def __init__(self, blocks, block_size, weights=0):
+        """Another number for `weights` gives other KV, and so other tokens."""
+        self._weights = weights
         self.block_size = block_size
         self.pool = [[_UNWRITTEN] * block_size for _ in range(blocks)]
         self._launched = []
@@ -84,7 +86,7 @@ class FakeRunner:
             tokens = known if stop <= len(known) else [*known, self._picked[sequence].id]
             values = [value for block in table for value in self.pool[block]][:start]
             for position in range(start, stop):
-                values.append(_kv(tokens[position], values[-1] if values else 0))
+                values.append(_kv(tokens[position], values[-1] if values else self._weights))
                 block, slot = divmod(position, self.block_size)
                 self.pool[table[block]][slot] = values[-1]
             rows += [Token(tokens[position + 1], _logprob(values[: position + 1])) for position in scored]

@@ -61,6 +61,7 @@ class ScriptedGeneration:
         self.prompt = list(prompt)
         self.params = params
         self.cached_tokens = cached_tokens
+        self.revision = "default@0"
         self.finished = False
         self.closed = threading.Event()
         self._script = iter(script)
@@ -102,6 +103,7 @@ class ScriptedBackend:
         self.refusal: Exception | None = None
         self.generations: list[ScriptedGeneration] = []
         self.resets = 0
+        self.weights = None
         self.drains: list[tuple[str, bool]] = []
 
     def play(self, *steps):
@@ -140,6 +142,11 @@ class ScriptedBackend:
         for node in self.cluster["nodes"]:
             if node["id"] == node_id and role != "auto":
                 node["role"] = role
+
+    async def set_weights(self, by_name):
+        if self.refusal is not None:
+            raise self.refusal
+        self.weights = by_name
 
     async def drain(self, node_id, *, force):
         if self.refusal is not None:

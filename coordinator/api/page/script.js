@@ -110,11 +110,12 @@ function pool(blocks) {
   return element("div", "", element("div", "pool", ...parts), element("span", "note", words));
 }
 
-function showNodes({ nodes, demand, nodes_wanted: wanted }) {
+function showNodes({ nodes, revisions, demand, nodes_wanted: wanted }) {
   const headings = ["Node", "Role", "State", "Threads", "Running", "Waiting", "Backlog", "Step", "KV blocks"];
   showTable("nodes", headings, [3, 4, 5, 6, 7], nodes.map(node => [
     wrapping(node.id),
-    node.role + (node.role_pinned ? ", pinned" : "") + (node.spare ? ", spare" : ""),
+    node.role + (node.role_pinned ? ", pinned" : "") + (node.spare ? ", spare" : "") +
+      (revisions.length > 1 ? ` (${node.revision})` : ""),
     state(node.state),
     ...[node.threads, node.running, node.waiting].map(count),
     duration(node.backlog_s * 1000),
@@ -123,7 +124,8 @@ function showNodes({ nodes, demand, nodes_wanted: wanted }) {
   ]), "No node has joined.");
   const roles = Object.keys(wanted);
   fill("demand", `Offered work, in nodes: ${roles.map(role => `${demand[role].toFixed(2)} ${role}`).join(", ")}. ` +
-    `Nodes wanted: ${roles.map(role => `${wanted[role]} ${role}`).join(", ")}.`);
+    `Nodes wanted: ${roles.map(role => `${wanted[role]} ${role}`).join(", ")}.` +
+    (revisions.length > 1 ? ` Traffic: ${revisions.map(each => `${percent(each.share)} ${each.name}`).join(", ")}.` : ""));
 }
 
 function showLinks(cluster) {

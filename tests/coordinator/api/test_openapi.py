@@ -80,5 +80,6 @@ def test_routes_without_a_body_answer_as_documented(api, schema, operation):
     query = {
         each["name"]: each["schema"]["enum"][0] for each in operation.parameters if "enum" in each["schema"]
     }
+    query |= {each["name"]: each["example"] for each in operation.parameters if "example" in each}
     case = schema[operation.path][operation.method].Case(path_parameters=names, query=query)
     assert case.call_and_validate(checks=CHECKS).status_code == operation.status

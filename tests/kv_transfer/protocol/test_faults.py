@@ -160,7 +160,7 @@ def test_circular_wait_between_arrival_orders(transport, ages):
     """Each pool fits one request, and requests reach the nodes in another order than that of their ages."""
     world = World(transport=transport, **NO_TIMEOUTS)
     _, slow, _ = world.start("prefill", "decode", "decode", blocks=8, step_tokens=16, overbooking=8)
-    world.cluster.waiting._serials = iter(ages)
+    world.fleet.waiting._serials = iter(ages)
     slow.uplink.held = True
     clients = [world.submit(prompt, 4) for prompt in (PROMPT, OTHER, [0] * 12)]
     world.clock.run(0.02)
@@ -177,7 +177,7 @@ def cross_two_transfers(transport):
     world.cluster.links.open_from(decode, world.clock.now)
     world.clock.run(1)
     dispatcher = world.cluster.dispatcher
-    with mock.patch.object(world.cluster.router, "weigh") as weigh:
+    with mock.patch.object(world.fleet.router, "weigh") as weigh:
         links = world.cluster.links.out_of(mixed) + world.cluster.links.out_of(decode)
         options = [[Forecast(Placement(link.target, link), 0, 0, 0, None)] for link in links]
         weigh.side_effect = lambda request, *_: options[request.id]

@@ -21,6 +21,7 @@ def test_random_faults_break_no_promise(seeds):
             error.add_note(f"Replay it with: python -m tests.support.simulator --replay {seed}")
             raise
     assert all(tally[name] for name in ("finished", "failovers", "failed_transfers", "moved", "preemptions"))
+    assert all(tally[name] for name in ("resumed", "on_other_revisions"))
 
 
 def test_a_seed_replays_its_run():

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
+from coordinator.revisions import declared_name
 from decode_node.speculation.ngram import NgramDrafter
 from decode_node.speculation.speculator import SpeculationLimits, Speculator
 from decode_node.speculation.stepper import SpeculativeStepper
@@ -23,6 +24,11 @@ from tests.support.simulator.clock import Pipe, Process
 from tests.support.simulator.link import SimulatedLink
 
 BLOCK_SIZE = 2
+
+
+def weights_of(revision_name):
+    """Those of `v2` are 2. A revision with no number has 0."""
+    return int(revision_name[1:]) if revision_name[1:].isdigit() else 0
 
 
 class SimulatedNode(Process):
@@ -56,6 +62,7 @@ class SimulatedNode(Process):
             "host": host,
             "max_threads": max_threads,
             "transports": transports,
+            "revision": revision,
         }
         self.info = NodeInfo(
             name=None,
@@ -78,7 +85,7 @@ class SimulatedNode(Process):
         self.pool = BlockPool(blocks, BLOCK_SIZE, caching=caching)
         self.scheduler = Scheduler(self.pool, self.duty, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
         self.machine = NodeMachine(self.name, self.info, self.scheduler, self.duty)
-        self.runner = FakeRunner(blocks, BLOCK_SIZE)
+        self.runner = FakeRunner(blocks, BLOCK_SIZE, weights_of(declared_name(self.info.revision)))
         self.stepper = (
             OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
         )

@@ -3,7 +3,7 @@
 import contextlib
 from functools import partial
 
-from coordinator.backend import OverloadedError
+from coordinator.backend import LastNodeError, OverloadedError
 from coordinator.dispatcher import MOST_CRASHES
 from coordinator.terms import Slo, Terms
 from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
@@ -49,7 +49,8 @@ def run_scenario(seed):
     """Raises `AssertionError` if a promise is broken. The same seed replays the same run."""
     transport = _TRANSPORTS[seed // 2 % len(_TRANSPORTS)]
     placement = _PLACEMENTS[seed % len(_PLACEMENTS)]
-    world = World(seed, transport, shutdown_timeout=0.1 if seed % 7 == 0 else 1000, **placement)
+    shutdown_timeout = 0.1 if seed % 7 == 0 else 1000
+    world = World(seed, transport, resumes=seed % 3 > 0, shutdown_timeout=shutdown_timeout, **placement)
     pick = world.random
     blocks = pick.choice((6, 8, 16, 32))
     settings = {"step_tokens": pick.choice((1, 3, 8)), "overlap": seed % 2 == 1, "caching": seed % 5 > 0}
@@ -58,6 +59,10 @@ def run_scenario(seed):
     settings["max_threads"] = pick.choice((1, 1, 3))
     for role in pick.choice(_LAYOUTS):
         world.add_node(role, blocks, host="a" if transport == "shm" else pick.choice("abc"), **settings)
+    if seed % 13 in (4, 9):  # a second revision, perhaps of one role, whose tokens differ
+        for role in pick.choice((*_LAYOUTS[:2], ("decode",), ("prefill",), ("mixed",))):
+            world.add_node(role, blocks, host="a", revision={"name": "v2"}, **settings)
+        world.clock.after(pick.uniform(0, _STORM_S), partial(_reweigh, world))
     world.start()
     world.fault_rate = pick.choice((0, 0, 0.005, 0.03))
     stem = [pick.randrange(VOCABULARY) for _ in range(blocks * BLOCK_SIZE)]
@@ -138,6 +143,11 @@ def _change_a_role(world):
     if members := list(world.cluster.registry.members.values()):
         role = world.random.choice(("prefill", "decode", "mixed", "auto"))
         world.cluster.set_role(world.random.choice(members).id, role, world.clock.now)
+
+
+def _reweigh(world):
+    with contextlib.suppress(LastNodeError):
+        world.set_weights(**world.random.choice(({"v2": 1}, {"default": 1}, {"default": 1, "v2": 3})))
 
 
 def _partition(world):

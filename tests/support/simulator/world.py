@@ -4,10 +4,13 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from operator import attrgetter
 
 from coordinator.cluster import Cluster
 from coordinator.observations import Ended, Refusal
+from coordinator.resumption import Progress, Resumption
+from coordinator.revisions import name_of
 from coordinator.settings import ClusterOptions
 from coordinator.terms import Terms
 from kv_transfer.protocol.messages import Offer
@@ -16,7 +19,7 @@ from paged_engine.core.block_pool import short_key
 from paged_engine.core.sampling_params import SamplingParams
 from splitserve.tuning.simulation.clock import Clock
 from tests.support.fake_model import expected_output, expected_scores
-from tests.support.simulator.node import SimulatedNode
+from tests.support.simulator.node import SimulatedNode, weights_of
 
 NODE_TIMEOUT_S = 1.0
 NO_TERMS = Terms()
@@ -26,10 +29,23 @@ NO_TERMS = Terms()
 class Client:
     prompt: list
     params: SamplingParams
+    terms: Terms
     request: int
-    expected: list
+    revision: str
+    choice: int | None
+    """None if it is scoring."""
+    group: int
+    """Equal for the choices of one request."""
     output: list = field(default_factory=list)
     ending: str | None = None
+
+    @cached_property
+    def expected(self):
+        """Read at the first token. From then on, another revision's tokens would be wrong."""
+        weights = weights_of(name_of(self.revision))
+        if self.choice is None:
+            return expected_scores(self.prompt, weights)
+        return expected_output(self.prompt, self.params, self.choice, weights)
 
     def take(self, token):
         assert self.ending is None, "a request ended twice"
@@ -41,11 +57,12 @@ class Client:
 
 
 class World:
-    def __init__(self, seed=0, transport="shm", *, restarts=True, **options):
+    def __init__(self, seed=0, transport="shm", *, restarts=True, resumes=False, **options):
         self.random = random.Random(seed)
         self.clock = Clock()
         self.options = ClusterOptions(transport=transport, **{"node_timeout_s": NODE_TIMEOUT_S} | options)
         self.restarts = restarts
+        self.resumes = resumes
         self.processes = {}
         self.links = {}
         self.clients = []
@@ -66,6 +83,12 @@ class World:
     def nodes(self):
         return [node for node in self.processes.values() if node.alive]
 
+    @property
+    def fleet(self):
+        """Where there is only one revision."""
+        (fleet,) = self.cluster.fleets.values()
+        return fleet
+
     def add_node(self, role, blocks=32, **settings):
         node = SimulatedNode(self, next(self._numbers), role, blocks, **settings)
         self.processes[node.name] = node
@@ -82,16 +105,18 @@ class World:
 
     def submit_choices(self, prompt, max_tokens=6, terms=NO_TERMS, **settings):
         params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | settings)
-        ids = self.cluster.submit(list(prompt), params, terms, self.clock.now)
-        answers = [expected_output(prompt, params, choice) for choice in range(params.n)]
+        revision, group = self.cluster.fleets.choose(terms.revision), len(self.clients)
+        ids = self.cluster.submit(list(prompt), params, terms, self.clock.now, revision)
         return self._watch(
-            [Client(list(prompt), params, *choice) for choice in zip(ids, answers, strict=True)]
+            [Client(list(prompt), params, terms, id_, revision, n, group) for n, id_ in enumerate(ids)]
         )
 
     def score(self, prompt, terms=NO_TERMS):
-        params = SamplingParams(prompt_logprobs=0)
-        request = self.cluster.score(list(prompt), params, terms, self.clock.now)
-        return self._watch([Client(list(prompt), params, request, expected_scores(prompt))])[0]
+        params, revision = SamplingParams(prompt_logprobs=0), self.cluster.fleets.choose(terms.revision)
+        request = self.cluster.score(list(prompt), params, terms, self.clock.now, revision)
+        return self._watch([Client(list(prompt), params, terms, request, revision, None, len(self.clients))])[
+            0
+        ]
 
     def _watch(self, clients):
         self.clients += clients
@@ -113,11 +138,29 @@ class World:
                 self.cluster.drain(member.id, self.clock.now, **settings)
         self._act()
 
+    def set_weights(self, **by_name):
+        self.cluster.set_weights(by_name)
+        self._act()
+
     def restart_coordinator(self):
-        for client in self._open.values():
-            client.ending = "the coordinator restarted"
-        self._open, self._earlier_clients = {}, len(self.clients)
+        """With `resumes`, the clients come back as an API process would bring them."""
+        live, self._open = list(self._open.values()), {}
         self.cluster = Cluster(next(self._first_ids), self.options, Offer({}), {})
+        for client in () if self.resumes else live:
+            client.ending = "the coordinator restarted"
+        live = sorted((client for client in live if not client.ending), key=attrgetter("group"))
+        self._earlier_clients = len(self.clients) - len(live)
+        for _, group in itertools.groupby(live, attrgetter("group")):
+            self._resume(list(group))
+
+    def _resume(self, clients):
+        first = clients[0]
+        progress = [Progress(each.choice or 0, [token for token, _ in each.output]) for each in clients]
+        earlier = Resumption(
+            first.prompt, first.params, first.terms, first.revision, first.choice is None, progress
+        )
+        for client, request in zip(clients, self.cluster.resume(earlier, self.clock.now), strict=True):
+            client.request, self._open[request] = request, client
 
     def wait(self, condition, seconds=120):
         assert self.clock.run(seconds, condition), f"it did not happen in {seconds} simulated seconds"
@@ -141,7 +184,8 @@ class World:
         for incarnation, member in self.cluster.registry.members.items():
             node = self.processes[process_of(incarnation)]
             if member.ready and node.alive and not node.uplink.busy and not node.downlink.busy:
-                assert self.cluster.index.keys_of(member) == set(map(short_key, node.pool._block_of))
+                index = self.cluster.fleets[member.revision].index
+                assert index.keys_of(member) == set(map(short_key, node.pool._block_of))
                 assert (member.role, member.threads) == (node.duty.role, node.duty.threads)
 
     def tally(self):
@@ -152,6 +196,8 @@ class World:
             finished=sum(client.ending in ("stop", "length") for client in self.clients),
             failovers=dispatcher.failovers,
             failed_transfers=dispatcher.failed_transfers,
+            resumed=self.cluster.resumed,
+            on_other_revisions=sum(bool(c.output and weights_of(name_of(c.revision))) for c in self.clients),
             moved=dispatcher.moved,
             refused=sum(isinstance(each, Refusal) for each in self.cluster.effects.observations),
             history_fetches=dispatcher.history_fetches,
@@ -209,6 +255,9 @@ class World:
                 self._carry(node, node.downlink, partial(node.deliver, envelope))
             else:
                 cluster.on_unreachable(envelope.receiver, self.clock.now)
+        for request, revision in effects.reassignments:
+            assert not self._open[request].output
+            self._open[request].revision = revision
         for request, token, _ in effects.deliveries:
             self._open[request].take(token)
             if token.finish_reason:
@@ -217,4 +266,4 @@ class World:
             self._open.pop(request).ending = reason
         for info in effects.silent_nodes if self.restarts else ():
             self.on_exit(self.processes[info.addresses["zmq"]])
-        effects.deliveries, effects.failures, effects.silent_nodes = [], [], []
+        effects.deliveries, effects.failures, effects.silent_nodes, effects.reassignments = [], [], [], []

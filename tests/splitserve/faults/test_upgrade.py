@@ -1,0 +1,39 @@
+"""Real nodes of two revisions, whose weights differ."""
+
+import shutil
+import signal
+
+from kv_transfer.protocol.node_machine import NodeMachine
+from tests.support.answers import answer_alone, join_chunks, random_prompt
+from tests.support.forked import Forked, after_ten_tokens, forked_node
+from tests.support.processes import free_port
+from tests.support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from tests.support.waiting import eventually
+
+PROMPT = random_prompt(40, 0)
+
+
+def test_the_last_old_node_finishes_its_stream_and_the_new_one_takes_over(tiny_model, alone, tmp_path):
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    write_tiny_llama(other, seed=1, vocab_size=TOKENIZER_SIZE + 13)
+    port = free_port()
+    address, flags = f"127.0.0.1:{port}", ["--served-model-name=m", "--port=0", f"--control-port={port}"]
+    with (
+        Forked("coordinator", tiny_model, *flags, "--node-timeout-s=600", "--shutdown-timeout=0") as head,
+        forked_node(address, tiny_model, "mixed", freeze_at=(NodeMachine, "plan", after_ten_tokens)) as old,
+    ):
+        client = head.wait_until_ready()
+        stream = client.create(PROMPT, stream=True, max_tokens=100)
+        old.wait_until_frozen()
+        with forked_node(address, other, "mixed", "--revision-name=v2"):
+            client.wait_for_nodes(2, links=0)
+            assert client.post("/cluster/traffic?weights=default:1,v2:0") == 200
+            new = client.answer(PROMPT, headers={"x-splitserve-revision": "v2"})
+            assert new != answer_alone(alone, PROMPT)
+            assert client.post("/cluster/traffic?weights=auto") == 200
+            assert client.post("/cluster/nodes/node-0/drain") == 202
+            assert client.answer(PROMPT) == new
+            old.process.send_signal(signal.SIGCONT)
+            assert join_chunks(stream) == answer_alone(alone, PROMPT, max_tokens=100)
+            eventually(lambda: old.process.poll() == 0)
+            eventually(lambda: [each["name"] for each in client.cluster()["revisions"]] == ["v2"])
