@@ -1,0 +1,62 @@
+"""A node with the real protocol, scheduler and sockets, whose model only takes time."""
+
+import os
+import time
+
+from kv_transfer.channel import NodeChannel
+from kv_transfer.data_plane import DataPlane
+from kv_transfer.host_pool import HostPool
+from kv_transfer.network import Network
+from kv_transfer.protocol.messages import NodeInfo, Role
+from kv_transfer.protocol.node_machine import NodeMachine
+from paged_engine.core.block_pool import BlockPool
+from paged_engine.core.cost_model import CostModel
+from paged_engine.core.scheduler import Scheduler
+from paged_engine.core.sequence import Token
+from paged_engine.core.step import Chunk
+from paged_engine.core.stepping import PlainStepper
+from splitserve.duty import Duty
+from splitserve.node.loop import NodeLoop
+
+MOST_SEQUENCES = 512
+_BLOCKS, _BLOCK_SIZE, _STEP_TOKENS = 32768, 16, 4096
+
+
+def scripted_token(seed: int, position: int) -> int:
+    """No two of the first 40,000 seeds begin alike, so a token in the wrong stream or place shows."""
+    return 40 + (seed + position * (seed // 200 + 1)) % 200
+
+
+class _Runner:
+    def __init__(self, step_s: float) -> None:
+        self._step_s = step_s
+        self._last_step_at = 0.0
+
+    def run(self, chunks: list[Chunk]) -> list[Token]:
+        time.sleep(max(self._last_step_at + self._step_s - time.perf_counter(), 0))
+        self._last_step_at = time.perf_counter()
+        sequences = (chunk.sequence for chunk in chunks if chunk.samples)
+        return [Token(scripted_token(each.params.seed, each.output_len)) for each in sequences]
+
+
+def run_scripted_node(role: Role, coordinator: str, revision: dict[str, str], step_s: float) -> None:
+    channel, memory = NodeChannel(coordinator), HostPool(_BLOCKS, 64)
+    data = DataPlane(memory, Network())
+    info = NodeInfo(
+        name=None,
+        role=role,
+        pid=os.getpid(),
+        host="scripted",
+        addresses=data.addresses,
+        revision=revision,
+        blocks=_BLOCKS,
+        block_size=_BLOCK_SIZE,
+        max_model_len=1024,
+        max_num_seqs=MOST_SEQUENCES,
+        max_num_batched_tokens=_STEP_TOKENS,
+    )
+    duty = Duty(role, {1: CostModel(step_s, 1e-9, 1e-12)}, _BLOCK_SIZE)
+    pool = BlockPool(_BLOCKS, _BLOCK_SIZE)
+    scheduler = Scheduler(pool, duty, max_num_seqs=MOST_SEQUENCES, max_tokens=_STEP_TOKENS)
+    machine = NodeMachine(channel.process, info, scheduler, duty)
+    NodeLoop(machine, PlainStepper(_Runner(step_s)), channel, data).run()
