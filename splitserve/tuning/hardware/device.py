@@ -5,6 +5,7 @@ from typing import Any
 
 from kv_transfer.protocol.messages import Role
 from paged_engine.core.cost_model import CostModel, cost_at
+from paged_engine.core.sharding import tensor_sizes
 from splitserve.tuning.hardware.formats import DataSheet, MeasuredProfile
 from splitserve.tuning.hardware.roofline import LINK_EFFICIENCY, ModelShape, estimate_cost, kv_tokens
 
@@ -46,6 +47,15 @@ class Device:
         return self.source.cards_per_host if isinstance(self.source, DataSheet) else 1 if self.cores else 8
 
     @property
+    def node_sizes(self) -> list[int]:
+        """The cards that a node can have, from the fewest. A profile holds only for those that it had."""
+        if isinstance(self.source, MeasuredProfile):
+            return [self.source.tensor_parallel_size]
+        config = self.shape.config
+        sizes = tensor_sizes(config.num_attention_heads, config.num_key_value_heads)
+        return [size for size in sizes if size <= self.per_host]
+
+    @property
     def step_noise(self) -> float:
         return _ESTIMATED_STEP_NOISE if isinstance(self.source, DataSheet) else self.source.step_noise
 
@@ -84,11 +94,13 @@ class Device:
     def kv_bytes(self) -> float:
         return self.shape.kv_bytes if isinstance(self.source, DataSheet) else self.source.kv_bytes_per_token
 
-    def link_gigabytes_per_s(self, *, one_host: bool) -> float:
+    def link_gigabytes_per_s(self, cards: int, *, one_host: bool) -> float:
         source = self.source
         if isinstance(source, DataSheet):
-            return LINK_EFFICIENCY * (
-                source.link_gigabytes_per_s if one_host else source.network_gigabytes_per_s
+            return (
+                cards
+                * LINK_EFFICIENCY
+                * (source.link_gigabytes_per_s if one_host else source.network_gigabytes_per_s)
             )
         return (one_host and source.link_gigabytes_per_s) or _UNKNOWN_LINK_GIGABYTES_PER_S
 
@@ -98,7 +110,9 @@ class Device:
             flops, bandwidth = self.source.teraflops * 1e12, self.source.memory_gigabytes_per_s * 1e9
         else:
             cost = self.cost("mixed", self.cores)
-            flops, bandwidth = self.shape.token_flops / cost.token_s, self.shape.streamed_bytes / cost.step_s
+            cards = self.source.tensor_parallel_size
+            flops = self.shape.token_flops / cost.token_s / cards
+            bandwidth = self.shape.streamed_bytes / cost.step_s / cards
         return {
             "name": self.name,
             "estimated": self.estimated,

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFlo
 
 from kv_transfer.protocol.messages import Role
 from paged_engine.core.cost_model import CostModel
+from paged_engine.core.sharding import MOST_RANKS
 
 HARDWARE_VERSION = 1
 
@@ -45,6 +46,8 @@ class MeasuredProfile(_Strict):
     model: str
     device: Literal["cpu", "gpu"]
     nodes: list[MeasuredNode] = Field(min_length=1)
+    tensor_parallel_size: int = Field(default=1, ge=1, le=MOST_RANKS)
+    """The GPUs of each node."""
     kv_tokens: PositiveInt
     """In the pool of a node on a GPU, or in all the pools of a CPU host."""
     kv_bytes_per_token: PositiveFloat

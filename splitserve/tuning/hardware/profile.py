@@ -7,11 +7,13 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, get_args
 
 from tqdm import tqdm
 
+from kv_transfer.protocol.messages import Role
 from paged_engine.core.errors import SetupError
+from paged_engine.core.sharding import Sharding
 from paged_engine.options import EngineOptions
 from splitserve.batch.local_server import local_server
 from splitserve.client.connection import Connection, RefusedError
@@ -47,6 +49,7 @@ def measure_profile(
 ) -> dict[str, Any]:
     check_outputs(options.output)
     flags, watched = to_flags(engine, exclude={"model"}), []
+    _one_size({engine.sharding_of(role) for role in get_args(Role)}, on_cpu=False)
     if options.url and engine.model_fields_set:
         raise SetupError("A model and engine flags cannot change the running server of --url.")
     if options.passive and not options.url:
@@ -70,12 +73,13 @@ def measure_profile(
         "model": root,
         "device": device,
         "nodes": _mean_costs(samples),
+        "tensor_parallel_size": samples[0]["tensor_parallel_size"],
         "kv_tokens": sum(pools) if device == "cpu" else min(pools),
         "kv_bytes_per_token": samples[0]["block_bytes"] / samples[0]["block_size"],
         "link_gigabytes_per_s": min(speeds, default=None),
         "step_noise": 0.1 if device == "cpu" else 0.03,
         "price_per_hour": options.price_per_hour,
-        "flags": flags,
+        "flags": [flag for flag in flags if "-parallel-size=" not in flag],  # a plan writes those itself
     }
     result = MeasuredProfile.model_validate(fields).model_dump(mode="json")
     save(result, options.output)
@@ -89,7 +93,9 @@ def _servers(
     if options.url:
         yield Connection(options.url, credentials)
         return
-    divisible = (len(usable_gpus(engine)) or usable_cores()) > 1
+    gpus = usable_gpus(engine)
+    ranks = _one_size({engine.sharding_of("mixed")}, on_cpu=not gpus)
+    divisible = (len(gpus) or usable_cores()) >= 2 * ranks
     for layout in (["--mixed-nodes=1"], *[["--prefill-nodes=1", "--decode-nodes=1"]] * divisible):
         with local_server([engine.model, *layout, *flags]) as server:
             yield server
@@ -100,6 +106,8 @@ def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> l
     if not nodes:
         raise SetupError(f"{server.url} has no ready node.")
     device, writers = _device(nodes[0]), max(sum(node["role"] != "prefill" for node in nodes), 1)
+    shardings = {Sharding(node["tensor_parallel_size"], node["pipeline_parallel_size"]) for node in nodes}
+    _one_size(shardings, on_cpu=device == "cpu")
     clients = [min(count * writers, 512) for count in _CLIENTS[device]]
     began, stop = time.monotonic(), threading.Event()
     polls: list[dict[str, Any]] = []
@@ -143,6 +151,21 @@ def _request(server: Connection, prompt: list[int], stop: threading.Event) -> No
         for _ in events:
             if stop.is_set():
                 return
+
+
+def _one_size(shardings: set[Sharding], *, on_cpu: bool) -> int:
+    """The ranks of every node, or `SetupError` if a simulation could not stand for them."""
+    if any(sharding.pipeline > 1 for sharding in shardings):
+        raise SetupError("A profile cannot describe pipeline stages. Use --tensor-parallel-size instead.")
+    sizes = sorted(sharding.tensor for sharding in shardings)
+    if len(sizes) > 1:
+        raise SetupError(
+            f"A profile holds for nodes of one size, and these have {' and '.join(map(str, sizes))} ranks. "
+            "Profile each --tensor-parallel-size under its own --name, and plan with all of them."
+        )
+    if on_cpu and sizes != [1]:
+        raise SetupError("On a CPU a plan buys whole hosts, so profile it with --tensor-parallel-size 1.")
+    return sizes[0]
 
 
 def _device(node: dict[str, Any]) -> str:

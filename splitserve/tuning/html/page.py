@@ -6,7 +6,7 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from splitserve.tuning.html import charts
-from splitserve.tuning.planning.text import with_spares
+from splitserve.tuning.planning.text import runner_up, with_spares
 from splitserve.tuning.simulation.text import LATENCIES, judgement, limits_ms, provenance
 
 
@@ -26,5 +26,5 @@ def render_report(result: dict[str, Any]) -> str:
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(template)
     names = {"latencies": LATENCIES, "limits": limits, "provenance": provenance(result).splitlines()}
-    page.globals.update(with_spares=with_spares, judgement=judgement)
+    page.globals.update(with_spares=with_spares, runner_up=runner_up, judgement=judgement)
     return page.render(result=result, is_plan=is_plan, figures=figures, charts=drawn, **names)

@@ -1,6 +1,7 @@
 """What arithmetic alone says of one kind of node: how many a trace needs at least, or why none will do."""
 
 import bisect
+import math
 import statistics
 from typing import NamedTuple
 
@@ -30,14 +31,28 @@ class NodeKind(NamedTuple):
 class Needs(NamedTuple):
     prefill_nodes: float
     decode_nodes: float
+    mixed_nodes: float
+    """Fewer than the sum of those, since reading a prompt hides the time that the weights take."""
+    tightness: float
+    """The share of the limit on the first token that a long prompt takes alone."""
     cannot_prefill: str | None
     cannot_decode: str | None
 
+    @property
+    def likely_prefill_nodes(self) -> float:
+        """The less time there is to queue, the more nodes must be idle."""
+        return self.prefill_nodes / (1 - 0.6 * min(self.tightness, 1))
 
-def needs(kind: NodeKind, scenario: Scenario, trace: Trace) -> Needs:
+    @property
+    def likely_mixed_nodes(self) -> float:
+        return self.mixed_nodes + self.likely_prefill_nodes - self.prefill_nodes
+
+
+def needs(kind: NodeKind, scenario: Scenario) -> Needs:
+    trace = scenario.trace
     cost, slo, requests = kind.cost, scenario.slo, trace.requests
     room = kind.device.kv_tokens(kind.cards)
-    longest = max(request.prompt_tokens + request.output_tokens for request in scenario.trace.requests)
+    longest = max(request.prompt_tokens + request.output_tokens for request in requests)
     if room < longest + BLOCK_SIZE:
         weights = f"the weights ({kind.device.shape.weight_bytes / 1e9:.0f} GB)"
         reason = (
@@ -45,25 +60,34 @@ def needs(kind: NodeKind, scenario: Scenario, trace: Trace) -> Needs:
             if room
             else f"{weights} do not fit"
         )
-        return Needs(0, 0, reason, reason)
+        return Needs(0, 0, 0, 0, reason, reason)
     spans = list(zip(_cached_tokens(trace), (request.prompt_tokens for request in requests), strict=True))
-    seconds = max(requests[-1].at_s, slo.ttft_s or 1)
-    reading_s = sum(cost.reading_seconds(stop - start, pairs_of(start, stop)) for start, stop in spans)
+    tokens, pairs = sum(stop - start for start, stop in spans), sum(pairs_of(*span) for span in spans)
     output = sum(request.output_tokens for request in requests)
     context = sum(r.output_tokens * (r.prompt_tokens + r.output_tokens / 2) for r in requests) / output
-
-    def step_s(batch: int) -> float:
-        return cost.seconds(Work.decoding(batch, batch * context))
-
     batches = range(1, int(min(scenario.options.max_num_seqs, room / context)) + 1)
-    batch = max(bisect.bisect_right(batches, slo.pace_s or float("inf"), key=step_s), 1)
+    seconds = requests[-1].at_s + (slo.ttft_s or 1)
+
+    def writers(*, reading: bool) -> float:
+        """Each in the largest batch that keeps the pace, with or without its share of the prompts."""
+
+        def step_s(batch: int) -> float:
+            share, held = reading * batch / output, batch * context
+            return cost.seconds(Work(batch + share * tokens, batch, held + share * pairs, held))
+
+        batch = max(bisect.bisect_right(batches, slo.pace_s or math.inf, key=step_s), 1)
+        last_answer_s = output / len(requests) * step_s(batch)
+        return output * step_s(batch) / batch / (seconds + last_answer_s)
+
     rank = scenario.options.slo_percentile
     first_s = _tail([cost.seconds(Work().with_chunk(*span)) for span in spans], rank)
     gap_s = _tail([cost.seconds(Work.decoding(1, request.prompt_tokens)) for request in requests], rank)
     gap_limit_s = min(filter(None, (slo.tpot_s, slo.itl_s)), default=None)
     return Needs(
-        reading_s / seconds,
-        output * step_s(batch) / batch / seconds,
+        cost.reading_seconds(tokens, pairs) / seconds,
+        writers(reading=False),
+        writers(reading=True),
+        first_s / (slo.ttft_s or math.inf),
         _too_slow(f"reading the p{rank:g} prompt", first_s, slo.ttft_s),
         _too_slow("a step for one sequence", gap_s, gap_limit_s),
     )

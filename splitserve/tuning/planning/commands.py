@@ -8,8 +8,11 @@ from splitserve.tuning.simulation.scenario import Scenario
 _KEY = "--cluster-key-file cluster.key"
 
 
-def command_of(deployment: Deployment, scenario: Scenario) -> str:
-    """One line if `serve` can start it all. Otherwise the coordinator's, and one for each kind of node."""
+def command_of(deployment: Deployment, scenario: Scenario, needed: int) -> str:
+    """One line if `serve` can start it all. Otherwise the coordinator's, and one for each kind of node.
+
+    The SLO is met by `needed` of its nodes.
+    """
     options, slo = scenario.options, scenario.slo
     limits = {"ttft": slo.ttft_s, "tpot": slo.tpot_s, "itl": slo.itl_s}
     flags = [f"--slo-{name}-ms {1000 * limit_s:.10g}" for name, limit_s in limits.items() if limit_s]
@@ -27,12 +30,24 @@ def command_of(deployment: Deployment, scenario: Scenario) -> str:
     model = shlex.quote(scenario.model)
     if deployment.on_one_host:
         counts = (f"--{group.role}-nodes {group.nodes}" for group in deployment.groups)
-        return " ".join(["splitserve serve", model, *counts, *flags])
-    lines = [" ".join(["splitserve coordinator", model, *flags, f'--control-host "$COORDINATOR" {_KEY}'])]
-    for role, nodes, device, _ in deployment.groups:
-        card, unit = ("", "hosts") if device.cores else (' --device "cuda:$GPU"', "GPUs")
-        where = " ".join(f"on each of {nodes} {device.name} {unit}".split())
-        lines.append(
-            f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}{card}  # {where}'
+        return " ".join(["splitserve serve", model, *counts, *_sizes(deployment), *flags])
+    joining = f'--min-nodes {needed} --control-host "$COORDINATOR" {_KEY}'
+    lines = [" ".join(["splitserve coordinator", model, *flags, joining])]
+    for role, nodes, device, cards in deployment.groups:
+        words = [f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}']
+        words += ['--device "cuda:$GPU"'] * (not device.cores) + [f"--tensor-parallel-size {cards}"] * (
+            cards > 1
         )
+        where = f"on each of {nodes} {device.name} {'hosts' if device.cores else 'GPUs'}"
+        if cards > 1:
+            where = f"{nodes} of these, each on the {cards} {device.name} GPUs from $GPU on"
+        lines.append(f"{' '.join(words)}  # {' '.join(where.split())}")
     return "\n".join(lines)
+
+
+def _sizes(deployment: Deployment) -> list[str]:
+    """Mixed nodes have no flag of their own, so theirs is the size of all that are not given another."""
+    sizes = {group.role: group.tensor_parallel_size for group in deployment.groups}
+    usual = sizes.get("mixed", max(sizes.values()) if len(set(sizes.values())) == 1 else 1)
+    own = [f"--{role}-tensor-parallel-size {size}" for role, size in sizes.items() if size != usual]
+    return [f"--tensor-parallel-size {usual}"] * (usual > 1) + own

@@ -1,6 +1,7 @@
 """`plan`, from its options to its result."""
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,26 +11,26 @@ from tqdm import tqdm
 from paged_engine.core.errors import SetupError
 from splitserve.tuning.planning.commands import command_of
 from splitserve.tuning.planning.options import PlanOptions
-from splitserve.tuning.planning.search import Search, Trial, is_wide, judge
+from splitserve.tuning.planning.search import Search
+from splitserve.tuning.planning.spares import with_spares
+from splitserve.tuning.planning.trials import OnTrial, Trial, Trials
+from splitserve.tuning.planning.verdict import split_or_not, why_not
 from splitserve.tuning.scripting import check_outputs, checked, save
-from splitserve.tuning.simulation.deployment import Deployment
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
-from splitserve.tuning.simulation.run import run_trace
-from splitserve.tuning.simulation.samples import attainment_by_rate, busiest_stretch
+from splitserve.tuning.simulation.miniature import attainment_at, attainment_by_rate, effort
+from splitserve.tuning.simulation.samples import shortened
 from splitserve.tuning.simulation.scenario import Scenario, load_scenario
-from splitserve.tuning.traces.load import at_rate
-from splitserve.tuning.traces.trace import Trace
 
 PLAN_VERSION = 1
 
-_MOST_CHECKED = 20_000
-"""A longer trace is judged by its busiest stretch alone."""
+_CHECKING_EFFORT = 60_000
+"""Once the winner has passed on the whole trace, fewer nodes are tried only within this."""
+_PRECISION = 0.02
 _SURGE = 1.3
 """Between equal prices, the one that fares better at this many times the rate wins."""
 _SAME_ATTAINMENT = 0.02
-_NEARLY_IDLE = 0.1
-
-OnTrial = Callable[[Deployment], Callable[[], object]]
+_FEWEST_ANSWERS = 10
+"""A trace that lasts fewer mean answers than this is much helped by the empty cluster that it begins on."""
 
 
 def plan(model: str | None = None, **options: Any) -> dict[str, Any]:
@@ -44,62 +45,55 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
         raise SetupError("A plan needs a limit: give --slo-ttft-ms, --slo-tpot-ms or --slo-itl-ms.")
     with tqdm(unit=" requests", disable=options.disable_tqdm or None, leave=False) as bar:
 
-        def on_trial(deployment: Deployment) -> Callable[[], object]:
-            bar.set_description(f"Trying {deployment}")
+        def on_trial(what: str, requests: int) -> Callable[[], object]:
+            bar.set_description(what, refresh=False)
+            bar.reset(requests or math.inf)
             return bar.update
 
         result = {"format": "splitserve-plan", "version": PLAN_VERSION, **scenario_figures(scenario)}
-        result |= _decide(options, scenario, busiest_stretch(scenario.trace), on_trial)
+        result |= _decide(options, scenario, on_trial)
     save(result, options.output, options.report)
     return result
 
 
-def _decide(options: PlanOptions, scenario: Scenario, stretch: Trace, on_trial: OnTrial) -> dict[str, Any]:
-    search = Search(scenario, stretch, options.max_devices, on_trial)
+def _decide(options: PlanOptions, given: Scenario, on_trial: OnTrial) -> dict[str, Any]:
+    scenario = replace(given, trace=shortened(given.trace, options.max_checked_requests))
+    search, checks = Search(scenario, options, on_trial), Trials(scenario, on_trial, in_miniature=False)
     search.run()
-    affordable = {
-        t.deployment: t
-        for t in search.finalists
-        if _with_spares(t.deployment, options).devices <= options.max_devices
-    }
-    ranked = _ranked(list(affordable.values()), options, scenario, on_trial)
-    servable, best = [trial for trial in ranked if not is_wide(trial.deployment)], None
-    for trial in servable:
-        if best := _confirmed(trial, scenario, on_trial):
-            break
-        ranked = [other for other in ranked if other is not trial]
-    if servable and best is None:
-        return _decide(options, scenario, scenario.trace, on_trial)
-    others = [_candidate(t, options, scenario) for t in ranked if not best or t.deployment != best.deployment]
-    found = {
-        "runners_up": others[:8],
-        "trials": len(search.trials),
-        "searched_requests": len(stretch.requests),
-    }
+    ranked, best = _ranked(search, scenario, on_trial), None
+    while ranked and (best := _confirmed(ranked[0], search, checks, scenario)) is None:
+        del ranked[0]
+    trials = len(search.trials.done) + len(checks.done)
     if best is None:
-        return {"recommendation": None, "verdict": _why_not(search, ranked, options), **found}
-    recommendation = _candidate(best, options, scenario) | run_figures(best.run)
-    on_request = on_trial(best.deployment)
+        verdict = why_not(search, list(checks.done.values()), options)
+        return {"recommendation": None, "verdict": verdict, "runners_up": [], "trials": trials, "notes": []}
+    recommendation = _candidate(best, options, given) | run_figures(best.run)
     recommendation["by_rate"] = (
-        attainment_by_rate(best.deployment, scenario, on_request) if options.report else []
+        attainment_by_rate(best.deployment, scenario, on_trial("Other rates", 0)) if options.report else []
     )
     recommendation["roofline"] = roofline_figures(best.deployment, best.run)
-    return {"recommendation": recommendation, "verdict": _verdict(best, ranked, options), **found}
+    # One that undercuts the checked winner has only a miniature to speak for it.
+    others = [t for t in ranked[1:] if search.price(t.deployment) >= search.price(best.deployment)]
+    return {
+        "recommendation": recommendation,
+        "verdict": split_or_not(ranked, search, sampled=ranked[0].run.trace is not scenario.trace),
+        "runners_up": [_candidate(t, options, given) for t in others if t.deployment != best.deployment][:8],
+        "trials": trials,
+        "notes": _notes(best, given),
+    }
 
 
-def _ranked(trials: list[Trial], options: PlanOptions, scenario: Scenario, on_trial: OnTrial) -> list[Trial]:
+def _ranked(search: Search, scenario: Scenario, on_trial: OnTrial) -> list[Trial]:
     """Cheapest first. Of those that cost the same and fare about the same, the one that does not split."""
 
     def price(trial: Trial) -> float:
-        return round(_with_spares(trial.deployment, options).price_per_hour, 6)
+        return search.price(trial.deployment)
 
-    trials = sorted(trials, key=lambda trial: (price(trial), trial.deployment.splits))
-    servable = [trial for trial in trials if not is_wide(trial.deployment)]
-    tied = [trial for trial in servable if price(trial) == price(servable[0])]
-    if len(tied) > 1 and math.isfinite((trace := tied[0].run.trace).rate):
-        surge = at_rate(trace, _SURGE * trace.rate)
+    trials = sorted(search.finalists, key=lambda trial: (price(trial), trial.deployment.splits))
+    tied = [trial for trial in trials if price(trial) == price(trials[0])]
+    if len(tied) > 1 and math.isfinite(scenario.trace.rate):
         fared = [
-            run_trace(t.deployment, scenario, surge, on_request=on_trial(t.deployment)).attainment
+            attainment_at(_SURGE, t.deployment, scenario, on_trial(f"A surge on {t.deployment}", 0))
             for t in tied
         ]
         winner = next(
@@ -109,34 +103,31 @@ def _ranked(trials: list[Trial], options: PlanOptions, scenario: Scenario, on_tr
     return trials
 
 
-def _confirmed(trial: Trial, scenario: Scenario, on_trial: OnTrial) -> Trial | None:
-    """The whole trace may hold what its busiest stretch does not, such as longer prompts."""
-    if trial.run.trace is scenario.trace or len(scenario.trace.requests) > _MOST_CHECKED:
-        return trial
-    whole = judge(trial.deployment, scenario, scenario.trace, on_trial(trial.deployment))
-    return whole if whole.passed else None
+def _confirmed(trial: Trial, search: Search, checks: Trials, scenario: Scenario) -> Trial | None:
+    """At full size on the whole trace, with more nodes or fewer as that shows."""
+    deployment = trial.deployment
+    checks.done |= {d: t for d, t in search.trials.done.items() if t.run.trace is scenario.trace}
+    if deployment.shares_a_host and deployment.nodes > 1:
+        return checks.of(deployment) if checks.of(deployment).passed else None
+    return checks.smallest(deployment, search.fits, _PRECISION, _CHECKING_EFFORT - effort(scenario.trace))
 
 
-def _spares(deployment: Deployment, options: PlanOptions) -> int:
-    return int(not deployment.shares_a_host) if options.spare_nodes is None else options.spare_nodes
-
-
-def _with_spares(deployment: Deployment, options: PlanOptions) -> Deployment:
-    """They join the role with fewest nodes, which would miss one most."""
-    if not (spares := _spares(deployment, options)):
-        return deployment
-    if deployment.shares_a_host:  # a spare is another host, and each then runs one node
-        return Deployment((deployment.groups[0]._replace(role="mixed", nodes=1 + spares),), "adaptive")
-    fewest = min(deployment.groups, key=lambda group: group.nodes)
-    return replace(
-        deployment,
-        groups=tuple(g._replace(nodes=g.nodes + spares) if g is fewest else g for g in deployment.groups),
-    )
+def _notes(best: Trial, scenario: Scenario) -> list[str]:
+    notes, requests = [], best.run.trace.requests
+    if len(requests) < len(scenario.trace.requests):
+        notes.append(f"It was checked on {len(requests):,} of the requests: see --max-checked-requests.")
+    answer_s = statistics.fmean(o.last_at - o.sent_at for o in best.run.outcomes if o.finished)
+    if 0 < requests[-1].at_s < _FEWEST_ANSWERS * answer_s:
+        notes.append(
+            f"The trace lasts {requests[-1].at_s:.3g} s and a mean answer {answer_s:.3g} s, "
+            "so steady traffic at this rate may need more nodes."
+        )
+    return notes
 
 
 def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[str, Any]:
     bought, requests, figures = (
-        _with_spares(trial.deployment, options),
+        with_spares(trial.deployment, options.spare_nodes),
         scenario.trace.requests,
         run_figures(trial.run),
     )
@@ -144,67 +135,15 @@ def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[s
     seconds = len(requests) / scenario.trace.rate or trial.run.duration_s
     price = bought.price_per_hour * seconds / 3600
     output = sum(request.output_tokens for request in requests)
+    spare_devices = bought.devices - trial.deployment.devices
+    needed = 1 if trial.deployment.shares_a_host and spare_devices else trial.deployment.nodes
     return bought.describe() | {
-        "command": None if is_wide(bought) else command_of(bought, scenario),
-        "spare_nodes": _spares(trial.deployment, options),
-        "spare_devices": bought.devices - trial.deployment.devices,
+        "command": command_of(bought, scenario, needed),
+        "spare_nodes": bought.nodes - needed,
+        "spare_devices": spare_devices,
         "simulated_as": str(trial.deployment),
+        "simulated_requests": len(trial.run.trace.requests),
         "cost_per_1k_tokens": 1000 * price / (output + sum(request.prompt_tokens for request in requests)),
         "cost_per_1k_output_tokens": 1000 * price / output,
         **{name: figures[name] for name in ("attainment", "p95_ttft_ms", "p95_tpot_ms")},
     }
-
-
-def _verdict(best: Trial, ranked: list[Trial], options: PlanOptions) -> str:
-    """Its prices include the spares, as all that are printed do."""
-    mine = _with_spares(best.deployment, options)
-    rivals = [
-        _with_spares(t.deployment, options)
-        for t in ranked
-        if t.deployment.splits != mine.splits and not is_wide(t.deployment)
-    ]
-    extra = round(rivals[0].price_per_hour / mine.price_per_hour - 1, 6) if rivals else None
-    if not mine.splits:
-        if extra is None:
-            return "Do not split: no split of a similar price meets the SLO."
-        return "Do not split: " + (
-            f"it would cost {extra:.0%} more." if extra > 0 else "it would be no cheaper."
-        )
-    if extra is None:
-        return "Split: mixed nodes of a similar price do not meet the SLO."
-    return "Split: " + (
-        f"mixed nodes would cost {extra:.0%} more."
-        if extra > 0
-        else "mixed nodes cost the same, but fare worse."
-    )
-
-
-def _why_not(search: Search, ranked: list[Trial], options: PlanOptions) -> str:
-    if wide := next((trial for trial in ranked if is_wide(trial.deployment)), None):
-        unserved = f" It would be met by {wide.deployment}, but a node cannot yet use more than one GPU."
-    else:
-        unserved = ""
-    kinds = {kind: need for kind, need in search.needs.items() if kind.cards == 1}
-    for reasons in zip(*((need.cannot_prefill, need.cannot_decode) for need in kinds.values()), strict=True):
-        if all(reasons):
-            where = "; ".join(f"on {kind}, {reason}" for kind, reason in zip(kinds, reasons, strict=True))
-            return f"No number of nodes meets the SLO: {where}.{unserved}"
-    tried = [trial for trial in search.trials.values() if not is_wide(trial.deployment)]
-    if not tried:
-        return f"Only a split could meet the SLO, and not in --max-devices {options.max_devices}.{unserved}"
-    if any(trial.passed for trial in tried):
-        return f"The spare nodes do not fit within --max-devices {options.max_devices}.{unserved}"
-    largest = max(tried, key=lambda trial: trial.deployment.devices)
-    causes = {"ttft": "first tokens were late", "memory": "KV memory ran out", "queue": "the queue filled"}
-    cause = causes.get(
-        max(largest.run.harm, key=largest.run.harm.__getitem__, default=""), "tokens came too slowly"
-    )
-    least = min(need.prefill_nodes + need.decode_nodes for need in kinds.values() if need.prefill_nodes)
-    if least < _NEARLY_IDLE * largest.deployment.devices:
-        advice = "Those nodes are mostly idle, so the limit is too close to what one request takes alone."
-    else:
-        advice = f"The arithmetic alone keeps {least:.1f} nodes busy."
-    return (
-        f"Nothing within --max-devices {options.max_devices} meets the SLO: with {largest.deployment}, "
-        f"{cause}. {advice}{unserved}"
-    )

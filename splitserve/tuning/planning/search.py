@@ -1,213 +1,172 @@
-"""Simulates few deployments of each family, from the least that arithmetic allows, to find its smallest."""
+"""Finds the cheapest deployment that splits and the cheapest that does not, in few trials of miniatures.
+
+Families are taken in the order of their promise. One that cannot undercut its rival costs a single trial.
+"""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 from paged_engine.core.errors import SetupError
 from splitserve.tuning.hardware.device import Device
-from splitserve.tuning.planning.bounds import Needs, NodeKind, needs
+from splitserve.tuning.planning.bounds import NodeKind, needs
+from splitserve.tuning.planning.options import PlanOptions
+from splitserve.tuning.planning.spares import with_spares
+from splitserve.tuning.planning.trials import OnTrial, Trial, Trials
 from splitserve.tuning.simulation.deployment import Deployment, Group
-from splitserve.tuning.simulation.run import Run, run_trace
 from splitserve.tuning.simulation.scenario import Scenario
-from splitserve.tuning.traces.trace import Trace
 
 _WORTH_KNOWING = 1.3
 """A family is searched only up to this many times the best price so far."""
-_FIRST_GUESS = 1.15
-"""Times the least that arithmetic allows."""
-
-
-class Trial(NamedTuple):
-    deployment: Deployment
-    run: Run
-    passed: bool
+_FIRST_GUESS = 1.1
+_HOPELESS = 0.8
+"""Both are times the least that arithmetic allows. The SLO lets the longest requests be refused."""
+_PRECISION = 0.04
+_GROWTH = 0.1
+_EFFORT = 40_000
+"""After this much, and one family of each sort, no other is begun."""
+_MOST_ROUNDS = 6
 
 
 class Search:
-    def __init__(
-        self,
-        scenario: Scenario,
-        trace: Trace,
-        max_devices: int,
-        on_trial: Callable[[Deployment], Callable[[], object]],
-    ) -> None:
-        """`on_trial` is told of each trial, and gives what to call for each of its requests."""
-        self._scenario = scenario
-        self._trace = trace
-        self._max_devices = max_devices
-        self._on_trial = on_trial
-        self.trials: dict[Deployment, Trial] = {}
+    def __init__(self, scenario: Scenario, options: PlanOptions, on_trial: OnTrial) -> None:
+        self._options = options
+        self.trials = Trials(scenario, on_trial, in_miniature=True)
         self.finalists: list[Trial] = []
-        """The smallest that passed in each family."""
-        self.needs = {kind: needs(kind, scenario, trace) for kind in _node_kinds(scenario.devices)}
+        """Each was the cheapest of its sort when it was found."""
+        kinds = [NodeKind(device, cards) for device in scenario.devices for cards in device.node_sizes]
+        self.needs = {kind: needs(kind, scenario) for kind in kinds}
 
     def run(self) -> None:
-        by_price = sorted(self.needs, key=lambda kind: self._least_price(kind, kind))
-        # One card a node first: that is what can be served, so its price is the one to beat.
-        for wide in (False, True):
-            kinds = [kind for kind in by_price if (kind.cards > 1) == wide]
-            if self.finalists:
-                for kind in kinds:
-                    self._try_to_undercut(kind)
-                return
-            for kind in kinds:
-                self._search_kind(kind)
-            pairs = itertools.product(kinds, by_price) if wide else itertools.product(kinds, kinds)
-            for reader, writer in sorted(pairs, key=lambda pair: self._least_price(*pair)):
-                self._search_split(reader, writer)
-            self._try_other_steps(wide=wide)
+        for number, families in enumerate(itertools.zip_longest(*self._families())):
+            for search in filter(None, families):
+                if number and self.finalists and (self.trials.effort > _EFFORT or number >= _MOST_ROUNDS):
+                    break
+                search()
+        self._try_other_steps()
 
-    def trial(self, deployment: Deployment) -> Trial:
-        if deployment not in self.trials:
-            self.trials[deployment] = judge(
-                deployment, self._scenario, self._trace, self._on_trial(deployment)
-            )
-        return self.trials[deployment]
+    def price(self, deployment: Deployment) -> float:
+        return round(with_spares(deployment, self._options.spare_nodes).price_per_hour, 6)
 
-    def _search_kind(self, kind: NodeKind) -> None:
-        need = self.needs[kind]
-        if need.cannot_prefill or need.cannot_decode:
-            return
-        least = need.prefill_nodes + need.decode_nodes
-        found = self._smallest(lambda count: _mixed(kind, count), 1, math.ceil(_FIRST_GUESS * least))
-        guess = found.deployment.count("mixed") if found else math.ceil(_FIRST_GUESS * least)
-        self._smallest(lambda count: _adaptive(kind, count, need), 2, guess)
-        for deployment in _layouts_of_one_host(kind.device):
-            with contextlib.suppress(SetupError):  # half of the host's KV may not hold the longest request
-                if self.trial(deployment).passed:
-                    self.finalists.append(self.trials[deployment])
+    def fits(self, deployment: Deployment) -> bool:
+        return with_spares(deployment, self._options.spare_nodes).devices <= self._options.max_devices
 
-    def _try_to_undercut(self, kind: NodeKind) -> None:
-        """One trial of mixed nodes, the most that would cost less than the best so far."""
-        need = self.needs[kind]
-        count = math.ceil(self._best_price() / kind.price_per_hour - 1e-9) - 1
-        if (
-            need.cannot_prefill
-            or need.cannot_decode
-            or count < max(need.prefill_nodes + need.decode_nodes, 1)
-        ):
-            return
-        if self._worth_trying(deployment := _mixed(kind, count)) and self.trial(deployment).passed:
-            self.finalists.append(self.trials[deployment])
+    def _families(self) -> Iterator[list[Callable[[], None]]]:
+        """The searches of mixed nodes, of adaptive roles and of fixed splits, the likeliest first."""
+        readers = [kind for kind, need in self.needs.items() if not need.cannot_prefill]
+        writers = [kind for kind, need in self.needs.items() if not need.cannot_decode]
+        both = [kind for kind in readers if kind in writers]
+        mixed = [_mixed(kind, _FIRST_GUESS * self.needs[kind].likely_mixed_nodes) for kind in both]
+        adaptive = [replace(self._likely_split(kind, kind), placement="adaptive") for kind in both]
+        fixed = [self._likely_split(*pair) for pair in itertools.product(readers, writers)]
+        for search, guesses in ((self._resize, mixed), (self._resize, adaptive), (self._balance, fixed)):
+            yield [partial(search, guess) for guess in sorted(guesses, key=self.price)]
 
-    def _smallest(self, build: Callable[[int], Deployment], fewest: int, guess: int) -> Trial | None:
-        """Doubling steps lead from the guess to a count that fails and one that passes; then it bisects."""
-        most = fewest - 1
-        while self._worth_trying(build(most + 1)):
-            most += 1
-        fails, passes, count, stride = fewest - 1, most + 1, guess, max(guess // 16, 1)
-        while passes - fails > 1:
-            count = count if fails < count < passes else (fails + passes) // 2
-            if self.trial(build(count)).passed:
-                passes, count = count, max(count - stride, fewest)
-            else:
-                fails, count = count, min(count + stride, most)
-            stride *= 2
-        if passes > most:
-            return None
-        self.finalists.append(self.trial(build(passes)))
-        return self.finalists[-1]
+    def _likely_split(self, reader: NodeKind, writer: NodeKind) -> Deployment:
+        counts = self.needs[reader].likely_prefill_nodes, self.needs[writer].decode_nodes
+        prefill, decode = (max(math.ceil(count), 1) for count in counts)
+        return Deployment((Group("prefill", prefill, *reader), Group("decode", decode, *writer)), "split")
 
-    def _search_split(self, reader: NodeKind, writer: NodeKind) -> None:
-        """Grow the phase that does the harm until it passes, and then shrink each while it still does."""
-        if self.needs[reader].cannot_prefill or self.needs[writer].cannot_decode:
-            return
-        least = self.needs[reader].prefill_nodes, self.needs[writer].decode_nodes
-        counts, growth = [max(math.ceil(_FIRST_GUESS * nodes), 1) for nodes in least], [0.08, 0.08]
-        while self._worth_trying(_split(reader, writer, counts)):
-            trial = self.trial(_split(reader, writer, counts))
-            if trial.passed:
+    def _resize(self, guess: Deployment) -> None:
+        """With a rival to undercut it begins at the most that would, since a failure there ends it."""
+        start, sizes = None, range(len(guess.groups), self._options.max_devices + 1)
+        for larger in itertools.takewhile(self._worth_trying, map(guess.scaled_to, sizes)):
+            if larger.nodes > guess.nodes and not self._rivals(guess):
                 break
-            harm = trial.run.harm
-            phase = int(harm["tpot"] + harm["itl"] + harm["memory"] > harm["ttft"] + harm["queue"])
-            counts[phase] += math.ceil(growth[phase] * counts[phase])
-            growth[phase] *= 1.5
-        else:
-            return
-        for phase in (0, 1):
-            for stride in sorted({max(counts[phase] // 10, 1), 1}, reverse=True):
-                while counts[phase] > stride and self._could_win(trial):
-                    fewer = [count - stride * (index == phase) for index, count in enumerate(counts)]
-                    if not (smaller := self.trial(_split(reader, writer, fewer))).passed:
-                        break
-                    trial, counts = smaller, fewer
-        self.finalists.append(trial)
+            start = larger
+        if start and not self._is_hopeless(start):
+            self._keep(self.trials.smallest(start, self._worth_trying, _PRECISION))
+        for layout in _layouts_of_one_host(guess.groups[0].device) if not guess.splits else ():
+            with contextlib.suppress(SetupError):  # half of the host's KV may not hold the longest request
+                if self.fits(layout) and self.trials.of(layout).passed:
+                    self._keep(self.trials.of(layout))
 
-    def _try_other_steps(self, *, wide: bool) -> None:
-        """Another step budget may let the cheapest do with a node fewer."""
-        finalists = [trial.deployment for trial in self.finalists if is_wide(trial.deployment) == wide]
-        best = min(finalists, key=lambda deployment: deployment.price_per_hour, default=None)
-        if (
-            best is None
-            or best.shares_a_host
-            or (largest := max(best.groups, key=lambda g: g.nodes)).nodes == 1
-        ):
+    def _balance(self, guess: Deployment) -> None:
+        """Grow the phase that does the harm until it passes, and then shrink each while it still does."""
+        smaller = map(guess.scaled_to, range(guess.nodes, 1, -1))
+        start = next(filter(self._worth_trying, smaller), None)
+        if start is None or self._is_hopeless(start):
             return
-        groups = tuple(g._replace(nodes=g.nodes - 1) if g is largest else g for g in best.groups)
+        trial, growth = self.trials.of(start), [_GROWTH, _GROWTH]
+        while not trial.passed:
+            phase = trial.short_phase
+            most = math.ceil(growth[phase] * trial.deployment.groups[phase].nodes)
+            growth[phase] *= 1.5
+            larger = (_changed(trial.deployment, phase, more) for more in range(most, 0, -1))
+            if (grown := next(filter(self._worth_trying, larger), None) or self._traded(trial)) is None:
+                return
+            trial = self.trials.of(grown)
+        for phase in (1 - trial.short_phase, trial.short_phase):
+            while (nodes := trial.deployment.groups[phase].nodes) > 1:
+                fewer = self.trials.of(_changed(trial.deployment, phase, -max(round(_GROWTH * nodes), 1)))
+                if not fewer.passed:
+                    break
+                trial = fewer
+        self._keep(trial)
+
+    def _traded(self, trial: Trial) -> Deployment | None:
+        """At no higher a price, more of the phase that was short, unless the other has been short too."""
+        deployment, phase = trial.deployment, trial.short_phase
+        kinds, other = [group[2:] for group in deployment.groups], 1 - phase
+        more = _changed(deployment, phase, math.ceil(_GROWTH * deployment.groups[phase].nodes))
+        cuts = (_changed(more, other, -fewer) for fewer in range(1, deployment.groups[other].nodes))
+        traded = next(filter(self._worth_trying, cuts), None)
+        if traded is None or self._is_hopeless(traded):
+            return None
+        for tried, result in self.trials.done.items():
+            alike = tried.placement == "split" and [group[2:] for group in tried.groups] == kinds
+            short = not result.passed and result.short_phase == other
+            if alike and short and tried.groups[other].nodes >= traded.groups[other].nodes:
+                return None
+        return traded
+
+    def _try_other_steps(self) -> None:
+        """Another step budget may let the cheapest do with fewer nodes."""
+        best = min((trial.deployment for trial in self.finalists), key=self.price, default=None)
+        if best is None or best.shares_a_host or best.nodes == len(best.groups):
+            return
+        fewer = best.scaled_to(best.nodes - max(int(_PRECISION * best.nodes), 1))
         for factor in (0.25, 2):
-            trial = self.trial(
-                replace(best, groups=groups, max_num_batched_tokens=int(factor * largest.device.step_tokens))
-            )
-            if trial.passed:
-                self.finalists.append(trial)
+            start = replace(fewer, max_num_batched_tokens=int(factor * best.groups[0].device.step_tokens))
+            if self.trials.of(start).passed:
+                self._keep(self.trials.smallest(start, self._worth_trying, _PRECISION))
                 return
 
-    def _best_price(self) -> float:
-        return min((trial.deployment.price_per_hour for trial in self.finalists), default=math.inf)
+    def _keep(self, trial: Trial | None) -> None:
+        if trial and all(trial is not other for other in self.finalists):
+            self.finalists.append(trial)
 
-    def _could_win(self, trial: Trial) -> bool:
-        return trial.deployment.price_per_hour <= _WORTH_KNOWING * self._best_price()
+    def _rivals(self, deployment: Deployment) -> list[float]:
+        return [self.price(t.deployment) for t in self.finalists if t.deployment.splits == deployment.splits]
 
     def _worth_trying(self, deployment: Deployment) -> bool:
-        best, one_more = self._best_price(), max(g.device.price_per_hour for g in deployment.groups)
-        limit = best - 1e-9 if is_wide(deployment) else max(_WORTH_KNOWING * best, best + one_more)
-        return deployment.devices <= self._max_devices and deployment.price_per_hour <= limit
+        best = min((self.price(trial.deployment) for trial in self.finalists), default=math.inf)
+        price, one_more = self.price(deployment), max(g.device.price_per_hour for g in deployment.groups)
+        near = price <= max(_WORTH_KNOWING * best, best + one_more) + 1e-6
+        return near and self.fits(deployment) and price < min(self._rivals(deployment), default=math.inf)
 
-    def _least_price(self, reader: NodeKind, writer: NodeKind) -> float:
-        reading = self.needs[reader].prefill_nodes * reader.price_per_hour
-        return reading + self.needs[writer].decode_nodes * writer.price_per_hour
-
-
-def judge(
-    deployment: Deployment, scenario: Scenario, trace: Trace, on_request: Callable[[], object]
-) -> Trial:
-    allowed = (1 - scenario.options.slo_percentile / 100) * len(trace.requests) + 1e-9
-    run = run_trace(deployment, scenario, trace, most_misses=allowed, on_request=on_request)
-    return Trial(deployment, run, (1 - run.attainment) * len(trace.requests) <= allowed)
-
-
-def is_wide(deployment: Deployment) -> bool:
-    return any(group.tensor_parallel_size > 1 for group in deployment.groups)
+    def _is_hopeless(self, deployment: Deployment) -> bool:
+        """Never the first, since a verdict needs a trial to name the cause."""
+        first, last = (self.needs[NodeKind(*deployment.groups[end][2:])] for end in (0, -1))
+        if deployment.splits and deployment.placement == "split":
+            readers, writers = deployment.count("prefill"), deployment.count("decode")
+            short = readers < _HOPELESS * first.prefill_nodes or writers < _HOPELESS * last.decode_nodes
+        else:
+            short = deployment.nodes < _HOPELESS * first.mixed_nodes
+        return short and bool(self.trials.done)
 
 
-def _node_kinds(devices: list[Device]) -> list[NodeKind]:
-    return [
-        NodeKind(device, cards)
-        for device in devices
-        for cards in ((1, 2, 4, 8) if device.estimated else (1,))
-        if cards <= device.per_host and device.shape.config.num_attention_heads % cards == 0
-    ]
+def _mixed(kind: NodeKind, nodes: float) -> Deployment:
+    return Deployment((Group("mixed", 1, *kind),), "adaptive").with_counts([max(math.ceil(nodes), 1)])
 
 
-def _mixed(kind: NodeKind, count: int) -> Deployment:
-    return Deployment(
-        (Group("mixed", count, *kind),), "adaptive", shares_a_host=count == 1 and bool(kind.device.cores)
+def _changed(deployment: Deployment, phase: int, by: int) -> Deployment:
+    return deployment.with_counts(
+        [g.nodes + by * (index == phase) for index, g in enumerate(deployment.groups)]
     )
-
-
-def _adaptive(kind: NodeKind, count: int, need: Needs) -> Deployment:
-    readers = min(
-        max(round(count * need.prefill_nodes / (need.prefill_nodes + need.decode_nodes)), 1), count - 1
-    )
-    return replace(_split(kind, kind, [readers, count - readers]), placement="adaptive")
-
-
-def _split(reader: NodeKind, writer: NodeKind, counts: list[int]) -> Deployment:
-    return Deployment((Group("prefill", counts[0], *reader), Group("decode", counts[1], *writer)), "split")
 
 
 def _layouts_of_one_host(device: Device) -> list[Deployment]:

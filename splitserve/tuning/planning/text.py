@@ -11,6 +11,11 @@ def with_spares(candidate: dict[str, Any]) -> str:
     return f"{candidate['summary']} ({spares} of them spare)" if spares else candidate["summary"]
 
 
+def runner_up(candidate: dict[str, Any], result: dict[str, Any]) -> str:
+    sampled = candidate["simulated_requests"] < result["recommendation"]["simulated_requests"]
+    return with_spares(candidate) + (", in miniature" if sampled else "")
+
+
 def format_plan(result: dict[str, Any]) -> str:
     lines = [provenance(result), "", result["verdict"]]
     if best := result["recommendation"]:
@@ -24,12 +29,12 @@ def format_plan(result: dict[str, Any]) -> str:
             "",
             f"{best['attainment']:.1%} of requests meet every limit{without}:",
             latency_table(best, result["slo"]),
+            *result["notes"],
         ]
     if result["runners_up"]:
         lines += ["", f"{'An hour':>9}{'Met':>8}  Others that meet the SLO"]
         for other in result["runners_up"]:
-            note = "" if other["command"] else " (cannot be served: a node has one GPU)"
             lines.append(
-                f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {with_spares(other)}{note}"
+                f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {runner_up(other, result)}"
             )
     return printable("\n".join(lines))

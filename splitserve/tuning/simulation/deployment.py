@@ -1,6 +1,6 @@
 """A set of nodes on some hardware: what it costs, and the virtual nodes that stand for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from kv_transfer.protocol.messages import Role
@@ -37,6 +37,10 @@ class Deployment:
         return any(group.role != "mixed" for group in self.groups)
 
     @property
+    def nodes(self) -> int:
+        return sum(group.nodes for group in self.groups)
+
+    @property
     def devices(self) -> int:
         return (
             1
@@ -57,6 +61,18 @@ class Deployment:
 
     def count(self, role: Role) -> int:
         return sum(group.nodes for group in self.groups if group.role == role)
+
+    def with_counts(self, counts: list[int]) -> "Deployment":
+        """For each group. On CPUs, each node has a host."""
+        groups = tuple(group._replace(nodes=n) for group, n in zip(self.groups, counts, strict=True))
+        return replace(self, groups=groups, shares_a_host=sum(counts) == 1 and bool(groups[0].device.cores))
+
+    def scaled_to(self, nodes: int) -> "Deployment":
+        """One group or two, in the same proportion."""
+        if len(self.groups) == 1:
+            return self.with_counts([nodes])
+        first = min(max(round(nodes * self.groups[0].nodes / self.nodes), 1), nodes - 1)
+        return self.with_counts([first, nodes - first])
 
     def __str__(self) -> str:
         parts = [
@@ -94,10 +110,7 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
     if deployment.shares_a_host:
         counts = deployment.count("prefill"), deployment.count("decode"), deployment.count("mixed")
         sizes = [plan.threads for plan in lay_out(*counts, sizes[0], None).nodes]
-    speeds = (
-        group.device.link_gigabytes_per_s(one_host=deployment.on_one_host) for group in deployment.groups
-    )
-    link, most_sequences = scenario.options.link_gigabytes_per_s or min(speeds), scenario.options.max_num_seqs
+    link, most_sequences = link_gigabytes_per_s(deployment, scenario), scenario.options.max_num_seqs
     specs = []
     for number, ((role, _, device, cards), size) in enumerate(zip(nodes, sizes, strict=True)):
         speculation = deployment.speculation
@@ -118,7 +131,7 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
             costs,
             tokens // BLOCK_SIZE,
             round(device.kv_bytes * kv_scale * BLOCK_SIZE),
-            link * cards,
+            link,
             max_num_seqs=most_sequences,
             max_num_batched_tokens=deployment.max_num_batched_tokens or device.step_tokens,
             host="host" if deployment.shares_a_host else f"host-{number}",
@@ -129,6 +142,14 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
         )
         specs.append(spec)
     return specs
+
+
+def link_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
+    """Ranks send straight to ranks, so the narrowest node sets it."""
+    return scenario.options.link_gigabytes_per_s or min(
+        device.link_gigabytes_per_s(cards, one_host=deployment.on_one_host)
+        for _, _, device, cards in deployment.groups
+    )
 
 
 def _no_room(device: Device, cards: int, tokens: int, longest: int) -> str:

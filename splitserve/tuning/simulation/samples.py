@@ -1,51 +1,82 @@
-"""Shorter runs that stand for a long trace, and attainment at other rates."""
+"""Parts of a trace that stand for all of it."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections import Counter
 from dataclasses import replace
 
-from splitserve.tuning.simulation.deployment import Deployment
-from splitserve.tuning.simulation.run import run_trace
-from splitserve.tuning.simulation.scenario import Scenario
-from splitserve.tuning.traces.load import at_rate
-from splitserve.tuning.traces.trace import Trace
+from splitserve.tuning.traces.trace import Trace, TraceRequest
 
-_FEWEST, _MOST = 1500, 5000
-_SECONDS = 30
-_RATE_FACTORS = (0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 8)
-_ALWAYS_UP_TO = 3
-"""Higher rates are tried only while the SLO still holds, to find where it stops."""
+_STRETCHES = 10
+_PHASES = 8
+_POPULAR = 0.01
+"""A prefix in more than this share of the requests is no one conversation's."""
 
 
-def busiest_stretch(trace: Trace) -> Trace:
-    """The run of requests that brings most tokens a second: half a minute's, within 1,500 to 5,000."""
-    requests = trace.requests
-    count = int(min(max(trace.rate * _SECONDS, _FEWEST), _MOST))
-    if len(requests) <= 1.5 * count:
+def shortened(trace: Trace, count: int) -> Trace:
+    """About `count` requests: stretches from the quietest to the busiest, joined in their order.
+
+    Each begins on the load that the last one left, so only the first has an empty cluster to flatter it.
+    """
+    requests, size = trace.requests, max(count // _STRETCHES, 1)
+    if len(requests) <= 1.2 * count:
         return trace
-    totals = [0]
-    for request in requests:
-        totals.append(totals[-1] + request.prompt_tokens + request.output_tokens)
 
-    def tokens_per_s(start: int) -> float:
-        span_s = requests[start + count - 1].at_s - requests[start].at_s
-        return (totals[start + count] - totals[start]) / max(span_s, 1e-9)
+    def span_s(first: int) -> float:
+        return requests[first + size].at_s - requests[first].at_s
 
-    first = max(range(0, len(requests) - count + 1, count // 10), key=tokens_per_s)
-    began = requests[first].at_s
-    return replace(trace, requests=[r._replace(at_s=r.at_s - began) for r in requests[first : first + count]])
+    def tokens_per_s(first: int) -> float:
+        tokens = sum(r.prompt_tokens + r.output_tokens for r in requests[first : first + size])
+        return tokens / max(span_s(first), 1e-9)
+
+    by_load = sorted(range(0, len(requests) - size, size), key=tokens_per_s)
+    chosen = {by_load[int((rank + 0.5) * len(by_load) / _STRETCHES)] for rank in range(_STRETCHES)}
+    joined: list[TraceRequest] = []
+    began_s = 0.0
+    for first in sorted(chosen):
+        shift_s = began_s - requests[first].at_s
+        joined += [r._replace(at_s=r.at_s + shift_s) for r in requests[first : first + size]]
+        began_s += span_s(first)
+    return replace(trace, requests=joined, texts=None)
 
 
-def attainment_by_rate(
-    deployment: Deployment, scenario: Scenario, on_request: Callable[[], object]
-) -> list[dict[str, float]]:
-    """On the busiest stretch. It stops after the first rate at which half of the requests miss."""
-    stretch, curve = busiest_stretch(scenario.trace), []
-    for factor in _RATE_FACTORS if scenario.slo and math.isfinite(stretch.rate) else ():
-        rate = factor * stretch.rate
-        run = run_trace(deployment, scenario, at_rate(stretch, rate), on_request=on_request)
-        curve.append({"request_rate": rate, "load": factor, "attainment": run.attainment})
-        missed = 100 * run.attainment < scenario.options.slo_percentile
-        if (run.attainment < 0.5 and factor >= 1) or (missed and factor >= _ALWAYS_UP_TO):
-            break
-    return curve
+def thinned(trace: Trace, share: float) -> Trace:
+    """That share of the conversations, evenly over the whole time, with as near that share of the work."""
+    if share >= 1:
+        return trace
+    numbered = list(zip(_conversations(trace), trace.requests, strict=True))
+    wanted = [share * amount for amount in _work(trace.requests)]
+
+    def every_nth(phase: float) -> list[TraceRequest]:
+        return [request for number, request in numbered if (number * share + phase) % 1 < share]
+
+    def error(requests: list[TraceRequest]) -> float:
+        return math.hypot(*(has / wants - 1 for has, wants in zip(_work(requests), wanted, strict=True)))
+
+    kept = min(filter(None, (every_nth(phase / _PHASES) for phase in range(_PHASES))), key=error)
+    return replace(trace, requests=[r._replace(at_s=r.at_s - kept[0].at_s) for r in kept], texts=None)
+
+
+def _work(requests: list[TraceRequest]) -> tuple[int, int, int]:
+    return (
+        sum(r.prompt_tokens for r in requests),
+        sum(r.output_tokens for r in requests),
+        sum(r.output_tokens * (r.prompt_tokens + r.output_tokens // 2) for r in requests),
+    )
+
+
+def _conversations(trace: Trace) -> list[int]:
+    """A number for each request, from 0. Those that share more than a popular prefix have the same."""
+    ids: dict[tuple[int, int], int] = {}
+
+    def step(path: int, segment: int) -> int:
+        return ids.setdefault((path, segment), len(ids) + 1)
+
+    paths = [
+        list(itertools.accumulate((segment.id for segment in request.prefix), step, initial=0))[1:]
+        for request in trace.requests
+    ]
+    users, most = Counter(itertools.chain(*paths)), max(_POPULAR * len(paths), 10)
+    roots = (next((part for part in path if users[part] <= most), ~index) for index, path in enumerate(paths))
+    numbers: dict[int, int] = {}
+    return [numbers.setdefault(root, len(numbers)) for root in roots]

@@ -7,13 +7,14 @@ from tqdm import tqdm
 from kv_transfer.protocol.messages import Role
 from paged_engine.core.errors import SetupError
 from splitserve.launch.layout import lay_out
+from splitserve.tuning.hardware.device import Device
 from splitserve.tuning.hardware.roofline import ModelShape
 from splitserve.tuning.scripting import check_outputs, checked, save
 from splitserve.tuning.simulation.deployment import Deployment, Group
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
+from splitserve.tuning.simulation.miniature import attainment_by_rate
 from splitserve.tuning.simulation.options import SimulateOptions
 from splitserve.tuning.simulation.run import run_trace
-from splitserve.tuning.simulation.samples import attainment_by_rate
 from splitserve.tuning.simulation.scenario import Scenario, load_scenario, model_config
 from splitserve.tuning.simulation.speculation import Speculation
 
@@ -49,7 +50,7 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
 
 
 def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
-    device, reader, size = scenario.devices[0], scenario.devices[-1], options.tensor_parallel_size
+    device, reader = scenario.devices[0], scenario.devices[-1]
     counts: dict[Role, int] = {
         "prefill": options.prefill_nodes,
         "mixed": options.mixed_nodes,
@@ -58,13 +59,8 @@ def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
     if not any(counts.values()):
         counts |= {"mixed": 1} if device.cores == 1 else {"prefill": 1, "decode": 1}
     lay_out(counts["prefill"], counts["decode"], counts["mixed"], 1, None)  # it refuses what `serve` would
-    heads = device.shape.config.num_attention_heads
-    if size > 1 and not (device.estimated and reader.estimated and heads % size == 0):
-        raise SetupError(
-            f"--tensor-parallel-size needs a data sheet, and a divisor of the model's {heads} heads."
-        )
     groups = [
-        Group(role, n, reader if role == "prefill" else device, size) for role, n in counts.items() if n
+        _group(role, n, reader if role == "prefill" else device, options) for role, n in counts.items() if n
     ]
     adaptive = bool(scenario.slo) and options.admission
     return Deployment(
@@ -76,6 +72,23 @@ def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
         router_mode=options.router_mode,
         speculation=_speculation(options, device.shape),
     )
+
+
+def _group(role: Role, nodes: int, device: Device, options: SimulateOptions) -> Group:
+    own = {"prefill": options.prefill_tensor_parallel_size, "decode": options.decode_tensor_parallel_size}
+    size, sizes = own.get(role) or options.tensor_parallel_size or device.node_sizes[0], device.node_sizes
+    if size not in sizes:
+        heads = device.shape.config.num_attention_heads
+        reason = (
+            f"the model's {heads} heads and {device.per_host} cards a host"
+            if device.estimated
+            else "its profile"
+        )
+        raise SetupError(
+            f"A node on {device.name} cannot have {size} ranks. "
+            f"By {reason}, --tensor-parallel-size can be {', '.join(map(str, sizes))}."
+        )
+    return Group(role, nodes, device, size)
 
 
 def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | None:

@@ -8,11 +8,19 @@ import sys
 from dataclasses import asdict, replace
 
 import pytest
+import typer
 
 import splitserve
+from paged_engine.options import EngineOptions
 from scripts.measure.loads import CHAT, ONE_CORE
 from splitserve import SetupError
+from splitserve.command.app import app
 from splitserve.tuning.hardware.formats import CARDS
+from splitserve.tuning.planning.commands import command_of
+from splitserve.tuning.planning.spares import with_spares
+from splitserve.tuning.simulation.deployment import Deployment, Group
+from splitserve.tuning.simulation.options import ScenarioOptions
+from splitserve.tuning.simulation.scenario import load_scenario
 from splitserve.tuning.simulation.text import format_simulation
 from tests.support.processes import Command
 from tests.support.virtual import poisson, virtual
@@ -58,6 +66,24 @@ def cpu_profile(tmp_path, model):
     return str(tmp_path / "box.json")
 
 
+def settings_of(candidate):
+    """The keywords with which `simulate` runs it."""
+    names = ("prefill_nodes", "decode_nodes", "mixed_nodes", "placement", "max_num_batched_tokens")
+    sizes = {
+        f"{group['role']}_tensor_parallel_size".removeprefix("mixed_"): group["tensor_parallel_size"]
+        for group in candidate["groups"]
+    }
+    return {name: candidate[name] for name in names} | sizes
+
+
+def engine_of(line):
+    """The engine's options, as the real command reads that line."""
+    _, name, *words = shlex.split(line.replace("$GPU", "0"), comments=True)
+    given = typer.main.get_command(app).commands[name].make_context(name, words).params
+    fields = {field: given[field] for field in EngineOptions.model_fields if given[field] is not None}
+    return EngineOptions(**fields)
+
+
 def run(*arguments):
     return subprocess.run(
         [sys.executable, "-m", "splitserve", *map(str, arguments)], capture_output=True, text=True
@@ -94,10 +120,7 @@ def test_a_simulation_repeats_and_sees_shared_prefixes_and_slow_links(model):
 def test_the_plan_meets_the_slo_and_one_node_fewer_does_not(model):
     result = splitserve.plan(model, hardware="h100", spare_nodes=0, **LOAD, **LIMITS)
     best = result["recommendation"]
-    counts = {name: best[name] for name in ("prefill_nodes", "decode_nodes", "mixed_nodes")}
-    assert splitserve.simulate(
-        model, hardware="h100", placement=best["placement"], **counts, **LOAD, **LIMITS
-    )["slo_met"]
+    assert splitserve.simulate(model, hardware="h100", **settings_of(best), **LOAD, **LIMITS)["slo_met"]
     fewer = best["devices"] - 1
     layouts = [
         {"mixed_nodes": fewer},
@@ -107,12 +130,9 @@ def test_the_plan_meets_the_slo_and_one_node_fewer_does_not(model):
     assert not any(
         splitserve.simulate(model, hardware="h100", **each, **LOAD, **LIMITS)["slo_met"] for each in layouts
     )
-    assert all(
-        other["price_per_hour"] >= best["price_per_hour"] or not other["command"]
-        for other in result["runners_up"]
-    )
+    assert all(other["price_per_hour"] >= best["price_per_hour"] for other in result["runners_up"])
     spared = splitserve.plan(model, hardware="h100", price=3, **LOAD, **LIMITS)["recommendation"]
-    assert (spared["spare_devices"], spared["price_per_hour"]) == (1, 3 * (best["devices"] + 1))
+    assert (spared["spare_nodes"], spared["price_per_hour"]) == (1, 3 * (best["devices"] + 1))
 
 
 def test_each_role_can_have_its_own_card(model, tmp_path):
@@ -123,6 +143,7 @@ def test_each_role_can_have_its_own_card(model, tmp_path):
             "teraflops": flops,
             "memory_gigabytes": 80,
             "memory_gigabytes_per_s": bandwidth,
+            "cards_per_host": 1,
         }
         (tmp_path / name).write_text(json.dumps(sheet))
     hardware = [tmp_path / name for name in sheets]
@@ -154,11 +175,7 @@ def test_a_slow_link_means_do_not_split(model):
         (LLAMA_8B, {"slo_ttft_ms": 28, "request_rate": 1, "num_prompts": 20, "max_devices": 2}, "idle, so"),
         (LLAMA_8B, {"slo_tpot_ms": 0.5}, "a step for one sequence takes"),
         (LLAMA_8B, LIMITS | {"max_devices": 1, "spare_nodes": 0}, "Nothing within --max-devices 1"),
-        (
-            LLAMA_70B,
-            {"slo_ttft_ms": 2000, "request_rate": 2},
-            "(141 GB) do not fit. It would be met by 1 mixed",
-        ),
+        (LLAMA_70B, {"slo_ttft_ms": 2000, "max_devices": 1}, "is 4 x h100, which, with its spares, does not"),
     ],
 )
 def test_an_impossible_slo_gets_its_reason(tmp_path, config, settings, reason):
@@ -276,12 +293,43 @@ def test_the_verdict_and_the_cost_agree_with_the_printed_prices(model):
     assert best["cost_per_1k_output_tokens"] == pytest.approx(5000 / (3600 * trace["request_rate"] * 50))
 
 
-def test_a_stretch_that_misleads_is_not_the_last_word(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("nodes", [1, 2, 5], ids=["one host", "spare on the host", "many hosts"])
+@pytest.mark.parametrize(("reader", "writer"), [(1, 1), (2, 2), (2, 1), (1, 2)])
+def test_a_command_gives_each_role_its_own_size(model, nodes, reader, writer):
+    scenario = load_scenario(ScenarioOptions(model=model, hardware="h100", **LOAD, **LIMITS))
+    (card,) = scenario.devices
+    split = Deployment((Group("prefill", nodes, card, reader), Group("decode", 1, card, writer)), "split")
+    bought = with_spares(split, nodes - 1)
+    first, *others = map(engine_of, command_of(bought, scenario, split.nodes).splitlines())
+    assert bool(others) == (bought.devices > 8)
+    engines = others or [first] * len(bought.groups)
+    for engine, group in zip(engines, bought.groups, strict=True):
+        assert engine.ranks_of(group.role) == group.tensor_parallel_size
+
+
+def test_a_model_too_large_for_one_card_gets_wide_nodes(tmp_path):
+    load = LOAD | {"request_rate": 2, "num_prompts": 40, "slo_ttft_ms": 2000}
+    best = splitserve.plan(folder(tmp_path, LLAMA_70B), hardware="h100", **load)["recommendation"]
+    assert (best["mixed_nodes"], best["devices"], best["spare_devices"]) == (2, 8, 4)
+    assert engine_of(best["command"]).ranks_of("mixed") == 4
+
+
+def test_a_miniature_that_misleads_is_not_the_last_word(model, tmp_path, monkeypatch):
+    def quiet_part(deployment, scenario):
+        requests = scenario.trace.requests[:2]
+        return deployment, replace(scenario, trace=replace(scenario.trace, requests=requests))
+
     rows = "0,10,2\n1,10,2\n" + "5,4000,2\n" * 4
     (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n" + rows)
-    monkeypatch.setattr(
-        "splitserve.tuning.planning.plan.busiest_stretch", lambda t: replace(t, requests=t.requests[:2])
-    )
-    result = splitserve.plan(model, hardware="h100", trace=trace, slo_ttft_ms=170, spare_nodes=0)
-    assert (result["recommendation"]["devices"], result["searched_requests"]) == (4, 6)
-    assert all(other["devices"] >= 4 or not other["command"] for other in result["runners_up"])
+    load = {"hardware": "h100", "trace": trace, "slo_ttft_ms": 170}
+    monkeypatch.setattr("splitserve.tuning.planning.trials.miniature", quiet_part)
+    best = splitserve.plan(model, spare_nodes=0, **load)["recommendation"]
+    assert (best["devices"], best["simulated_requests"]) == (4, 6)
+    assert splitserve.simulate(model, **settings_of(best), **load)["slo_met"]
+
+
+def test_a_plan_says_when_it_saw_part_of_the_trace_or_a_short_one(model):
+    load = {"workload": "code-qa", "request_rate": 20, "num_prompts": 130}
+    part, brief = splitserve.plan(model, hardware="h100", max_checked_requests=100, **load)["notes"]
+    assert "checked on 100 of the requests" in part
+    assert "steady traffic at this rate may need more nodes" in brief
