@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
+
+import msgpack
 
 from coordinator.backend import Generation, OverloadedError, ServingError, UnavailableError
 from coordinator.remote.failures import as_error
@@ -57,6 +59,8 @@ class _Call:
     made_at: float
     answer: asyncio.Future[Any]
     losses: int = 0
+    received: bytearray = field(default_factory=bytearray)
+    """Of its `Answer`."""
 
 
 class RemoteBackend:
@@ -159,6 +163,7 @@ class RemoteBackend:
             del self._calls[message.call]
 
     def _send(self, wire: Wire, call: _Call, message: Submit | Operation) -> None:
+        call.received.clear()
         try:
             data = self._codec.encode(message)
             if len(data) > _PLAINLY_SMALL_BYTES:  # the coordinator hangs up on what it cannot decode
@@ -185,7 +190,9 @@ class RemoteBackend:
             case Admitted() if call := self._unanswered(message.call):
                 call.answer.set_result(self._open_streams(call, message))
             case Answer() if call := self._unanswered(message.call):
-                call.answer.set_result(message.value)
+                call.received += message.piece
+                if message.last:
+                    call.answer.set_result(msgpack.unpackb(call.received, strict_map_key=False))
             case Failed() if call := self._unanswered(message.call):
                 call.answer.set_exception(as_error(message))
 

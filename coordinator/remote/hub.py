@@ -5,6 +5,8 @@ import logging
 import socket
 from typing import Any, NamedTuple
 
+import msgpack
+
 from coordinator.backend import ServingError
 from coordinator.remote.failures import as_message
 from coordinator.remote.messages import (
@@ -40,6 +42,10 @@ REJOIN_S = 2.0
 FIRST_NODE_S = 10.0
 """How long it waits for any."""
 
+PIECE_BYTES = 1 << 18
+MOST_ROWS = 4096
+"""Of one message. A turn may have more than the codec would take at once."""
+
 
 class _Peer:
     def __init__(self, wire: Wire, expected_nodes: int) -> None:
@@ -56,9 +62,9 @@ class _Peer:
         self.wire.send(message)
 
     def flush(self) -> None:
-        if self.rows:
-            rows, self.rows = self.rows, []
-            self.wire.send(Tokens(rows))
+        rows, self.rows = self.rows, []
+        for start in range(0, len(rows), MOST_ROWS):
+            self.wire.send(Tokens(rows[start : start + MOST_ROWS]))
 
 
 class _Outlet(NamedTuple):
@@ -157,7 +163,7 @@ class Hub:
 
     def _submit(self, peer: _Peer, message: Submit) -> None:
         try:
-            params = self._service.seeded(message.params)
+            params = message.params if message.scoring else self._service.seeded(message.params)
             requests, revision = self._service.admit(
                 message.prompt, params, message.terms, scoring=message.scoring
             )
@@ -169,7 +175,14 @@ class Hub:
 
     def _resume(self, peer: _Peer, message: Resume) -> None:
         streams = [message.call + each.choice for each in message.request.sequences]
-        self._follow(peer, dict(zip(streams, self._service.resume(message.request), strict=True)))
+        try:
+            requests = self._service.resume(message.request)
+        except Exception as error:  # raised here, it would end the connection and every other stream on it
+            reason = as_message(message.call, error).message
+            for stream in streams:
+                peer.send(Broken(stream, reason))
+            return
+        self._follow(peer, dict(zip(streams, requests, strict=True)))
 
     def _follow(self, peer: _Peer, requests: dict[int, int]) -> None:
         peer.requests |= requests
@@ -178,9 +191,14 @@ class Hub:
 
     async def _operate(self, peer: _Peer, operation: Operation) -> None:
         try:
-            peer.send(Answer(operation.call, await self._result_of(operation)))
+            result: bytes = msgpack.packb(await self._result_of(operation))
         except Exception as error:
             peer.send(as_message(operation.call, error))
+            return
+        for start in range(0, len(result), PIECE_BYTES):
+            await peer.wire.drained()
+            stop = start + PIECE_BYTES
+            peer.send(Answer(operation.call, result[start:stop], last=stop >= len(result)))
 
     async def _result_of(self, operation: Operation) -> Any:
         service = self._service

@@ -5,7 +5,7 @@ connections, but the coordinator forgets everything of a connection that has end
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt
 
@@ -113,8 +113,11 @@ class Reassigned:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
+    """A piece of an operation's result, as msgpack. Tokens pass between the pieces of a long one."""
+
     call: int
-    value: Any
+    piece: bytes
+    last: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +131,7 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """Everything that one turn of the coordinator has for this process."""
+    """What one turn of the coordinator has for this process."""
 
     rows: list[tuple[int, Token, int]]
     """Each is a stream, its next token, and its cached tokens."""

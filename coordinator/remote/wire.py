@@ -56,6 +56,8 @@ class Wire(asyncio.Protocol):
         self._on_message = on_message
         self._on_lost = on_lost
         self._unread = bytearray()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
         self.peer_pid = 0
 
     @property
@@ -68,6 +70,11 @@ class Wire(asyncio.Protocol):
     def send_encoded(self, data: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(_LENGTH.pack(len(data)) + data)
+
+    async def drained(self) -> None:
+        """Wait until little is unsent, or the connection has ended."""
+        while not self._has_room.is_set():
+            await self._has_room.wait()
 
     def abort(self) -> None:
         self._transport.abort()
@@ -98,7 +105,14 @@ class Wire(asyncio.Protocol):
             start = stop
         del unread[:start]
 
+    def pause_writing(self) -> None:
+        self._has_room.clear()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
+
     def connection_lost(self, error: Exception | None) -> None:
+        self._has_room.set()
         self._on_lost(self)
 
     def _hang_up(self, flaw: str) -> None:

@@ -23,6 +23,7 @@ class Service:
     """What the hub needs of a `CoordinatorService`."""
 
     ready, max_model_len, ready_nodes, formed, refusal = True, 64, 2, True, None
+    description, described, seeds_drawn, unresumable = None, 0, 0, None
 
     def __init__(self):
         self.ids, self.sinks, self.admitted, self.resumed = itertools.count(), {}, [], []
@@ -34,6 +35,7 @@ class Service:
         return self.formed
 
     def seeded(self, params):
+        self.seeds_drawn += 1
         return params.model_copy(update={"seed": 77})
 
     def admit(self, prompt, params, terms, *, scoring):
@@ -43,6 +45,8 @@ class Service:
         return [next(self.ids) for _ in range(params.n)], "v1@0"
 
     def resume(self, resumption):
+        if resumption.prompt == self.unresumable:
+            raise KeyError("a bug")
         self.resumed.append(resumption)
         return [next(self.ids) for _ in resumption.sequences]
 
@@ -51,6 +55,10 @@ class Service:
 
     def cancel(self, request, finished):
         del self.sinks[request]
+
+    async def describe(self):
+        self.described += 1
+        return self.description
 
     async def drain(self, node_id, *, force):
         raise LastNodeError(node_id)
@@ -229,6 +237,63 @@ async def test_one_that_stops_reading_is_dropped_and_then_resumes(rig, service, 
     transport.resume_reading()
     await until(lambda: service.resumed)
     assert service.resumed[0].sequences[0].output == [token.id for token in await slow.read()]
+
+
+@with_rig
+async def test_long_answers_do_not_pass_for_a_process_that_has_stopped_reading(rig, service, api):
+    rig.patch("coordinator.remote.wire.MOST_UNSENT_BYTES", 1 << 20)
+    rig.patch("coordinator.remote.wire.LONGEST_MESSAGE_BYTES", 1 << 20)
+    service.description = {"links": [f"{number:0500}" for number in range(6000)]}
+    (live,) = await api.submit([1], PARAMS, Terms())
+    answers = asyncio.gather(*(api.describe() for _ in range(8)))
+    while not service.described:
+        await asyncio.sleep(0)
+    service.emit(0, Token(5))
+    assert (await live.read(), answers.done()) == ([Token(5)], False)
+    assert await answers == [service.description] * 8
+    assert not service.resumed
+
+
+@with_rig
+async def test_an_answer_that_was_cut_short_comes_whole_from_the_next_coordinator(rig, first, api):
+    first.description = {"links": "a" * (16 << 20)}
+    answer = asyncio.create_task(api.describe())
+    while not any(call.received for call in api._calls.values()):
+        await asyncio.sleep(0)
+    await end(first)
+    rig.coordinator(description={"links": "b"})
+    assert await answer == {"links": "b"}
+
+
+@with_rig
+async def test_a_turn_may_hold_more_tokens_than_a_message(rig, service, api):
+    rig.patch("kv_transfer.protocol.codec._MOST_CONTAINERS", 2000)
+    rig.patch("coordinator.remote.hub.MOST_ROWS", 100)
+    scores, tokens, read = await api.score([1], PARAMS, Terms()), [Token(n) for n in range(1000)], []
+    service.emit(0, *tokens)
+    while len(read) < len(tokens) and not service.resumed:
+        read += await scores.read()
+    assert read == tokens
+
+
+@with_rig
+async def test_scoring_draws_no_seed_as_in_the_coordinators_own_process(rig, service, api):
+    await api.score([1, 2], PARAMS, Terms())
+    await api.submit([1, 2], PARAMS, Terms())
+    assert service.seeds_drawn == 1
+
+
+@with_rig
+async def test_a_sequence_that_cannot_be_resumed_fails_alone(rig, first, api):
+    (odd,) = await api.submit([1], PARAMS, Terms())
+    (kept,) = await api.submit([2], PARAMS, Terms())
+    await end(first)
+    second = rig.coordinator(unresumable=[1])
+    with pytest.raises(UnavailableError, match="Its log has the cause"):
+        await odd.read()
+    await until(lambda: second.sinks)
+    second.emit(0, Token(5))
+    assert await kept.read() == [Token(5)]
 
 
 @with_rig
