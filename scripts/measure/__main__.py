@@ -21,12 +21,16 @@ from scripts.measure import (
     steps,
     transports,
     turns,
+    upgrades,
 )
 
 MEASUREMENTS = {
     "handoff": servers.handoff,
     "transports": transports.transports,
     "failover": failover.failover,
+    "coordinator-restart": upgrades.coordinator_restart,
+    "upgrade": upgrades.upgrade,
+    "api-processes": upgrades.api_processes,
     "guided": guided.guided,
     "goodput": placement.goodput,
     "lone-stream": placement.lone_stream,
@@ -53,7 +57,7 @@ MEASUREMENTS = {
 
 def main() -> None:
     listing = "\n".join(
-        f"  {name:18} {(run.__doc__ or '').splitlines()[0]}" for name, run in MEASUREMENTS.items()
+        f"  {name:19} {(run.__doc__ or '').splitlines()[0]}" for name, run in MEASUREMENTS.items()
     )
     parser = argparse.ArgumentParser(
         description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -15,21 +15,23 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from paged_engine.options import DEFAULT_MODEL
 from scripts.measure.running import Server, fresh_prompt, running
 
 POOL = "--num-gpu-blocks-override=256"
 SPLIT = ("--prefill-nodes=1", "--decode-nodes=1", POOL)
 STREAMS = 4
+REVISIONS = ("default", "v2")
 _PROMPT_TOKENS = 50
+
+Content = tuple[tuple[str, float], ...]
 
 
 class Answer(NamedTuple):
-    content: tuple[tuple[str, float], ...] | None
+    content: Content | None
     """Each token's text and log-probability. None if the request failed."""
     longest_gap_s: float
 
@@ -38,46 +40,55 @@ def coordinator_restart(model: str) -> dict[str, Any]:
     """The longest pause of four sampled streams when the coordinator gets SIGKILL, five times."""
     with running("serve", model, *SPLIT) as server, ThreadPoolExecutor(STREAMS) as pool:
         calm = list(pool.map(lambda seed: _ask(server, seed, 100), range(STREAMS)))
+        known: dict[Content | None, int] = {
+            each.content: seed for seed, each in enumerate(calm) if each.content
+        }
         pauses_s, unchanged, resumed = [], 0, 0
         for _ in range(5):
             halfway = threading.Event()
             answers = [pool.submit(_ask, server, seed, 100, halfway=halfway) for seed in range(STREAMS)]
-            halfway.wait()
-            os.kill(server.cluster()["coordinator_pid"], signal.SIGKILL)
+            _wait(halfway.is_set)
+            resumed += _kill_coordinator(server)
             pauses_s.append(max(answer.result().longest_gap_s for answer in answers))
-            unchanged += sum(a.result().content == b.content for a, b in zip(answers, calm, strict=True))
-            resumed += server.cluster()["resumed"]
+            unchanged += sum(
+                known.get(answer.result().content) == seed for seed, answer in enumerate(answers)
+            )
     figures = {"streams": 5 * STREAMS, "resumed": resumed, "unchanged": unchanged, "pauses_s": pauses_s}
     return figures | {"undisturbed_longest_gap_s": max(answer.longest_gap_s for answer in calm)}
 
 
 def upgrade(model: str) -> dict[str, Any]:
-    """A 5% canary over 1,000 requests; then every node is replaced under four clients that never pause."""
+    """A 5% canary; then the coordinator is killed and every node replaced, under four busy clients."""
     with running("serve", model, *SPLIT) as server, contextlib.ExitStack() as nodes:
-        old = [node["id"] for node in server.cluster()["nodes"]]
+        old = {node["role"]: node["id"] for node in server.cluster()["nodes"]}
         _post(server, "/cluster/traffic?weights=default:95,v2:5")
         nodes.enter_context(_new_node(server, "decode"))
-        first = {_ask(server, 0, 1, name).content: name for name in ("default", "v2")}
+        first = _revisions_by_answer(server, 1, 1)
         with ThreadPoolExecutor(STREAMS) as pool:
-            canary = Counter(pool.map(lambda _: first.get(_ask(server, 0, 1).content, "other"), range(1000)))
+            canary = _tally(pool.map(lambda _: _ask(server, 0, 1), range(1000)), first)
 
-        whole = {
-            _ask(server, seed, 60, name).content: name
-            for seed in range(STREAMS)
-            for name in ("default", "v2")
-        }
+        whole = _revisions_by_answer(server, STREAMS, 60)
         with _clients(server, 60) as answers:
+            resumed = [_kill_coordinator(server)]
+            weights = {each["name"]: each["weight"] for each in server.cluster()["revisions"]}
             _post(server, "/cluster/traffic?weights=auto")
-            _drain(server, old[1])
+            _drain(server, old["decode"])
             nodes.enter_context(_new_node(server, "prefill"))
-            _drain(server, old[0])
+            _drain(server, old["prefill"])
+            moved = server.cluster()["moved"]
+            resumed.append(_kill_coordinator(server))
             so_far = len(answers)
             _wait(lambda: len(answers) > so_far + STREAMS)
-        left = [revision["name"] for revision in server.cluster()["revisions"]]
-    kinds = Counter(whole.get(a.content, "mixed") if a.content else "failed" for a in answers)
-    rolling = dict.fromkeys(("failed", "mixed"), 0) | kinds
-    gap_s = max(answer.longest_gap_s for answer in answers)
-    return {"canary": canary, "rolling": rolling, "longest_gap_s": gap_s, "revisions_left": left}
+        left = [node["revision"] for node in server.cluster()["nodes"]]
+    return {
+        "canary": canary,
+        "rolling": _tally(answers, whole),
+        "resumed": resumed,
+        "moved": moved,
+        "weights_after_restart": weights,
+        "nodes_left": left,
+        "longest_gap_s": max(answer.longest_gap_s for answer in answers),
+    }
 
 
 def api_processes(model: str) -> dict[str, Any]:
@@ -110,6 +121,27 @@ def api_processes(model: str) -> dict[str, Any]:
         count: {name: statistics.median(run[name] for run in each) for name in each[0]}
         for count, each in runs.items()
     }
+
+
+def _revisions_by_answer(server: Server, seeds: int, tokens: int) -> dict[Content | None, str]:
+    known = {_ask(server, seed, tokens, name).content: name for seed in range(seeds) for name in REVISIONS}
+    if None in known or len(known) != seeds * len(REVISIONS):
+        raise RuntimeError("each revision must give an answer of its own")
+    return known
+
+
+def _tally(answers: Iterable[Answer], known: dict[Content | None, str]) -> dict[str, int]:
+    """An answer is "neither" unless all of it is one revision's, bit for bit."""
+    kinds = Counter(known.get(each.content, "neither") if each.content else "failed" for each in answers)
+    return {kind: kinds[kind] for kind in (*REVISIONS, "neither", "failed")}
+
+
+def _kill_coordinator(server: Server) -> int:
+    """Returns how many sequences the next one took over."""
+    pid = server.cluster()["coordinator_pid"]
+    os.kill(pid, signal.SIGKILL)
+    _wait(lambda: server.cluster()["coordinator_pid"] != pid)
+    return int(server.cluster()["resumed"])
 
 
 def _ask(
@@ -154,15 +186,8 @@ def _clients(server: Server, tokens: int) -> Iterator[list[Answer]]:
 @contextlib.contextmanager
 def _new_node(server: Server, role: str) -> Iterator[None]:
     flags = [f"--role={role}", f"--coordinator={server.cluster()['control_address']}", "--threads=1"]
-    command = [
-        sys.executable,
-        "-m",
-        "splitserve",
-        "node",
-        *flags,
-        "--quantization=int8",
-        "--revision-name=v2",
-    ]
+    flags += ["--quantization=int8", "--revision-name=v2"]
+    command = [sys.executable, "-m", "splitserve", "node", *flags]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as node:
         try:
             _wait(lambda: (node.pid, "ready") in [(n["pid"], n["state"]) for n in server.cluster()["nodes"]])
@@ -191,16 +216,3 @@ def _wait(condition: Callable[[], bool]) -> None:
         if time.monotonic() > deadline:
             raise RuntimeError("the cluster did not get there in 300 s")
         time.sleep(0.1)
-
-
-def main() -> None:
-    known = {"restart": coordinator_restart, "upgrade": upgrade, "api-processes": api_processes}
-    if unknown := set(sys.argv[1:]) - set(known):
-        sys.exit(f"No such measurement: {', '.join(sorted(unknown))}. There are: {', '.join(known)}.")
-    for name in sys.argv[1:] or known:
-        figures = json.dumps({"measurement": name} | known[name](DEFAULT_MODEL))
-        print(json.dumps(json.loads(figures, parse_float=lambda text: round(float(text), 3))), flush=True)
-
-
-if __name__ == "__main__":
-    main()

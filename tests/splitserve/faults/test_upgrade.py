@@ -3,10 +3,13 @@
 import shutil
 import signal
 
+import pytest
+
 from kv_transfer.protocol.node_machine import NodeMachine
 from tests.support.answers import answer_alone, join_chunks, random_prompt
 from tests.support.forked import Forked, after_ten_tokens, forked_node
 from tests.support.processes import free_port
+from tests.support.threaded_cluster import ThreadedCoordinator
 from tests.support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 from tests.support.waiting import eventually
 
@@ -37,3 +40,22 @@ def test_the_last_old_node_finishes_its_stream_and_the_new_one_takes_over(tiny_m
             assert join_chunks(stream) == answer_alone(alone, PROMPT, max_tokens=100)
             eventually(lambda: old.process.poll() == 0)
             eventually(lambda: [each["name"] for each in client.cluster()["revisions"]] == ["v2"])
+
+
+@pytest.mark.slow
+def test_nodes_of_unlike_sizes_share_a_revision(tiny_model):
+    v2 = "--revision-name=v2", "--kv-cache-dtype=float32"
+    with (
+        ThreadedCoordinator(tiny_model) as head,
+        forked_node(head.address, tiny_model, "decode"),
+        forked_node(head.address, tiny_model, "prefill", *v2, "--tensor-parallel-size=2"),
+        forked_node(head.address, tiny_model, "decode", *v2),
+    ):
+        head.client.wait_for_nodes(3, links=1)
+        head.client.answer(PROMPT, headers={"x-splitserve-revision": "v2"})
+
+        def receivers():
+            nodes = head.client.cluster()["nodes"]
+            return [(n["revision"], n["prompt_tokens_computed"]) for n in nodes if n["kv_bytes_received"]]
+
+        eventually(lambda: receivers() == [("v2", 0)])
