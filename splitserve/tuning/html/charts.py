@@ -31,9 +31,7 @@ def attainment_chart(by_rate: list[dict[str, float]], percentile: float) -> str:
         axes.axhline(percentile / 100, color=_RED, linestyle="--", label=f"target, {percentile:g}%")
         for point in by_rate:
             if point["load"] == 1:
-                axes.axvline(
-                    point["request_rate"], color=_GREY, linestyle=":", label="the trace at its busiest"
-                )
+                axes.axvline(point["request_rate"], color=_GREY, linestyle=":", label="the trace")
         axes.set(xlabel="Requests a second", ylabel="Within every limit", xlim=(0, None), ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=2)

@@ -23,8 +23,8 @@ from splitserve.tuning.simulation.scenario import Scenario, load_scenario
 
 PLAN_VERSION = 1
 
-_CHECKING_EFFORT = 60_000
-"""Once the winner has passed on the whole trace, fewer nodes are tried only within this."""
+_EFFORT = 75_000
+"""Once the winner has passed on the whole trace, fewer nodes are tried only if the plan stays within this."""
 _PRECISION = 0.02
 _SURGE = 1.3
 """Between equal prices, the one that fares better at this many times the rate wins."""
@@ -109,7 +109,8 @@ def _confirmed(trial: Trial, search: Search, checks: Trials, scenario: Scenario)
     checks.done |= {d: t for d, t in search.trials.done.items() if t.run.trace is scenario.trace}
     if deployment.shares_a_host and deployment.nodes > 1:
         return checks.of(deployment) if checks.of(deployment).passed else None
-    return checks.smallest(deployment, search.fits, _PRECISION, _CHECKING_EFFORT - effort(scenario.trace))
+    most_effort = _EFFORT - search.trials.effort - effort(scenario.trace)
+    return checks.smallest(deployment, search.fits, _PRECISION, most_effort)
 
 
 def _notes(best: Trial, scenario: Scenario) -> list[str]:

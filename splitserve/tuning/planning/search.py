@@ -21,12 +21,14 @@ from splitserve.tuning.simulation.scenario import Scenario
 
 _WORTH_KNOWING = 1.3
 """A family is searched only up to this many times the best price so far."""
+_EFFORT_ON_LOSERS = 20_000
+"""After this much, only up to the best price itself."""
 _FIRST_GUESS = 1.1
 _HOPELESS = 0.8
 """Both are times the least that arithmetic allows. The SLO lets the longest requests be refused."""
 _PRECISION = 0.04
 _GROWTH = 0.1
-_EFFORT = 40_000
+_EFFORT = 35_000
 """After this much, and one family of each sort, no other is begun."""
 _MOST_ROUNDS = 6
 
@@ -71,10 +73,14 @@ class Search:
         return Deployment((Group("prefill", prefill, *reader), Group("decode", decode, *writer)), "split")
 
     def _resize(self, guess: Deployment) -> None:
-        """With a rival to undercut it begins at the most that would, since a failure there ends it."""
+        """With a rival to undercut it begins at the most that would, since a failure there ends it.
+
+        Without one it begins at the guess, or at the best price so far if that is less.
+        """
         start, sizes = None, range(len(guess.groups), self._options.max_devices + 1)
         for larger in itertools.takewhile(self._worth_trying, map(guess.scaled_to, sizes)):
-            if larger.nodes > guess.nodes and not self._rivals(guess):
+            beyond = larger.nodes > guess.nodes or self.price(larger) > self._best_price()
+            if start and beyond and not self._rivals(guess):
                 break
             start = larger
         if start and not self._is_hopeless(start):
@@ -142,10 +148,14 @@ class Search:
     def _rivals(self, deployment: Deployment) -> list[float]:
         return [self.price(t.deployment) for t in self.finalists if t.deployment.splits == deployment.splits]
 
+    def _best_price(self) -> float:
+        return min((self.price(trial.deployment) for trial in self.finalists), default=math.inf)
+
     def _worth_trying(self, deployment: Deployment) -> bool:
-        best = min((self.price(trial.deployment) for trial in self.finalists), default=math.inf)
+        best = self._best_price()
         price, one_more = self.price(deployment), max(g.device.price_per_hour for g in deployment.groups)
-        near = price <= max(_WORTH_KNOWING * best, best + one_more) + 1e-6
+        curious = self.trials.effort < _EFFORT_ON_LOSERS
+        near = price <= (max(_WORTH_KNOWING * best, best + one_more) if curious else best) + 1e-6
         return near and self.fits(deployment) and price < min(self._rivals(deployment), default=math.inf)
 
     def _is_hopeless(self, deployment: Deployment) -> bool:

@@ -9,7 +9,7 @@ from splitserve.tuning.simulation.miniature import effort, miniature
 from splitserve.tuning.simulation.run import Run, run_trace
 from splitserve.tuning.simulation.scenario import Scenario
 
-_NODES_FOR_EACH_E = 0.06
+_NODES_FOR_EACH_E = 0.2
 """About this share more nodes divides the misses by e."""
 _FEWEST_MISSES = 0.1
 """Of those allowed. Fewer say nothing of how much is to spare."""
@@ -25,6 +25,11 @@ class Trial(NamedTuple):
     passed: bool
     misses: float
     """Among the requests that were sent, over the share that the SLO allows."""
+
+    @property
+    def excess(self) -> float:
+        """Above 0 if it has too few nodes, and roughly in proportion to how many."""
+        return math.log(max(self.misses, _FEWEST_MISSES))
 
     @property
     def short_phase(self) -> int:
@@ -54,19 +59,20 @@ class Trials:
         most_effort: float = math.inf,
     ) -> Trial | None:
         """To within that share of its nodes. Past `most_effort` it settles for any that has passed."""
-        fails, best, share, trial = len(start.groups) - 1, None, 0.0, self.of(start)
+        fails, failed, best, trial, boldness = len(start.groups) - 1, None, None, self.of(start), 1
         while True:
-            nodes, bracketed = trial.deployment.nodes, bool(best) != trial.passed
-            fails, best = (fails, trial) if trial.passed else (nodes, best)
-            estimate = _NODES_FOR_EACH_E * abs(math.log(max(trial.misses, _FEWEST_MISSES)))
-            share = estimate if bracketed else max(estimate, 2 * share)
-            step = max(round(share * nodes), int(precision * nodes), 1)
-            share, nodes = step / nodes, nodes - step if trial.passed else nodes + step
+            nodes = trial.deployment.nodes
+            fails, failed, best = (fails, failed, trial) if trial.passed else (nodes, trial, best)
             if best:
                 passes = best.deployment.nodes
                 if passes - fails <= max(precision * passes, 1) or self.effort > most_effort:
                     return best
-                nodes = nodes if fails < nodes < passes else (fails + passes) // 2
+            if best and failed:
+                nodes = _between(failed, best)
+            else:
+                share = max(_NODES_FOR_EACH_E * abs(trial.excess), precision, 0.5 / nodes)
+                step, boldness = max(round(boldness * share * nodes), 1), 2 * boldness
+                nodes = max(nodes - step, nodes // 2, fails + 1) if trial.passed else nodes + step
             while nodes > fails and not allowed(_resized(trial, nodes)):
                 nodes -= 1
             if nodes == fails:
@@ -85,6 +91,13 @@ class Trials:
         missed = (1 - run.attainment) * count
         seen = missed if sent == count else allowed + 1  # the others had not ended when it was given up
         return Trial(deployment, run, missed <= allowed, seen / max(sent, 1) / share)
+
+
+def _between(failed: Trial, passed: Trial) -> int:
+    """Where the misses should cross the limit, but never so near an end that little is learnt."""
+    fails, passes = failed.deployment.nodes, passed.deployment.nodes
+    share = min(max(failed.excess / max(failed.excess - passed.excess, 1e-9), 0.25), 0.75)
+    return min(fails + math.ceil(share * (passes - fails)), passes - 1)
 
 
 def _resized(trial: Trial, nodes: int) -> Deployment:
