@@ -8,6 +8,7 @@ import pytest
 from kv_transfer.cluster_key import read_key
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
+from splitserve.node.probes import answering, bind_probes
 from splitserve.ray_cluster.address import check_installed, check_reachable, head_address
 from splitserve.ray_cluster.cards import device_for
 from splitserve.ray_cluster.nodes import reachable_by
@@ -110,6 +111,9 @@ def test_an_address_must_name_a_running_cluster(address, monkeypatch):
 def test_a_missing_ray_is_named_at_once(monkeypatch):
     with pytest.raises(SetupError, match=r"Cannot reach Ray at 127\.0\.0\.1:\d+: Connection refused"):
         check_reachable(f"127.0.0.1:{free_port()}")
+    web_server = bind_probes(None, 0)
+    with answering(web_server, {}), pytest.raises(SetupError, match="does not answer as Ray's head"):
+        check_reachable(f"127.0.0.1:{web_server.getsockname()[1]}")
     monkeypatch.setattr("psutil.process_iter", lambda fields: [])
     with pytest.raises(SetupError, match="Run `ray start --head` here first"):
         check_reachable("auto")
