@@ -41,8 +41,7 @@ class Gates:
                 yield gate.blocks[index]
                 gate.filled += 1
 
-    def filled(self, attempt: int, link: int | None = None) -> int:
-        """By that link, or by all."""
+    def filled(self, attempt: int, link: int) -> int:
         with self._lock:
-            gates = self._gates.get(attempt, {})
-            return min((gate.filled for each, gate in gates.items() if link in (each, None)), default=0)
+            gate = self._gates.get(attempt, {}).get(link)
+            return gate.filled if gate else 0

@@ -89,5 +89,5 @@ class SimulatedLink:
 
     def _arrive(self, notice):
         gated = isinstance(notice, Landed) and not self.one_sided
-        if not gated or self.target.gates.filled(notice.attempt) >= notice.stop:
+        if not gated or self.target.gates.filled(notice.attempt, self.id) >= notice.stop:
             self.target.post(Arrived(self.id, notice))
