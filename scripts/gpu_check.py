@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check and time the GPU path on this machine's first card. It needs no network and no installation.
+"""Check and time the GPU path on this machine's first cards. It needs no network and no installation.
 
 Each part runs in a process of its own, so that a fault or a hang costs only that part. A part whose packages
 are missing is skipped, and says which. The exit code is 1 if a part fails, or if one named in --parts is
@@ -30,6 +30,7 @@ PARTS = {
     "model": (),
     "engine": _ENGINE,
     "handoff": (*_ENGINE, "fastapi", "httptools", "msgpack", "psutil", "typer", "uvicorn", "uvloop", "zmq"),
+    "ranks": (*_ENGINE, "msgpack", "psutil"),
 }
 """Each is a module of `gpu_checks`, with the packages that it needs besides torch and Triton."""
 

@@ -22,8 +22,7 @@ def engine_options(setting: Setting, folder: str, **more: Any) -> EngineOptions:
         kernels="triton",
         device=str(setting.device),
         dtype=setting.dtype_name,
-        async_scheduling=True,
-        **more,
+        **{"async_scheduling": True} | more,
     )
 
 

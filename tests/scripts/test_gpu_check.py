@@ -32,6 +32,13 @@ def test_the_engine_and_the_handoff_run_under_the_interpreter(tmp_path):
     assert parts["handoff"]["shm, same bits"] is parts["handoff"]["zmq, same bits"] is True
 
 
+@pytest.mark.slow
+def test_two_ranks_run_under_the_interpreter(tmp_path):
+    code, parts = smoke(tmp_path, "--parts", "ranks")
+    assert code == 0
+    assert parts["ranks"]["pipeline 2, largest error of a log-probability"] < 0.01
+
+
 def test_a_part_that_runs_out_of_time_fails(tmp_path):
     code, parts = smoke(tmp_path, "--parts", "kernels", "--time-limit-s=0")
     assert (code, parts["kernels"]["failed"]) == (1, "it did not end in 0 s")

@@ -1,0 +1,88 @@
+"""What dividing a node between ranks does to each one's memory, and to the node's speed."""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import psutil
+
+from scripts.measure.running import Server, fresh_prompt, running
+
+MIB = 1 << 20
+_BLOCKS = 1024
+_TENSOR, _PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
+
+
+def memory(model: str) -> dict[str, Any]:
+    """MiB in each rank of a mixed node that has served a prompt. The model's heads must divide by 3."""
+    layouts = {
+        "one rank": [],
+        "tensor 3": [f"{_TENSOR}=3"],
+        "pipeline 2": [f"{_PIPELINE}=2"],
+        "tensor 3, pipeline 2": [f"{_TENSOR}=3", f"{_PIPELINE}=2"],
+    }
+    figures = {}
+    for name, flags in layouts.items():
+        with running("serve", model, *_one_node(flags), "--node-timeout-s=60") as server:
+            server.token_times(fresh_prompt(64), 4)
+            figures[name] = [_memory_of(rank) for rank in _ranks(server)]
+    return figures
+
+
+def speed(model: str) -> dict[str, Any]:
+    """Tokens a second of a mixed node, whole and divided, on the same cores. Medians of 3 rounds."""
+    layouts = {
+        "one rank, one thread": ["--threads=1"],
+        "one rank": [],
+        "pipeline 2": [f"{_PIPELINE}=2"],
+        "tensor 3": [f"{_TENSOR}=3"],
+        "tensor 3, sequence": [f"{_TENSOR}=3", "--enable-sequence-parallel"],
+    }
+    rounds: dict[str, list[dict[str, float]]] = {name: [] for name in layouts}
+    for _ in range(3):
+        for name, flags in layouts.items():
+            with running("serve", model, *_one_node(flags)) as server:
+                rounds[name].append(_speeds(server))
+    return {
+        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        for name, runs in rounds.items()
+    }
+
+
+def _one_node(flags: list[str]) -> list[str]:
+    return ["--mixed-nodes=1", f"--num-gpu-blocks-override={_BLOCKS}", *flags]
+
+
+def _ranks(server: Server) -> list[psutil.Process]:
+    leader = psutil.Process(server.cluster()["nodes"][0]["pid"])
+    return [leader, *leader.children()]
+
+
+def _memory_of(rank: psutil.Process) -> dict[str, float]:
+    """The pool's pages are resident only once they are used, so that is its size."""
+    maps = rank.memory_maps()
+    pool = [each for each in maps if "splitserve-kv" in each.path]
+    weights = sum(each.rss for each in maps if "/splitserve/weights/" in each.path)
+    rest = rank.memory_info().rss - weights - sum(each.rss for each in pool)
+    return {"weights": weights / MIB, "pool": sum(each.size for each in pool) / MIB, "rest": rest / MIB}
+
+
+def _speeds(server: Server) -> dict[str, float]:
+    server.token_times(fresh_prompt(64), 4)
+    began = time.perf_counter()
+    (first,) = server.token_times(fresh_prompt(1024), 1)
+    single = server.token_times(fresh_prompt(8), 65)
+    with ThreadPoolExecutor(32) as pool:
+        streams = list(pool.map(lambda _: server.token_times(fresh_prompt(4), 32), range(32)))
+    times = sorted(at for stream in streams for at in stream)
+    ranks = _ranks(server)
+    busy_s = -sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+    time.sleep(2)
+    busy_s += sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+    return {
+        "prompt": 1024 / (first - began),
+        "one_stream": 64 / (single[-1] - single[0]),
+        "32_streams": len(times) / (times[-1] - times[0]),
+        "idle_share_of_a_core": busy_s / 2,
+    }
