@@ -21,7 +21,7 @@ from tests.support.threaded_cluster import ThreadedCoordinator
 from tests.support.waiting import eventually
 
 TRANSPORTS = ["shm", "ucx", "zmq"]
-EXACT = ["--kv-cache-dtype=float32", "--num-gpu-blocks-override=64"]
+EXACT = ["--kv-cache-dtype=float32", "--num-gpu-blocks-override=64", "--prefill-nodes=1", "--decode-nodes=1"]
 GREEDY = {"temperature": 0, "max_tokens": 24}
 
 
