@@ -30,6 +30,9 @@ class ModelRunner:
     `forward` and `sample` are `run` in two parts that do not wait for the device.
     """
 
+    feeds_unread_tokens = True
+    """Whether a step may follow one whose tokens are still on the device."""
+
     def __init__(
         self,
         model: Model,
@@ -133,7 +136,8 @@ class ModelRunner:
                 self._replay = DecodeGraphs(replay, limits, self._record)
             first = self._idle_chunk(0, 1)
             self.run([first])
-            if self._work.kernels.queued:  # a GPU loads even torch's own kernels at their first use
+            # A GPU loads even torch's own kernels at their first use, as those that feed an unread token.
+            if self._work.kernels.queued and self.feeds_unread_tokens:
                 self.run([Chunk(first.sequence, 1, 2)])
         if self.draft:
             self.draft.warm_up()

@@ -139,7 +139,7 @@ class Engine:
             return speculative_stepper(checkpoint, options, runner, scheduler, self.duty, self.draft_counts)
         overlap = options.async_scheduling
         if overlap is None:
-            overlap = runner.device.type != "cpu" and not isinstance(runner, RankRunner)
+            overlap = runner.device.type != "cpu" and runner.feeds_unread_tokens
         return OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
 
     def _pool_budget(self, pools_on_host: int) -> PoolBudget:

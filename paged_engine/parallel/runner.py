@@ -24,6 +24,8 @@ _FEWEST_TOKENS = {"cpu": 12, "cuda": 256}
 
 
 class RankRunner(ModelRunner):
+    feeds_unread_tokens = False
+
     def join(self, peers: Collectives) -> None:
         self.peers = peers
         self.followers: Followers | None = None

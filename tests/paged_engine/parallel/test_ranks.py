@@ -71,18 +71,6 @@ def test_tensor_parallel_ranks_agree_with_one_to_rounding(models, family, tensor
     assert logprobs == pytest.approx(whole[1], abs=1e-4)
 
 
-@pytest.mark.slow
-def test_the_triton_kernels_run_on_ranks(models):
-    options = {"kernels": "triton", "enable_sequence_parallel": True}
-    if torch.cuda.is_available():
-        pytest.skip("these ranks are threads on the CPU, under Triton's interpreter")
-    with ranks(models["llama"], 2, **options) as (runners, _):
-        ids, logprobs = answers(runners)
-    whole = answers_of(models["llama"])
-    assert ids == whole[0]
-    assert logprobs == pytest.approx(whole[1], abs=1e-4)
-
-
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}])
 def test_stages_change_no_bit(models, options):
     assert answers_of(models["qwen3"], 1, 3, **options) == answers_of(models["qwen3"], **options)

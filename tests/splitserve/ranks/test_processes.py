@@ -30,25 +30,25 @@ def _loopback(monkeypatch):
     monkeypatch.setenv("UCX_NET_DEVICES", "lo")
 
 
-def by_transformers(model, prompt):
-    oracle, tokens = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), list(prompt)
+def by_transformers(model, prompt, output):
+    """Its likeliest token at each position of the output. They equal the output only if that is greedy."""
+    oracle = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     with torch.no_grad():
-        for _ in range(GREEDY["max_tokens"]):
-            logits = oracle(torch.tensor([tokens])).logits[0, -1]
-            tokens.append(int(logits[: 259 if len(logits) < 300 else None].argmax()))
-    return tokens[len(prompt) :]
+        logits = oracle(torch.tensor([prompt + output[:-1]])).logits[0, -GREEDY["max_tokens"] :]
+    return logits[:, : 259 if logits.shape[1] < 300 else None].argmax(1).tolist()
 
 
 def assert_handed_over_and_right(model, prompt, transport, *flags):
     with serve(model, f"--transport={transport}", "--node-timeout-s=60", *EXACT, *flags) as server:
         client = server.wait_until_ready()
-        assert client.answer(prompt, **GREEDY).token_ids == by_transformers(model, prompt)
+        output = client.answer(prompt, **GREEDY).token_ids
         client.wait_until_clean()
         assert [link["transport"] for link in client.cluster()["links"]] == [transport]
         assert client.node("decode")["prompt_tokens_computed"] == 0
         assert client.node("decode")["kv_bytes_received"] > 0
         processes = server.process.children(recursive=True)
     eventually(lambda: not any(map(is_running, processes)))
+    assert output == by_transformers(model, prompt, output)
 
 
 @contextlib.contextmanager
