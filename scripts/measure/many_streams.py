@@ -46,7 +46,7 @@ def streams(model: str, count: int = 1500, tokens: int = 400, step_s: float = 0.
             node.start()
             stack.callback(node.join)
             stack.callback(node.kill)
-        flags = f"--control-port={port}", f"--min-nodes={len(roles)}"
+        flags = f"--control-port={port}", f"--min-nodes={len(roles)}", "--api-server-count=1"  # as in `serve`
         server = stack.enter_context(running("coordinator", model, *flags))
         family = [server.process, *server.process.children(recursive=True)]
         cpu_s, began = -_cpu_s(family), time.perf_counter()

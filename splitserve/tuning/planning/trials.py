@@ -59,7 +59,8 @@ class Trials:
         most_effort: float = math.inf,
     ) -> Trial | None:
         """To within that share of its nodes. Past `most_effort` it settles for any that has passed."""
-        fails, failed, best, trial, boldness = len(start.groups) - 1, None, None, self.of(start), 1
+        fails, failed, best, trial = len(start.groups) - 1, None, None, self.of(start)
+        boldness = 1 if self._in_miniature else 0.5  # a check begins near its answer
         while True:
             nodes = trial.deployment.nodes
             fails, failed, best = (fails, failed, trial) if trial.passed else (nodes, trial, best)
