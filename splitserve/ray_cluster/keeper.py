@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from splitserve.launch.child import Child
-from splitserve.node.vitals import LIVE, STARTUP
+from splitserve.node.vitals import LIVE
 
 Kind = Literal["output", "error", "restarting", "drained"]
 Event = tuple[Kind, str]
@@ -72,7 +72,7 @@ class Keeper:
         child = self._child
         errors: list[str] = []
         # Silence is counted in probes and not in time, in case the whole host was paused.
-        path, unanswered = STARTUP, 0
+        loaded, unanswered = False, 0
         while True:
             if select.select([child.link], [], [], 0 if unanswered else _PROBE_S)[0]:
                 if (news := child.read_news()) is None:
@@ -81,23 +81,22 @@ class Keeper:
                     if kind == "error":
                         errors.append(detail)
                     elif kind == "restart_with":
-                        child.restart_flags = detail
+                        child.restart_flags, loaded = detail, True
                 continue
-            passed = self._probe(path)
-            if path == STARTUP:
-                path = LIVE if passed else STARTUP
+            if not loaded:
                 continue
+            passed = self._probe()
             unanswered = unanswered + 1 if passed is None else 0
             if passed is False or unanswered > self._most_unanswered:
                 child.kill_as_silent()
 
-    def _probe(self, path: str) -> bool | None:
+    def _probe(self) -> bool | None:
         """None, after a whole `_PROBE_S`, if there is no answer."""
         deadline = time.monotonic() + _PROBE_S
         host, port = self._listener.getsockname()
         try:
             with contextlib.closing(http.client.HTTPConnection(host, port, timeout=_PROBE_S)) as connection:
-                connection.request("GET", path)
+                connection.request("GET", LIVE)
                 return connection.getresponse().status == http.client.OK
         except (OSError, http.client.HTTPException):
             time.sleep(max(deadline - time.monotonic(), 0))

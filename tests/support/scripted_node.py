@@ -23,19 +23,14 @@ def main():
     given.script.write_text(" ".join(rest))
     print(f"to {ending} with a pool of {given.pool}", file=sys.stderr, flush=True)
 
-    def why_not_live():
-        if ending == "freeze":
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return "it is wedged"
-
     with launcher_link(given.launcher_fd, "node") as launcher:
         launcher.tell("restart_with", ["--pool=7"])
         if ending == "refuse":
             raise SetupError("Too little memory.")
-        if ending != "drain":
-            with answering(
-                socket.socket(fileno=given.probe_fd), {"/startup": lambda: None, "/live": why_not_live}
-            ):
+        if ending == "freeze":  # before it has answered any probe
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if ending == "wedge":
+            with answering(socket.socket(fileno=given.probe_fd), {"/live": lambda: "it is wedged"}):
                 threading.Event().wait()
 
 
