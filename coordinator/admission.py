@@ -15,6 +15,7 @@ from coordinator.observations import OutOfReach, Refusal, RefusalCause
 from coordinator.placement import Router, fits
 from coordinator.registry import Member
 from coordinator.request import Request
+from coordinator.revisions import DEFAULT_NAME
 from coordinator.settings import ClusterOptions
 from coordinator.terms import Limit, Slo, Terms
 from coordinator.timeline import Timeline
@@ -143,7 +144,10 @@ class Admission:
                 request.unservable_since = now
             elif now - request.unservable_since > UNSERVABLE_S:
                 self._waiting.remove(request.id)
-                self._dispatcher.fail(request, f"No node could take the request for {UNSERVABLE_S:g} s.", now)
+                name = self._revision_name
+                of = "" if name in ("", DEFAULT_NAME) else f" of the revision {name}"
+                reason = f"No node{of} could take the request for {UNSERVABLE_S:g} s."
+                self._dispatcher.fail(request, reason, now)
 
     def _standing(self, terms: Terms) -> tuple[int, Slo, bool]:
         """A request's priority, its limits, and whether it is background traffic."""

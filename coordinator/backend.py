@@ -24,6 +24,10 @@ class UnavailableError(ServingError):
     """No node can take the request: HTTP 503."""
 
 
+class TooLongError(ServingError):
+    """The prompt does not fit the revision that the request asks for: HTTP 400."""
+
+
 class UnknownNodeError(LookupError):
     """No member has that id: HTTP 404."""
 
@@ -65,7 +69,10 @@ class Backend(Protocol):
 
     @property
     def max_model_len(self) -> int:
-        """Most tokens of prompt plus output: the model's limit, or the smallest pool's if that is less."""
+        """Most tokens of prompt plus output: the model's limit, or that of the pools if it is less.
+
+        A revision with smaller pools gets only prompts that fit it, and lowers their `max_tokens` further.
+        """
 
     async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
         """Admit `n` choices or raise `ServingError`. `params` is complete, except perhaps for its seed."""

@@ -175,6 +175,12 @@ class Cluster:
         if by_name and ready and not any(by_name.get(name_of(revision)) for revision in ready):
             names = ", ".join(sorted(map(name_of, ready)))
             raise LastNodeError(f"A revision that is ready must have a weight above 0. Those ready: {names}.")
+        absent = {name for name, weight in by_name.items() if weight} - set(map(name_of, ready))
+        if absent and (unnamed := set(map(name_of, ready)) - set(by_name)):  # most likely a name is mistyped
+            raise LastNodeError(
+                f"{min(absent)} has no ready node, and {min(unnamed)}, which has, would get no traffic. "
+                f"If you mean that, give {min(unnamed)} the weight 0."
+            )
         self.fleets.traffic.set(by_name)
         self._tell_weights(self.registry.members.values())
         self._unsettled = True

@@ -3,7 +3,7 @@
 from functools import partial
 
 from coordinator.admission import Admission
-from coordinator.backend import UnavailableError
+from coordinator.backend import TooLongError, UnavailableError
 from coordinator.cache_index import CacheIndex
 from coordinator.demand import Demand
 from coordinator.dispatcher import Dispatcher
@@ -64,13 +64,20 @@ class Fleets(dict[str, Fleet]):
         if revision not in self:
             self[revision] = Fleet(revision, self)
 
-    def choose(self, wanted: str | None) -> str:
+    def longest_request(self) -> int | None:
+        """That any revision which takes traffic can hold."""
+        ready = self.registry.ready_counts()
+        return max(map(self.registry.longest_request, self.traffic.shares(ready) or ready), default=None)
+
+    def choose(self, wanted: str | None, prompt_tokens: int = 0) -> str:
         """The revision for a new request. `wanted` is a name, or the id that a part of the request has."""
         if wanted and wanted in self:
             return wanted
         ready = self.registry.ready_counts()
         if wanted is None:
-            chosen = self.traffic.choose(ready) if ready else NO_REVISION
+            chosen = (
+                self.traffic.choose(self._roomy(ready, prompt_tokens + 1) or ready) if ready else NO_REVISION
+            )
             if chosen is None:
                 raise UnavailableError("Every revision that has a ready node has the weight 0.")
             return chosen
@@ -78,6 +85,16 @@ class Fleets(dict[str, Fleet]):
             return named
         names = ", ".join(sorted(map(name_of, ready))) or "none"
         raise UnavailableError(f"No node of the revision {name_of(wanted)} is ready. Those ready: {names}.")
+
+    def room(self, revision: str, prompt_tokens: int) -> int | None:
+        """For output after such a prompt, if the revision has a ready node."""
+        longest = self.registry.longest_request(revision)
+        if 0 < longest <= prompt_tokens:
+            raise TooLongError(
+                f"The maximum context length of the revision {name_of(revision)} is {longest} tokens, and "
+                f"your request has {prompt_tokens} input tokens."
+            )
+        return longest - prompt_tokens if longest else None
 
     def dispatch(self, now: float) -> None:
         for fleet in list(self.values()) if len(self) > 1 else ():
@@ -100,13 +117,20 @@ class Fleets(dict[str, Fleet]):
                 self.queues.close(revision)
                 self.registry.forget_revision(revision)
 
+    def _roomy(self, ready: dict[str, int], tokens: int) -> dict[str, int]:
+        """Those that take traffic, and can hold so many."""
+        if len(ready) == 1:
+            return ready
+        shares = self.traffic.shares(ready)
+        return {each: ready[each] for each in shares if self.registry.longest_request(each) >= tokens}
+
     def _pass_on(self, fleet: Fleet) -> None:
         """Requests that have seen nothing of their revision need not wait for it."""
         ready = self.registry.ready_counts()
         for line, deferred in ((fleet.waiting.queue, False), (fleet.waiting.background, True)):
             for request in [each for each in line if each.unbound or fleet.revision == NO_REVISION]:
-                if (revision := self.traffic.choose(ready)) is None:
-                    return
+                if (revision := self.traffic.choose(self._roomy(ready, request.max_len))) is None:
+                    continue
                 fleet.waiting.remove(request.id)
                 self._reassign(request, revision)
                 waiting = self[revision].waiting

@@ -125,6 +125,10 @@ class Registry:
         """By revision, for those that have any."""
         return {revision: count for revision in self._members_of if (count := len(self.ready(revision)))}
 
+    def longest_request(self, revision: str) -> int:
+        """That every ready node of the revision can hold. 0 if it has none."""
+        return min((member.info.max_model_len for member in self.ready(revision)), default=0)
+
     def silent(self, now: float) -> list[Member]:
         return [m for m in self.members.values() if now - m.session.heard_at > self._timeout_s]
 

@@ -5,7 +5,7 @@ import os
 import random
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from coordinator.awake_clock import AwakeClock
 from coordinator.backend import Generation, ServingError, UnavailableError
@@ -25,6 +25,14 @@ from paged_engine.core.sequence import Token
 _PROBES = 3
 _PROBE_EVERY_S = 0.01
 """ZeroMQ reports that a connection has ended a moment before a send to it fails."""
+
+
+class Accepted(NamedTuple):
+    requests: list[int]
+    """The ids of the sequences, which the caller must `follow` at once."""
+    revision: str
+    room: int | None
+    """What their lengths were lowered to fit."""
 
 
 class Sink(Protocol):
@@ -79,7 +87,7 @@ class CoordinatorService:
 
     @property
     def max_model_len(self) -> int:
-        return min([self._max_model_len, *(m.info.max_model_len for m in self._cluster.registry.ready())])
+        return min(self._max_model_len, self._cluster.fleets.longest_request() or self._max_model_len)
 
     @property
     def ready_nodes(self) -> int:
@@ -96,29 +104,27 @@ class CoordinatorService:
         self._api_processes = api_processes
 
     async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
-        return self._open_streams(*self.admit(prompt, self.seeded(params), terms, scoring=False))
+        return self._open_streams(self.admit(prompt, self.seeded(params), terms, scoring=False))
 
     async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
-        return self._open_streams(*self.admit(prompt, params, terms, scoring=True))[0]
+        return self._open_streams(self.admit(prompt, params, terms, scoring=True))[0]
 
     def seeded(self, params: SamplingParams) -> SamplingParams:
         if params.seed is not None:
             return params
         return params.model_copy(update={"seed": self._seeds.getrandbits(63)})
 
-    def admit(
-        self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool
-    ) -> tuple[list[int], str]:
-        """The ids of its sequences, which the caller must `follow` at once, and their revision.
-
-        Raises `ServingError`.
-        """
+    def admit(self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool) -> Accepted:
+        """Raises `ServingError`."""
         if not self.ready:
             raise UnavailableError("No node is ready to serve. Try again shortly.")
-        revision, now = self._cluster.fleets.choose(terms.revision), self._clock.now()
+        fleets, now = self._cluster.fleets, self._clock.now()
+        revision = fleets.choose(terms.revision, max(terms.longest_prompt, len(prompt)))
+        room = fleets.room(revision, len(prompt))
         if scoring:
-            return [self._cluster.score(prompt, params, terms, now, revision)], revision
-        return self._cluster.submit(prompt, params, terms, now, revision), revision
+            return Accepted([self._cluster.score(prompt, params, terms, now, revision)], revision, None)
+        params = params.within(room) if room else params
+        return Accepted(self._cluster.submit(prompt, params, terms, now, revision), revision, room)
 
     def resume(self, resumption: Resumption) -> list[int]:
         """The ids of its sequences, likewise. Nothing is refused."""
@@ -184,8 +190,10 @@ class CoordinatorService:
             self._loop.remove_reader(messages)
             self._loop.remove_reader(connections)
 
-    def _open_streams(self, requests: list[int], revision: str) -> list[Generation]:
-        streams = {id_: TokenStream(partial(self.cancel, id_), revision) for id_ in requests}
+    def _open_streams(self, accepted: Accepted) -> list[Generation]:
+        streams = {
+            id_: TokenStream(partial(self.cancel, id_), accepted.revision) for id_ in accepted.requests
+        }
         for request, stream in streams.items():
             self.follow(request, stream)
         return list(streams.values())

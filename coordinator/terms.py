@@ -54,3 +54,5 @@ class Terms:
     """Spent in the API, which counts towards its first token."""
     revision: str | None = None
     """The name that the request asks for, or the id that an earlier part of it was given."""
+    longest_prompt: int = 0
+    """Of all the request's prompts, which must fit one revision."""

@@ -105,6 +105,13 @@ class EngineOptions(BaseModel):
         }.get(role, (None, None))
         return Sharding(tensor or self.tensor_parallel_size, pipeline or self.pipeline_parallel_size)
 
+    def for_role(self, role: str) -> "EngineOptions":
+        """With no size but those of a node that starts in that role."""
+        sharding = self.sharding_of(role)
+        sizes = {"tensor_parallel_size": sharding.tensor, "pipeline_parallel_size": sharding.pipeline}
+        others = dict.fromkeys(f"{each}_{name}" for each in ("prefill", "decode") for name in sizes)
+        return self.model_copy(update=sizes | others)
+
     def ranks_of(self, role: str) -> int:
         """How many processes such a node has, and on GPUs how many cards."""
         return self.sharding_of(role).ranks

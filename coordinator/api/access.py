@@ -8,6 +8,7 @@ from starlette.types import ASGIApp
 
 from coordinator.api.api_keys import ApiKeyGuard
 from coordinator.api.request_ids import ID_HEADERS, RequestIds
+from coordinator.api.revision_choice import REVISION_HEADER
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Access:
                 allow_methods=self.methods,
                 allow_headers=self.headers,
                 allow_credentials=self.credentials,
-                expose_headers=[*(name.decode() for name in ID_HEADERS), "retry-after", "x-should-retry"],
+                expose_headers=[
+                    *(name.decode() for name in ID_HEADERS),
+                    "retry-after",
+                    "x-should-retry",
+                    REVISION_HEADER,
+                ],
             )
         return RequestIds(app)

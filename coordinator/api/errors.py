@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from coordinator.backend import OverloadedError, ServingError, UnavailableError
+from coordinator.backend import OverloadedError, ServingError, TooLongError, UnavailableError
 
 _UNION_MEMBER = re.compile(r"[\w-]+\[.*\]|str|bool|(?:[A-Z][a-z]+){2,}")
 """How pydantic names, in an error's path, the member of a union that it tried."""
@@ -91,6 +91,8 @@ def serving_failure(error: ServingError) -> ApiError:
         return refusal
     if isinstance(error, UnavailableError):
         return ApiError(str(error), status=503, code="unavailable")
+    if isinstance(error, TooLongError):
+        return RequestError(str(error), code="context_length_exceeded")
     return ApiError(str(error), status=500)
 
 

@@ -58,6 +58,11 @@ class JobReader:
     def finished(self) -> bool:
         return self._unfinished == 0
 
+    @property
+    def revision(self) -> str | None:
+        """Once admitted, unless the job needs no node."""
+        return self._generations[0].revision if self._generations else None
+
     async def admit(self) -> None:
         """Scoring ends first, so that generating finds the prompt in the cache."""
         scored = await self._score()

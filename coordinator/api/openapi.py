@@ -129,7 +129,7 @@ OPERATIONS = (
         "post",
         "/cluster/traffic",
         "splitTraffic",
-        "Split new requests between revisions, as in v1:95,v2:5, or with auto by their ready nodes",
+        "Split new requests between revisions, as in default:95,v2:5, or with auto by their ready nodes",
         named("Traffic"),
         parameters=(
             {"name": "weights", "in": "query", "required": True, "schema": STRING, "example": "auto"},

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
 from coordinator.api.job import Adapter, Job, Reply
 from coordinator.api.job_reader import JobReader, Read
-from coordinator.api.revision_choice import revision_of
+from coordinator.api.revision_choice import revision_headers, revision_of
 from coordinator.api.served_model import ServedModel
 from coordinator.api.slo_headers import slo_of
 from coordinator.api.text_stream import Delta
@@ -92,15 +92,17 @@ class Exchange(Response):
             began, headers = time.monotonic(), Headers(scope=scope)
             slo, revision = slo_of(headers), revision_of(headers)
             job = await asyncio.to_thread(self._adapter, self._request_body, model, backend.max_model_len)
-            terms = Terms(job.priority, slo, len(job.prompts) > 1, time.monotonic() - began, revision)
+            waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in job.prompts)
+            terms = Terms(job.priority, slo, len(job.prompts) > 1, waited_s, revision, longest)
             reader = JobReader(job, model, backend, terms)
             try:
                 await reader.admit()
                 if job.stream:
                     await self._stream(job, reader, send)
                 else:
-                    body = await _collect(job, reader)
-                    await Response(body, media_type="application/json")(scope, receive, send)
+                    response = Response(await _collect(job, reader), media_type="application/json")
+                    response.raw_headers += revision_headers(reader.revision)
+                    await response(scope, receive, send)
             finally:
                 reader.close()
         except ApiError as error:
@@ -113,7 +115,8 @@ class Exchange(Response):
         return None
 
     async def _stream(self, job: Job, reader: JobReader, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, *revision_headers(reader.revision)]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         reply = self._open_stream = job.reply
         heavy = _lists_prompts(job)
         keeping_alive = asyncio.create_task(self._keep_alive(send))

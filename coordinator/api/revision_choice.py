@@ -3,7 +3,7 @@
 from starlette.datastructures import Headers
 
 from coordinator.api.errors import RequestError
-from coordinator.revisions import NAME_RULE, is_name
+from coordinator.revisions import NAME_RULE, is_name, name_of
 
 REVISION_HEADER = "x-splitserve-revision"
 
@@ -18,12 +18,17 @@ def revision_of(headers: Headers) -> str | None:
     return name
 
 
+def revision_headers(revision: str | None) -> list[tuple[bytes, bytes]]:
+    """Of the response."""
+    return [(REVISION_HEADER.encode(), name_of(revision).encode())] if revision else []
+
+
 def parse_weights(text: str | None) -> dict[str, float]:
     """`auto` is no weights."""
     if text == "auto":
         return {}
     if not text:
-        raise _refusal("The query must have 'weights', as in v1:95,v2:5, or auto.")
+        raise _refusal("The query must have 'weights', as in default:95,v2:5, or auto.")
     weights: dict[str, float] = {}
     for name, _, number in (item.partition(":") for item in text.split(",")):
         if not is_name(name):

@@ -20,10 +20,12 @@ from coordinator.remote.messages import (
     Describe,
     DrainNode,
     Failed,
+    FromApi,
     Hello,
     Operation,
     Reassigned,
     ResetCache,
+    Resume,
     Scrape,
     SetRole,
     SetWeights,
@@ -165,13 +167,25 @@ class RemoteBackend:
     def _send(self, wire: Wire, call: _Call, message: Submit | Operation) -> None:
         call.received.clear()
         try:
+            wire.send_encoded(self._encoded(message))
+        except ServingError as error:
+            call.answer.set_exception(error)
+
+    def _resume(self, wire: Wire, resume: Resume) -> None:
+        try:
+            wire.send_encoded(self._encoded(resume))
+        except ServingError as error:
+            for each in resume.request.sequences:
+                self._entries.pop(resume.call + each.choice).stream.fail(error)
+
+    def _encoded(self, message: FromApi) -> bytes:
+        try:
             data = self._codec.encode(message)
             if len(data) > _PLAINLY_SMALL_BYTES:  # the coordinator hangs up on what it cannot decode
                 self._codec.decode(data)
         except (ValueError, OverflowError) as error:
-            call.answer.set_exception(ServingError(f"The request cannot be sent to the coordinator: {error}"))
-        else:
-            wire.send_encoded(data)
+            raise ServingError(f"The request cannot be sent to the coordinator: {error}") from None
+        return data
 
     def _close(self, stream: int, finished: bool) -> None:
         if self._entries.pop(stream, None) and self._wire:
@@ -209,7 +223,8 @@ class RemoteBackend:
     def _open_streams(self, call: _Call, admitted: Admitted) -> list[TokenStream]:
         asked, streams = call.message, []
         assert isinstance(asked, Submit)
-        taken = replace(asked, params=asked.params.model_copy(update={"seed": admitted.seed}))
+        params = asked.params.within(admitted.room) if admitted.room else asked.params
+        taken = replace(asked, params=params.model_copy(update={"seed": admitted.seed}))
         for choice in range(1 if asked.scoring else asked.params.n):
             streams.append(TokenStream(partial(self._close, asked.call + choice), admitted.revision))
             entry = Entry(taken, choice, streams[-1], call.made_at - asked.terms.waited_s)
@@ -227,7 +242,7 @@ class RemoteBackend:
         if self._entries:
             log.info("the coordinator is back: resuming %d sequences", len(self._entries))
         for resume in resumptions(list(self._entries.values()), now):
-            wire.send(resume)
+            self._resume(wire, resume)
         for call in self._calls.values():
             message = call.message
             if isinstance(message, Submit):

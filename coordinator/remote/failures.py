@@ -6,6 +6,7 @@ from coordinator.backend import (
     LastNodeError,
     OverloadedError,
     ServingError,
+    TooLongError,
     UnavailableError,
     UnknownNodeError,
 )
@@ -20,6 +21,8 @@ def as_message(call: int, error: Exception) -> Failed:
             return Failed(call, "overloaded", str(error), error.retry_after_s, error.worth_retrying)
         case UnavailableError():
             return Failed(call, "unavailable", str(error))
+        case TooLongError():
+            return Failed(call, "too_long", str(error))
         case UnknownNodeError():
             return Failed(call, "unknown_node", str(error))
         case LastNodeError():
@@ -33,6 +36,7 @@ def as_error(failed: Failed) -> Exception:
         return OverloadedError(failed.message, failed.retry_after_s, worth_retrying=failed.worth_retrying)
     kinds: dict[str, type[Exception]] = {
         "unavailable": UnavailableError,
+        "too_long": TooLongError,
         "unknown_node": UnknownNodeError,
         "last_node": LastNodeError,
     }

@@ -164,14 +164,14 @@ class Hub:
     def _submit(self, peer: _Peer, message: Submit) -> None:
         try:
             params = message.params if message.scoring else self._service.seeded(message.params)
-            requests, revision = self._service.admit(
+            requests, revision, room = self._service.admit(
                 message.prompt, params, message.terms, scoring=message.scoring
             )
         except Exception as error:
             peer.send(as_message(message.call, error))
             return
         self._follow(peer, dict(enumerate(requests, message.call)))
-        peer.send(Admitted(message.call, params.seed, revision))
+        peer.send(Admitted(message.call, params.seed, revision, room))
 
     def _resume(self, peer: _Peer, message: Resume) -> None:
         streams = [message.call + each.choice for each in message.request.sequences]

@@ -101,6 +101,7 @@ class Admitted:
     call: int
     seed: int | None
     revision: str
+    room: int | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +124,7 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class Failed:
     call: int
-    kind: Literal["overloaded", "unavailable", "unknown_node", "last_node", "other"]
+    kind: Literal["overloaded", "unavailable", "too_long", "unknown_node", "last_node", "other"]
     message: str
     retry_after_s: int = 1
     worth_retrying: bool = True

@@ -8,7 +8,11 @@ resources:
 #   - gpu
 #   - rdma
 #   - autoscaling
+# One image, named twice: nodes roll with no pause, but replacing the coordinator's pod takes the API down.
 images:
-  - name: splitserve
+  - name: splitserve-node
     newName: splitserve # with your registry in front
+    newTag: 0.1.0
+  - name: splitserve-coordinator
+    newName: splitserve
     newTag: 0.1.0

@@ -115,12 +115,17 @@ def _nodes(nodes: list[dict[str, Any]]) -> Table:
     for node in nodes:
         table.add_row(
             _text(node["id"]),
-            _text(node["role"] + ", pinned" * node["role_pinned"] + ", spare" * node["spare"]),
+            _text(node["role"] + ", pinned" * node["role_pinned"] + ", spare" * node["spare"] + _sizes(node)),
             _state(node["state"]),
             _text(node["pid"]),
             *(f"{node[name]:,}" for name in ("threads", "prompt_tokens_computed", "tokens_generated")),
         )
     return table
+
+
+def _sizes(node: dict[str, Any]) -> str:
+    sizes = {"TP": node["tensor_parallel_size"], "PP": node["pipeline_parallel_size"]}
+    return "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
 
 
 def _load(nodes: list[dict[str, Any]]) -> Table:

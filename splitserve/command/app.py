@@ -104,7 +104,7 @@ def traffic(
     client: ClientOptions,
     weights: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME=WEIGHT]...", help="As in v1=95 v2=5. auto splits by ready nodes."),
+        typer.Argument(metavar="[NAME=WEIGHT]...", help="As in default=95 v2=5. auto splits by ready nodes."),
     ] = None,
     url: Url = DEFAULT_URL,
 ) -> None:

@@ -15,6 +15,7 @@ from pydantic.fields import FieldInfo
 from paged_engine.core.errors import SetupError
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
 
 Command = Callable[..., None]
 NodeCount = Annotated[int | None, typer.Option(min=0, max=1024, metavar="N", help="How many to start.")]
@@ -80,6 +81,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         None,
         f"{flag}/{flag_of(f'no_{name}')}" if kind is bool else flag,
+        *_SHORT_FLAGS.get(name, []),
         help=f"{field.description}{default}",
         metavar="|".join(map(str, choices)) or metavars.get(kind, "JSON"),
         show_default=False,

@@ -37,7 +37,7 @@ def run_node(
 ) -> None:
     with contextlib.closing(NodeChannel(coordinator, network.key)) as channel:
         offer = _ask_what_to_load(channel, coordinator)
-        options = taken_options(offer, own)
+        options = taken_options(offer, own).for_role(role)
         served = served_revision(EngineOptions(**offer.options), revision_name)
         with assemble_node(
             channel, role, options, name, nodes_on_host, served, network, offer.transport

@@ -23,6 +23,7 @@ class Service:
     """What the hub needs of a `CoordinatorService`."""
 
     ready, max_model_len, ready_nodes, formed, refusal = True, 64, 2, True, None
+    room = None
     description, described, seeds_drawn, unresumable = None, 0, 0, None
 
     def __init__(self):
@@ -42,7 +43,7 @@ class Service:
         if self.refusal:
             raise self.refusal
         self.admitted.append(prompt)
-        return [next(self.ids) for _ in range(params.n)], "v1@0"
+        return [next(self.ids) for _ in range(params.n)], "v1@0", self.room
 
     def resume(self, resumption):
         if resumption.prompt == self.unresumable:
@@ -294,6 +295,20 @@ async def test_a_sequence_that_cannot_be_resumed_fails_alone(rig, first, api):
     await until(lambda: second.sinks)
     second.emit(0, Token(5))
     assert await kept.read() == [Token(5)]
+
+
+@with_rig
+async def test_a_sequence_too_large_to_resume_fails_alone_and_lengths_stay_lowered(rig, first, api):
+    first.room = 7
+    (large,) = await api.submit([1], PARAMS, Terms())
+    await api.submit([2], PARAMS, Terms())
+    api._entries[0].output += [1] * (2**22 + 1)
+    await end(first)
+    second = rig.coordinator()
+    with pytest.raises(ServingError, match="cannot be sent"):
+        await large.read()
+    await until(lambda: second.resumed)
+    assert [(each.prompt, each.params.max_tokens) for each in second.resumed] == [([2], 7)]
 
 
 @with_rig

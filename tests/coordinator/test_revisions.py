@@ -72,6 +72,8 @@ def test_traffic_follows_the_nodes_until_it_is_given_weights():
     assert (asked.ending, name_of(asked.revision)) == ("length", "v2")
     with pytest.raises(UnavailableError, match=r"No node of the revision v3 is ready\. Those ready: v1, v2"):
         on(world, "v3")
+    with pytest.raises(LastNodeError, match="vl has no ready node, and v1, which has, would get no traffic"):
+        world.set_weights(vl=95, v2=5)
     with pytest.raises(LastNodeError, match="Those ready: v1, v2"):
         world.set_weights(v3=1, v1=0)
 

@@ -68,12 +68,13 @@ def test_kustomize_builds_what_these_tests_check(tmp_path):
     kubectl = shutil.which("kubectl") or pytest.skip("needs kubectl on the PATH")
     shutil.copytree(KUBERNETES, tmp_path, dirs_exist_ok=True)
     top = tmp_path / "kustomization.yaml"
-    top.write_text(re.sub(r"(?m)^# (components:|  - )", r"\1", top.read_text()))
+    chosen = re.sub(r"(?m)^# (components:|  - )", r"\1", top.read_text())
+    top.write_text(re.sub(r"(?m)^    newName: .*\n", "", chosen))
     built = subprocess.run(
         [kubectl, "kustomize", tmp_path], check=True, capture_output=True, text=True
     ).stdout
     # What the top folder and the generator add.
-    built = re.sub(r"(?m)^  namespace: splitserve\n|(?<=splitserve)(:[\d.]+|-(?=\w*\d)\w{10})$", "", built)
+    built = re.sub(r"(?m)^  namespace: splitserve\n|:0\.1\.0$|(?<=splitserve)-(?=\w*\d)\w{10}$", "", built)
     theirs = [each for each in yaml.safe_load_all(built) if each["kind"] != "ConfigMap"]
 
     def canonical(resources):

@@ -24,6 +24,8 @@ def node(number, role, **fields):
         "pid": 4242,
         "threads": 1,
         "own_threads": 1,
+        "tensor_parallel_size": 1,
+        "pipeline_parallel_size": 1,
         "running": 3,
         "waiting": 1,
         "backlog_s": 0.0,

@@ -34,7 +34,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: coordinator
-          image: splitserve
+          image: splitserve-coordinator
           args:
             - coordinator
             - --config=/etc/splitserve/config/config.yaml

@@ -42,7 +42,7 @@ spec:
             matchLabels: {splitserve/role: prefill}
       containers:
         - name: node
-          image: splitserve
+          image: splitserve-node
           args:
             - node
             - --role=prefill

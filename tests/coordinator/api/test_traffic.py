@@ -12,7 +12,7 @@ from splitserve.client.traffic import split_traffic
 from tests.support.descriptions import MET, described, node, revision, scraped
 
 CANARY = {
-    "nodes": [node(0, "mixed", revision="v1"), node(1, "decode", revision="v2")],
+    "nodes": [node(0, "mixed", revision="v1"), node(1, "decode", revision="v2", tensor_parallel_size=2)],
     "revisions": [
         revision("v1", weight=95, share=0.95),
         revision("v2", weight=5, share=0.05, ready_nodes={"prefill": 0, "decode": 1, "mixed": 0}),
@@ -64,6 +64,7 @@ def test_status_and_metrics_carry_the_revision(api, capsys, monkeypatch):
     show_status(api.server.url, as_json=False)
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"v2 node-1 5 5% 0 0", "They differ in: weights."} <= set(rows)
+    assert any(row.startswith("node-1 decode, TP 2 ready") for row in rows)
     assert "Warning: v2 has only decode nodes, which take both phases." in rows
 
     metric = scraped([MET._replace(revision="v2"), MET._replace(revision="v0", reason="error")], **CANARY)

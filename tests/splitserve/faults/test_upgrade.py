@@ -3,6 +3,7 @@
 import shutil
 import signal
 
+import openai
 import pytest
 
 from kv_transfer.protocol.node_machine import NodeMachine
@@ -40,6 +41,36 @@ def test_the_last_old_node_finishes_its_stream_and_the_new_one_takes_over(tiny_m
             assert join_chunks(stream) == answer_alone(alone, PROMPT, max_tokens=100)
             eventually(lambda: old.process.poll() == 0)
             eventually(lambda: [each["name"] for each in client.cluster()["revisions"]] == ["v2"])
+
+
+def test_a_canary_with_a_short_context_limits_only_its_own_requests(tiny_model):
+    v2 = "--revision-name=v2", "--max-model-len=48"
+    sizes = "-tp", "1", "--prefill-tensor-parallel-size=7"  # another role's, and one that the model refuses
+    with (
+        ThreadedCoordinator(tiny_model) as head,
+        forked_node(head.address, tiny_model, "mixed"),
+        forked_node(head.address, tiny_model, "mixed", *v2, *sizes),
+    ):
+        head.client.wait_for_nodes(2, links=0)
+        create = head.client.openai.completions.with_raw_response.create
+
+        def served(prompt, stream=False, **more):
+            reply = create(
+                model="m",
+                prompt=prompt,
+                max_tokens=20,
+                stream=stream,
+                extra_body={"ignore_eos": True},
+                **more,
+            )
+            tokens = len(list(reply.parse())) if stream else reply.parse().usage.completion_tokens
+            return reply.headers["x-splitserve-revision"], tokens
+
+        assert {served(PROMPT) for _ in range(4)} == {("default", 20), ("v2", 8)}
+        assert {served(PROMPT * 2, stream=True) for _ in range(4)} == {("default", 20)}
+        assert {served([PROMPT, PROMPT * 2]) for _ in range(4)} == {("default", 40)}
+        with pytest.raises(openai.BadRequestError, match="context length of the revision v2 is 48 tokens"):
+            served(PROMPT * 2, extra_headers={"x-splitserve-revision": "v2"})
 
 
 @pytest.mark.slow
