@@ -49,7 +49,9 @@ def test_every_task_runs_once_and_in_order_with_the_rows_of_each_replay(threads)
 def test_closing_stops_the_threads_and_refuses_more_work():
     before = helper_threads()
     kernels = CpuKernels(4)
-    replay = capture(kernels, lambda: None)
+    matrix, rows = kernels.pack(torch.eye(16).bfloat16()), torch.ones(1, dtype=torch.int32)
+    x, out = torch.ones(20, 16), torch.zeros(20, 16)
+    replay = capture(kernels, lambda: kernels.linear(x, matrix, out, rows))
     replay()
     assert len(helper_threads() - before) == 3
     kernels.close()

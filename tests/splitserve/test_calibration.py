@@ -15,7 +15,8 @@ def test_attention_that_seemed_free_is_priced_by_its_arithmetic(tiny_model, monk
         clock.now += 0.001 * sum(stop - start for _, start, stop in chunks)
 
     monkeypatch.setattr(calibration, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    runner = SimpleNamespace(run=run, device=torch.device("cpu"), block_bytes=1, weight_bytes=1)
+    kv_shape = SimpleNamespace(block_bytes=lambda: 1)
+    runner = SimpleNamespace(run=run, device=torch.device("cpu"), kv_shape=kv_shape, weight_bytes=1)
     options = EngineOptions(model=tiny_model)
     cost = calibration.calibrate(runner, Checkpoint.open(options).config, options, 1024)
     assert cost.pair_s / cost.token_s == pytest.approx(256 / 102_720)
