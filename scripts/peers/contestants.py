@@ -96,7 +96,7 @@ class Arena(ExitStack):
     def _bystanders_cpu_s(self, command: Command) -> Figures:
         used = {other: server.cpu_seconds() for other, server in self._servers.items()}
         machine = psutil.cpu_times()
-        busy = machine.user + machine.nice + machine.system
+        busy = machine.user + machine.nice + machine.system + machine.steal  # the host's other guests too
         return {
             "idle_cores": sum(used.values()) - used.get(command, 0),
             "outside_cores": busy - sum(used.values()) - time.process_time(),

@@ -1,7 +1,9 @@
+import asyncio
 import importlib
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -53,6 +55,16 @@ def peer(tmp_path):
     path.write_text(f"#!{sys.executable}\n{PEER}")
     path.chmod(0o755)
     return str(path)
+
+
+def test_time_that_the_host_steals_disturbs_a_turn(script, monkeypatch):
+    stolen_s = iter([0, 1000])
+    monkeypatch.setattr(
+        psutil, "cpu_times", lambda: SimpleNamespace(user=0, nice=0, system=0, steal=next(stolen_s))
+    )
+    monkeypatch.setattr(script.Arena, "_run", lambda *_: asyncio.sleep(0, {}))
+    _, bystanders = script.Arena(None, []).turn((), None, "")
+    assert bystanders["outside_cores"] > script.results.OUTSIDE_CORES
 
 
 def test_a_run_sends_the_workloads_keeps_going_past_a_failure_and_leaves_no_process(script, peer, tmp_path):
