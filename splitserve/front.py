@@ -24,8 +24,10 @@ class Front:
         """Blocks, and raises `SetupError`."""
         self._listener = listener
         self._access = load_access(server)
+        name, *aliases = server.model_names(engine.model)
         self._model = ServedModel.load(
-            name=server.served_model_name or engine.model,
+            name=name,
+            aliases=tuple(aliases),
             root=engine.model,
             folder=checkpoint.folder,
             tokenizer_folder=checkpoint.tokenizer_folder,

@@ -19,7 +19,7 @@ def api_url(plain_url: str, server: ServerOptions) -> str:
 
 def ready_message(plain_url: str, server: ServerOptions, model: str, *, chats: bool) -> str:
     """`chats` is whether the model has a chat template."""
-    url, name = api_url(plain_url, server), server.served_model_name or model
+    url, name = api_url(plain_url, server), server.model_names(model)[0]
     route = "chat/completions" if chats else "completions"
     opening = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Once upon a"}
     body = json.dumps({"model": name, **opening, "max_tokens": 64})

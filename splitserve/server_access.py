@@ -2,6 +2,7 @@
 
 import ipaddress
 import logging
+import os
 
 from coordinator.api.access import Access
 from paged_engine.core.errors import SetupError
@@ -32,6 +33,12 @@ def load_access(server: ServerOptions) -> Access:
         headers=("*",) if headers is None else headers,
         credentials=server.allow_credentials,
     )
+
+
+def export_keys(access: Access) -> None:
+    """For child processes to inherit, since any user can read a command line."""
+    if access.keys:
+        os.environ[KEY_VARIABLE] = " ".join(access.keys)
 
 
 def warn_of_gaps(server: ServerOptions, access: Access, bound_ip: str) -> None:

@@ -41,6 +41,10 @@ class TextOptions(BaseModel):
         default=None, description="Has no effect: a model's own code never runs."
     )
 
+    def model_names(self, model: str) -> tuple[str, ...]:
+        """The first is the one that answers and metrics carry."""
+        return (self.served_model_name or model,)
+
 
 class ServerOptions(TextOptions):
     host: str = Field(default="127.0.0.1", description="The address that the API listens on.")

@@ -10,16 +10,16 @@ from fastapi.responses import JSONResponse
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
+from coordinator.api.body_reader import MAX_BODY_BYTES, read_body
 from coordinator.api.chat_completions import prepare_chat
 from coordinator.api.cluster_routes import add_cluster_routes
 from coordinator.api.completions import prepare_completion
 from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
 from coordinator.api.job import Adapter, Job
 from coordinator.api.messages.routes import count_tokens, prepare_message
-from coordinator.api.openai_request import unknown_model
 from coordinator.api.openapi import openapi_document
 from coordinator.api.pipeline import Exchange, Pipeline
-from coordinator.api.request_body import MAX_BODY_BYTES, check_nesting, read_body
+from coordinator.api.request_body import check_nesting
 from coordinator.api.responses.routes import prepare_response
 from coordinator.api.served_model import ServedModel
 from coordinator.api.token_routes import detokenize, tokenize, tokenizer_info
@@ -105,8 +105,7 @@ def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
     async def retrieve_model(name: str) -> Response:
         if not name:
             return await list_models()
-        if name != model.name:
-            raise unknown_model(name, model)
+        model.check_name(name)
         return JSONResponse(model_card())
 
     @app.api_route("/health", methods=["GET", "HEAD"])

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, field_validator, model_validator
 
 from coordinator.api.chat_template import NullIsAbsent
-from coordinator.api.errors import RequestError, invalid_field, unsupported
+from coordinator.api.errors import RequestError, unsupported
 from coordinator.api.grammars import Constraint
+from coordinator.api.request_body import json_object, validated
 from coordinator.api.served_model import ServedModel
 from paged_engine.core.sampling_params import StructuredOutputsParams
 
@@ -164,18 +164,8 @@ class OpenAIRequest(SamplingFields, GuideFields):
 
     @classmethod
     def parse(cls, body: bytes, model: ServedModel) -> Self:
-        try:
-            fields = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(f"The request's body is not valid JSON: {error}.") from None
-        if not isinstance(fields, dict):
-            raise RequestError("The request's body must be a JSON object.")
-        try:
-            request = cls.model_validate(fields)
-        except ValidationError as error:
-            raise invalid_field(error) from None
-        if request.model and request.model != model.name:
-            raise unknown_model(request.model, model)
+        fields = json_object(body, model)
+        request = validated(cls, fields)
         for name, neutral in UNSUPPORTED_FIELDS.items():
             if name not in cls.model_fields and fields.get(name) is not None and fields[name] not in neutral:
                 raise unsupported(name, f"This value of '{name}'" if neutral else None)
@@ -197,12 +187,3 @@ class OpenAIRequest(SamplingFields, GuideFields):
         if (constraint := self.constraint()) is not None:
             chosen["structured_outputs"] = constraint
         return chosen
-
-
-def unknown_model(name: str, model: ServedModel) -> RequestError:
-    return RequestError(
-        f"The model `{name:.200}` does not exist. This server has `{model.name}`.",
-        status=404,
-        param="model",
-        code="model_not_found",
-    )

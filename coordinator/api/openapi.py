@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from coordinator.api.body_reader import MAX_BODY_BYTES
 from coordinator.api.chat_turn import ChatRequest
 from coordinator.api.cluster_routes import ROLE_CHOICES
 from coordinator.api.completions import CompletionRequest
 from coordinator.api.messages.request import CountTokensRequest, MessagesRequest
 from coordinator.api.reply_schemas import BOOLEAN, OBJECT, STRING, Schema, either, named, reply_schemas, word
-from coordinator.api.request_body import MAX_BODY_BYTES, MAX_NESTING
+from coordinator.api.request_body import MAX_NESTING
 from coordinator.api.responses.request import ResponsesRequest
 from coordinator.api.token_routes import DetokenizeRequest, TokenizeChatRequest, TokenizePromptRequest
 

@@ -5,13 +5,10 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect, Request
 
-from coordinator.api.errors import ApiError, RequestError, invalid_field
-from coordinator.api.openai_request import unknown_model
+from coordinator.api.errors import RequestError, invalid_field
 from coordinator.api.served_model import ServedModel
 
-MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 128
 """Arrays and objects inside one another. Validators, templates and grammar compilers all recurse."""
 
@@ -19,24 +16,6 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _DEPTH_STEPS = bytes.maketrans(b'[{]}"', b"\x01\x01\xff\xff\x00")
 
 Fields = TypeVar("Fields", bound=BaseModel)
-
-
-async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            _check_size(len(body), limit)
-    except ClientDisconnect:
-        raise ApiError("The request's body was cut short.") from None
-    return bytes(body)
-
-
-def _check_size(size: int, limit: int) -> None:
-    if size > limit:
-        message = f"The request's body is larger than the limit of {limit} bytes."
-        raise ApiError(message, status=413, code="request_too_large")
 
 
 def check_nesting(body: bytes) -> None:
@@ -63,8 +42,8 @@ def json_object(body: bytes, model: ServedModel) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("The request's body must be a JSON object.")
     name = fields.get("model")
-    if isinstance(name, str) and name not in ("", model.name):
-        raise unknown_model(name, model)
+    if name and isinstance(name, str):
+        model.check_name(name)
     return fields
 
 

@@ -39,6 +39,8 @@ class ServedModel:
     grammars: GrammarCompiler
     eos_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, Any]
+    aliases: tuple[str, ...] = ()
+    """Further names that clients may call it."""
     created: int = field(default_factory=lambda: int(time.time()))
 
     @classmethod
@@ -50,6 +52,7 @@ class ServedModel:
         folder: Path,
         tokenizer_folder: Path,
         vocab_size: int,
+        aliases: tuple[str, ...] = (),
         chat_template: str | None = None,
         generation_config: str = "auto",
         tool_call_parser: str = "auto",
@@ -76,7 +79,22 @@ class ServedModel:
             grammars=GrammarCompiler(tokenizer_folder / "tokenizer.json", tokenizer.id_limit),
             eos_ids=tuple(sorted({i for i in named if isinstance(i, int) and 0 <= i < vocab_size})),
             sampling_defaults=defaults,
+            aliases=aliases,
         )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    def check_name(self, name: str) -> None:
+        if name not in self.names:
+            served = ", ".join(f"`{each}`" for each in self.names)
+            raise RequestError(
+                f"The model `{name:.200}` does not exist. This server has {served}.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
 
     def encode_prompt(
         self,

@@ -1,13 +1,11 @@
 """`splitserve serve`."""
 
-import os
 from typing import Annotated
 
 import typer
 
 from coordinator.settings import ClusterOptions
 from paged_engine.options import DEFAULT_MODEL, EngineOptions
-from splitserve.api_key import KEY_VARIABLE
 from splitserve.command.configured import ConfigFile
 from splitserve.command.flags import NodeCount
 from splitserve.command.process_flags import MODEL_HELP, Descriptor, with_server_flags
@@ -41,12 +39,10 @@ def serve(
     from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
     from splitserve.launch.nodes import LocalNodes, Nodes
     from splitserve.ray_cluster.nodes import nodes_on_ray
-    from splitserve.server_access import load_access
+    from splitserve.server_access import export_keys, load_access
 
     with launcher_link(launcher_fd, "serve"):
-        if keys := load_access(server).keys:
-            # For the coordinator's process to inherit. Any user can read a command line.
-            os.environ[KEY_VARIABLE] = " ".join(keys)
+        export_keys(load_access(server))
         counts = prefill_nodes, decode_nodes, mixed_nodes
         nodes: Nodes
         if ray is None:

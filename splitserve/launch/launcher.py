@@ -12,7 +12,6 @@ from kv_transfer.network import split_address
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
-from splitserve.api_key import KEY_VARIABLE, server_keys
 from splitserve.command.flags import to_flags
 from splitserve.launch.child import Child
 from splitserve.launch.nodes import Nodes
@@ -21,7 +20,7 @@ from splitserve.listeners import Listeners, plain_url
 from splitserve.logs import log_to_stderr
 from splitserve.pool_size import model_len
 from splitserve.ready_message import api_url, join_command
-from splitserve.server_access import load_access, warn_of_gaps
+from splitserve.server_access import export_keys, load_access, warn_of_gaps
 from splitserve.server_options import ServerOptions
 from splitserve.stop_signals import ignore_signals
 
@@ -86,8 +85,7 @@ def _supervise(
     min_nodes: int,
     start_nodes: Callable[[list[Child]], None],
 ) -> None:
-    if keys := server_keys(server.api_key):
-        os.environ[KEY_VARIABLE] = " ".join(keys)  # any user can read a command line
+    export_keys(load_access(server))
     count = 1 if server.api_server_count is None else server.api_server_count
     http, control = listeners.requests.fileno(), listeners.control.fileno()
     common = [engine.model, *to_flags(engine, exclude={"model"}), *to_flags(server)]

@@ -9,7 +9,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from coordinator.api.app import MAX_BODY_BYTES
+from coordinator.api.body_reader import MAX_BODY_BYTES
 from coordinator.backend import OverloadedError, ServingError, UnavailableError
 from paged_engine.core.sequence import Token
 from tests.support.scripted_backend import WAIT_S, Gate
