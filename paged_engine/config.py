@@ -3,12 +3,14 @@
 import contextlib
 import json
 import math
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -39,6 +41,15 @@ _COMMON_FIELDS = (
 )
 """Read from every config.json. Any other field counts only if the family asks for it."""
 
+_UNSUPPORTED_FIELDS = {
+    "per_layer_config": "gives layers settings of their own",
+    "attention_chunk_size": "confines attention to chunks",
+    "kv_sharing_modes": "shares KV between layers",
+    "configuration_files": "replaces config.json with another file",
+    "transformers_weights": "takes the weights from a file with another name",
+}
+"""Transformers acts on these whatever the family."""
+
 
 class RopeConfig(BaseModel):
     """Rotary position embedding. Names are those of config.json."""
@@ -47,7 +58,7 @@ class RopeConfig(BaseModel):
 
     rope_type: str = "default"
     rope_theta: PositiveFloat = 10_000.0
-    factor: PositiveFloat = 1.0
+    factor: float = Field(default=1.0, gt=0, le=1e6)
     original_max_position_embeddings: PositiveInt | None = None
     # llama3
     low_freq_factor: PositiveFloat = 1.0
@@ -83,6 +94,7 @@ class ModelConfig(BaseModel):
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
     max_position_embeddings: PositiveInt = 2048
+    """The longest context, once YaRN has stretched it."""
     norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     qkv_bias: bool = False
@@ -122,6 +134,11 @@ class ModelConfig(BaseModel):
         if slides and self.sliding_window and self.sliding_window < self.max_position_embeddings:
             return self.sliding_window
         return None
+
+    def matching(self, tensors: Container[str]) -> Self:
+        """A checkpoint with a head of its own is not tied, whatever config.json says, as in transformers."""
+        own_head = f"{self.family.parts.head}.weight" in tensors
+        return self.model_copy(update={"tie_word_embeddings": False}) if own_head else self
 
     def count_parameters(self) -> int:
         return sum(math.prod(shape) for shape in self.tensor_shapes().values())
@@ -173,16 +190,42 @@ def read_config(path: Path, model: str) -> ModelConfig:
     fields = _without_nulls({**family.defaults, **given})  # a null overrides a default, as in transformers
     _check_choices(family, fields, model)
     common = {name: fields.get(name, fields.get(family.spellings.get(name, name))) for name in _COMMON_FIELDS}
+    common["norm_eps"] = fields.get(family.spellings["norm_eps"])  # transformers does not know our name
     settings = _without_nulls({**common, **family.settings(fields)})
     _imply_sizes(settings, family)
     settings["rope"] = None if family.parts.positions else _rope_fields(fields, model)
     try:
-        return ModelConfig.model_validate(settings)
+        config = _stretched(ModelConfig.model_validate(settings), fields)
     except ValidationError as error:
         first = error.errors()[0]
         place = [family.spellings.get(name, name) for name in map(str, first["loc"])]
         problem = ": ".join([*place, first["msg"].removeprefix("Value error, ")])
         raise SetupError(f"{path} is not usable: {problem}.") from error
+    if "sliding_window" not in family.settings(fields):
+        _refuse_window(config, fields, model)
+    return config
+
+
+def _stretched(config: ModelConfig, fields: dict[str, Any]) -> ModelConfig:
+    """YaRN reaches `factor` times the original length, which max_position_embeddings may or may not say.
+
+    Where no original length is stated, nothing shows that max_position_embeddings has yet to be stretched.
+    """
+    rope, original = config.rope, "original_max_position_embeddings"
+    if rope is None or rope.rope_type != "yarn" or not (fields.get(original) or _rope(fields).get(original)):
+        return config
+    reach = int(rope.factor * (rope.original_max_position_embeddings or 0))
+    return config.model_copy(update={"max_position_embeddings": max(config.max_position_embeddings, reach)})
+
+
+def _refuse_window(config: ModelConfig, fields: dict[str, Any], model: str) -> None:
+    """Transformers would read the prompt without it, and then generate from a cache that is cut to it."""
+    window, types = fields.get("sliding_window"), fields.get("layer_types", "sliding_attention")
+    if isinstance(window, int) and window < config.max_position_embeddings and "sliding" in str(types):
+        raise SetupError(
+            f"{model} sets sliding_window, which {config.family.architecture} does not have. Remove it from "
+            "config.json, or if the model was trained with it, declare the model as Mistral."
+        )
 
 
 def _imply_sizes(settings: dict[str, Any], family: Family) -> None:
@@ -224,7 +267,10 @@ def _check_choices(family: Family, fields: dict[str, Any], model: str) -> None:
             f"{model} is quantized, which is not supported. "
             "Use its 16-bit or 32-bit original, with --quantization int8 if need be."
         )
-    for name, values in family.choices.items():
+    for name, effect in _UNSUPPORTED_FIELDS.items():
+        if fields.get(name):
+            raise SetupError(f"{model} sets {name}, which {effect} and is not supported.")
+    for name, values in {"is_causal": (True,), **family.choices}.items():
         if name in fields and fields[name] not in values:
             raise SetupError(
                 f"{model} sets {name} to {json.dumps(fields[name])}, which is not supported. "
@@ -232,15 +278,29 @@ def _check_choices(family: Family, fields: dict[str, Any], model: str) -> None:
             )
 
 
+def _rope(fields: dict[str, Any]) -> Any:
+    return fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+
+
 def _rope_fields(fields: dict[str, Any], model: str) -> dict[str, Any]:
     """Merge the two spellings: `rope_theta` beside `rope_scaling`, and all in `rope_parameters`."""
-    given = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    given = _rope(fields)
     if not isinstance(given, dict):
         raise SetupError(f"The RoPE settings in the config.json of {model} should be a JSON object.")
+    if any(isinstance(value, dict) for value in given.values()):
+        raise SetupError(f"{model} has RoPE settings for each type of layer, which is not supported.")
     rope: dict[str, Any] = {
         name: fields[name] for name in ("rope_theta", "partial_rotary_factor") if name in fields
     }
     rope |= _without_nulls(given)
+    if given.get("truncate", True) is None:  # as in transformers
+        rope["truncate"] = False
+    theta, newer = rope.get("rope_theta", RopeConfig().rope_theta), fields.get("rope_parameters")
+    if isinstance(newer, dict) and (newer.get("rope_theta") or theta) != theta:
+        raise SetupError(
+            f"In the config.json of {model}, rope_scaling replaces all of rope_parameters, and so its "
+            f"rope_theta of {newer['rope_theta']}. Move the fields of rope_scaling into rope_parameters."
+        )
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
     if kind not in ROPE_TYPES:
         raise SetupError(

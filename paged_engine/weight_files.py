@@ -1,8 +1,10 @@
 """Finding, checking and fingerprinting a checkpoint's safetensors files, without loading them."""
 
 import hashlib
+import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from paged_kernels.disk_cache import cached
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_MOST_NAMED = 3
+_PIECE_BYTES = 1 << 20
 
 
 class StoredTensor(NamedTuple):
@@ -30,6 +34,11 @@ class StoredTensor(NamedTuple):
 
 def weight_file_names(source: Source) -> list[str]:
     """The files that hold the model's weights. Only the index of a sharded model is fetched."""
+    if "adapter_config.json" in source.files:
+        raise SetupError(
+            f"{source.name} has an adapter (adapter_config.json), which would be ignored. Merge it into the "
+            "weights, or if that has been done, remove the file from a local copy."
+        )
     if SINGLE_FILE in source.files:
         return [SINGLE_FILE]
     if INDEX_FILE in source.files:
@@ -56,11 +65,20 @@ def _shard_names(source: Source) -> list[str]:
 
 
 def index_tensors(files: list[Path], config: ModelConfig) -> dict[str, StoredTensor]:
-    """Say where each tensor that the model needs is, having checked its shape and type."""
-    found = {name: tensor for file in files for name, tensor in _read_header(file).items()}
-    family, tensors = config.family, {}
-    for name, shape in config.tensor_shapes().items():
-        stored = found.get(name) or found.get(name.removeprefix(family.optional_prefix))
+    """Say where each tensor that the model needs is, having checked its shape and type, and that no other is.
+
+    A head that is not a copy of the embedding is among them even if `config` ties the two.
+    """
+    family, found, tensors = config.family, _find_tensors(files), {}
+    embedding, head = f"{family.parts.embedding}.weight", f"{family.parts.head}.weight"
+    if config.tie_word_embeddings and head in found:
+        table = found.get(embedding) or found.get(embedding.removeprefix(family.optional_prefix))
+        if table is None:
+            found[embedding] = found.pop(head)
+        elif _are_equal(table, found[head]):
+            del found[head]
+    for name, shape in config.matching(found).tensor_shapes().items():
+        stored = found.pop(name, None) or found.pop(name.removeprefix(family.optional_prefix), None)
         if stored is None:
             raise SetupError(f"The weights in {files[0].parent} lack {name}, which config.json calls for.")
         transposed = family.transposed and len(shape) == 2 and name.startswith(f"{family.parts.layer}.")
@@ -72,7 +90,40 @@ def index_tensors(files: list[Path], config: ModelConfig) -> dict[str, StoredTen
         if stored.dtype not in _DTYPES:
             raise SetupError(f"{place} has the type {stored.dtype}. Supported: {', '.join(_DTYPES)}.")
         tensors[name] = StoredTensor(stored.file, stored.name, _DTYPES[stored.dtype], shape, transposed)
+    buffers = tuple(f".{name}" for name in family.buffers)
+    if unused := sorted(name for name in found if not name.endswith(buffers)):
+        more = f" and {len(unused) - _MOST_NAMED:,} more" if unused[_MOST_NAMED:] else ""
+        raise SetupError(
+            f"The weights in {files[0].parent} hold {', '.join(unused[:_MOST_NAMED])}{more}, which the "
+            f"{family.architecture} of config.json would ignore. Correct config.json, or save the weights "
+            "without what is not needed."
+        )
     return tensors
+
+
+def _find_tensors(files: list[Path]) -> dict[str, StoredTensor]:
+    found: dict[str, StoredTensor] = {}
+    for file in files:
+        for name, tensor in _read_header(file).items():
+            if found.setdefault(name, tensor) is not tensor:
+                raise SetupError(f"{name} is in both {found[name].file} and {file}. Export the model again.")
+    return found
+
+
+def _are_equal(one: StoredTensor, other: StoredTensor) -> bool:
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    return all(ours == theirs for ours, theirs in zip(_pieces(one), _pieces(other), strict=True))
+
+
+def _pieces(tensor: StoredTensor) -> Iterator[bytes]:
+    """Its bytes. Without torch, safetensors cannot read bfloat16."""
+    with tensor.file.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, stop = header[tensor.name]["data_offsets"]
+        file.seek(start, os.SEEK_CUR)
+        for offset in range(start, stop, _PIECE_BYTES):
+            yield file.read(min(_PIECE_BYTES, stop - offset))
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -49,3 +49,5 @@ class Family:
     """Whether the layers' matrices are stored [inputs, outputs]."""
     optional_prefix: str = ""
     """The start of tensors' names, which some checkpoints leave out."""
+    buffers: tuple[str, ...] = ()
+    """The last parts of the names of tensors that some checkpoints hold, and that follow from config.json."""

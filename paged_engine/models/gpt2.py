@@ -35,4 +35,5 @@ GPT2 = Family(
     layer_norm=True,
     transposed=True,
     optional_prefix="transformer.",
+    buffers=("attn.bias", "attn.masked_bias"),  # the causal mask
 )

@@ -24,4 +24,5 @@ LLAMA = Family(
     choices={"hidden_act": ("silu", "swish")},
     settings=_settings,
     spellings={"norm_eps": "rms_norm_eps"},
+    buffers=("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
 )

@@ -15,6 +15,7 @@ from paged_engine.core.step import Chunk
 from paged_engine.models.families import FAMILIES
 from paged_kernels.cpu.backend import CpuKernels
 from paged_kernels.cpu.target import WIDE
+from splitserve import LLM, SamplingParams
 from tests.paged_engine.runners import attached, sequence
 from tests.paged_engine.test_runner import generate, make_sequences, running
 from tests.support.tiny_models import write_tiny_model
@@ -34,6 +35,7 @@ MODELS = {
     | {"head_dim": 8, "attention_bias": True, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2 untied": {"n_inner": 40, "layer_norm_epsilon": 0.1, "activation_function": "gelu_fast"},
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
 
 
@@ -134,7 +136,8 @@ def config_of(folder, tmp_path, without=(), **changes):
         ("qwen2", ["layer_types"], {}, [None, 9]),
         ("qwen2", ["layer_types", "max_window_layers"], {}, [None, None]),
         ("qwen2", ["layer_types", "use_sliding_window"], {}, [None, None]),
-        ("llama", [], {"sliding_window": 9}, [None, None]),
+        ("llama", [], {"sliding_window": 1024}, [None, None]),
+        ("llama", [], {"sliding_window": 9, "layer_types": ["full_attention"] * 2}, [None, None]),
     ],
 )
 def test_the_windows_of_older_configs(folders, tmp_path, name, without, changes, windows):
@@ -156,8 +159,53 @@ def test_the_windows_of_older_configs(folders, tmp_path, name, without, changes,
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "'full_attention' or 'sliding_attention'"),
         ("qwen3", {"model_type": "qwen3_moe"}, "Supported: LlamaForCausalLM, Mistral.*GPT2LMHeadModel"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling.Own"}}, "code of its own"),
+        ("llama", {"sliding_window": 9}, "sliding_window, which LlamaForCausalLM does not have"),
+        ("gpt2", {"sliding_window": 9}, "sliding_window, which GPT2LMHeadModel does not have"),
+        ("qwen2", {"is_causal": False}, "is_causal to false"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ("llama", {"attention_chunk_size": 8}, "attention_chunk_size"),
+        ("llama", {"kv_sharing_modes": ["store", "reuse"]}, "kv_sharing_modes"),
+        ("llama", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "each type of layer"),
+        ("qwen3", {"rope_parameters": {"rope_theta": 1e6}, "rope_scaling": YARN}, "rope_theta of 1000000"),
     ],
 )
 def test_what_would_be_computed_wrongly_is_refused(folders, tmp_path, name, changes, message):
     with pytest.raises(SetupError, match=message):
         config_of(folders[name], tmp_path, **changes)
+
+
+def test_a_field_that_transformers_does_not_read_changes_nothing(folders, tmp_path):
+    assert config_of(folders["llama"], tmp_path, norm_eps=0.5).norm_eps == 1e-6
+
+
+@pytest.mark.parametrize(
+    ("positions", "rope", "context"),
+    [
+        (32768, YARN, 131072),
+        (40960, YARN, 131072),
+        (40960, {"type": "yarn", "factor": 2, "original_max_position_embeddings": 32768}, 65536),
+        (131072, YARN, 131072),
+        (131072, {"rope_type": "yarn", "factor": 4.0}, 131072),
+        (32768, YARN | {"rope_type": "llama3"}, 32768),
+    ],
+)
+def test_yarn_stretches_the_context_once(folders, tmp_path, positions, rope, context):
+    changes = {"max_position_embeddings": positions, "rope_theta": 1e6, "rope_scaling": rope}
+    config = config_of(folders["qwen3"], tmp_path, ["rope_parameters"], **changes)
+    assert config.max_position_embeddings == context
+
+
+@pytest.mark.parametrize(("name", "positions", "window"), [("qwen2", 64, 100), ("qwen3", 80, None)])
+def test_yarn_matches_transformers_past_the_original_length(folders, tmp_path, name, positions, window):
+    folder = shutil.copytree(folders[name], tmp_path / "yarn")
+    changes = {"rope_theta": 1e6, "rope_scaling": YARN | {"original_max_position_embeddings": 64}}
+    changes |= {"max_position_embeddings": positions, "sliding_window": window}
+    config_of(folder, folder, ["rope_parameters"], **changes)
+    assert difference(folder, 255, 60, device="cpu") < 2e-4
+    with LLM(folder, device="cpu", threads=1, num_gpu_blocks_override=32) as llm:
+        (answer,) = llm.generate([[5] * 250], SamplingParams(max_tokens=None, ignore_eos=True))
+    assert len(answer.outputs[0].token_ids) == 6
+    with pytest.raises(SetupError, match="257 is more than the 256 positions"):
+        LLM(folder, device="cpu", max_model_len=257)
