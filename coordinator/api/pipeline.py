@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from coordinator.api.cache_scope import scoped
 from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
 from coordinator.api.job import Adapter, Job, Reply
 from coordinator.api.job_reader import JobReader, Read
@@ -92,6 +93,7 @@ class Exchange(Response):
             began, headers = time.monotonic(), Headers(scope=scope)
             slo, revision = slo_of(headers), revision_of(headers)
             job = await asyncio.to_thread(self._adapter, self._request_body, model, backend.max_model_len)
+            job = scoped(job, scope.get("tenant"))
             waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in job.prompts)
             terms = Terms(job.priority, slo, len(job.prompts) > 1, waited_s, revision, longest)
             reader = JobReader(job, model, backend, terms)
