@@ -64,6 +64,7 @@ class Checkpoint:
             model.fetch(weight_files)
             paths = [model.folder / name for name in weight_files]
             tensors = _imagine_tensors(model.folder, config) if dummy else index_tensors(paths, config)
+            config = config.matching(tensors)
         checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
         checkpoint = replace(checkpoint, draft=_open_draft(checkpoint, options, weights))
         if weights:
