@@ -52,9 +52,18 @@ def hands_over(source: Member, target: Member) -> bool:
 
 
 class Links:
-    def __init__(self, registry: Registry, transport: TransportChoice, ids: Iterator[int]) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        transport: TransportChoice,
+        ids: Iterator[int],
+        *,
+        trusted_network: bool = False,
+    ) -> None:
         self._registry = registry
         self._transport = transport
+        # A node that was started for an earlier coordinator may have ucx, though this one did not ask for it.
+        self._allowed = [name for name in _BEST_FIRST if trusted_network or name != "ucx"]
         self._ids = ids
         self.by_id: dict[int, Link] = {}
         self._into: dict[Member, dict[Member, Link]] = {}
@@ -156,7 +165,7 @@ class Links:
     def _choices(self, source: Member, target: Member) -> list[TransportName]:
         if self._transport != "auto":
             return [self._transport]
-        return [name for name in _BEST_FIRST if not _obstacle(name, source, target)] or ["zmq"]
+        return [name for name in self._allowed if not _obstacle(name, source, target)] or ["zmq"]
 
     def _open_best(self, source: Member, target: Member, now: float) -> None:
         self._open(Link(next(self._ids), source, target, self._choices(source, target)[0], now))
@@ -178,8 +187,8 @@ class Links:
         if link.medium == "tcp":
             return "UCX has fallen back to TCP"
         if self._transport == "auto" and link.transport == "zmq":
-            one_host = link.source.info.host == link.target.info.host
-            return _obstacle("shm" if one_host else "ucx", link.source, link.target)
+            faster: TransportName = "shm" if link.source.info.host == link.target.info.host else "ucx"
+            return _obstacle(faster, link.source, link.target) if faster in self._allowed else None
         return None
 
 

@@ -35,7 +35,11 @@ class SloOptions(BaseModel):
 class ClusterOptions(SloOptions):
     transport: TransportChoice = Field(
         default="auto",
-        description="How KV crosses. auto is shm within a host; between hosts ucx if installed, else zmq.",
+        description="How KV crosses. auto is shm within a host, and encrypted zmq between hosts. ucx is "
+        "neither encrypted nor authenticated.",
+    )
+    trusted_network: bool = Field(
+        default=False, description="Let auto use ucx between hosts, where installed: KV crosses in the clear."
     )
     placement: Literal["split", "adaptive"] | None = Field(
         default=None,
@@ -63,6 +67,11 @@ class ClusterOptions(SloOptions):
         description="Seconds that live requests get on a draining node, and on the server after SIGTERM.",
     )
     seed: int | None = Field(default=None, description="Seeds the seeds of requests that bring none.")
+
+    @property
+    def offered_transport(self) -> TransportChoice:
+        """What nodes listen for. Under auto they would open UCX's ports, which check no key."""
+        return "zmq" if self.transport == "auto" and not self.trusted_network else self.transport
 
     @property
     def adaptive(self) -> bool:

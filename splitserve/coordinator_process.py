@@ -49,7 +49,7 @@ def run_coordinator(
     checkpoint = Checkpoint.open(engine, weights=False)
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     revision = served_revision(engine) | {"tokenizer": checkpoint.tokenizer_fingerprint}
-    offer = offer_of(engine, options.transport)
+    offer = offer_of(engine, options.offered_transport)
     cluster = Cluster(secrets.randbits(62), options, offer, revision, checkpoint.config.vocab_size)
 
     take_requests: Callable[[CoordinatorService], Awaitable[None]]
