@@ -17,6 +17,7 @@ from kv_transfer.network import is_loopback, join_address, split_address
 from kv_transfer.protocol.codec import LONGEST_MESSAGE_BYTES, EnvelopeCodec, MalformedMessageError
 from kv_transfer.protocol.messages import Envelope
 from kv_transfer.protocol.session import process_of
+from kv_transfer.user_key import user_key_file
 from kv_transfer.zmq_sockets import (
     HANDSHAKE_FAILED,
     Monitor,
@@ -88,10 +89,11 @@ class NodeChannel(_Channel):
     def __init__(self, coordinator: str, key: bytes | None = None) -> None:
         if key is None and not is_loopback(split_address(coordinator)[0]):
             raise key_needed(f"The coordinator at {coordinator}")
-        self._curve = Curve(key)
+        curve = Curve(key)
         ends = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
         super().__init__(zmq.DEALER, ends | zmq.EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILED)
         self._coordinator = coordinator
+        self._key_was_given = key is not None
         self._check_at = 0.0
         self._failures = 0
         self._abandoned = False
@@ -102,7 +104,7 @@ class NodeChannel(_Channel):
         self.socket.linger = 2000  # milliseconds, for the last tokens and `Leave`
         self.socket.connect_timeout = 2000  # or TCP's back-off would outlast a partition by minutes
         drop_dead_connections(self.socket, after_s=4)
-        self._curve.present(self.socket)
+        curve.present(self.socket)
         dial(self.socket, coordinator)
 
     def send(self, envelope: Envelope) -> None:
@@ -135,13 +137,18 @@ class NodeChannel(_Channel):
 
     def _blame_key(self) -> None:
         subject = f"The coordinator at {self._coordinator}"
-        match self._curve.mechanism, mechanism_at(self._coordinator):
-            case "NULL", "CURVE":
-                raise SetupError(f"{subject} needs the cluster's key. Add --cluster-key-file FILE.")
-            case "CURVE", "NULL":
-                raise SetupError(f"{subject} has no key. Give --cluster-key-file to both, or to neither.")
-            case "CURVE", "CURVE" if self._failures >= _FAILURES_OF_A_WRONG_KEY:
-                raise SetupError(f"{subject} refuses this node's key. Give both the same --cluster-key-file.")
+        match mechanism_at(self._coordinator):
+            case "NULL":
+                raise SetupError(f"{subject} has no key, so it cannot be trusted. Is it an earlier release?")
+            case "CURVE" if self._failures >= _FAILURES_OF_A_WRONG_KEY:
+                if self._key_was_given:
+                    raise SetupError(
+                        f"{subject} refuses this node's key. Give both the same --cluster-key-file."
+                    )
+                raise SetupError(
+                    f"{subject} refuses this user's key, {user_key_file()}. Run both as one user, or give "
+                    "both the same --cluster-key-file."
+                )
 
 
 class CoordinatorChannel(_Channel):

@@ -13,6 +13,7 @@ import threading
 import zmq
 from zmq.utils import z85
 
+from kv_transfer.user_key import user_key
 from paged_engine.core.errors import SetupError
 
 SHORTEST_KEY_BYTES = 16
@@ -56,42 +57,31 @@ def stretch(key: bytes, purpose: bytes) -> bytes:
 
 
 class Curve:
-    """Secures sockets under a key. With None it leaves them as they are."""
+    """Secures sockets under a key, or else under this user's own."""
 
     def __init__(self, key: bytes | None) -> None:
-        self._secrets: tuple[bytes, bytes] | None = None
-        if key is not None:
-            if not zmq.has("curve"):
-                raise SetupError("--cluster-key-file needs a ZeroMQ with CURVE. pyzmq's wheels have it.")
-            seed = stretch(key, b"splitserve cluster key")
-            self._secrets = z85.encode(seed[:32]), z85.encode(seed[32:])
-
-    @property
-    def mechanism(self) -> str:
-        return "CURVE" if self._secrets else "NULL"
+        if not zmq.has("curve"):
+            raise SetupError("Splitserve needs a ZeroMQ with CURVE. pyzmq's wheels have it.")
+        seed = stretch(key or user_key(), b"splitserve cluster key")
+        self._listener, self._dialler = z85.encode(seed[:32]), z85.encode(seed[32:])
 
     def guard(self, socket: "zmq.Socket[bytes]") -> None:
         """Admit only diallers that hold the key. Call it before binding, on one socket of a context."""
-        if self._secrets is None:
-            return
-        listener, dialler = self._secrets
         # Without a ZAP handler, ZeroMQ admits any client that knows the listener's public key.
         requests = socket.context.socket(zmq.REP)
         requests.linger = 0
         requests.bind("inproc://zeromq.zap.01")
-        admitted = z85.decode(zmq.curve_public(dialler))
+        admitted = z85.decode(zmq.curve_public(self._dialler))
         threading.Thread(target=_check_clients, args=(requests, admitted), name="zap", daemon=True).start()
         socket.zap_domain = b"splitserve"
-        socket.curve_secretkey = listener
+        socket.curve_secretkey = self._listener
         socket.curve_server = True
 
     def present(self, socket: "zmq.Socket[bytes]") -> None:
         """Call it before connecting."""
-        if self._secrets is not None:
-            listener, dialler = self._secrets
-            socket.curve_serverkey = zmq.curve_public(listener)
-            socket.curve_publickey = zmq.curve_public(dialler)
-            socket.curve_secretkey = dialler
+        socket.curve_serverkey = zmq.curve_public(self._listener)
+        socket.curve_publickey = zmq.curve_public(self._dialler)
+        socket.curve_secretkey = self._dialler
 
 
 def _check_clients(requests: "zmq.Socket[bytes]", admitted: bytes) -> None:

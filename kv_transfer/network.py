@@ -5,6 +5,8 @@ import re
 import socket
 from dataclasses import dataclass, field, replace
 
+from kv_transfer.user_key import user_key
+
 _ADDRESS = re.compile(
     r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+(?:%[\w.-]+)?)\]|(?P<host>\w[\w.-]*))(?::(?P<port>\d{1,5}))?", re.ASCII
 )
@@ -50,11 +52,14 @@ class Network:
     advertised_port: int | None = None
     """What peers dial, if that is not where the node listens."""
     key: bytes | None = field(default=None, repr=False)
-    """The cluster's shared key."""
+    """The cluster's shared key. On loopback, None stands for this user's own."""
 
     @property
     def is_loopback(self) -> bool:
         return is_loopback(self.host)
+
+    def keyed(self) -> "Network":
+        return replace(self, key=user_key()) if self.key is None and self.is_loopback else self
 
     def of_rank(self, rank: int) -> "Network":
         """Each rank has the two ports after those of the rank before it."""

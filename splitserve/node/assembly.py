@@ -67,7 +67,7 @@ def assemble_node(
             )
         stack.callback(engine.close)
         (memory,) = pools
-        network = network or Network()
+        network = (network or Network()).keyed()
         shape, followers = engine.runner.kv_shape, engine.followers
         data = stack.enter_context(
             contextlib.closing(DataPlanes(memory, network, transport, shape, followers))

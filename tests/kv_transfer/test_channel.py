@@ -1,6 +1,7 @@
 """What the control channel and the zmq transport do with peers that misbehave."""
 
 import contextlib
+import select
 import socket
 
 import msgpack
@@ -11,7 +12,7 @@ from kv_transfer.channel import CoordinatorChannel, NodeChannel
 from kv_transfer.cluster_key import Curve
 from kv_transfer.gates import Gates
 from kv_transfer.host_pool import HostPool
-from kv_transfer.network import Network
+from kv_transfer.network import Network, split_address
 from kv_transfer.protocol.codec import LONGEST_MESSAGE_BYTES, EnvelopeCodec, MalformedMessageError
 from kv_transfer.protocol.effects import OpenGate, Route, Write
 from kv_transfer.protocol.messages import Envelope, Granted, Hello, Leave, Ping
@@ -45,6 +46,7 @@ def dealer(stack):
 def test_bad_messages_are_dropped_with_one_warning(stack, caplog):
     channel, peer, codec = coordinator_channel(stack), dealer(stack), EnvelopeCodec()
     good = Envelope("me.1", "", 0, Hello())
+    Curve(None).present(peer)
     peer.connect(f"tcp://{channel.address}")
     for _ in range(200):
         peer.send(b"\xc1")
@@ -112,23 +114,33 @@ def test_blocks_cross_only_under_the_same_key():
         assert_a_block_crosses(sender, receiver)
 
 
-def test_a_sender_that_stops_in_mid_message_holds_up_nobody():
-    greeting = b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0")
-    ready = b"\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
-    header = msgpack.packb(["_Piece", {"attempt": 5, "index": 0}, 1])
-    half = b"\x02" + BLOCK_BYTES.to_bytes(8) + bytes(BLOCK_BYTES // 2)
-    with End() as receiver, End() as sender:
-        receiver.gates.open(OpenGate(1, 5, [1]))
-        port = int(receiver.transport.address.rpartition(":")[2])
-        with socket.create_connection(("127.0.0.1", port)) as frozen, frozen.makefile("rb") as reply:
-            frozen.sendall(greeting + bytes([4, len(ready)]) + ready)
-            assert b"READY" in reply.read(len(greeting) + 8)
-            frozen.sendall(bytes([1, len(header)]) + header + half)
-            assert_a_block_crosses(sender, receiver)
+def relay_until_half_a_block(sender, receiver):
+    relayed = 0
+    while relayed < BLOCK_BYTES // 2:
+        ready, _, _ = select.select([sender, receiver], [], [], 60)
+        data = ready[0].recv(4096)
+        assert data
+        (receiver if ready[0] is sender else sender).sendall(data)
+        relayed += len(data)
 
-            receiver.gates.open(OpenGate(1, 5, [0]))
-            frozen.sendall(b"\x09" * (BLOCK_BYTES // 2))
-            eventually(lambda: receiver.memory.rows[0, -1] == 9)  # so it was a true message
+
+def test_a_sender_that_stops_in_mid_message_holds_up_nobody(stack):
+    receiver, sender, peer = stack.enter_context(End()), stack.enter_context(End()), dealer(stack)
+    relay = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+    receiver.gates.open(OpenGate(1, 5, [1]))
+    Curve(None).present(peer)
+    peer.linger = 60_000
+    peer.connect(f"tcp://127.0.0.1:{relay.getsockname()[1]}")
+    peer.send_multipart([msgpack.packb(["_Piece", {"attempt": 5, "index": 0}, 1]), b"\x09" * BLOCK_BYTES])
+    with relay.accept()[0] as held, socket.create_connection(split_address(receiver.transport.address)) as on:
+        relay_until_half_a_block(held, on)
+        assert_a_block_crosses(sender, receiver)
+
+        receiver.gates.open(OpenGate(1, 5, [0]))
+        peer.close()
+        while data := held.recv(1 << 16):
+            on.sendall(data)
+        eventually(lambda: receiver.memory.rows[0, -1] == 9)  # so it was a true message
 
 
 def test_a_dead_receiver_fails_the_link_with_no_timeout(monkeypatch):

@@ -26,8 +26,8 @@ def failure_of(node):
     ("coordinators", "nodes", "message"),
     [
         ("a" * 16, "b" * 16, "refuses this node's key"),
-        ("a" * 16, None, "needs the cluster's key. Add --cluster-key-file"),
-        (None, "b" * 16, "has no key"),
+        ("a" * 16, None, "refuses this user's key"),
+        (None, "b" * 16, "refuses this node's key"),
     ],
     ids=["wrong", "missing", "unwanted"],
 )
