@@ -69,7 +69,7 @@ class Cluster:
     ) -> None:
         """`first_id` starts the numbering of attempts and links. It must be far from any earlier one's."""
         ids = itertools.count(first_id)
-        self._offer = offer
+        self.offer = offer
         self.options = options
         effects = self.effects = Effects()
         revision = {"protocol": PROTOCOL_VERSION, **revision}
@@ -77,7 +77,8 @@ class Cluster:
         registry = self.registry = Registry(
             incarnation, revision, options.node_timeout_s, effects, vocab_size
         )
-        self.links, self.waiting = Links(registry, options.transport, ids), Queues()
+        self.links = Links(registry, options.transport, ids, trusted_network=options.trusted_network)
+        self.waiting = Queues()
         self._intake, self._timeline = Intake(), Timeline(effects, options.slo_percentile)
         self.dispatcher = Dispatcher(registry, self.waiting, self._timeline, ids, effects)
         self.roles = Roles(registry, self.links)
@@ -143,7 +144,7 @@ class Cluster:
                 self._evict(member, str(error), now, crashed=False)
             self._drains.advance(now)
         elif isinstance(message, Hello):
-            self.registry.answer(sender, self._offer)
+            self.registry.answer(sender, self.offer)
         elif isinstance(message, Join):
             self._on_join(sender, message, now)
         else:

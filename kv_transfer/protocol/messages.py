@@ -204,6 +204,8 @@ class Offer:
     options: dict[str, Any]
     """Engine options. A node's own flags override them."""
     transport: TransportChoice = "auto"
+    snapshot: dict[str, Any] = field(default_factory=dict)
+    """What the model's files were at launch."""
 
 
 @dataclass(frozen=True, slots=True)
