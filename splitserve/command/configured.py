@@ -1,4 +1,4 @@
-"""A command that takes defaults from --config, and vLLM's several keys after one --api-key."""
+"""A command that takes defaults from --config, and vLLM's several values after one flag."""
 
 import difflib
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from typer.core import TyperCommand
 from paged_engine.core.errors import SetupError
 from splitserve.command.config_file import Setting, read_config
 from splitserve.command.flags import FlagError
+from splitserve.command.list_flags import LIST_FLAGS, ListFlags
 
 ConfigFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="A YAML file of flags. The command line wins.")
@@ -19,16 +20,15 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 class ConfiguredCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes_keys = any(param.name == "api_key" and param.multiple for param in self.params)
-        spread = _spread_keys(args) if takes_keys else args
-        given, _, _ = self.make_parser(ctx).parse_args(list(spread))
-        if spread != args and not isinstance(given.get("model"), str):
-            raise SetupError(
-                "The last word after --api-key could be a key or the model. "
-                "Put MODEL first, or repeat --api-key for each key."
-            )
+        lists = ListFlags(args, [param.opts[0] for param in self.params if param.multiple])
+        given, _, _ = self.make_parser(ctx).parse_args(lists.spread())
         if isinstance(path := given.get("config"), str) and not given.get("help"):
             self._take_defaults(ctx, read_config(path))
+        takes_model = any(param.param_type_name == "argument" for param in self.params)
+        if takes_model and not isinstance(given.get("model"), str) and not given.get("help"):
+            spread = lists.spread_around_model(has_other="model" in (ctx.default_map or {}))
+        else:
+            spread = lists.spread()
         try:
             return super().parse_args(ctx, spread)
         except typer.BadParameter as error:
@@ -60,18 +60,6 @@ class ConfiguredCommand(TyperCommand):
         ctx.default_map, ctx.meta[__name__] = defaults, taken
 
 
-def _spread_keys(args: list[str]) -> list[str]:
-    """`--api-key a b` becomes `--api-key a --api-key b`."""
-    spread: list[str] = []
-    for word in args:
-        if spread and spread[-1].replace("_", "-") == "--api-key" and word.startswith("--"):
-            raise SetupError("--api-key is followed by a flag, not by a key. Is a shell variable empty?")
-        if len(spread) > 1 and spread[-2].replace("_", "-") == "--api-key" and not word.startswith("-"):
-            spread.append("--api-key")
-        spread.append(word)
-    return spread
-
-
 def _params_by_key(command: Any) -> dict[str, Any]:
     return {
         spelling.removeprefix("--"): param
@@ -85,8 +73,9 @@ def _params_by_key(command: Any) -> dict[str, Any]:
 def _default(param: Any, setting: Setting) -> Any:
     value = setting.value
     if param.multiple:
-        if value == [] and param.name == "api_key":
-            raise SetupError(f"{setting.place}: {setting.key!r} lists no key. Add one, or remove the line.")
+        if value == [] and (noun := LIST_FLAGS.get(param.opts[0])) in ("key", "name"):
+            problem = f"{setting.key!r} lists no {noun}"
+            raise SetupError(f"{setting.place}: {problem}. Add one, or remove the line.")
         # Typer would take an empty list for no value, so it goes in JSON's spelling.
         return [value] if isinstance(value, str) else value or ["[]"]
     if not isinstance(value, str):

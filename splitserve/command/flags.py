@@ -65,6 +65,8 @@ def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str
     for name, value in options.model_dump(exclude_unset=True, exclude_none=True, exclude=exclude).items():
         if isinstance(value, bool):
             flags.append(flag_of(name if value else f"no_{name}"))
+        elif isinstance(value, tuple) and value:
+            flags += [f"{flag_of(name)}={item}" for item in value]
         elif isinstance(value, tuple | dict):
             flags.append(f"{flag_of(name)}={json.dumps(value)}")
         else:
@@ -75,7 +77,8 @@ def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, flag = _kind(field), flag_of(name)
     choices = _choices(field)
-    default = "" if field.default is None else f" Default: {field.default}."
+    usual = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+    default = "" if usual in (None, "") else f" Default: {usual}."
     text = "FILE" if name.endswith(("file", "_certs")) else "TEXT"
     metavars = {int: "N", float: "X", str: text, tuple: "TEXT", bool: None}
     option = typer.Option(
@@ -94,6 +97,8 @@ def _kind(field: FieldInfo) -> Any:
     """The plain type of a field that may be optional, a choice or a tuple."""
     if choices := _choices(field):
         return type(choices[0])
+    if get_origin(field.annotation) is tuple:
+        return tuple
     first = (get_args(field.annotation) or (field.annotation,))[0]
     return get_origin(first) or first
 
