@@ -1,12 +1,14 @@
-"""The keys, certificates and origins that a server's flags ask for."""
+"""The keys, certificates, names and origins that a server's flags ask for."""
 
 import ipaddress
 import logging
 import os
+import socket
 
 from coordinator.api.access import Access
+from kv_transfer.network import is_loopback
 from paged_engine.core.errors import SetupError
-from splitserve.api_key import KEY_VARIABLE, server_keys
+from splitserve.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, API_KEY, KEY_VARIABLE, server_keys
 from splitserve.server_options import ServerOptions
 from splitserve.tls import server_context
 
@@ -23,11 +25,21 @@ def load_access(server: ServerOptions) -> Access:
             "--allow-credentials with the origin * would let any site act as its visitors. "
             "Name the sites in --allowed-origins."
         )
+    keys, admin_keys = server_keys(server.api_key), server_keys(server.admin_key, ADMIN_KEY)
+    if set(keys) & set(admin_keys):
+        raise SetupError(
+            f"A key in {ADMIN_KEY} is also in {API_KEY}, so that client could change the cluster. "
+            "Give the admin a key of its own, which can generate too."
+        )
+    tls = server_context(server.ssl_certfile, server.ssl_keyfile, server.ssl_ca_certs, server.ssl_cert_reqs)
+    # A page that points its site's name here has no key, and the certificate is not for that name.
+    can_be_rebound = not keys and tls is None
     return Access(
-        keys=server_keys(server.api_key),
-        tls=server_context(
-            server.ssl_certfile, server.ssl_keyfile, server.ssl_ca_certs, server.ssl_cert_reqs
-        ),
+        keys=keys,
+        admin_keys=admin_keys,
+        tls=tls,
+        hosts=(server.host.lower(), socket.gethostname().lower(), *(server.allowed_hosts or ())),
+        check_host=server.allowed_hosts is not None or (can_be_rebound and not _is_public(server.host)),
         origins=origins,
         methods=("*",) if methods is None else tuple(method.upper() for method in methods),
         headers=("*",) if headers is None else headers,
@@ -35,22 +47,32 @@ def load_access(server: ServerOptions) -> Access:
     )
 
 
+def _is_public(host: str) -> bool:
+    """If so, clients know the server by names that it cannot guess."""
+    try:
+        return not is_loopback(host)
+    except OSError:  # binding to it will say so
+        return False
+
+
 def export_keys(access: Access) -> None:
     """For child processes to inherit, since any user can read a command line."""
-    if access.keys:
-        os.environ[KEY_VARIABLE] = " ".join(access.keys)
+    for variable, keys in ((KEY_VARIABLE, access.keys), (ADMIN_KEY_VARIABLE, access.admin_keys)):
+        if keys:
+            os.environ[variable] = " ".join(keys)
 
 
 def warn_of_gaps(server: ServerOptions, access: Access, bound_ip: str) -> None:
     if not ipaddress.ip_address(bound_ip).is_loopback:
         if not access.keys and server.ssl_cert_reqs != 2:
             log.warning(
-                "warning: the API listens on %s with no key, so whoever reaches it can use it and drain its "
-                "nodes. Set $%s or --api-key.",
+                "warning: the API listens on %s with no key, so whoever reaches it can use it%s. "
+                "Set $%s or --api-key.",
                 bound_ip,
+                "" if access.admin_keys else " and drain its nodes",
                 KEY_VARIABLE,
             )
-        elif access.tls is None:
+        if access.tls is None and (access.keys or access.admin_keys):
             log.warning("warning: keys cross the network in the clear. Add --ssl-certfile, or a TLS proxy.")
     if server.ssl_ca_certs and not server.ssl_cert_reqs:
         log.warning("warning: --ssl-ca-certs checks no client until --ssl-cert-reqs is 1 or 2.")

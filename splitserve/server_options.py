@@ -4,13 +4,16 @@ import json
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from splitserve.api_key import KEY_VARIABLE, UNEXPANDED
+from splitserve.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
 
 KEY_FILE_HELP = "A file with the cluster's shared secret. Needed for nodes beyond loopback."
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)
+_HOST = re.compile(r"(\*|(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:.]+\]|::1?)\.?(?::\d+)?", re.ASCII)
+_JSON_LIST = re.compile(r"\s*\[(?![0-9a-fA-F]*:)")
+"""An IPv6 address begins with a bracket too."""
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
 
@@ -20,8 +23,10 @@ class TextOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    served_model_name: str | None = Field(
-        default=None, min_length=1, description="The model's name in the API. Default: MODEL."
+    served_model_name: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        description="The model's names in the API. Answers and metrics carry the first. Default: MODEL.",
     )
     chat_template: str | None = Field(
         default=None, description="A Jinja template, or its file, to use for chats."
@@ -41,9 +46,17 @@ class TextOptions(BaseModel):
         default=None, description="Has no effect: a model's own code never runs."
     )
 
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else given
+        if "" in (names or ()):
+            raise ValueError("a name should not be empty")
+        return names
+
     def model_names(self, model: str) -> tuple[str, ...]:
         """The first is the one that answers and metrics carry."""
-        return (self.served_model_name or model,)
+        return tuple(dict.fromkeys(self.served_model_name or (model,)))
 
 
 class ServerOptions(TextOptions):
@@ -67,11 +80,24 @@ class ServerOptions(TextOptions):
         exclude=True,  # from the command lines of child processes
         description=f"Keys, of which all routes but /health and / need one. Default: ${KEY_VARIABLE}.",
     )
+    admin_key: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        repr=False,
+        exclude=True,
+        description="Keys that may also drain nodes, set roles, split traffic and reset the prefix cache. "
+        f"Once any key is set, only they may. Default: ${ADMIN_KEY_VARIABLE}.",
+    )
     ssl_certfile: str | None = Field(default=None, description="Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
     ssl_ca_certs: str | None = Field(default=None, description="The authorities of clients' certificates.")
     ssl_cert_reqs: Literal[0, 1, 2] = Field(
         default=0, description="A client's certificate is 0: not asked for, 1: optional, 2: required."
+    )
+    allowed_hosts: tuple[str, ...] | None = Field(
+        default=None,
+        description="Names that the API answers to, besides localhost and IP addresses: a.example, "
+        "*.example or *. Default: none on loopback with no API key and no TLS, and otherwise *.",
     )
     allowed_origins: tuple[str, ...] | None = Field(
         default=None, description="Sites whose pages may call the API, or *. Default: none."
@@ -89,16 +115,17 @@ class ServerOptions(TextOptions):
         default=None, description="Has no effect: it is always on."
     )
 
-    @field_validator("api_key")
+    @field_validator("api_key", "admin_key")
     @classmethod
-    def _fit_a_header(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    def _fit_a_header(cls, keys: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
         if not all(re.fullmatch("[!-~]+", key) for key in keys or ()):
             raise ValueError("a key should be printable ASCII with no space, and not empty")
         if any(map(UNEXPANDED.fullmatch, keys or ())):
-            raise ValueError(f"variables are not expanded here. Give the key itself, or set ${KEY_VARIABLE}")
+            variable = KEY_VARIABLE if info.field_name == "api_key" else ADMIN_KEY_VARIABLE
+            raise ValueError(f"variables are not expanded here. Give the key itself, or set ${variable}")
         return keys
 
-    @field_validator("allowed_origins", "allowed_methods", "allowed_headers", mode="before")
+    @field_validator("allowed_hosts", "allowed_origins", "allowed_methods", "allowed_headers", mode="before")
     @classmethod
     def _items(cls, given: Any) -> Any:
         """Each value is vLLM's JSON list, or items with commas between."""
@@ -107,10 +134,20 @@ class ServerOptions(TextOptions):
         items: list[Any] = []
         for value in [given] if isinstance(given, str) else given:
             try:
-                items += json.loads(value) if value.lstrip().startswith("[") else value.split(",")
+                items += json.loads(value) if _JSON_LIST.match(value) else value.split(",")
             except ValueError:
                 raise ValueError("""should be a JSON list, such as '["a", "b"]', or a,b""") from None
         return [item.strip() if isinstance(item, str) else item for item in items]
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _without_ports(cls, hosts: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        names = []
+        for host in hosts or ():
+            if (match := _HOST.fullmatch(host.lower())) is None:
+                raise ValueError("a host should be an ASCII name with no scheme: a.example or *.example")
+            names.append(match[1])
+        return hosts and tuple(names)
 
     @field_validator("allowed_origins")
     @classmethod

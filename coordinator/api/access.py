@@ -7,16 +7,23 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from coordinator.api.api_keys import ApiKeyGuard
+from coordinator.api.audit_log import AuditLog
+from coordinator.api.callers import Keyring
 from coordinator.api.request_ids import ID_HEADERS, RequestIds
 from coordinator.api.revision_choice import REVISION_HEADER
+from coordinator.api.sites import SiteGuard
 
 
 @dataclass(frozen=True)
 class Access:
-    """By default: plain HTTP, no key, and no web page of another site."""
+    """By default: plain HTTP, no key, only local names, and no web page of another site."""
 
     keys: tuple[str, ...] = field(default=(), repr=False)
+    admin_keys: tuple[str, ...] = field(default=(), repr=False)
     tls: ssl.SSLContext | None = None
+    hosts: tuple[str, ...] = ()
+    """The server's names, besides local ones and IP addresses."""
+    check_host: bool = True
     origins: tuple[str, ...] = ()
     methods: tuple[str, ...] = ("*",)
     headers: tuple[str, ...] = ("*",)
@@ -24,8 +31,8 @@ class Access:
 
     def wrap(self, app: ASGIApp) -> ASGIApp:
         """CORS is outside the key: a preflight carries none, and a page should be able to read a 401."""
-        if self.keys:
-            app = ApiKeyGuard(app, self.keys)
+        keyring = Keyring(self.keys, self.admin_keys)
+        app = ApiKeyGuard(app, keyring, self.tls.verify_mode if self.tls else ssl.CERT_NONE)
         if self.origins:
             app = CORSMiddleware(
                 app,
@@ -40,4 +47,7 @@ class Access:
                     REVISION_HEADER,
                 ],
             )
-        return RequestIds(app)
+        # A browser sends a certificate by itself, but never a key: a page that has one was given it.
+        callers = ("*",) if self.keys else self.origins
+        app = SiteGuard(app, self.hosts, check_host=self.check_host, origins=callers)
+        return RequestIds(AuditLog(app, keyring))

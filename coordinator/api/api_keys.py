@@ -1,44 +1,59 @@
-"""Refuses every request that lacks a key, whatever its route, before its body is read."""
+"""Refuses every request that lacks the key for its route, before its body is read, and names its tenant."""
 
-import hashlib
-import hmac
-from collections.abc import Iterable, Iterator
+import ssl
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from coordinator.api.callers import Caller, Keyring
+from coordinator.api.cluster_routes import changes_cluster
 from coordinator.api.errors import ApiError, error_response
 
 _OPEN_PATHS = ("/health", "/")
 """The page at the root holds no data, and asks for a key before it fetches any."""
 
+_HOW = "Send one as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+
 
 class ApiKeyGuard:
-    def __init__(self, app: ASGIApp, keys: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, keyring: Keyring, certificates: ssl.VerifyMode) -> None:
         self._app = app
-        # Digests are all of one length, so comparing them does not give away a key's.
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._keyring = keyring
+        self._has_tenants = keyring.has_api_keys or certificates != ssl.CERT_NONE
+        self._guards_changes = (
+            keyring.has_api_keys or keyring.has_admin_keys or certificates == ssl.CERT_REQUIRED
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        offered = list(_offered_keys(scope))
-        if scope["path"] in _OPEN_PATHS or any(map(self._is_known, offered)):
-            await self._app(scope, receive, send)
+        caller = self._keyring.identify(scope)
+        if refusal := self._refusal(caller, scope):
+            await error_response(refusal, scope["path"])(scope, receive, send)
             return
-        problem = "The API key is not valid." if offered else "This server needs an API key."
-        message = f"{problem} Send one as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
-        response = error_response(ApiError(message, status=401, code="invalid_api_key"), scope["path"])
-        response.headers["www-authenticate"] = "Bearer"
-        await response(scope, receive, send)
+        if self._has_tenants:
+            scope["tenant"] = caller.tenant
+        await self._app(scope, receive, send)
 
-    def _is_known(self, key: bytes) -> bool:
-        digest = hashlib.sha256(key).digest()
-        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0
+    def _refusal(self, caller: Caller, scope: Scope) -> ApiError | None:
+        lacks_key = self._keyring.has_api_keys and not caller.has_key
+        if not (self._guards_changes and changes_cluster(scope["method"], scope["path"])):
+            if not lacks_key or scope["path"] in _OPEN_PATHS:
+                return None
+            problem = "The API key is not valid." if caller.offered_key else "This server needs an API key."
+            return _unauthenticated(f"{problem} {_HOW}")
+        if caller.is_admin:
+            return None
+        if self._keyring.has_admin_keys:
+            message = "Changing the cluster needs a key from the server's --admin-key."
+        else:
+            message = (
+                "Changing the cluster needs an admin key, and this server has none. "
+                "Start it with --admin-key or $SPLITSERVE_ADMIN_KEY."
+            )
+        if lacks_key or (self._keyring.has_admin_keys and not caller.has_key):
+            return _unauthenticated(message)
+        return ApiError(message, status=403, code="admin_key_required")
 
 
-def _offered_keys(scope: Scope) -> Iterator[bytes]:
-    """At most one from each header, so that a request cannot carry a list of guesses."""
-    headers = dict(scope["headers"])
-    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    if scheme.lower() == b"bearer":
-        yield token.strip()
-    if b"x-api-key" in headers:
-        yield headers[b"x-api-key"].strip()
+def _unauthenticated(message: str) -> ApiError:
+    refusal = ApiError(message, status=401, code="invalid_api_key")
+    refusal.headers["www-authenticate"] = "Bearer"
+    return refusal

@@ -87,9 +87,9 @@ def _add_text_route(
 def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
     model, backend = pipeline.model, pipeline.backend
 
-    def model_card() -> dict[str, Any]:
+    def model_card(name: str) -> dict[str, Any]:
         return {
-            "id": model.name,
+            "id": name,
             "object": "model",
             "created": model.created,
             "owned_by": "splitserve",
@@ -99,14 +99,14 @@ def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return JSONResponse({"object": "list", "data": [model_card()]})
+        return JSONResponse({"object": "list", "data": [model_card(name) for name in model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         if not name:
             return await list_models()
         model.check_name(name)
-        return JSONResponse(model_card())
+        return JSONResponse(model_card(name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -128,7 +128,7 @@ def _add_description_routes(app: FastAPI, model: ServedModel) -> None:
 
     @functools.cache
     def document() -> bytes:
-        return to_json(openapi_document(app.title, app.version, model.name))
+        return to_json(openapi_document(app.title, app.version, model.names))
 
     @app.get("/openapi.json")
     async def show_openapi() -> Response:

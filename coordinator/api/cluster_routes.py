@@ -1,14 +1,13 @@
 """The operator's routes: looking at the cluster, and changing its nodes, traffic and caches."""
 
-import ipaddress
 from typing import Literal
-from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from coordinator.api.errors import ApiError
 from coordinator.api.revision_choice import parse_weights
+from coordinator.api.sites import LOCAL_NAMES, is_own_page
 from coordinator.backend import Backend, LastNodeError, UnknownNodeError
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -18,6 +17,12 @@ ROLE_CHOICES: tuple[Literal["prefill", "decode", "mixed", "auto"], ...] = (
     "mixed",
     "auto",
 )
+
+
+def changes_cluster(method: str, path: str) -> bool:
+    """By prefix, so that it covers every spelling that the router takes."""
+    reads = method in ("GET", "HEAD", "OPTIONS")
+    return not reads and path.startswith(("/cluster/", "/reset_prefix_cache"))
 
 
 def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
@@ -76,22 +81,5 @@ def _add_node_routes(app: FastAPI, backend: Backend) -> None:
 
 def _refuse_web_pages(request: Request, action: str) -> None:
     """Even those that CORS allows: leave to generate is not leave to operate the cluster."""
-    if _is_cross_site(request):
+    if "origin" in request.headers and not is_own_page(request.headers, LOCAL_NAMES):
         raise ApiError(f"A web page may not {action}.", status=403, code="cross_site_request")
-
-
-def _is_cross_site(request: Request) -> bool:
-    """A browser lets any page post to loopback, and names that page's site in `Origin`.
-
-    A site can point its own name at this server, so a name that matches `Host` proves nothing.
-    """
-    origin = request.headers.get("origin")
-    if origin is None:
-        return False
-    try:
-        site = urlsplit(origin)
-        if site.hostname != "localhost":
-            ipaddress.ip_address(site.hostname or "")
-    except ValueError:
-        return True
-    return site.netloc != request.headers.get("host")

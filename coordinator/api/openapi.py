@@ -7,13 +7,15 @@ from pydantic.json_schema import models_json_schema
 
 from coordinator.api.body_reader import MAX_BODY_BYTES
 from coordinator.api.chat_turn import ChatRequest
-from coordinator.api.cluster_routes import ROLE_CHOICES
+from coordinator.api.cluster_routes import ROLE_CHOICES, changes_cluster
 from coordinator.api.completions import CompletionRequest
 from coordinator.api.messages.request import CountTokensRequest, MessagesRequest
 from coordinator.api.reply_schemas import BOOLEAN, OBJECT, STRING, Schema, either, named, reply_schemas, word
 from coordinator.api.request_body import MAX_NESTING
 from coordinator.api.responses.request import ResponsesRequest
 from coordinator.api.token_routes import DetokenizeRequest, TokenizeChatRequest, TokenizePromptRequest
+
+_ADMIN_KEY = "A key from --admin-key. It is needed once the server has any key, or requires certificates."
 
 
 class Operation(NamedTuple):
@@ -92,7 +94,9 @@ OPERATIONS = (
         "post", "/detokenize", "detokenize", "Turn ids into text", named("DecodedText"), (DetokenizeRequest,)
     ),
     Operation("get", "/tokenizer_info", "showTokenizer", "Describe the tokenizer", named("TokenizerInfo")),
-    Operation("get", "/v1/models", "listModels", "List the one model", named("ModelList")),
+    Operation(
+        "get", "/v1/models", "listModels", "List the model under each of its names", named("ModelList")
+    ),
     Operation(
         "get",
         "/v1/models/{name}",
@@ -146,14 +150,14 @@ OPERATIONS = (
 )
 
 
-def openapi_document(title: str, version: str, model_name: str) -> dict[str, Any]:
+def openapi_document(title: str, version: str, model_names: tuple[str, ...]) -> dict[str, Any]:
     bodies = [body for operation in OPERATIONS for body in operation.bodies]
     references, definitions = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
     requests = definitions["$defs"]
     for body in bodies:
-        requests[body.__name__]["properties"]["model"] = word(model_name)
+        requests[body.__name__]["properties"]["model"] = word(*model_names)
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:
         accepted = [references[body, "validation"] for body in operation.bodies]
@@ -166,13 +170,22 @@ def openapi_document(title: str, version: str, model_name: str) -> dict[str, Any
         "bearer": {"type": "http", "scheme": "bearer"},
         "apiKey": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     }
+    admin_keys = {f"{name}Admin": key | {"description": _ADMIN_KEY} for name, key in keys.items()}
+    for operation in OPERATIONS:
+        if changes_cluster(operation.method.upper(), operation.path):
+            paths[operation.path][operation.method]["security"] = _any_of(admin_keys)
     return {
         "openapi": "3.1.0",
         "info": {"title": title, "version": version, "description": description},
         "paths": paths,
-        "security": [{}, *({name: []} for name in keys)],
-        "components": {"schemas": requests | reply_schemas(), "securitySchemes": keys},
+        "security": _any_of(keys),
+        "components": {"schemas": requests | reply_schemas(), "securitySchemes": keys | admin_keys},
     }
+
+
+def _any_of(schemes: dict[str, Any]) -> list[Schema]:
+    """Or none, on a server with no key."""
+    return [{}, *({name: []} for name in schemes)]
 
 
 def _describe(operation: Operation, accepted: list[Schema]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 from paged_engine.core.errors import SetupError
-from splitserve.api_key import KEY_VARIABLE
+from splitserve.api_key import ADMIN_KEY, API_KEY
 from splitserve.client.credentials import Credentials
 
 QUERY_TIMEOUT_S = 10
@@ -46,8 +46,8 @@ def tls_advice(cause: BaseException | str, *, secure: bool) -> str | None:
 
 
 class Connection:
-    def __init__(self, url: str, credentials: Credentials | None = None) -> None:
-        """`url` may lack its scheme, and may end in /v1."""
+    def __init__(self, url: str, credentials: Credentials | None = None, *, admin: bool = False) -> None:
+        """`url` may lack its scheme, and may end in /v1. `admin` is for changing the cluster."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         try:
             parts = urlsplit(self.url)
@@ -59,7 +59,8 @@ class Connection:
         # A proxy named in the environment cannot reach this machine's loopback.
         self.local = parts.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
         credentials = credentials or Credentials()
-        self.headers = credentials.headers()
+        self.headers = credentials.headers(admin=admin)
+        self._key_source = ADMIN_KEY if admin else API_KEY
         self.tls = credentials.tls() if parts.scheme == "https" else None
         if self.tls is None and (credentials.ssl_ca_certs or credentials.ssl_certfile):
             raise SetupError(f"The --ssl flags need a --url that begins with https://, not {self.url}.")
@@ -85,7 +86,9 @@ class Connection:
                     return
                 event = json.loads(data)
                 if isinstance(event, dict) and "error" in event:
-                    raise RefusedError(f"The reply failed: {_error_message(data) or 'no reason given'}")
+                    raise RefusedError(
+                        f"The reply failed: {_error_field(data, 'message') or 'no reason given'}"
+                    )
                 yield event
         raise SetupError(f"{self.url} hung up before the reply ended.")
 
@@ -108,9 +111,12 @@ class Connection:
             response = self._opener.open(request, timeout=timeout_s)
         except HTTPError as error:
             with error:
-                reason = _error_message(error.read()) or printable(str(error.reason))
+                body = error.read()
+            reason = _error_field(body, "message") or printable(str(error.reason))
             if error.code == 401:
-                reason = f"give a valid key in --api-key or ${KEY_VARIABLE}."
+                reason = f"give a valid key in {self._key_source}."
+            elif _error_field(body, "code") == "admin_key_required":
+                reason += f" Give this command that key in {ADMIN_KEY}."
             raise RefusedError(f"{request.full_url} answered {error.code}: {reason}") from None
         except OSError as error:
             raise self._unreachable(error.reason if isinstance(error, URLError) else error) from None
@@ -125,8 +131,8 @@ class Connection:
             raise self.unexpected() from None
 
 
-def _error_message(body: bytes) -> str | None:
+def _error_field(body: bytes, name: str) -> str | None:
     try:
-        return printable(str(json.loads(body)["error"]["message"]))
+        return printable(str(json.loads(body)["error"][name]))
     except (ValueError, LookupError, TypeError):
         return None

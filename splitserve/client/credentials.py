@@ -3,7 +3,7 @@
 import ssl
 from dataclasses import dataclass, field
 
-from splitserve.api_key import client_key
+from splitserve.api_key import ADMIN_KEY, client_key
 from splitserve.tls import client_context
 
 
@@ -13,9 +13,12 @@ class Credentials:
     ssl_ca_certs: str | None = None
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
+    admin_key: str | None = field(default=None, repr=False)
 
-    def headers(self) -> dict[str, str]:
-        key = client_key(self.api_key)
+    def headers(self, *, admin: bool = False) -> dict[str, str]:
+        """The environment's admin key is sent only for `admin`."""
+        wanted = admin or self.admin_key is not None
+        key = (client_key(self.admin_key, ADMIN_KEY) if wanted else None) or client_key(self.api_key)
         return {} if key is None else {"Authorization": f"Bearer {key}"}
 
     def tls(self) -> ssl.SSLContext:

@@ -14,7 +14,7 @@ _POLL_S = 0.1
 def drain_node(
     url: str, node_id: str, *, force: bool, wait: bool, credentials: Credentials | None = None
 ) -> None:
-    connection = Connection(url, credentials)
+    connection = Connection(url, credentials, admin=True)
     path = f"/cluster/nodes/{quote(node_id, safe='', errors='replace')}/drain?force={str(force).lower()}"
     try:
         before = connection.get("/cluster")

@@ -7,7 +7,7 @@ from splitserve.client.credentials import Credentials
 
 
 def set_role(url: str, node_id: str, role: str, credentials: Credentials | None = None) -> None:
-    connection = Connection(url, credentials)
+    connection = Connection(url, credentials, admin=True)
     path = f"/cluster/nodes/{quote(node_id, safe='', errors='replace')}/role?role={quote(role, safe='')}"
     try:
         node = connection.post(path)

@@ -11,7 +11,7 @@ from splitserve.client.credentials import Credentials
 def split_traffic(url: str, words: list[str], credentials: Credentials | None = None) -> None:
     if words != ["auto"] and (odd := [word for word in words if "=" not in word]):
         raise SetupError(f"{odd[0]!r} is not NAME=WEIGHT. Give those, as in default=95 v2=5, or only auto.")
-    connection = Connection(url, credentials)
+    connection = Connection(url, credentials, admin=bool(words))
     weights = quote(",".join(word.replace("=", ":", 1) for word in words), safe="", errors="replace")
     answer = connection.post(f"/cluster/traffic?weights={weights}") if words else connection.get("/cluster")
     try:

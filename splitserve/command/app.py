@@ -7,7 +7,7 @@ import typer
 import splitserve
 from splitserve.command.api_server import api_server
 from splitserve.command.bench import BenchCommand, bench
-from splitserve.command.client_options import ClientOptions
+from splitserve.command.client_options import ClientOptions, OperatorOptions
 from splitserve.command.compare import compare
 from splitserve.command.configured import ConfiguredCommand
 from splitserve.command.coordinator import coordinator
@@ -55,9 +55,9 @@ app.command(hidden=True)(api_server)
 
 
 @app.command()
-@flags_from(client=ClientOptions)
+@flags_from(client=OperatorOptions)
 def status(
-    client: ClientOptions,
+    client: OperatorOptions,
     url: Url = DEFAULT_URL,
     as_json: Annotated[bool, typer.Option("--json", help="Print /cluster as it is.")] = False,
 ) -> None:
@@ -68,9 +68,9 @@ def status(
 
 
 @app.command()
-@flags_from(client=ClientOptions)
+@flags_from(client=OperatorOptions)
 def drain(
-    client: ClientOptions,
+    client: OperatorOptions,
     node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
     url: Url = DEFAULT_URL,
     force: Annotated[bool, typer.Option("--force", help="Even if no other node is ready.")] = False,
@@ -83,9 +83,9 @@ def drain(
 
 
 @app.command()
-@flags_from(client=ClientOptions)
+@flags_from(client=OperatorOptions)
 def role(
-    client: ClientOptions,
+    client: OperatorOptions,
     node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
     role: Annotated[
         Literal["prefill", "decode", "mixed", "auto"], typer.Argument(help="auto unpins the node.")
@@ -99,9 +99,9 @@ def role(
 
 
 @app.command()
-@flags_from(client=ClientOptions)
+@flags_from(client=OperatorOptions)
 def traffic(
-    client: ClientOptions,
+    client: OperatorOptions,
     weights: Annotated[
         list[str] | None,
         typer.Argument(metavar="[NAME=WEIGHT]...", help="As in default=95 v2=5. auto splits by ready nodes."),

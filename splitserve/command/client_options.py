@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from splitserve.api_key import KEY_VARIABLE
+from splitserve.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, KEY_VARIABLE, client_key
 from splitserve.client.credentials import Credentials
 
 
@@ -23,3 +23,15 @@ class ClientOptions(BaseModel):
     @property
     def credentials(self) -> Credentials:
         return Credentials(**self.model_dump())
+
+
+class OperatorOptions(ClientOptions):
+    admin_key: str | None = Field(
+        default=None, repr=False, description=f"The server's admin key. Default: ${ADMIN_KEY_VARIABLE}."
+    )
+
+    @property
+    def credentials(self) -> Credentials:
+        """An operator who has only the admin key can look with it too."""
+        fallback = client_key(self.api_key) or client_key(None, ADMIN_KEY)
+        return Credentials(**self.model_dump() | {"api_key": fallback})

@@ -13,7 +13,7 @@ import typer.main
 import yaml
 
 from coordinator.settings import ClusterOptions
-from splitserve.api_key import KEY_VARIABLE
+from splitserve.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from splitserve.command.app import app
 from splitserve.node.vitals import LIVE, READY, STARTUP
 from tests.support.descriptions import scraped
@@ -97,7 +97,9 @@ def test_the_coordinator_starts_with_its_flags(monkeypatch, components, transpor
     assert (control_port, server.port) == (port_of(pod, "control"), port_of(pod, "http"))
     assert (server.control_host, cluster.transport) == ("10.1.2.3", transport)
     assert {config, server.cluster_key_file} == set(mounted_files(pod))
-    assert KEY_VARIABLE in [variable["name"] for variable in pod["containers"][0]["env"]]
+    variables = {variable["name"]: variable for variable in pod["containers"][0]["env"]}
+    keys = [variables[name]["valueFrom"]["secretKeyRef"] for name in (KEY_VARIABLE, ADMIN_KEY_VARIABLE)]
+    assert [(key["key"], key.get("optional")) for key in keys] == [("api-key", None), ("admin-key", True)]
 
 
 @pytest.mark.parametrize("role", ROLES)

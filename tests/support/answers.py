@@ -56,7 +56,8 @@ class Client:
         body = json.dumps(USUAL | settings | {"prompt": prompt}).encode()
         link = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])))
         link.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
+            % (len(body), body)
         )
         return link
 

@@ -1,7 +1,10 @@
 """The scripted server behind the flags of `serve`, and certificates for it."""
 
 import asyncio
+import contextlib
 import functools
+import http.client
+import json
 import shutil
 import subprocess
 from typing import NamedTuple
@@ -11,7 +14,7 @@ import pytest
 from coordinator.api.server import serve_http
 from splitserve.server_access import load_access
 from splitserve.server_options import ServerOptions
-from tests.support.scripted_backend import ApiServer, ScriptedBackend, load_served_model
+from tests.support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
 
 _model = functools.cache(load_served_model)
 
@@ -27,6 +30,16 @@ class GuardedServer(ApiServer):
         stop, self._closing = asyncio.Event(), asyncio.Event()
         self._started.put((asyncio.get_running_loop(), stop))
         await serve_http(self.model, self.backend, self._listener, stop, self._closing, self._access)
+
+
+def ask(server, method, path, headers=None, body=None, tls=None):
+    """The response, with its `body` read."""
+    kind = functools.partial(http.client.HTTPSConnection, context=tls) if tls else http.client.HTTPConnection
+    with contextlib.closing(kind("127.0.0.1", server.port, timeout=WAIT_S)) as link:
+        link.request(method, path, body and json.dumps(body), headers or {})
+        response = link.getresponse()
+        response.body = response.read()
+        return response
 
 
 class Certificates(NamedTuple):

@@ -50,6 +50,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: SPLITSERVE_API_KEY
               valueFrom: {secretKeyRef: {name: splitserve, key: api-key}}
+            - name: SPLITSERVE_ADMIN_KEY # without it, nobody can change the cluster through the API
+              valueFrom: {secretKeyRef: {name: splitserve, key: admin-key, optional: true}}
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: splitserve, key: hf-token, optional: true}}
           ports:

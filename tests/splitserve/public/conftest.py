@@ -10,5 +10,5 @@ def certificates(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_key_in_the_environment(monkeypatch):
-    for name in ("SPLITSERVE_API_KEY", "VLLM_API_KEY", "OPENAI_API_KEY"):
+    for name in ("SPLITSERVE_API_KEY", "SPLITSERVE_ADMIN_KEY", "VLLM_API_KEY", "OPENAI_API_KEY"):
         monkeypatch.delenv(name, raising=False)

@@ -1,9 +1,6 @@
 """Keys, CORS and request ids, over real sockets."""
 
 import asyncio
-import contextlib
-import http.client
-import json
 import logging
 import re
 
@@ -17,8 +14,7 @@ from coordinator.backend import ServingError
 from paged_engine.core.errors import SetupError
 from splitserve.server_access import load_access, warn_of_gaps
 from splitserve.server_options import ServerOptions
-from tests.support.guarded_server import GuardedServer
-from tests.support.scripted_backend import WAIT_S
+from tests.support.guarded_server import GuardedServer, ask
 
 SITE = "https://app.example"
 KEY = {"Authorization": "Bearer first-key"}
@@ -36,14 +32,6 @@ def running():
 def server(running):
     running.backend.reset()
     return running
-
-
-def ask(server, method, path, headers=None, body=None):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=WAIT_S)) as link:
-        link.request(method, path, body and json.dumps(body), headers or {})
-        response = link.getresponse()
-        response.body = response.read()
-        return response
 
 
 def preflight(server, origin, method="POST", headers="authorization,content-type"):

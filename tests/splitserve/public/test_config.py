@@ -5,7 +5,9 @@ import os
 import pytest
 
 from paged_engine.core.errors import SetupError
+from paged_engine.options import DEFAULT_MODEL
 from splitserve.command.app import app
+from splitserve.command.flags import to_flags
 
 CLEAN = """version: 1
 model: café/model
@@ -49,7 +51,7 @@ def test_values_are_read_as_on_a_command_line(serve):
         "enable_prefix_caching": False,
         "enforce_eager": True,
     }
-    assert (server.served_model_name, server.api_key, nodes.count) == ("no", ("007",), 2)
+    assert (server.served_model_name, server.api_key, nodes.count) == (("no",), ("007",), 2)
     assert server.allowed_origins == ("https://a.example", "https://b.example")
 
 
@@ -70,6 +72,76 @@ def test_no_model_or_flag_is_taken_for_a_key(serve):
     with pytest.raises(SetupError, match="Put MODEL first"):
         serve(CLEAN, "--api-key", "a", "org/model")
     assert serve("# nothing", "--api-key", "a", "--api-key=b", "org/model")[1].api_key == ("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("config", "line", "model", "names"),
+    [
+        ("", "o/m --served-model-name prod --served-model-name alias", "o/m", "prod alias"),
+        ("", "o/m --served-model-name prod alias o/other prod", "o/m", "prod alias o/other"),
+        ("", "--served_model_name prod alias --port 1 o/m", "o/m", "prod alias"),
+        ("", "--served-model-name prod alias", DEFAULT_MODEL, "prod alias"),
+        ("", "--served-model-name prod o/m", "o/m", "prod"),
+        ("", "--served-model-name prod gpt2", "gpt2", "prod"),
+        ("", "--served-model-name prod folder", "folder", "prod"),
+        ("", "--served-model-name=prod other", "other", "prod"),
+        ("", "--served-model-name prod alias o/m --api-key a b", "o/m", "prod alias"),
+        ("served-model-name: [prod, alias]", "o/m", "o/m", "prod alias"),
+        ("model: o/m\nserved-model-name: old", "--served-model-name prod alias", "o/m", "prod alias"),
+    ],
+)
+def test_every_name_is_kept_and_told_from_the_model(serve, tmp_path, config, line, model, names):
+    (tmp_path / "folder").mkdir()
+    _, server, _, engine, _ = serve(f"{config}\n# end", *line.split())
+    assert (engine.model, server.model_names(model)) == (model, tuple(names.split()))
+
+
+@pytest.mark.parametrize(
+    ("config", "line"),
+    [
+        ("model: o/m", "--served-model-name prod o/other"),
+        ("#", "--served-model-name a o/one --served-model-name b o/two"),
+        ("#", "--served-model-name a o/one --admin-key secret o/two"),
+        ("#", "--admin-key secret other"),
+    ],
+)
+def test_a_word_that_could_be_the_model_or_not_is_refused(serve, config, line):
+    with pytest.raises(SetupError, match="Put MODEL first"):
+        serve(config, *line.split())
+
+
+def test_children_get_every_list_and_keys_only_in_the_environment(serve):
+    lists = ("--served-model-name", "[a]", "b,c", "--allowed-hosts", "A.example:80", "*.b.example,[::1]")
+    config = (
+        "api-key: user-secret\nadmin-key: [secret-1, secret-2]\nallowed-origins: '*'\nallowed-headers: []"
+    )
+    server = serve(config, "o/m", *lists)[1]
+    assert server.served_model_name == ("[a]", "b,c")
+    assert server.allowed_hosts == ("a.example", "*.b.example", "[::1]")
+    assert "secret" not in f"{to_flags(server)} {server!r}"
+    assert os.environ["SPLITSERVE_ADMIN_KEY"] == "secret-1 secret-2"
+    assert serve("#", "o/m", *to_flags(server))[1].model_dump() == server.model_dump()
+
+
+def test_a_batch_hands_every_name_to_its_server(monkeypatch):
+    started = []
+    monkeypatch.setattr(
+        "splitserve.batch.targets.local_server", lambda flags, *_, **__: started.extend(flags)
+    )
+    monkeypatch.setattr("splitserve.batch.runner.run_batch", lambda *arguments: 0)
+    app(["run-batch", "-i", "a", "-o", "b", "--served-model-name", "prod", "o/alias"], standalone_mode=False)
+    assert {"--served-model-name=prod", "--served-model-name=o/alias"} < set(started)
+
+
+def test_a_repeated_list_flag_of_the_planner_adds_up(monkeypatch):
+    def stop(options):
+        raise LookupError(options.hardware, options.price)
+
+    monkeypatch.setattr("splitserve.tuning.planning.plan.run_plan", stop)
+    line = "plan --hardware h100 --hardware a100,l40s --price h100=3 --price a100=2"
+    with pytest.raises(LookupError) as stopped:
+        app(line.split(), standalone_mode=False)
+    assert stopped.value.args == (("h100", "a100", "l40s"), ("h100=3", "a100=2"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -96,6 +168,12 @@ def test_any_way_of_saving_gives_the_same_settings(serve, encoding, ending):
         ("version: 2", "only `version: 1`"),
         ("api-key:", "has no value"),
         ("api-key: []", "lists no key"),
+        ("admin-key: []", "lists no key"),
+        ("admin-key: secret key", "no space"),
+        ("admin-key: ${secret}", "SPLITSERVE_ADMIN_KEY"),
+        ("served-model-name: []", "lists no name"),
+        ("served-model-name: [a, '']", "not be empty"),
+        ("allowed-hosts: https://llm.example", "no scheme"),
         ("api-key: ''", "not empty"),
         ("api-key: secret key", "no space"),
         ("api-key: ${secret}", "not expanded"),

@@ -114,8 +114,8 @@ def test_a_bad_file_is_refused_before_the_model_is_opened():
 def test_serve_takes_it_all_from_a_config_and_shows_no_key(tiny_model, certificates, tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_text(
-        f"model: {tiny_model}\nserved-model-name: m\nport: 0\ndevice: cpu\nmixed-nodes: 1\n"
-        "num-gpu-blocks-override: 64\napi-key: [secret-one, secret-two]\n"
+        f"model: {tiny_model}\nserved-model-name: [prod, m]\nport: 0\ndevice: cpu\nmixed-nodes: 1\n"
+        "num-gpu-blocks-override: 64\napi-key: [secret-one, secret-two]\nadmin-key: secret-admin\n"
         f"ssl-certfile: {certificates.server}\nssl-keyfile: {certificates.server_key}\n"
         "allowed-origins: ['https://app.example']\nenable-auto-tool-choice: true\ntool-call-parser: hermes\n"
     )
@@ -131,7 +131,8 @@ def test_serve_takes_it_all_from_a_config_and_shows_no_key(tiny_model, certifica
             openai_client(url, certificates, "secret").models.list()
         command_lines = [psutil.Process(child.pid).cmdline() for child in server.process.children()]
         assert len(command_lines) == 3
-        flags = (f"--url={url}", f"--ssl-ca-certs={certificates.ca}", "--api-key=secret-one")
+        flags = (f"--url={url}", f"--ssl-ca-certs={certificates.ca}", "--admin-key=secret-admin")
         with Command("drain", "node-0", "--force", *flags) as drain:
             assert drain.process.wait(60) == 0
+        server.wait_for(r"drain\?force=true' from 127.0.0.1 with admin key \w{8} answered 202")
         assert "secret-" not in f"{command_lines}{server.output}"
