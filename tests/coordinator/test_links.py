@@ -20,8 +20,15 @@ def two_hosts(world, **decode_settings):
     world.start("decode", host="b", **decode_settings)
 
 
-def test_auto_picks_for_each_pair():
+def test_auto_sends_no_kv_in_the_clear_on_a_network_that_is_not_trusted():
     world = World(transport="auto")
+    two_hosts(world)
+    world.start("decode", host="a")
+    assert links(world) == [("zmq", "up", None), ("shm", "up", None)]
+
+
+def test_auto_picks_for_each_pair():
+    world = World(transport="auto", trusted_network=True)
     two_hosts(world)
     world.start("decode", host="a")
     world.start("decode", host="c", transports=("shm", "zmq"))
@@ -33,7 +40,7 @@ def test_auto_picks_for_each_pair():
 
 
 def test_a_transport_that_does_not_open_is_passed_over_with_a_warning(caplog):
-    world = World(transport="auto")
+    world = World(transport="auto", trusted_network=True)
     world.broken_transports = {"ucx"}
     two_hosts(world)
     assert links(world) == [("zmq", "up", "a faster transport failed: the receiver cannot be reached")]
@@ -56,7 +63,7 @@ def test_a_transport_that_was_asked_for_is_no_fall_back():
 
 @pytest.mark.parametrize(("outage_s", "transport"), [(3 * AVOID_S, "ucx"), (10 * AVOID_S, "zmq")])
 def test_only_a_long_outage_costs_a_pair_its_transport(outage_s, transport):
-    world = World(transport="auto")
+    world = World(transport="auto", trusted_network=True)
     two_hosts(world)
     world.broken_transports = {"ucx"}
     world.submit(PROMPT)
