@@ -40,6 +40,7 @@ def describe_cluster(cluster: Cluster) -> dict[str, Any]:
         "nodes": nodes,
         "links": links,
         "revisions": _describe_revisions(cluster),
+        "text": cluster.offer.snapshot.get("text", {}),
         "requests": dispatcher.requests,
         "queued": len(cluster.waiting.queue),
         "queued_background": len(cluster.waiting.background),

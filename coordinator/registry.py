@@ -7,7 +7,7 @@ from typing import Literal
 
 from coordinator.effects import Effects
 from coordinator.load import Load
-from coordinator.revisions import DEFAULT_NAME, NAME_RULE, declared_name, id_of, is_name, name_of
+from coordinator.revisions import DEFAULT_NAME, NAME_RULE, HeldModel, declared_name, id_of, is_name, name_of
 from kv_transfer.protocol.messages import (
     Assign,
     Envelope,
@@ -74,12 +74,15 @@ class Registry:
         self._effects = effects
         self.members: dict[str, Member] = {}
         """By incarnation."""
+        self.held: HeldModel | None = None
 
     def admit(self, incarnation: str, info: NodeInfo, now: float, *, rejoined: bool) -> None:
         if reason := _flaw_in(info) or self._mismatch(info):
             log.warning("refused a %s node (pid %d): %r", info.role, info.pid, reason)
             self.answer(incarnation, Refused(reason))
             return
+        if self.held:
+            self.held.learn(info.revision)
         revision = id_of(info.revision)
         self._fields_of[revision] = info.revision
         session = Session(self._incarnation, incarnation, now)
@@ -148,6 +151,12 @@ class Registry:
             return differences
         if info.vocab_size < self._vocab_size:
             return f"vocab_size is {info.vocab_size} here and {self._vocab_size} on the coordinator"
+        if self.held and (changed := self.held.contradicted_by(fields)):
+            return (
+                f"{_differences(fields, self.held.fields, changed, 'the nodes that joined first')}. If the "
+                "model's files have changed since launch, put them back or start the server again. To run "
+                "it beside those nodes, give it a --revision-name of its own"
+            )
         for revision, theirs in self._fields_of.items():
             if name_of(revision) == name and theirs != fields:
                 others = f"the other nodes of {name}" if named else "the other nodes"

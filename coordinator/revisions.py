@@ -6,11 +6,38 @@ its nodes have loaded, so that a name that is used again can never continue an o
 
 import hashlib
 import re
+from collections.abc import Callable
 
 DEFAULT_NAME = "default"
 NAME_RULE = "1 to 63 letters, digits, dots, dashes and underscores, starting with a letter or a digit"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_FROM_FILES = ("weights", "config", "rope", "draft_model")
+
+
+class HeldModel:
+    """What the first nodes without a name read from the model's files. The others must have read the same.
+
+    It outlasts those nodes, so that files which have changed cannot take their place.
+    """
+
+    def __init__(self, fields: dict[str, str], on_change: Callable[[dict[str, str]], None]) -> None:
+        self.fields = fields
+        self._on_change = on_change
+
+    def contradicted_by(self, fields: dict[str, str]) -> list[str]:
+        return [name for name, value in _from_files(fields).items() if self.fields.get(name, value) != value]
+
+    def learn(self, fields: dict[str, str]) -> None:
+        if (known := _from_files(fields) | self.fields) != self.fields:
+            self.fields = known
+            self._on_change(known)
+
+
+def _from_files(fields: dict[str, str]) -> dict[str, str]:
+    if declared_name(fields) != DEFAULT_NAME:
+        return {}
+    return {name: fields[name] for name in _FROM_FILES if fields.get(name, "none") != "none"}
 
 
 def is_name(text: str) -> bool:

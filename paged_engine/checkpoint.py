@@ -27,14 +27,18 @@ _TOKENIZER_FILES = (
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    source: Source
     config: ModelConfig
-    tokenizer_folder: Path
+    tokenizer_source: Source
     tokenizer_fingerprint: str
     tokenizer_size: int
     """One more than the highest token id. A model's head may be padded beyond it."""
     tensors: dict[str, StoredTensor]
     """Empty when opened without weights. Those of a dummy checkpoint are in no file but config.json."""
+    weight_files: list[Path]
+    """When opened without weights, they may not be here yet."""
+    stamps: list[str] | None
+    """Of those files, from before they were first read."""
     draft: "Checkpoint | None" = None
 
     @staticmethod
@@ -48,7 +52,7 @@ class Checkpoint:
         weight_files = [] if dummy else weight_file_names(model)
         model.fetch(["generation_config.json"])
 
-        tokenizer = Source.find(options.tokenizer, None, "tokenizer.json") if options.tokenizer else model
+        tokenizer = fetch_tokenizer(options.tokenizer, None) if options.tokenizer else model
         if "tokenizer.json" in tokenizer.files:
             tokenizer.fetch(_TOKENIZER_FILES)
             fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
@@ -57,20 +61,35 @@ class Checkpoint:
         else:
             raise SetupError(f"{options.model} has no tokenizer.json. Name one that has with --tokenizer.")
 
-        tensors = {}
+        tensors, paths, stamps = {}, [model.folder / name for name in weight_files], None
         if weights:
             # The stored type is unknown until the download ends, but it is at least 16 bits wide.
             _check_memory(config, options, options.dtype)
             model.fetch(weight_files)
-            paths = [model.folder / name for name in weight_files]
+            stamps = stamps_of(paths)
             tensors = _imagine_tensors(model.folder, config) if dummy else index_tensors(paths, config)
             config = config.matching(tensors)
-        checkpoint = Checkpoint(model.folder, config, tokenizer.folder, fingerprint, size, tensors)
+        checkpoint = Checkpoint(model, config, tokenizer, fingerprint, size, tensors, paths, stamps)
         checkpoint = replace(checkpoint, draft=_open_draft(checkpoint, options, weights))
         if weights:
             dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
             _check_memory(config, options, dtype, checkpoint.draft_bytes(options))
         return checkpoint
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.tokenizer_source.folder
+
+    def require_untouched(self) -> None:
+        """Call it once the weights are loaded. They could otherwise be part old and part new."""
+        if stamps_of(self.weight_files) != self.stamps:
+            raise SetupError(f"The weights in {self.folder} changed while they were read. Start again.")
+        if self.draft:
+            self.draft.require_untouched()
 
     def draft_bytes(self, options: EngineOptions, dtype: str | None = None) -> float:
         """Of the draft model's weights, in the type that `options` asks for unless another is given."""
@@ -84,6 +103,20 @@ class Checkpoint:
         """The narrowest type that holds every matrix exactly."""
         dtypes = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) == 2}
         return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+
+def fetch_tokenizer(name: str, revision: str | None) -> Source:
+    source = Source.find(name, revision, "tokenizer.json")
+    source.fetch(_TOKENIZER_FILES)
+    return source
+
+
+def stamps_of(files: list[Path]) -> list[str] | None:
+    """What changes when one of them is written. None if one is missing."""
+    try:
+        return [f"{status.st_size} {status.st_mtime_ns}" for status in map(Path.stat, files)]
+    except OSError:
+        return None
 
 
 def _open_draft(target: Checkpoint, options: EngineOptions, weights: bool) -> Checkpoint | None:

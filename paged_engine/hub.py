@@ -17,7 +17,7 @@ class Source:
     """Where the files are once fetched."""
     files: frozenset[str]
     commit: str | None = None
-    """Set when files can be downloaded."""
+    """Set for a model of the hub."""
     cache_only: bool = False
     """The hub could not be asked, so `files` may lack some that the model has."""
 
@@ -43,8 +43,9 @@ class Source:
 
 
 def _list_folder(folder: Path) -> frozenset[str]:
+    """A broken link counts: it is an error only for a process that reads that file."""
     try:
-        return frozenset(path.name for path in folder.iterdir() if path.is_file())
+        return frozenset(path.name for path in folder.iterdir() if not path.is_dir())
     except OSError as error:
         raise SetupError(f"Cannot read {folder}: {error.strerror}.") from error
 
@@ -62,7 +63,8 @@ def _find_on_hub(name: str, revision: str | None, first_file: str) -> Source:
         cached = huggingface_hub.try_to_load_from_cache(name, first_file, revision=revision)
         if not isinstance(cached, str):
             raise SetupError(_explain(error, name, revision)) from error
-        return Source(name, Path(cached).parent, _list_folder(Path(cached).parent), cache_only=True)
+        folder = Path(cached).parent
+        return Source(name, folder, _list_folder(folder), commit=folder.name, cache_only=True)
     files = frozenset(file.rfilename for file in info.siblings or ())
     if first_file not in files:
         raise SetupError(f"{name} has no {first_file}.")
@@ -93,4 +95,5 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
             "Check the name; for a private model, run `hf auth login`."
         )
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return f"{name} is not a folder or a cached model, and could not be downloaded: {reason}"
+    at = f" at the revision {revision}" if revision else ""
+    return f"{name}{at} is not a folder or a cached model, and could not be downloaded: {reason}"

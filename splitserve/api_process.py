@@ -6,12 +6,12 @@ import socket
 import uvloop
 
 from coordinator.remote.backend import RemoteBackend
-from paged_engine.checkpoint import Checkpoint
 from paged_engine.options import EngineOptions
 from splitserve.front import Front
 from splitserve.launch.launcher_link import LauncherLink, keep_pulsing
 from splitserve.pool_size import model_len
 from splitserve.server_options import ServerOptions
+from splitserve.snapshot import Snapshot
 from splitserve.stop_signals import ignore_signals
 
 _FROZEN_S = 60.0
@@ -23,10 +23,11 @@ def run_api(
     coordinator_socket: str,
     server: ServerOptions,
     engine: EngineOptions,
+    snapshot: Snapshot,
     shutdown_timeout_s: float,
     launcher: LauncherLink | None,
 ) -> None:
-    checkpoint = Checkpoint.open(engine, weights=False)
+    checkpoint = snapshot.open_checkpoint()
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     front = Front(listener, server, engine, checkpoint)
 

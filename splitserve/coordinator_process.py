@@ -3,29 +3,31 @@
 import asyncio
 import contextlib
 import gc
+import json
 import logging
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 import uvloop
 
 from coordinator.cluster import Cluster
 from coordinator.remote.hub import Hub
+from coordinator.revisions import HeldModel
 from coordinator.service import CoordinatorService
 from coordinator.settings import ClusterOptions
 from kv_transfer.channel import CoordinatorChannel
-from kv_transfer.cluster_key import read_key
-from kv_transfer.protocol.messages import NodeInfo
+from kv_transfer.protocol.messages import NodeInfo, Offer
 from kv_transfer.transports.shm import host_id
-from paged_engine.checkpoint import Checkpoint
 from paged_engine.options import EngineOptions
 from splitserve.launch.launcher_link import LauncherLink, keep_pulsing
 from splitserve.listeners import Listeners
-from splitserve.offer import offer_of, served_revision
+from splitserve.offer import served_revision
 from splitserve.pool_size import model_len
 from splitserve.server_options import ServerOptions
+from splitserve.snapshot import Snapshot
 from splitserve.stop_signals import ignore_signals, watch_signals
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,17 @@ log = logging.getLogger(__name__)
 _IDLE_CHECK_S = 0.05
 
 
+class Launch(NamedTuple):
+    """What holds through the coordinator's restarts."""
+
+    key: bytes | None
+    snapshot: Snapshot
+    held_model: dict[str, str]
+
+
 def run_coordinator(
     listeners: Listeners,
+    launch: Launch,
     server: ServerOptions,
     options: ClusterOptions,
     engine: EngineOptions,
@@ -45,12 +56,23 @@ def run_coordinator(
 
     If the listener for requests is a Unix socket, they come from API processes.
     """
-    key = read_key(server.cluster_key_file)
-    checkpoint = Checkpoint.open(engine, weights=False)
+    snapshot = launch.snapshot
+    checkpoint = snapshot.open_checkpoint()
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
-    revision = served_revision(engine) | {"tokenizer": checkpoint.tokenizer_fingerprint}
-    offer = offer_of(engine, options.offered_transport)
+    revision = served_revision(EngineOptions(**snapshot.options))
+    revision["tokenizer"] = checkpoint.tokenizer_fingerprint
+    offer = Offer(snapshot.options, options.offered_transport, snapshot.model_dump())
     cluster = Cluster(secrets.randbits(62), options, offer, revision, checkpoint.config.vocab_size)
+    restart_flags = {"min-nodes": str(min_nodes), "held-model": json.dumps(launch.held_model)}
+
+    def restart_with(flag: str, value: str) -> None:
+        restart_flags[flag] = value
+        if launcher:
+            launcher.tell("restart_with", [f"--{name}={given}" for name, given in restart_flags.items()])
+
+    cluster.registry.held = HeldModel(
+        launch.held_model, lambda now: restart_with("held-model", json.dumps(now))
+    )
 
     take_requests: Callable[[CoordinatorService], Awaitable[None]]
     if listeners.requests.family == socket.AF_UNIX:
@@ -69,8 +91,7 @@ def run_coordinator(
 
     async def on_start(service: CoordinatorService) -> None:
         await service.started.wait()
-        if launcher:
-            launcher.tell("restart_with", ["--min-nodes=1"])  # by then some may have drained
+        restart_with("min-nodes", "1")  # by then some may have drained
         if service.max_model_len < max_model_len:
             log.warning("the smallest KV pool limits a request to %s tokens", f"{service.max_model_len:,}")
 
@@ -89,7 +110,7 @@ def run_coordinator(
             for task in background:
                 task.cancel()
 
-    with contextlib.closing(CoordinatorChannel(listeners.control, key)) as channel:
+    with contextlib.closing(CoordinatorChannel(listeners.control, launch.key)) as channel:
         uvloop.run(serve(channel))
         ignore_signals()
 

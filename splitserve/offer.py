@@ -1,21 +1,22 @@
 """What a coordinator tells its nodes to load."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
-from kv_transfer.protocol.messages import Offer, TransportChoice
+from kv_transfer.protocol.messages import Offer
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 
 
-def offer_of(engine: EngineOptions, transport: TransportChoice) -> Offer:
-    """The options that were given."""
+def offered_options(engine: EngineOptions) -> dict[str, Any]:
+    """Those that were given."""
     options = engine.model_dump(exclude_unset=True)
-    sources = {name: _anywhere(options[name]) for name in ("model", "tokenizer") if options.get(name)}
+    sources = {name: anywhere(options[name]) for name in ("model", "tokenizer") if options.get(name)}
     if draft := engine.of_draft():
-        options["speculative_config"]["model"] = _anywhere(draft.model)
-    return Offer(options | sources, transport)
+        options["speculative_config"]["model"] = anywhere(draft.model)
+    return options | sources
 
 
 def taken_options(offer: Offer, own: EngineOptions) -> EngineOptions:
@@ -38,9 +39,9 @@ def served_revision(offered: EngineOptions, name: str | None = None) -> dict[str
     """
     if name is not None:
         return {"name": name}
-    return {"model": _anywhere(offered.model) + (f"@{offered.revision}" if offered.revision else "")}
+    return {"model": offered.model + (f"@{offered.revision}" if offered.revision else "")}
 
 
-def _anywhere(source: str) -> str:
+def anywhere(source: str) -> str:
     """A hub id, or a folder spelt so that it holds in any working directory."""
     return str(Path(source).resolve()) if Path(source).is_dir() else source

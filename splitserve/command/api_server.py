@@ -17,6 +17,7 @@ def api_server(
     server: ServerOptions,
     engine: EngineOptions,
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    snapshot: Annotated[str, typer.Option(help="The folder of the model's files as they were at launch.")],
     name: Annotated[str, typer.Option(help="Its name in the log.")],
     http_fd: Annotated[int, typer.Option(help="The socket that it shares with the other API processes.")],
     coordinator_socket: Annotated[str, typer.Option(help="The name of the coordinator's Unix socket.")],
@@ -26,5 +27,8 @@ def api_server(
     """One of the processes of --api-server-count."""
     with launcher_link(launcher_fd, name) as launcher:
         from splitserve.api_process import run_api
+        from splitserve.snapshot import Snapshot
 
-        run_api(socket.socket(fileno=http_fd), coordinator_socket, server, engine, shutdown_timeout, launcher)
+        listener, files = socket.socket(fileno=http_fd), Snapshot.read(snapshot)
+        with files.naming_originals():
+            run_api(listener, coordinator_socket, server, engine, files, shutdown_timeout, launcher)

@@ -1,5 +1,7 @@
 """`splitserve coordinator`."""
 
+import contextlib
+import json
 from typing import Annotated
 
 import typer
@@ -26,19 +28,30 @@ def coordinator(
     launcher_fd: Descriptor = None,
     requests_fd: Descriptor = None,
     control_fd: Descriptor = None,
+    snapshot: Annotated[str | None, typer.Option(hidden=True)] = None,
+    held_model: Annotated[str, typer.Option(hidden=True)] = "{}",
 ) -> None:
     """Start only the API and the coordinator. Its engine flags are defaults for the nodes that join."""
-    with launcher_link(launcher_fd, "coordinator") as launcher:
-        from splitserve.coordinator_process import run_coordinator
+    with launcher_link(launcher_fd, "coordinator") as launcher, contextlib.ExitStack() as stack:
+        from kv_transfer.cluster_key import read_key
+        from splitserve.coordinator_process import Launch, run_coordinator
         from splitserve.listeners import Listeners
+        from splitserve.snapshot import Snapshot
 
-        if requests_fd is not None and control_fd is not None:
-            listeners = Listeners.inherit(requests_fd, control_fd)
+        key = read_key(server.cluster_key_file)
+        if requests_fd is not None and control_fd is not None and snapshot is not None:
+            listeners, files = Listeners.inherit(requests_fd, control_fd), Snapshot.read(snapshot)
         else:
+            from paged_engine.checkpoint import Checkpoint
             from splitserve.launch.launcher import launch_without_nodes, listen_for_nodes
+            from splitserve.launch.take_snapshot import take_snapshot
 
-            listeners = listen_for_nodes(server, control_port)
+            listeners = listen_for_nodes(server, control_port, key)
             if server.api_server_count:
-                launch_without_nodes(listeners, server, cluster, engine, min_nodes)
+                launch_without_nodes(listeners, key, server, cluster, engine, min_nodes)
                 return
-        run_coordinator(listeners, server, cluster, engine, min_nodes, launcher)
+            checkpoint = Checkpoint.open(engine, weights=False)
+            files, server = stack.enter_context(take_snapshot(checkpoint, engine, server))
+        with files.naming_originals():
+            launch = Launch(key, files, json.loads(held_model))
+            run_coordinator(listeners, launch, server, cluster, engine, min_nodes, launcher)

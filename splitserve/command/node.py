@@ -61,6 +61,7 @@ def node(
     config: ConfigFile = None,
     launcher_fd: Descriptor = None,
     probe_fd: Descriptor = None,
+    weights_at_launch: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Start one node and join it to a coordinator, whose engine flags it takes unless given its own."""
     with launcher_link(launcher_fd, node_id or f"{role} node") as launcher:
@@ -78,4 +79,15 @@ def node(
 
             from splitserve.node.process import run_node  # only now, since importing torch takes seconds
 
-            run_node(role, coordinator, network, engine, node_id, nodes_on_host, launcher, vitals, named)
+            run_node(
+                role,
+                coordinator,
+                network,
+                engine,
+                node_id,
+                nodes_on_host,
+                launcher,
+                vitals,
+                named,
+                weights_at_launch,
+            )

@@ -1,5 +1,6 @@
 """Starts a coordinator, its API processes and its nodes, and leaves none behind."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable
@@ -9,13 +10,16 @@ from coordinator.remote.wire import listen
 from coordinator.settings import ClusterOptions
 from kv_transfer.cluster_key import read_key
 from kv_transfer.network import split_address
+from kv_transfer.user_key import user_key
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.command.flags import to_flags
 from splitserve.launch.child import Child
+from splitserve.launch.key_file import key_flag, key_in_memory
 from splitserve.launch.nodes import Nodes
 from splitserve.launch.supervisor import COORDINATOR, STOP_S, Supervisor, exit_on_signals
+from splitserve.launch.take_snapshot import take_snapshot
 from splitserve.listeners import Listeners, plain_url
 from splitserve.logs import log_to_stderr
 from splitserve.pool_size import model_len
@@ -33,7 +37,7 @@ def launch(
     """Serve until SIGINT or SIGTERM. A failure before the cluster is first ready raises `SetupError`."""
     log_to_stderr("serve")
     exit_on_signals()
-    key = _shared_key(server.cluster_key_file)
+    key = read_key(server.cluster_key_file)
     # The launcher keeps every listening socket, so that the ports survive a restart of any child.
     listeners = Listeners.bind(server, control_port)
     warn_of_gaps(server, load_access(server), listeners.requests.getsockname()[0])
@@ -46,17 +50,20 @@ def launch(
         )
     if key is not None:
         log.info("more nodes can join with: %s", join_command([address], key))
+    key = key or user_key()
     log.info("fetching %s", engine.model)
-    model_len(engine, Checkpoint.open(engine).config.max_position_embeddings)
+    checkpoint = Checkpoint.open(engine)
+    model_len(engine, checkpoint.config.max_position_embeddings)
     if nodes.remark:
         log.info(nodes.remark)
-    start_nodes = partial(nodes.start, address, server.cluster_key_file)
-    _supervise(listeners, server, cluster, engine, nodes.count, start_nodes)
+    _supervise(
+        listeners, key, checkpoint, server, cluster, engine, nodes.count, partial(nodes.start, address)
+    )
 
 
-def listen_for_nodes(server: ServerOptions, control_port: int) -> Listeners:
+def listen_for_nodes(server: ServerOptions, control_port: int, key: bytes | None) -> Listeners:
     """The sockets of a coordinator whose nodes someone else starts."""
-    key, listeners = read_key(server.cluster_key_file), Listeners.bind(server, control_port)
+    listeners = Listeners.bind(server, control_port)
     warn_of_gaps(server, load_access(server), listeners.requests.getsockname()[0])
     url = api_url(plain_url(listeners.requests), server)
     log.info("listening on %s; start nodes with: %s", url, join_command(listeners.control_addresses, key))
@@ -65,6 +72,7 @@ def listen_for_nodes(server: ServerOptions, control_port: int) -> Listeners:
 
 def launch_without_nodes(
     listeners: Listeners,
+    key: bytes | None,
     server: ServerOptions,
     cluster: ClusterOptions,
     engine: EngineOptions,
@@ -72,49 +80,50 @@ def launch_without_nodes(
 ) -> None:
     """Like `launch`."""
     exit_on_signals()
-    _shared_key(server.cluster_key_file)
-    Checkpoint.open(engine, weights=False)  # fetches it once for all
-    _supervise(listeners, server, cluster, engine, min_nodes, lambda children: None)
+    key, checkpoint = key or user_key(), Checkpoint.open(engine, weights=False)
+    _supervise(listeners, key, checkpoint, server, cluster, engine, min_nodes, lambda *_: None)
 
 
 def _supervise(
     listeners: Listeners,
+    key: bytes,
+    checkpoint: Checkpoint,
     server: ServerOptions,
     cluster: ClusterOptions,
     engine: EngineOptions,
     min_nodes: int,
-    start_nodes: Callable[[list[Child]], None],
+    start_nodes: Callable[[int, list[Child]], None],
 ) -> None:
+    """Children get copies of the key and of the model's small files, since the originals may change."""
     export_keys(load_access(server))
     count = 1 if server.api_server_count is None else server.api_server_count
     http, control = listeners.requests.fileno(), listeners.control.fileno()
-    common = [engine.model, *to_flags(engine, exclude={"model"}), *to_flags(server)]
-    hub, hub_name = listen()
-    requests = hub.fileno() if count else http
-    api = ["api-server", *common, f"--http-fd={http}", f"--coordinator-socket={hub_name}"]
-    api.append(f"--shutdown-timeout={cluster.shutdown_timeout}")
-    coordinator = ["coordinator", *common, *to_flags(cluster), f"--min-nodes={min_nodes}"]
-    coordinator += [f"--requests-fd={requests}", f"--control-fd={control}"]
-    children: list[Child] = []
-    try:
+    with contextlib.ExitStack() as stack:
+        snapshot, server = stack.enter_context(take_snapshot(checkpoint, engine, server))
+        stack.callback(os.close, key_file := key_in_memory(key))
+        hub, hub_name = listen()
+        stack.callback(hub.close)
+        requests = hub.fileno() if count else http
+        common = [engine.model, *to_flags(engine, exclude={"model"}), f"--snapshot={snapshot.folder}"]
+        common += to_flags(server, exclude={"cluster_key_file"})
+        api = ["api-server", *common, f"--http-fd={http}", f"--coordinator-socket={hub_name}"]
+        api.append(f"--shutdown-timeout={cluster.shutdown_timeout}")
+        coordinator = ["coordinator", *common, *to_flags(cluster), f"--min-nodes={min_nodes}"]
+        coordinator += [f"--requests-fd={requests}", f"--control-fd={control}", key_flag(key_file)]
+        children: list[Child] = []
+        stack.callback(_stop, children)
         for name in (f"api-{index}" for index in range(count)):
             children.append(Child(name, [*api, f"--name={name}"], (http,)))
-        children.append(Child(COORDINATOR, coordinator, (requests, control)))
-        start_nodes(children)
+        children.append(Child(COORDINATOR, coordinator, (requests, control, key_file)))
+        start_nodes(key_file, children)
         Supervisor(children, cluster.shutdown_timeout, fronts=max(count, 1)).run()
-    finally:
-        ignore_signals()
-        for child in children:
-            child.interrupt()
-        for child in children:
-            child.stop(STOP_S)
-        for child in children:
-            child.process.wait()
-        hub.close()
 
 
-def _shared_key(path: str | None) -> bytes | None:
-    key = read_key(path)
-    if path is not None and not os.path.isfile(path):
-        raise SetupError(f"--cluster-key-file {path} must be a regular file: each process reads it anew.")
-    return key
+def _stop(children: list[Child]) -> None:
+    ignore_signals()
+    for child in children:
+        child.interrupt()
+    for child in children:
+        child.stop(STOP_S)
+    for child in children:
+        child.process.wait()

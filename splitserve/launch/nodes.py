@@ -5,6 +5,7 @@ from typing import Protocol
 
 from paged_engine.options import EngineOptions
 from splitserve.launch.child import Child
+from splitserve.launch.key_file import key_flag
 from splitserve.launch.layout import Layout, usable_cores
 
 
@@ -16,7 +17,7 @@ class Nodes(Protocol):
     def remark(self) -> str | None:
         """Why they are not what the operator may expect."""
 
-    def start(self, control_address: str, key_file: str | None, children: list[Child]) -> None:
+    def start(self, control_address: str, key_file: int, children: list[Child]) -> None:
         """Add each process to `children` as it starts, so that a failure leaves none behind."""
 
 
@@ -34,11 +35,10 @@ class LocalNodes:
     def remark(self) -> str | None:
         return self.layout.remark
 
-    def start(self, control_address: str, key_file: str | None, children: list[Child]) -> None:
+    def start(self, control_address: str, key_file: int, children: list[Child]) -> None:
         plans, engine = self.layout.nodes, self.engine
         node = ["node", f"--coordinator={control_address}", f"--nodes-on-host={len(plans)}"]
-        if key_file is not None:
-            node.append(f"--cluster-key-file={key_file}")
+        node.append(key_flag(key_file))
         shared_threads = min(sum(plan.threads for plan in plans), usable_cores())
         for index, (role, threads, gpu, gpu_share) in enumerate(plans):
             own = [f"--role={role}", f"--node-id=node-{index}", f"--threads={threads}"]
@@ -48,4 +48,4 @@ class LocalNodes:
                 # Every node sees every card under the same number, which CUDA IPC relies on.
                 utilization = engine.gpu_memory_utilization * gpu_share
                 own += [f"--device=cuda:{gpu}", f"--gpu-memory-utilization={utilization}"]
-            children.append(Child(f"node-{index}", node + own))
+            children.append(Child(f"node-{index}", node + own, (key_file,)))

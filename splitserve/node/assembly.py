@@ -31,6 +31,7 @@ class Node(NamedTuple):
     machine: NodeMachine
     engine: Engine
     memory: PoolMemory
+    checkpoint: Checkpoint
 
 
 @contextlib.contextmanager
@@ -66,6 +67,7 @@ def assemble_node(
                 before_timing=wait,
             )
         stack.callback(engine.close)
+        checkpoint.require_untouched()
         (memory,) = pools
         network = (network or Network()).keyed()
         shape, followers = engine.runner.kv_shape, engine.followers
@@ -95,7 +97,7 @@ def assemble_node(
             sharding=followers.sharding,
         )
         machine = NodeMachine(channel.process, info, engine.scheduler, engine.duty, engine.draft_counts)
-        yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory)
+        yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory, checkpoint)
 
 
 def _die_with_a_rank(reason: str) -> None:

@@ -16,7 +16,9 @@ from paged_engine.options import EngineOptions
 from splitserve.launch.launcher_link import LauncherLink
 from splitserve.node.assembly import assemble_node
 from splitserve.node.vitals import Vitals
+from splitserve.node.weights import fingerprints, require_unchanged
 from splitserve.offer import served_revision, taken_options
+from splitserve.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -34,25 +36,34 @@ def run_node(
     launcher: LauncherLink | None,
     vitals: Vitals,
     revision_name: str | None = None,
+    weights_at_launch: list[str] | None = None,
 ) -> None:
-    with contextlib.closing(NodeChannel(coordinator, network.key)) as channel:
+    """`weights_at_launch` is what an earlier run of this node told its launcher."""
+    with contextlib.ExitStack() as stack:
+        channel = stack.enter_context(contextlib.closing(NodeChannel(coordinator, network.key)))
         offer = _ask_what_to_load(channel, coordinator)
         options = taken_options(offer, own).for_role(role)
+        if offer.snapshot and revision_name is None:  # a named revision is there to bring other files
+            pinned = Snapshot(**offer.snapshot).for_node(options, checks_weights=bool(weights_at_launch))
+            options = stack.enter_context(pinned)
+        if weights_at_launch:
+            require_unchanged(options, weights_at_launch)
         served = served_revision(EngineOptions(**offer.options), revision_name)
-        with assemble_node(
-            channel, role, options, name, nodes_on_host, served, network, offer.transport
-        ) as node:
-            node.loop.vitals = vitals
-            if launcher:
-                # Less memory will be free by then, and a smaller pool could not hold its own requests.
-                pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
-                launcher.tell("restart_with", pool)
-            _on_signals([node.loop.drain, node.loop.stop])
-            gc.freeze()  # or a full collection would walk all of torch between two tokens
-            node.loop.run()
-            if not (node.machine.draining or node.loop.stopping):
-                raise SetupError(f"The node left the cluster: {node.machine.left_because}. Start it again.")
-            log.info("left the cluster: %s", node.machine.left_because)
+        node = stack.enter_context(
+            assemble_node(channel, role, options, name, nodes_on_host, served, network, offer.transport)
+        )
+        node.loop.vitals = vitals
+        if launcher:
+            # Less memory will be free by then, and a smaller pool could not hold its own requests.
+            pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
+            weights = [f"--weights-at-launch={each}" for each in fingerprints(node.checkpoint)]
+            launcher.tell("restart_with", pool + weights)
+        _on_signals([node.loop.drain, node.loop.stop])
+        gc.freeze()  # or a full collection would walk all of torch between two tokens
+        node.loop.run()
+        if not (node.machine.draining or node.loop.stopping):
+            raise SetupError(f"The node left the cluster: {node.machine.left_because}. Start it again.")
+        log.info("left the cluster: %s", node.machine.left_because)
 
 
 def _on_signals(actions: list[Callable[[], None]]) -> None:

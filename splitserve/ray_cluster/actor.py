@@ -5,9 +5,9 @@ import os
 import ray
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
+from splitserve.launch.key_file import file_in_memory
 from splitserve.ray_cluster.cards import device_for
 from splitserve.ray_cluster.keeper import Event, Keeper
-from splitserve.ray_cluster.key_file import file_in_memory
 
 _LONGEST_WAIT_S = 5.0
 

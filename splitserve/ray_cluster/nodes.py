@@ -9,8 +9,8 @@ from kv_transfer.network import is_loopback
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve.launch.child import Child
+from splitserve.launch.key_file import file_in_memory, key_flag
 from splitserve.ray_cluster.address import check_installed, check_reachable, head_address
-from splitserve.ray_cluster.key_file import file_in_memory
 from splitserve.ray_cluster.plan import Host, Need, plan_nodes
 from splitserve.server_options import ServerOptions
 
@@ -28,10 +28,10 @@ class RayNodes:
     def count(self) -> int:
         return len(self.needs)
 
-    def start(self, control_address: str, key_file: str | None, children: list[Child]) -> None:
-        arguments = [self.address, f"--coordinator={control_address}", f"--cluster-key-file={key_file}"]
+    def start(self, control_address: str, key_file: int, children: list[Child]) -> None:
+        arguments = [self.address, f"--coordinator={control_address}", key_flag(key_file)]
         arguments += [f"--node-timeout-s={self.node_timeout_s}", f"--nodes={json.dumps(self.needs)}"]
-        children.append(Child("the Ray driver", arguments, module="splitserve.ray_cluster.driver"))
+        children.append(Child("the Ray driver", arguments, (key_file,), "splitserve.ray_cluster.driver"))
 
 
 def nodes_on_ray(

@@ -6,12 +6,13 @@ import urllib.request
 import pytest
 
 import splitserve
+from kv_transfer.protocol.messages import Offer
 from kv_transfer.protocol.node_machine import NodeMachine
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
 from paged_engine.options import EngineOptions
 from splitserve import LLM, SamplingParams
-from splitserve.offer import offer_of, taken_options
+from splitserve.offer import offered_options, taken_options
 from tests.splitserve.faults.test_resumed_features import GUIDED
 from tests.support.answers import USUAL, answer_alone, join_chunks, random_prompt
 from tests.support.forked import after_ten_tokens, forked_node
@@ -207,6 +208,6 @@ def test_the_weights_of_both_models_must_fit_together(tiny_model, monkeypatch):
 
 
 def test_a_node_that_overlaps_steps_is_told_that_its_coordinator_speculates():
-    offer = offer_of(EngineOptions(speculative_config={"method": "ngram"}), "auto")
+    offer = Offer(offered_options(EngineOptions(speculative_config={"method": "ngram"})))
     with pytest.raises(SetupError, match=r"coordinator's\. --speculative-config: .* --async-scheduling"):
         taken_options(offer, EngineOptions(async_scheduling=True))

@@ -127,7 +127,7 @@ class ThreadedNode(contextlib.ExitStack):
         super().__init__()
         usual = {"model": str(model), "device": "cpu", "threads": 1, "num_gpu_blocks_override": 64}
         self.channel = self.enter_context(contextlib.closing(NodeChannel(coordinator.address)))
-        self.loop, self.machine, self.engine, self.memory = self.enter_context(
+        self.loop, self.machine, self.engine, self.memory, _ = self.enter_context(
             assemble_node(
                 self.channel,
                 role,
