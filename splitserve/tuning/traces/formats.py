@@ -23,6 +23,7 @@ _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": DAY_S}
 _FORMAT_UNITS = {"mooncake": "ms", "burstgpt": "s"}
 _UNIX_TIMES_S = (1e9, 4e9)
 """From 2001 to 2096."""
+_LONGEST_UNIX_SPAN_S = 366 * DAY_S
 _SPREADSHEET_DAYS = (36_526, 73_051)
 """From 2000 to 2100, as a spreadsheet counts."""
 _LONGEST_SPAN_S = 3650 * DAY_S
@@ -95,41 +96,55 @@ def _from_table(path: Path, table: Table, options: TraceOptions) -> Trace:
 
 
 def _times(column: Column, table: Table, options: TraceOptions, notes: list[str]) -> list[float]:
-    if not is_number(column.cells[0]):
+    if ":" in column.cells[0] or not (is_number(column.cells[0]) or is_number(column.cells[-1])):
         times = read_dates(column)
         if len(set(times)) < len(times) and not any(time % 1 for time in times):
             notes.append("The times are whole seconds, so the requests of each second arrive together.")
         return times
     numbers = read_numbers(column, table.delimiter)
-    kind = options.trace_format or _recognise(table)
-    unit = (
-        options.time_unit or unit_in_title(column.title) or _unit_by_size(numbers) or _FORMAT_UNITS.get(kind)
-    )
+    start, span = min(numbers), max(numbers) - min(numbers)
+    if not span:
+        return [0.0] * len(numbers)  # in any unit
+    stated = options.time_unit or unit_in_title(column.title)
+    unit = stated or _unit_by_size(numbers) or _unit_by_format(numbers, table, options)
     if unit is None:
-        low, high = min(numbers), max(numbers)
-        if _SPREADSHEET_DAYS[0] <= low and high < _SPREADSHEET_DAYS[1]:
-            raise column.error(0, "may be a spreadsheet's count of days. Give --time-unit days, or s or ms.")
-        if high > _UNIX_TIMES_S[0]:
-            raise column.error(numbers.index(high), "is in no unit that can be recognised. Give --time-unit.")
-        notes.append(f"The times were read as seconds, {high - low:g} in all. If not, give --time-unit.")
-    start, seconds = min(numbers), _SECONDS_IN[unit or "s"]
-    return [(number - start) * seconds for number in numbers]
+        dated = _SPREADSHEET_DAYS[0] <= start and start + span < _SPREADSHEET_DAYS[1]
+        raise column.error(
+            numbers.index(max(numbers)),
+            f"is in no certain unit: the trace may last {span:,.10g} seconds, or as many milliseconds. Give "
+            + (
+                "--time-unit days if a spreadsheet wrote dates so, or s or ms."
+                if dated
+                else "--time-unit s, ms, us or ns."
+            ),
+        )
+    return [(number - start) * _SECONDS_IN[unit] for number in numbers]
 
 
-def _recognise(table: Table) -> str:
-    titles = plain(table.input.title), plain(table.output.title)
-    if titles == ("inputlength", "outputlength") and table.delimiter is None:
-        return "mooncake"
-    return "burstgpt" if titles == ("requesttokens", "responsetokens") else "csv"
+def _unit_by_format(numbers: list[float], table: Table, options: TraceOptions) -> str | None:
+    """Others borrow these formats' names for their lengths, so all that marks the format must be there."""
+    if options.trace_format in _FORMAT_UNITS:
+        return _FORMAT_UNITS[options.trace_format]
+    whole = all(map(float.is_integer, numbers))
+    hashed = any(ids is not None for ids in table.hash_ids or ())
+    match [plain(column.title) for column in (table.time, table.input, table.output) if column]:
+        case ["timestamp", "inputlength", "outputlength"] if whole and hashed:
+            return _FORMAT_UNITS["mooncake"]
+        case ["timestamp", "requesttokens", "responsetokens"] if whole and table.delimiter:
+            return _FORMAT_UNITS["burstgpt"]
+        case ["arrivedat", "numprefilltokens", "numdecodetokens"]:  # Vidur's
+            return "s"
+    return None
 
 
 def _unit_by_size(numbers: list[float]) -> str | None:
-    """That in which all are Unix times of this century."""
+    """That in which all are Unix times of this century, and near enough not to be a finer clock's ticks."""
     (earliest, latest), low, high = _UNIX_TIMES_S, min(numbers), max(numbers)
     units = ((unit, _SECONDS_IN[unit]) for unit in ("s", "ms", "us", "ns"))
-    return next(
-        (unit for unit, seconds in units if earliest <= low * seconds and high * seconds < latest), None
-    )
+    for unit, seconds in units:
+        if earliest <= low * seconds and high * seconds < min(latest, low * seconds + _LONGEST_UNIX_SPAN_S):
+            return unit
+    return None
 
 
 def _prefix(ids: Any, tokens: int, line: int, block: Callable[[int], Segment]) -> tuple[Segment, ...]:

@@ -27,7 +27,7 @@ class TraceOptions(BaseModel):
         default=None, description="The column of reply lengths. Default: recognised."
     )
     time_unit: TimeUnit | None = Field(
-        default=None, description="Of times that are numbers. Default: recognised."
+        default=None, description="Of times that are numbers. Needed unless the file makes it certain."
     )
 
     time_scale: float = Field(default=1.0, gt=0, le=1e9, description="Multiply times: 0.5 doubles the rate.")

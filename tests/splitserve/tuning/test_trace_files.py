@@ -32,7 +32,7 @@ def plain(trace):
     return [request[:3] for request in trace.requests]
 
 
-def table(times=(0, 1.5, 3.75), prompts=(374, 1200, 12345), title="time", delimiter=";"):
+def table(times=(0, 1.5, 3.75), prompts=(374, 1200, 12345), title="time_s", delimiter=";"):
     rows = [(title, "prompt_tokens", "output_tokens"), *zip(times, prompts, (44, 109, 7), strict=True)]
     return "\n".join(delimiter.join(map(str, row)) for row in rows)
 
@@ -65,15 +65,15 @@ SPELLINGS = {
     "one ambiguous day": dated("01/02/2023", "01/02/2023", ("9:00:00", "9:00:01.5", "9:00:03.75")),
     "zones": table(["2023-11-16T12:00:00Z", "2023-11-16T17:30:01.5+05:30", "2023-11-16 04:00:03.75 -0800"]),
     "date beside time": "date," + AZURE.replace(" ", ","),
-    "Unix seconds": table([1700000000, 1700000001.5, 1700000003.75]),
-    "Unix milliseconds": table([1700000000000, 1700000001500, 1700000003750]),
+    "Unix seconds": table([1700000000, 1700000001.5, 1700000003.75], title="time"),
+    "Unix milliseconds": table([1700000000000, 1700000001500, 1700000003750], title="time"),
     "unit in the title": table([100, 1600, 3850], title="Arrival (ms)"),
-    "a plural title": table(title="timestamps"),
+    "Vidur": "arrived_at,num_prefill_tokens,num_decode_tokens\n0.0,374,44\n1.5,1200,109\n3.75,12345,7",
     "thousands by points": table(["0", "1,500", "3,75"], ["374", "1.200", "12.345"]),
     "thousands by commas": table(prompts=["374", '"1,200"', '"12,345"'], delimiter=","),
     "thousands by spaces": table(prompts=["374", "1\xa0200", "12 345"]),
     "lengths with decimals": table(prompts=["374,000", "1200,000", "12345,000"]),
-    "json": json_lines(*({"ts": at, "input_tokens": i, "output_tokens": o} for at, i, o in RIGHT)),
+    "json": json_lines(*({"time_s": at, "input_tokens": i, "output_tokens": o} for at, i, o in RIGHT)),
 }
 
 
@@ -95,8 +95,8 @@ def test_a_spelling_gives_the_clean_result(read, name):
         (table(["2023-11-16"] * 3), "line 2: .* not a date with a time of day"),
         (table(["2023-11-16 1:00:00Z", *["2023-11-16 1:00:01"] * 2]), "line 3: .* no time zone"),
         (table(["1.70016E+12"] * 3), "line 2: .* lost its last digits"),
-        (table([45246.75, 45246.76, 45246.77]), "line 2: .* --time-unit days"),
-        (table([0, 1700000001, 1700000002]), "line 4: .* --time-unit"),
+        (table([45246.75, 45246.76, 45246.77], title="time"), "line 4: .* --time-unit days"),
+        (table([0, 1700000001, 1700000002], title="time"), "line 4: .* --time-unit"),
         (table(["1,250", "2,750", "5,125"]), "line 2: .* decimal mark or a thousands separator"),
         (table(["0.5", "1,5", "2"]), "line 3: .* another decimal mark"),
         (table(prompts=["1.000", "2.000", "3.000"]), "line 2: .* decimal mark or a thousands separator"),
@@ -106,6 +106,7 @@ def test_a_spelling_gives_the_clean_result(read, name):
         (table(prompts=[374, "9" * 400, 5]), "line 3: .* not a whole number"),
         (table(prompts=[374, "#N/A", 5]), "line 3: '#N/A' .* not a number"),
         (table([0, "#VALUE!", 5]), "line 3: '#VALUE!' .* not a number"),
+        (table(["n/a", 1, 5]), "line 2: 'n/a' .* not a number"),
         (table([0, "nan", 5]), "line 3: 'nan' .* not a number"),
         (table(prompts=[374, "", 5]), "line 3: there is nothing under 'prompt_tokens'"),
         (table(prompts=[374, '"12', 5]), "line 3: a quotation mark"),
@@ -131,7 +132,48 @@ def test_columns_and_the_unit_can_be_named(read):
     content = "Report\nid,When,Asked,Got\n7,0,374,44\n8,1500,1200,109\n9,3750,12345,7"
     trace = read(content, time_column="when", input_column="asked", output_column="Got", time_unit="ms")
     assert (plain(trace), trace.notes) == (RIGHT, ())
-    assert "read as seconds" in read(table()).notes[0]
+
+
+def like_mooncake(times, **more):
+    rows = zip(times, RIGHT, strict=True)
+    return json_lines(
+        *({"timestamp": t, "input_length": i, "output_length": o} | more for t, (_, i, o) in rows)
+    )
+
+
+def like_burstgpt(times, title="Timestamp"):
+    return table(times, title=title).replace("prompt_", "Request ").replace("output_", "Response ")
+
+
+@pytest.mark.parametrize(
+    ("content", "unit"),
+    [
+        (like_mooncake([0.0, 1.5, 3.75]), "s"),
+        (like_mooncake([0, 1500, 3750]), "ms"),
+        (like_mooncake([0.0, 1.5, 3.75], hash_ids=[1]), "s"),
+        (like_mooncake([0, 1500, 3750], hash_ids=[1]).replace("timestamp", "arrival"), "ms"),
+        (like_burstgpt([0, 1500, 3750], "offset"), "ms"),
+        (like_burstgpt([0, 1.5, 3.75]), "s"),
+        (table(title="time"), "s"),
+        (table(title="timestamps"), "s"),
+        (table([0, 1500, 3750], title="timestamp", delimiter=","), "ms"),
+        (table([1_000_000_000, 2_500_000_000, 4_750_000_000], title="t"), "ns"),
+    ],
+)
+def test_times_in_no_certain_unit_need_the_flag(read, content, unit):
+    with pytest.raises(SetupError, match=r"line \d: .* no certain unit.* Give --time-unit"):
+        read(content)
+    assert plain(read(content, time_unit=unit)) == RIGHT
+
+
+def test_a_clock_that_only_begins_like_unix_time_is_not_taken_for_it(read):
+    with pytest.raises(SetupError, match="--time-unit"):
+        read(table([1_200_000_000, 1_230_000_000, 1_260_000_000], title="time"))
+
+
+def test_a_stated_format_gives_the_unit_and_equal_times_need_none(read):
+    assert plain(read(like_mooncake([0, 1500, 3750]), trace_format="mooncake")) == RIGHT
+    assert [request.at_s for request in read(like_mooncake([7, 7, 7])).requests] == [0, 0, 0]
 
 
 def test_lengths_alone_get_drawn_times(read):
