@@ -54,10 +54,11 @@ def bench(
         _pairs(f"Limits on each request: {', '.join(LIMITS)}. itl is its longest gap.", "NAME:MS ..."),
     ] = None,
     percentile_metrics: Annotated[
-        str | None, typer.Option(metavar="A,B", help=f"The latencies to print, of {', '.join(METRICS)}.")
+        list[str] | None,
+        typer.Option(metavar="A,B", help=f"The latencies to print, of {', '.join(METRICS)}."),
     ] = None,
     metric_percentiles: Annotated[
-        str | None, typer.Option(metavar="P,Q", help="The percentiles to report. Default: 99.")
+        list[str] | None, typer.Option(metavar="P,Q", help="The percentiles to report. Default: 99.")
     ] = None,
     header: Annotated[list[str] | None, _pairs("Headers for every request.")] = None,
     metadata: Annotated[list[str] | None, _pairs("Notes to keep in the result.")] = None,

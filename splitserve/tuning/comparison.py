@@ -113,7 +113,7 @@ def _requests(name: str, result: Mapping[str, Any]) -> _Requests:
 def _latencies(
     before: _Requests, after: _Requests, paired: bool, options: CompareOptions
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    for metric in options.metrics.split(","):
+    for metric in options.metrics:
         old, new = (np.array(getattr(run, f"{metric}_ms"), dtype=np.float64) for run in (before, after))
         in_pairs = paired and np.array_equal(np.isnan(old), np.isnan(new))
         old, new = (np.maximum(values[~np.isnan(values)], _SHORTEST_MS) for values in (old, new))
@@ -174,7 +174,7 @@ def _notes(
         if base.get(key) != new.get(key):
             yield f"The runs differ in {key}: {base.get(key)!r} and {new.get(key)!r}."
     name = percentile_name(options.percentile)
-    for metric in options.metrics.split(","):
+    for metric in options.metrics:
         if f"{name}_{metric}_ms" not in figures:
             yield f"{metric} was not compared, as a run has no such figure."
     needed = math.ceil(_FEWEST_IN_THE_TAIL * 100 / (100 - options.percentile))

@@ -214,17 +214,17 @@ class CompareOptions(BaseModel):
 
     threshold: float = Field(default=10, ge=0, description="By how many percent a figure may worsen.")
     percentile: float = Field(default=95, gt=0, lt=100, description="The percentile of latency to judge.")
-    metrics: str = Field(default=",".join(COMPARED), description="The latencies to judge.")
+    metrics: tuple[str, ...] = Field(default=COMPARED, description="The latencies to judge.")
     confidence: float = Field(default=95, ge=50, le=99.9, description="Of the intervals, in percent.")
     output: str | None = Field(default=None, description="Write the comparison to this JSON file.")
 
     @field_validator("metrics", mode="before")
     @classmethod
-    def _metrics(cls, given: Any) -> str:
+    def _metrics(cls, given: Any) -> list[str]:
         names = _words(_items(given))
         if not names or not set(names) <= set(COMPARED):
-            raise SetupError(f"--metrics {given}: choose from {', '.join(COMPARED)}.")
-        return ",".join(names)
+            raise SetupError(f"--metrics {','.join(names)}: choose from {', '.join(COMPARED)}.")
+        return names
 
 
 def _items(given: Any) -> list[str]:

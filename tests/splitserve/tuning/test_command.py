@@ -27,7 +27,8 @@ def test_a_pasted_vllm_command_line_runs_without_torch(server, tmp_path):
         f"bench serve --backend vllm --port {server.port} --model {DEFAULT_MODEL} --served-model-name m "
         "--dataset-name random --random-input-len 20 --random_output_len 5 --num-prompts 4 --ignore-eos "
         "--goodput ttft:60000 tpot:60000 itl:60000 --trust-remote-code --metadata tp=1 version=7 "
-        "--percentile-metrics ttft,e2el --metric-percentiles 50,95 --api-key sk-made-up --save-result "
+        "--percentile-metrics ttft,e2el --percentile-metrics tpot --metric-percentiles 50,95 "
+        "--metric-percentiles 99 --api-key sk-made-up --save-result "
         "--header a=hidden-one b=2 --request-rate inf --temperature 0 --extra-body '{\"seed\": 3}'"
     )
     command = [sys.executable, "-X", "importtime", "-m", "splitserve", *shlex.split(flags)]
@@ -35,7 +36,7 @@ def test_a_pasted_vllm_command_line_runs_without_torch(server, tmp_path):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert imported & {"aiohttp", "torch", "transformers"} == {"aiohttp"}
     assert "4/4" in done.stderr
-    assert "p95" in done.stdout
+    assert all(word in done.stdout for word in ("p95", "p99", "TTFT", "TPOT"))
     (path,) = tmp_path.glob("vllm-infqps-SmolLM2-135M-Instruct-*.json")
     assert "sk-made-up" not in path.read_text()
     assert "hidden-one" not in path.read_text()

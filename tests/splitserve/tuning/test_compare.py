@@ -82,3 +82,12 @@ def test_a_file_that_cannot_be_compared_gets_its_cause(tmp_path, content, messag
     (tmp_path / "r").write_text(content)
     with pytest.raises(SetupError, match=message):
         splitserve.compare(tmp_path / "r", result(0))
+
+
+def test_a_repeated_flag_adds_to_the_metrics(tmp_path):
+    paths = [tmp_path / name for name in ("base.json", "new.json", "out.json")]
+    for path, content in zip(paths, (result(1), result(2, 1.5)), strict=False):
+        path.write_text(json.dumps(content))
+    flags = ["--metrics=ttft", "--metrics=tpot", f"--output={paths[2]}"]
+    CliRunner().invoke(app, ["compare", *map(str, paths[:2]), *flags], catch_exceptions=False)
+    assert json.loads(paths[2].read_text())["regressions"] == ["p95_ttft_ms", "p95_tpot_ms"]
