@@ -7,7 +7,7 @@ from jinja2 import Environment, StrictUndefined
 
 from splitserve.tuning.html import charts
 from splitserve.tuning.planning.text import runner_up, with_spares
-from splitserve.tuning.simulation.text import LATENCIES, judgement, limits_ms, provenance
+from splitserve.tuning.simulation.text import LATENCIES, cpu_load, judgement, limits_ms, provenance
 
 
 def render_report(result: dict[str, Any]) -> str:
@@ -26,5 +26,5 @@ def render_report(result: dict[str, Any]) -> str:
     template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True).from_string(template)
     names = {"latencies": LATENCIES, "limits": limits, "provenance": provenance(result).splitlines()}
-    page.globals.update(with_spares=with_spares, runner_up=runner_up, judgement=judgement)
+    page.globals.update(with_spares=with_spares, runner_up=runner_up, judgement=judgement, cpu_load=cpu_load)
     return page.render(result=result, is_plan=is_plan, figures=figures, charts=drawn, **names)

@@ -48,7 +48,8 @@ class Needs(NamedTuple):
         return self.mixed_nodes + self.likely_prefill_nodes - self.prefill_nodes
 
 
-def needs(kind: NodeKind, scenario: Scenario) -> Needs:
+def needs(kind: NodeKind, scenario: Scenario, clusters: int) -> Needs:
+    """Of each cluster."""
     trace = scenario.trace
     cost, slo, requests = kind.cost, scenario.slo, trace.requests
     room = kind.device.kv_tokens(kind.cards)
@@ -84,9 +85,9 @@ def needs(kind: NodeKind, scenario: Scenario) -> Needs:
     gap_s = _tail([cost.seconds(Work.decoding(1, request.prompt_tokens)) for request in requests], rank)
     gap_limit_s = min(filter(None, (slo.tpot_s, slo.itl_s)), default=None)
     return Needs(
-        cost.reading_seconds(tokens, pairs) / seconds,
-        writers(reading=False),
-        writers(reading=True),
+        cost.reading_seconds(tokens, pairs) / seconds / clusters,
+        writers(reading=False) / clusters,
+        writers(reading=True) / clusters,
         first_s / (slo.ttft_s or math.inf),
         _too_slow(f"reading the p{rank:g} prompt", first_s, slo.ttft_s),
         _too_slow("a step for one sequence", gap_s, gap_limit_s),

@@ -2,17 +2,28 @@
 
 import shlex
 
-from splitserve.tuning.simulation.deployment import Deployment
+from splitserve.tuning.simulation.deployment import Deployment, link_gigabytes_per_s
 from splitserve.tuning.simulation.scenario import Scenario
 
 _KEY = "--cluster-key-file cluster.key"
+_ENCRYPTED_GIGABYTES_PER_S = 1.1
+"""Of `zmq` with a key, which is what joins hosts unless their network is trusted."""
 
 
-def command_of(deployment: Deployment, scenario: Scenario, needed: int) -> str:
-    """One line if `serve` can start it all. Otherwise the coordinator's, and one for each kind of node.
+def command_of(deployment: Deployment, scenario: Scenario, needed: int, api_servers: int = 1) -> str:
+    """The SLO is met by `needed` of each cluster's nodes."""
+    lines = _lines(deployment, scenario, needed, api_servers)
+    if deployment.clusters > 1:
+        own = "a host of its own" if deployment.on_one_host else "its own $COORDINATOR"
+        lines[:0] = [
+            f"# Start {deployment.clusters} clusters like this, each with {own}.",
+            "# Give each a --host that a load balancer can reach, and have it send them requests in turn.",
+        ]
+    return "\n".join(lines)
 
-    The SLO is met by `needed` of its nodes.
-    """
+
+def _lines(deployment: Deployment, scenario: Scenario, needed: int, api_servers: int) -> list[str]:
+    """One if `serve` can start a cluster. Otherwise the coordinator's, and one for each kind of node."""
     options, slo = scenario.options, scenario.slo
     limits = {"ttft": slo.ttft_s, "tpot": slo.tpot_s, "itl": slo.itl_s}
     flags = [f"--slo-{name}-ms {1000 * limit_s:.10g}" for name, limit_s in limits.items() if limit_s]
@@ -23,6 +34,7 @@ def command_of(deployment: Deployment, scenario: Scenario, needed: int) -> str:
         ("max-num-seqs", options.max_num_seqs, 256),
         ("quantization", options.quantization, None),
         ("revision", options.revision, None),
+        ("api-server-count", api_servers, 1 if deployment.on_one_host else 0),
     ):
         flags += [f"--{name} {shlex.quote(str(value))}"] * (value != usual)
     planned = ("--max-num-seqs=", *["--max-num-batched-tokens="] * bool(deployment.max_num_batched_tokens))
@@ -30,8 +42,13 @@ def command_of(deployment: Deployment, scenario: Scenario, needed: int) -> str:
     model = shlex.quote(scenario.model)
     if deployment.on_one_host:
         counts = (f"--{group.role}-nodes {group.nodes}" for group in deployment.groups)
-        return " ".join(["splitserve serve", model, *counts, *_sizes(deployment), *flags])
+        return [" ".join(["splitserve serve", model, *counts, *_sizes(deployment), *flags])]
     joining = f'--min-nodes {needed} --control-host "$COORDINATOR" {_KEY}'
+    if deployment.splits and link_gigabytes_per_s(deployment, scenario) > _ENCRYPTED_GIGABYTES_PER_S:
+        joining += (
+            " --trusted-network  # KV then crosses UNENCRYPTED, over ucx. "
+            f"To do without, plan with --link-gigabytes-per-s {_ENCRYPTED_GIGABYTES_PER_S}"
+        )
     lines = [" ".join(["splitserve coordinator", model, *flags, joining])]
     for role, nodes, device, cards in deployment.groups:
         words = [f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}']
@@ -42,7 +59,7 @@ def command_of(deployment: Deployment, scenario: Scenario, needed: int) -> str:
         if cards > 1:
             where = f"{nodes} of these, each on the {cards} {device.name} GPUs from $GPU on"
         lines.append(f"{' '.join(words)}  # {' '.join(where.split())}")
-    return "\n".join(lines)
+    return lines
 
 
 def _sizes(deployment: Deployment) -> list[str]:

@@ -16,12 +16,13 @@ from splitserve.tuning.planning.spares import with_spares
 from splitserve.tuning.planning.trials import OnTrial, Trial, Trials
 from splitserve.tuning.planning.verdict import split_or_not, why_not
 from splitserve.tuning.scripting import check_outputs, checked, save
+from splitserve.tuning.simulation.capacity import MOST_LOAD, CpuLoad, Traffic
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.miniature import attainment_at, attainment_by_rate, effort
 from splitserve.tuning.simulation.samples import shortened
 from splitserve.tuning.simulation.scenario import Scenario, load_scenario
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 
 _EFFORT = 75_000
 """Once the winner has passed on the whole trace, fewer nodes are tried only if the plan stays within this."""
@@ -58,26 +59,39 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
 
 def _decide(options: PlanOptions, given: Scenario, on_trial: OnTrial) -> dict[str, Any]:
     scenario = replace(given, trace=shortened(given.trace, options.max_checked_requests))
-    search, checks = Search(scenario, options, on_trial), Trials(scenario, on_trial, in_miniature=False)
-    search.run()
-    ranked, best = _ranked(search, scenario, on_trial), None
-    while ranked and (best := _confirmed(ranked[0], search, checks, scenario)) is None:
-        del ranked[0]
-    trials = len(search.trials.done) + len(checks.done)
+    peak, trials = Traffic.at_peak(given.trace), 0
+
+    def load(trial: Trial) -> CpuLoad:
+        bought = with_spares(trial.deployment, options.spare_nodes)  # spares take their share of the work
+        return CpuLoad.of(peak, bought.clusters, bought.nodes, trial.run.steps_per_s)
+
+    clusters = CpuLoad.of(peak).coordinators
+    while True:  # what the nodes cost a coordinator is known only once they have been chosen
+        search = Search(scenario, options, on_trial, clusters)
+        checks = Trials(scenario, on_trial, in_miniature=False)
+        search.run()
+        ranked, best = _ranked(search, scenario, on_trial), None
+        while ranked and (best := _confirmed(ranked[0], search, checks, scenario)) is None:
+            del ranked[0]
+        trials += len(search.trials.done) + len(checks.done)
+        if best is None or load(best).coordinators == 1:
+            break
+        clusters = math.ceil(clusters * load(best).coordinator / MOST_LOAD)
     if best is None:
         verdict = why_not(search, list(checks.done.values()), options)
         return {"recommendation": None, "verdict": verdict, "runners_up": [], "trials": trials, "notes": []}
-    recommendation = _candidate(best, options, given) | run_figures(best.run)
+    recommendation = _candidate(best, load(best), options, given) | run_figures(best.run)
     recommendation["by_rate"] = (
         attainment_by_rate(best.deployment, scenario, on_trial("Other rates", 0)) if options.report else []
     )
     recommendation["roofline"] = roofline_figures(best.deployment, best.run)
     # One that undercuts the checked winner has only a miniature to speak for it.
     others = [t for t in ranked[1:] if search.price(t.deployment) >= search.price(best.deployment)]
+    others = [t for t in others if t.deployment != best.deployment and load(t).coordinators == 1]
     return {
         "recommendation": recommendation,
         "verdict": split_or_not(ranked, search, sampled=ranked[0].run.trace is not scenario.trace),
-        "runners_up": [_candidate(t, options, given) for t in others if t.deployment != best.deployment][:8],
+        "runners_up": [_candidate(trial, load(trial), options, given) for trial in others[:8]],
         "trials": trials,
         "notes": _notes(best, given),
     }
@@ -126,7 +140,7 @@ def _notes(best: Trial, scenario: Scenario) -> list[str]:
     return notes
 
 
-def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[str, Any]:
+def _candidate(trial: Trial, load: CpuLoad, options: PlanOptions, scenario: Scenario) -> dict[str, Any]:
     bought, requests, figures = (
         with_spares(trial.deployment, options.spare_nodes),
         scenario.trace.requests,
@@ -139,7 +153,8 @@ def _candidate(trial: Trial, options: PlanOptions, scenario: Scenario) -> dict[s
     spare_devices = bought.devices - trial.deployment.devices
     needed = 1 if trial.deployment.shares_a_host and spare_devices else trial.deployment.nodes
     return bought.describe() | {
-        "command": command_of(bought, scenario, needed),
+        "command": command_of(bought, scenario, needed, load.api_server_count),
+        **load.describe(),
         "spare_nodes": bought.nodes - needed,
         "spare_devices": spare_devices,
         "simulated_as": str(trial.deployment),

@@ -34,13 +34,14 @@ _MOST_ROUNDS = 6
 
 
 class Search:
-    def __init__(self, scenario: Scenario, options: PlanOptions, on_trial: OnTrial) -> None:
+    def __init__(self, scenario: Scenario, options: PlanOptions, on_trial: OnTrial, clusters: int) -> None:
+        self.clusters = clusters
         self._options = options
         self.trials = Trials(scenario, on_trial, in_miniature=True)
         self.finalists: list[Trial] = []
         """Each was the cheapest of its sort when it was found."""
         kinds = [NodeKind(device, cards) for device in scenario.devices for cards in device.node_sizes]
-        self.needs = {kind: needs(kind, scenario) for kind in kinds}
+        self.needs = {kind: needs(kind, scenario, clusters) for kind in kinds}
 
     def run(self) -> None:
         for number, families in enumerate(itertools.zip_longest(*self._families())):
@@ -61,16 +62,23 @@ class Search:
         readers = [kind for kind, need in self.needs.items() if not need.cannot_prefill]
         writers = [kind for kind, need in self.needs.items() if not need.cannot_decode]
         both = [kind for kind in readers if kind in writers]
-        mixed = [_mixed(kind, _FIRST_GUESS * self.needs[kind].likely_mixed_nodes) for kind in both]
+        mixed = [self._likely_mixed(kind) for kind in both]
         adaptive = [replace(self._likely_split(kind, kind), placement="adaptive") for kind in both]
         fixed = [self._likely_split(*pair) for pair in itertools.product(readers, writers)]
         for search, guesses in ((self._resize, mixed), (self._resize, adaptive), (self._balance, fixed)):
             yield [partial(search, guess) for guess in sorted(guesses, key=self.price)]
 
+    def _likely_mixed(self, kind: NodeKind) -> Deployment:
+        nodes = max(math.ceil(_FIRST_GUESS * self.needs[kind].likely_mixed_nodes), 1)
+        return Deployment((Group("mixed", 1, *kind),), "adaptive", clusters=self.clusters).with_counts(
+            [nodes]
+        )
+
     def _likely_split(self, reader: NodeKind, writer: NodeKind) -> Deployment:
         counts = self.needs[reader].likely_prefill_nodes, self.needs[writer].decode_nodes
         prefill, decode = (max(math.ceil(count), 1) for count in counts)
-        return Deployment((Group("prefill", prefill, *reader), Group("decode", decode, *writer)), "split")
+        groups = Group("prefill", prefill, *reader), Group("decode", decode, *writer)
+        return Deployment(groups, "split", clusters=self.clusters)
 
     def _resize(self, guess: Deployment) -> None:
         """With a rival to undercut it begins at the most that would, since a failure there ends it.
@@ -85,7 +93,7 @@ class Search:
             start = larger
         if start and not self._is_hopeless(start):
             self._keep(self.trials.smallest(start, self._worth_trying, _PRECISION))
-        for layout in _layouts_of_one_host(guess.groups[0].device) if not guess.splits else ():
+        for layout in _layouts_of_one_host(guess.groups[0].device, self.clusters) if not guess.splits else ():
             with contextlib.suppress(SetupError):  # half of the host's KV may not hold the longest request
                 if self.fits(layout) and self.trials.of(layout).passed:
                     self._keep(self.trials.of(layout))
@@ -155,7 +163,9 @@ class Search:
         best = self._best_price()
         price, one_more = self.price(deployment), max(g.device.price_per_hour for g in deployment.groups)
         curious = self.trials.effort < _EFFORT_ON_LOSERS
-        near = price <= (max(_WORTH_KNOWING * best, best + one_more) if curious else best) + 1e-6
+        near = (
+            price <= (max(_WORTH_KNOWING * best, best + self.clusters * one_more) if curious else best) + 1e-6
+        )
         return near and self.fits(deployment) and price < min(self._rivals(deployment), default=math.inf)
 
     def _is_hopeless(self, deployment: Deployment) -> bool:
@@ -169,23 +179,20 @@ class Search:
         return short and bool(self.trials.done)
 
 
-def _mixed(kind: NodeKind, nodes: float) -> Deployment:
-    return Deployment((Group("mixed", 1, *kind),), "adaptive").with_counts([max(math.ceil(nodes), 1)])
-
-
 def _changed(deployment: Deployment, phase: int, by: int) -> Deployment:
     return deployment.with_counts(
         [g.nodes + by * (index == phase) for index, g in enumerate(deployment.groups)]
     )
 
 
-def _layouts_of_one_host(device: Device) -> list[Deployment]:
+def _layouts_of_one_host(device: Device, clusters: int) -> list[Deployment]:
     """The ways to divide a CPU host whose thread counts the profile has measured."""
     if device.cores < 2 or device.cost("mixed", 1) is device.cost("mixed", device.cores):
         return []
     halves = Group("prefill", 1, device), Group("decode", 1, device)
+    layout = partial(Deployment, shares_a_host=True, clusters=clusters)
     return [
-        Deployment(halves, "split", shares_a_host=True),
-        Deployment(halves, "adaptive", shares_a_host=True),
-        Deployment((Group("mixed", 2, device),), "split", shares_a_host=True),
+        layout(halves, "split"),
+        layout(halves, "adaptive"),
+        layout((Group("mixed", 2, device),), "split"),
     ]

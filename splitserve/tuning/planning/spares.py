@@ -6,13 +6,14 @@ from splitserve.tuning.simulation.deployment import Deployment
 
 
 def with_spares(deployment: Deployment, asked: int | None) -> Deployment:
-    """Any `asked` nodes may then fail. With None that is one, but none on a single CPU host."""
+    """Any `asked` nodes of each cluster may then fail. None means one, but none on a single CPU host."""
     spares = int(not deployment.shares_a_host) if asked is None else asked
     groups = deployment.groups
     if not spares:
         return deployment
     if deployment.shares_a_host:  # a spare is another host, and each then runs one node
-        return Deployment((groups[0]._replace(role="mixed", nodes=1 + spares),), "adaptive")
+        hosts = groups[0]._replace(role="mixed", nodes=1 + spares)
+        return Deployment((hosts,), "adaptive", clusters=deployment.clusters)
     if len(groups) == 1 or deployment.placement == "adaptive":
         fewest = min(groups, key=lambda group: group.nodes)
         return deployment.with_counts([group.nodes + spares * (group is fewest) for group in groups])

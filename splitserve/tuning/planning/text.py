@@ -3,7 +3,7 @@
 from typing import Any
 
 from splitserve.client.connection import printable
-from splitserve.tuning.simulation.text import latency_table, provenance
+from splitserve.tuning.simulation.text import cpu_load, latency_table, provenance
 
 
 def with_spares(candidate: dict[str, Any]) -> str:
@@ -29,6 +29,7 @@ def format_plan(result: dict[str, Any]) -> str:
             "",
             f"{best['attainment']:.1%} of requests meet every limit{without}:",
             latency_table(best, result["slo"]),
+            *cpu_load(best),
             *result["notes"],
         ]
     if result["runners_up"]:

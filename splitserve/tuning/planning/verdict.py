@@ -31,6 +31,8 @@ def why_not(search: Search, checks: list[Trial], options: PlanOptions) -> str:
             where = "; ".join(f"on {kind}, {getattr(search.needs[kind], phase)}" for kind in widest)
             return f"No number of nodes meets the SLO: {where}."
     limit = f"--max-devices {options.max_devices}"
+    if search.clusters > 1:
+        limit += f" (for {search.clusters} clusters, since fewer coordinators cannot carry the traffic)"
     able = {k: need for k, need in search.needs.items() if not (need.cannot_prefill or need.cannot_decode)}
     failed = [trial for trial in checks or search.trials.done.values() if not trial.passed]
     if not able and not failed:
@@ -42,7 +44,7 @@ def why_not(search: Search, checks: list[Trial], options: PlanOptions) -> str:
     largest = max(failed, key=lambda trial: trial.deployment.devices)
     harm = largest.run.harm
     cause = _CAUSES.get(max(harm, key=harm.__getitem__, default=""), "tokens came too slowly")
-    least = min(
+    least = search.clusters * min(
         kind.cards * need.mixed_nodes for kind, need in (able or search.needs).items() if need.mixed_nodes
     )
     if least < _NEARLY_IDLE * largest.deployment.devices:

@@ -24,6 +24,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True)
 class Deployment:
     groups: tuple[Group, ...]
+    """Of each cluster. Nodes are counted for one cluster, and devices and prices for all."""
     placement: Literal["split", "adaptive"]
     max_num_batched_tokens: int | None = None
     shares_a_host: bool = False
@@ -31,6 +32,8 @@ class Deployment:
     admission: bool = True
     router_mode: Literal["latency", "round-robin"] = "latency"
     speculation: Speculation | None = None
+    clusters: int = 1
+    """They are alike and independent, and a load balancer gives each a request in turn."""
 
     @property
     def splits(self) -> bool:
@@ -42,22 +45,21 @@ class Deployment:
 
     @property
     def devices(self) -> int:
-        return (
-            1
-            if self.shares_a_host
-            else sum(group.nodes * group.tensor_parallel_size for group in self.groups)
-        )
+        each = 1 if self.shares_a_host else sum(g.nodes * g.tensor_parallel_size for g in self.groups)
+        return self.clusters * each
 
     @property
     def on_one_host(self) -> bool:
-        first = self.groups[0].device
-        return self.devices <= first.per_host and all(group.device is first for group in self.groups)
+        """Whether each cluster is."""
+        first, each = self.groups[0].device, self.devices // self.clusters
+        return each <= first.per_host and all(group.device is first for group in self.groups)
 
     @property
     def price_per_hour(self) -> float:
         if self.shares_a_host:
-            return self.groups[0].device.price_per_hour
-        return sum(g.nodes * g.tensor_parallel_size * g.device.price_per_hour for g in self.groups)
+            return self.clusters * self.groups[0].device.price_per_hour
+        each = sum(g.nodes * g.tensor_parallel_size * g.device.price_per_hour for g in self.groups)
+        return self.clusters * each
 
     def count(self, role: Role) -> int:
         return sum(group.nodes for group in self.groups if group.role == role)
@@ -83,7 +85,8 @@ class Deployment:
         notes += [f"{self.max_num_batched_tokens}-token steps"] * bool(self.max_num_batched_tokens)
         if self.speculation:
             notes.append(f"{self.speculation.config.method} at {self.speculation.acceptance_rate:.0%}")
-        return ", ".join([" + ".join(parts), *notes])
+        several = f"{self.clusters} clusters, each of " * (self.clusters > 1)
+        return several + ", ".join([" + ".join(parts), *notes])
 
     def describe(self) -> dict[str, Any]:
         groups = [
@@ -92,6 +95,7 @@ class Deployment:
         ]
         return {
             "summary": str(self),
+            "clusters": self.clusters,
             "groups": groups,
             "prefill_nodes": self.count("prefill"),
             "decode_nodes": self.count("decode"),

@@ -71,7 +71,7 @@ def roofline_figures(deployment: Deployment, run: Run) -> list[dict[str, Any]]:
     prompt = round(statistics.fmean(request.prompt_tokens for request in requests))
     context = prompt + statistics.fmean(request.output_tokens for request in requests) / 2
     stepping_s = run.duration_s * sum(
-        share * deployment.count(group.role)
+        share * deployment.clusters * deployment.count(group.role)
         for group in deployment.groups
         if group.role != "prefill" and (share := run.busy[group.role])
     )

@@ -43,6 +43,9 @@ def miniature(deployment: Deployment, scenario: Scenario) -> tuple[Deployment, S
     count = max(_EFFORT * len(trace.requests) / effort(trace), _FEWEST_REQUESTS)
     if len(trace.requests) <= 1.5 * count:
         return deployment, scenario
+    if deployment.clusters > 1:
+        first = replace(trace, requests=trace.requests[:: deployment.clusters], texts=None)
+        return miniature(replace(deployment, clusters=1), replace(scenario, trace=first))
     small = _shrunk(deployment, max(count / len(trace.requests), _FEWEST_DEVICES / deployment.devices))
     share = small.price_per_hour / deployment.price_per_hour
     gap_s = min(scenario.slo.tpot_s or math.inf, scenario.slo.itl_s or math.inf, _LONGEST_GAP_S)

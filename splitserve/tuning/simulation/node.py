@@ -123,6 +123,7 @@ class VirtualNode:
         self._awake = False
         self._stride: _Stride | None = None
         self.busy_s = 0.0
+        self.steps = 0
         self._wake()
 
     def deliver(self, envelope: Envelope) -> None:
@@ -175,6 +176,7 @@ class VirtualNode:
             return  # it was cut short
         chunks, self._stride = stride.chunks, None
         self.busy_s += stride.steps * stride.step_s
+        self.steps += stride.steps
         if self._spec.strides:
             quiet, chunks = divide(chunks, stride.steps)
             self._skip(quiet, stride, stride.steps)

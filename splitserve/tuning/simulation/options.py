@@ -46,6 +46,9 @@ class SimulateOptions(ScenarioOptions):
     )
     decode_nodes: int = Field(default=0, ge=0, le=4096, description="Nodes that write tokens.")
     mixed_nodes: int = Field(default=0, ge=0, le=4096, description="Nodes that do both.")
+    clusters: int = Field(
+        default=1, ge=1, le=4096, description="Clusters of those nodes, which get the requests in turn."
+    )
     prefill_hardware: str | None = Field(default=None, description="Of the prefill nodes, if not --hardware.")
     tensor_parallel_size: int | None = Field(default=None, ge=1, description="Default: 1, or a profile's.")
     prefill_tensor_parallel_size: int | None = Field(default=None, ge=1, description="As for serve.")

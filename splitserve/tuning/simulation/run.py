@@ -30,6 +30,8 @@ class Run:
     """Misses by limit, and refusals by cause."""
     busy: dict[str, float]
     """The share of the time in which each role's nodes ran steps."""
+    steps_per_s: float
+    """Of a node, while it ran them."""
     duration_s: float
     draft_tokens: int
     accepted_tokens: int
@@ -77,25 +79,34 @@ def run_trace(
     longest = max(request.prompt_tokens + request.output_tokens for request in trace.requests)
     caching = any(request.prefix for request in trace.requests)
     specs = node_specs(deployment, scenario, longest=longest, caching=caching)
-    world, tally = VirtualCluster(specs, _cluster_options(deployment, scenario)), _Tally(scenario.slo)
-    world.on_observation = tally.add
-    began, outcomes = world.clock.now, []
-    for arrival in _arrivals(trace, None if scenario.options.ignore_eos else longest):
+    worlds = [
+        VirtualCluster(specs, _cluster_options(deployment, scenario)) for _ in range(deployment.clusters)
+    ]
+    tally, began, outcomes = _Tally(scenario.slo), worlds[0].clock.now, []
+    for world in worlds:
+        world.on_observation = tally.add
+    arrivals = _arrivals(trace, None if scenario.options.ignore_eos else longest)
+    for arrival, world in zip(arrivals, itertools.cycle(worlds)):
         world.clock.run(max(began + arrival.at_s - world.clock.now, 0))
         if tally.harmed > most_misses:
             break
         outcomes.append(world.submit(arrival))
         on_request()
     else:
-        world.finish()
-    duration_s = max((o.last_at for o in outcomes if o.finished), default=world.clock.now) - began
+        for world in worlds:
+            world.finish()
+    duration_s = max((o.last_at for o in outcomes if o.finished), default=worlds[0].clock.now) - began
+    nodes = [node for world in worlds for node in world.nodes.values()]
     busy: dict[str, float] = {}
-    for spec, node in zip(specs, world.nodes.values(), strict=True):
-        share = node.busy_s / max(duration_s, 1e-9) / deployment.count(spec.role)
+    for spec, node in zip(specs * len(worlds), nodes, strict=True):
+        share = node.busy_s / max(duration_s, 1e-9) / deployment.count(spec.role) / len(worlds)
         busy[spec.role] = busy.get(spec.role, 0) + share
-    counts = [node.draft_counts for node in world.nodes.values()]
+    steps_per_s = sum(node.steps for node in nodes) / max(sum(node.busy_s for node in nodes), 1e-9)
+    counts = [node.draft_counts for node in nodes]
     guesses = sum(each.draft_tokens for each in counts), sum(each.accepted_tokens for each in counts)
-    return Run(trace, scenario.slo, outcomes, tally.stage_s, tally.harm, busy, duration_s, *guesses)
+    return Run(
+        trace, scenario.slo, outcomes, tally.stage_s, tally.harm, busy, steps_per_s, duration_s, *guesses
+    )
 
 
 def _cluster_options(deployment: Deployment, scenario: Scenario) -> ClusterOptions:

@@ -10,6 +10,7 @@ from splitserve.launch.layout import lay_out
 from splitserve.tuning.hardware.device import Device
 from splitserve.tuning.hardware.roofline import ModelShape
 from splitserve.tuning.scripting import check_outputs, checked, save
+from splitserve.tuning.simulation.capacity import CpuLoad, Traffic
 from splitserve.tuning.simulation.deployment import Deployment, Group
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.miniature import attainment_by_rate
@@ -35,12 +36,15 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
         run = run_trace(deployment, scenario, scenario.trace, on_request=bar.update)
     with tqdm(desc="Other rates", unit="request", disable=not options.report or hidden, leave=False) as bar:
         by_rate = attainment_by_rate(deployment, scenario, bar.update) if options.report else []
+    load = CpuLoad.of(Traffic.at_peak(scenario.trace), options.clusters, deployment.nodes, run.steps_per_s)
+    met = 100 * run.attainment >= options.slo_percentile - 1e-9 and load.coordinator <= 1
     result = {
         "format": "splitserve-simulation",
         "version": SIMULATION_VERSION,
         **scenario_figures(scenario),
         "deployment": deployment.describe(),
-        "slo_met": 100 * run.attainment >= options.slo_percentile - 1e-9 if scenario.slo else None,
+        "slo_met": met if scenario.slo else None,
+        **load.describe(),
         **run_figures(run),
         "by_rate": by_rate,
         "roofline": roofline_figures(deployment, run),
@@ -71,6 +75,7 @@ def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
         admission=options.admission,
         router_mode=options.router_mode,
         speculation=_speculation(options, device.shape),
+        clusters=options.clusters,
     )
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from splitserve.client.connection import printable
+from splitserve.tuning.simulation.capacity import MOST_LOAD
 
 LATENCIES = {"ttft": "First token", "tpot": "Mean gap", "longest_gap": "Longest gap", "e2el": "Whole answer"}
 _HARMS = {
@@ -44,8 +45,20 @@ def judgement(figures: dict[str, Any], slo: dict[str, Any]) -> str:
     verdict = "meets" if figures.get("slo_met", True) else "misses"
     share, target = figures["attainment"], slo["percentile"]
     text = f"{share:.1%} met every limit, which {verdict} the target of {target:g}%."
+    if figures.get("coordinator_load", 0) > 1:
+        text = f"Missed: the coordinator cannot keep up. If it could, {share:.1%} would meet every limit."
     causes = [f"{count:,} for {_HARMS.get(name, name)}" for name, count in figures["missed_by"].items()]
     return f"{text} Missed or refused: {', '.join(causes)}." if causes else text
+
+
+def cpu_load(figures: dict[str, Any]) -> list[str]:
+    """No line for a result that was saved without it."""
+    if (load := figures.get("coordinator_load")) is None:
+        return []
+    count, each = figures["api_server_count"], figures["api_server_load"]
+    api = f"each of its {count} API processes" if count > 1 else "its API process"
+    advice = f" Over {MOST_LOAD:.0%} is too much: divide the nodes with --clusters." * (load > MOST_LOAD)
+    return [f"At the peak, a coordinator needs {load:.0%} of a core, and {api} {each:.0%}.{advice}"]
 
 
 def format_simulation(result: dict[str, Any]) -> str:
@@ -60,6 +73,7 @@ def format_simulation(result: dict[str, Any]) -> str:
     lines.append(
         f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}."
     )
+    lines += cpu_load(result)
     if result["draft_tokens"]:
         lines.append(
             f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted."

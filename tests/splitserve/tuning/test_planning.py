@@ -108,6 +108,15 @@ def test_a_lone_request_takes_what_the_data_sheet_says(model, tmp_path):
     assert (result["estimated"], result["attainment"], result["version"]) == (True, None, 1)
 
 
+def test_yarn_gives_a_plan_the_context_that_it_gives_a_server(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    model = folder(tmp_path, LLAMA_8B | {"max_position_embeddings": 40960, "rope_scaling": yarn})
+    load = {"model": model, "hardware": "h100", "workload": "code-qa", "num_prompts": 2}
+    assert load_scenario(ScenarioOptions(**load, input_scale=100)).trace.requests[0].prompt_tokens > 40960
+    with pytest.raises(SetupError, match="longer than the 131,072 tokens"):
+        load_scenario(ScenarioOptions(**load, input_scale=200))
+
+
 def test_a_simulation_repeats_and_sees_shared_prefixes_and_slow_links(model):
     settings = {"workload": "multi-turn", "num_prompts": 60, "hardware": "a100", "placement": "split"}
     first, again = (splitserve.simulate(model, **settings) for _ in range(2))
@@ -266,8 +275,8 @@ def test_a_profile_of_a_running_server_gives_a_plan_that_starts(tiny_model, tmp_
 
 
 def test_what_was_assumed_of_a_trace_is_shown_and_inputs_are_kept(model, tmp_path, cpu_profile):
-    (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n0,20,3\n900,20,3\n")
-    assert "read as seconds" in format_simulation(splitserve.simulate(model, trace=trace, hardware="h100"))
+    (trace := tmp_path / "log.csv").write_text("time_s,input_tokens,output_tokens\n0,20,3\n5,0,0\n9,20,3\n")
+    assert "left out" in format_simulation(splitserve.simulate(model, trace=trace, hardware="h100"))
     for command, output in ((splitserve.simulate, trace), (splitserve.plan, cpu_profile)):
         with pytest.raises(SetupError, match="also an input"):
             command(trace=trace, hardware=cpu_profile, output=output)
@@ -307,6 +316,18 @@ def test_a_command_gives_each_role_its_own_size(model, nodes, reader, writer):
         assert engine.ranks_of(group.role) == group.tensor_parallel_size
 
 
+@pytest.mark.parametrize(("link", "in_the_clear"), [(None, True), (1.1, False)])
+def test_a_command_for_several_hosts_has_the_link_that_was_simulated(model, link, in_the_clear):
+    scenario = load_scenario(ScenarioOptions(model=model, hardware="h100", link_gigabytes_per_s=link, **LOAD))
+    (card,) = scenario.devices
+    split = Deployment((Group("prefill", 6, card), Group("decode", 6, card)), "split")
+    line = command_of(split, scenario, 12).splitlines()[0]
+    assert (
+        ("--trusted-network" in shlex.split(line, comments=True)) == ("UNENCRYPTED" in line) == in_the_clear
+    )
+    assert "--api-server-count 1" in line
+
+
 def test_a_model_too_large_for_one_card_gets_wide_nodes(tmp_path):
     load = LOAD | {"request_rate": 2, "num_prompts": 40, "slo_ttft_ms": 2000}
     best = splitserve.plan(folder(tmp_path, LLAMA_70B), hardware="h100", **load)["recommendation"]
@@ -320,7 +341,7 @@ def test_a_miniature_that_misleads_is_not_the_last_word(model, tmp_path, monkeyp
         return deployment, replace(scenario, trace=replace(scenario.trace, requests=requests))
 
     rows = "0,10,2\n1,10,2\n" + "5,4000,2\n" * 4
-    (trace := tmp_path / "log.csv").write_text("time,input_tokens,output_tokens\n" + rows)
+    (trace := tmp_path / "log.csv").write_text("time_s,input_tokens,output_tokens\n" + rows)
     load = {"hardware": "h100", "trace": trace, "slo_ttft_ms": 170}
     monkeypatch.setattr("splitserve.tuning.planning.trials.miniature", quiet_part)
     best = splitserve.plan(model, spare_nodes=0, **load)["recommendation"]
