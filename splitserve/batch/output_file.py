@@ -1,7 +1,8 @@
 """A batch's output, which is also the record from which an interrupted run resumes.
 
 A line's `id` is batch_req_v1_MODEL_KEY: the format's version, a digest of the model's name, and the entry's
-key. So each line shows by itself whether it answers this input.
+key. So each line shows by itself whether it answers this input. Its `provenance`, which earlier releases did
+not write, shows what answered it.
 """
 
 import codecs
@@ -19,15 +20,18 @@ from typing import Any, BinaryIO, NamedTuple
 from paged_engine.core.errors import SetupError
 from splitserve.batch.input_file import Entry, Fault
 from splitserve.batch.ledger import Ledger, Span
+from splitserve.batch.provenance import Provenance, changes
+from splitserve.client.connection import printable
 
 _FORMAT = "batch_req_v1_"
 _SYNC_S = 5.0
-_ELSEWHERE = "Name another file with -o, or pass --overwrite."
+ELSEWHERE = "Name another file with -o, or pass --overwrite."
 
 
 class Outcome(NamedTuple):
     response: dict[str, Any] | None
     fault: Fault | None
+    provenance: Provenance | None = None
 
 
 class OutputFile:
@@ -35,6 +39,11 @@ class OutputFile:
         self._name, self._path, self._ledger = path, Path(os.path.realpath(path)), ledger
         self._prefix = f"{_FORMAT}{hashlib.sha256(ascii(model).encode()).hexdigest()[:8]}_"
         self._synced_at = time.monotonic()
+        self.provenance: Provenance = {}
+        """Of the results that are kept."""
+        self.unattributed = 0
+        """How many of them have a response, and no provenance."""
+        self._end, self._ended, self._dropped = 0, True, False
         if os.path.exists(path) and not os.path.isfile(path):
             raise SetupError(f"Cannot write {path}: the output must be a regular file.")
         with self._writing():
@@ -45,10 +54,10 @@ class OutputFile:
         with self._writing():
             self._file.truncate(0)
 
-    def resume(self, *, keep_failed: bool) -> None:
-        """Record the results that the file holds. It is changed only once all of them prove to be ours."""
+    def read(self, *, keep_failed: bool) -> None:
+        """Record the results that the file holds, and change nothing."""
+        self._end, self._ended, self._dropped, self.unattributed = 0, True, False, 0
         with self._writing():
-            end, dropped, ended = 0, False, True
             self._file.seek(0)
             for number, line in enumerate(self._file, 1):
                 text = line.removeprefix(codecs.BOM_UTF8).strip()
@@ -56,26 +65,31 @@ class OutputFile:
                 if result is None and not line.endswith(b"\n") and self._is_torn(text):
                     break
                 if text:
-                    dropped |= not self._adopt(number, result, Span(end, len(line)), keep_failed)
-                end, ended = end + len(line), line.endswith(b"\n")
-            if end < self._file.seek(0, os.SEEK_END):
-                self._file.truncate(end)
-            if not ended:
+                    self._dropped |= not self._adopt(number, result, Span(self._end, len(line)), keep_failed)
+                self._end, self._ended = self._end + len(line), line.endswith(b"\n")
+
+    def resume(self) -> None:
+        """Remove what `read` did not keep. Call it once the results have proved to be this batch's."""
+        with self._writing():
+            if self._end < self._file.seek(0, os.SEEK_END):
+                self._file.truncate(self._end)
+            if not self._ended:
                 self._file.write(b"\n")
                 self._file.flush()
-            if dropped:
+            if self._dropped:
                 self._rewrite()
                 self._ledger.forget_results()
-                self.resume(keep_failed=True)
+                self.read(keep_failed=True)
 
     def write(self, key: str, entry: Entry, outcome: Outcome) -> None:
-        response, fault = outcome
+        response, fault, provenance = outcome
         error = fault and {"code": fault.code, "message": f"Line {entry.line}: {fault.message}"}
         result = {
             "id": self._prefix + key,
             "custom_id": entry.custom_id,
             "response": response,
             "error": error,
+            **({"provenance": provenance} if provenance else {}),
         }
         line = json.dumps(result, separators=(",", ":")).encode() + b"\n"
         with self._writing():
@@ -106,16 +120,22 @@ class OutputFile:
         """Whether the line stays."""
         place = f"{self._name}, line {number}"
         if result is None or not result["id"].startswith(_FORMAT):
-            raise SetupError(f"{place} is not a result that this Splitserve wrote. {_ELSEWHERE}")
+            raise SetupError(f"{place} is not a result that this Splitserve wrote. {ELSEWHERE}")
         if not result["id"].startswith(self._prefix):
-            raise SetupError(f"{place} is from another model. {_ELSEWHERE}")
+            raise SetupError(f"{place} is from another model. {ELSEWHERE}")
         failed = result.get("error") is not None
         if failed and not keep_failed:
             return False
         line = self._ledger.line_of(result["id"].removeprefix(self._prefix))
         if line is None:
             mended = " If you have mended the lines that failed, pass --retry-failed." if failed else ""
-            raise SetupError(f"{place} answers a request that the input does not hold. {_ELSEWHERE}{mended}")
+            raise SetupError(f"{place} answers a request that the input does not hold. {ELSEWHERE}{mended}")
+        if isinstance(provenance := result.get("provenance"), dict):
+            if changed := changes(self.provenance, provenance):
+                raise SetupError(f"{place} differs from the lines above in {printable(changed)}. {ELSEWHERE}")
+            self.provenance |= provenance
+        else:
+            self.unattributed += result.get("response") is not None
         return self._ledger.record(line, span, failed=failed)
 
     def _is_torn(self, text: bytes) -> bool:

@@ -3,6 +3,8 @@
 import fcntl
 import itertools
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from openai.types import Completion
@@ -15,11 +17,25 @@ from splitserve.command.app import app
 from tests.support.guarded_server import GuardedServer
 from tests.support.scripted_backend import ScriptedBackend
 
+NODES = {
+    "weights": "w1",
+    "tokenizer": "t1",
+    "dtype": "bfloat16",
+    "quantization": "none",
+    "kernel_version": "1",
+}
+TEXT = {"generation_config": "auto g1", "chat_template": "c1"}
+
+
+def revision(name="default", share=1.0, **fields):
+    return {"name": name, "share": share, "fields": NODES | fields}
+
 
 class FlakyBackend(ScriptedBackend):
     def reset(self):
         super().reset()
         self.refusals = iter(())
+        self.cluster |= {"revisions": [revision()], "text": dict(TEXT)}
 
     async def submit(self, prompt, params, terms):
         self.refusal = next(self.refusals, None)
@@ -85,7 +101,7 @@ def test_every_generation_route_answers_in_openais_shape(batch):
     assert batch.run(lines) == 0
     assert batch.codes == [("text", None), ("chat", None), ("response", None), ("message", None)]
     for result in batch.results:
-        assert list(result) == ["id", "custom_id", "response", "error"]
+        assert list(result) == ["id", "custom_id", "response", "error", "provenance"]
         assert (result["response"]["status_code"], result["response"]["request_id"][:4]) == (200, "req_")
     text, reply, response, message = (result["response"]["body"] for result in batch.results)
     assert Completion.model_validate(text).usage.completion_tokens == 2
@@ -183,6 +199,80 @@ def test_another_batchs_output_is_refused_and_left_alone(batch):
         assert batch.output.read_bytes() == output
     assert batch.run(same_ids, "--overwrite") == 0
     assert len(batch.results) == 3
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ("weights", r"the weights \(the model's files, or --revision\), from w1 to other"),
+        ("quantization", "--quantization, from none to other"),
+        ("dtype", "--dtype, from bfloat16 to other"),
+        ("tokenizer", "tokenizer.json, from t1 to other"),
+        ("generation_config", "generation_config.json, or --generation-config, from auto g1 to other"),
+        ("chat_template", "the chat template, from c1 to other"),
+    ],
+)
+def test_a_run_is_not_resumed_once_its_answers_would_change(batch, field, message):
+    batch.run([*THREE[:2], "{oops"])
+    batch.output.write_bytes(begun := batch.output.read_bytes() + b'{"id":"batch_')
+    cluster = batch.backend.cluster
+    (cluster["text"] if field in TEXT else cluster["revisions"][0]["fields"])[field] = "other"
+    for lines in (THREE, THREE[:2]):  # the second has nothing left to send
+        with pytest.raises(SetupError, match=f"was begun: {message}\\. Name another file"):
+            batch.run(lines, "--retry-failed")
+        assert (batch.output.read_bytes(), batch.backend.generations) == (begun, [])
+    assert batch.run(THREE, "--overwrite") == 0
+    assert {result["provenance"][field] for result in batch.results} == {"other"}
+
+
+def test_a_server_that_comes_back_with_other_weights_stops_the_run(batch):
+    def restart():
+        yield None
+        batch.backend.cluster["revisions"] = [revision(weights="w2")]
+        yield UnavailableError("Away.")
+
+    batch.backend.refusals = restart()
+    with pytest.raises(SetupError, match=r"has changed: the weights .* from w1 to w2"):
+        batch.run(THREE, "--max-concurrency=1")
+    assert batch.codes == [("a", None)]
+
+
+def test_a_batch_stays_with_one_revision(batch):
+    canary = revision("v2", 0.1, weights="w2")
+    batch.backend.cluster["revisions"] = [canary, revision(share=0.9)]
+    batch.run(THREE[:1])
+    assert batch.backend.terms.revision == "default"
+    batch.backend.cluster["revisions"] = [canary | {"share": 0.9}, revision("old", 0.1, kernel_version="2")]
+    assert batch.run(THREE) == 0
+    assert (batch.backend.terms.revision, len(batch.backend.generations)) == ("old", 2)
+
+
+def test_outputs_of_two_models_that_were_joined_are_refused(batch):
+    batch.run(THREE[:2])
+    batch.output.write_bytes(batch.output.read_bytes().replace(b'"w1"', b'"w0"', 1))
+    with pytest.raises(SetupError, match="line 2 differs from the lines above in the weights"):
+        batch.run(THREE)
+
+
+def test_a_server_that_does_not_say_what_answers_is_still_used(batch, capsys):
+    batch.run(THREE[:1])
+    del batch.backend.cluster["revisions"]
+    assert batch.run(THREE) == 0
+    assert ["provenance" in result for result in batch.results] == [True, False, False]
+    assert "only the name can be checked" in capsys.readouterr().err
+
+
+def test_a_file_that_the_first_release_began_is_finished(batch):
+    """Its run-batch wrote `released/out.jsonl` with the default model, and was then killed."""
+    released = Path(__file__).with_name("released")
+    shutil.copyfile(released / "out.jsonl", batch.output)
+    assert batch.run((released / "in.jsonl").read_bytes()) == 3
+    assert batch.codes == [("France", None), (None, "invalid_json_line"), ("Japan", None), ("Peru", None)]
+    assert set(batch.output.read_bytes().splitlines()) > set(
+        (released / "out.jsonl").read_bytes().splitlines()
+    )
+    assert len(batch.backend.generations) == 1
+    assert {result["id"][:22] for result in batch.results} == {"batch_req_v1_7cbb5f54_"}
 
 
 def test_mended_and_added_lines_run_without_the_rest(batch):

@@ -1,12 +1,15 @@
 """`run-batch` with a cluster of its own."""
 
 import json
+import re
+import shutil
 import signal
 
 import pytest
 
 from tests.support.answers import USUAL, answer_alone, random_prompt
 from tests.support.processes import START_S, Command, is_running
+from tests.support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 from tests.support.waiting import eventually
 
 PROMPTS = [random_prompt(20, seed) for seed in range(40)]
@@ -52,6 +55,22 @@ def test_an_interrupted_batch_resumes_to_the_same_answers_and_leaves_no_process(
     for prompt, result in zip(PROMPTS, results, strict=True):
         (choice,) = result["response"]["body"]["choices"]
         assert choice["token_ids"] == answer_alone(alone, prompt, **SETTINGS).token_ids
+
+
+@pytest.mark.slow
+def test_a_batch_is_not_resumed_with_other_weights_or_flags(tiny_model, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    write_input(source)
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    command = ("run-batch", "-i", source, "-o", output, "--model", model, "--device=cpu", "--mixed-nodes=1")
+    with Command(*command) as run:
+        assert run.process.wait(START_S) == 0
+    output.write_bytes(begun := output.read_bytes()[:-10])
+    write_tiny_llama(model, seed=1, vocab_size=TOKENIZER_SIZE + 13)
+    with Command(*command, "--quantization=int8", "--generation-config=vllm") as run:
+        assert run.process.wait(START_S) == 1
+        assert re.search("Error: .*the weights.*; --quantization, .*--generation-config", run.output)
+    assert output.read_bytes() == begun
 
 
 def test_a_server_that_cannot_start_says_why_and_writes_nothing(tmp_path):

@@ -135,6 +135,29 @@ def test_a_process_that_handles_text_needs_none_of_the_originals(model, template
     assert not Path(taken.folder).exists()
 
 
+def test_each_change_to_the_text_side_is_described(model, template):
+    def described(**flags):
+        with launched(EngineOptions(model=str(model)), **flags) as (snapshot, _):
+            return snapshot.text
+
+    def changed(**flags):
+        return {name for name, value in described(**flags).items() if value != before[name]}
+
+    before = described()
+    assert changed(port=1) == set()
+    assert changed(generation_config="vllm") == {"generation_config"}
+    assert changed(tool_call_parser="none", reasoning_parser="none") == {
+        "tool_call_parser",
+        "reasoning_parser",
+    }
+    assert changed(chat_template=str(template)) == {"chat_template"}
+    assert described(chat_template=str(template)) == described(chat_template=template.read_text())
+    edit_small_files(model)
+    with editing(model / "tokenizer_config.json") as settings:
+        settings["add_bos_token"] = True
+    assert changed() == {"config", "generation_config", "chat_template", "tokenizer_config"}
+
+
 @pytest.mark.parametrize("changed", ["model", "draft"])
 @pytest.mark.parametrize("change", [flip_signs, shutil.rmtree])
 def test_a_restarted_node_names_the_weights_that_changed(model, speculation, tmp_path, changed, change):

@@ -1,0 +1,62 @@
+"""What a server's answers come from. Each result records it, so that an output holds one model's answers."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+_OF_NODES = ("weights", "tokenizer", "dtype", "quantization", "kv_cache_dtype", "kernels")
+"""Not the kernels' version, since a later release must be able to finish a batch."""
+_MEANINGS = {
+    "weights": "the weights (the model's files, or --revision)",
+    "tokenizer": "tokenizer.json",
+    "dtype": "--dtype",
+    "quantization": "--quantization",
+    "kv_cache_dtype": "--kv-cache-dtype",
+    "kernels": "--kernels",
+    "config": "config.json",
+    "revision_config": "the config.json of the revision's nodes",
+    "generation_config": "generation_config.json, or --generation-config",
+    "tokenizer_config": "tokenizer_config.json",
+    "chat_template": "the chat template",
+    "tool_call_parser": "--tool-call-parser",
+    "reasoning_parser": "--reasoning-parser",
+}
+
+Provenance = dict[str, str]
+
+
+class Revision(NamedTuple):
+    name: str | None
+    """None, with no provenance, if the server does not say."""
+    provenance: Provenance
+
+
+UNKNOWN = Revision(None, {})
+
+
+def ready_revisions(cluster: Any) -> list[Revision]:
+    """Those of `/cluster` that take traffic. The one with the most comes first."""
+    try:
+        ready = [each for each in cluster["revisions"] if each["share"]]
+        ready.sort(key=lambda each: -each["share"])
+        return [
+            Revision(each["name"], _provenance(each["fields"], cluster.get("text", {}))) for each in ready
+        ]
+    except (AttributeError, LookupError, TypeError):
+        return [UNKNOWN]
+
+
+def changes(before: Provenance, now: Provenance) -> str:
+    """Empty if there are none. Only what both know is compared."""
+    return "; ".join(
+        f"{_MEANINGS.get(name, name)}, from {before[name]} to {now[name]}"
+        for name in now
+        if before.get(name, now[name]) != now[name]
+    )
+
+
+def _provenance(fields: dict[str, str], text: dict[str, str]) -> Provenance:
+    provenance = {name: fields[name] for name in _OF_NODES if name in fields} | text
+    if "name" in fields:  # its nodes need not have the coordinator's config.json
+        config = f"{fields.get('config')} {fields.get('rope')}"
+        provenance["revision_config"] = hashlib.sha256(config.encode()).hexdigest()[:8]
+    return provenance
