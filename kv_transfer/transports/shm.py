@@ -36,6 +36,12 @@ def host_id() -> str:
         return socket.gethostname()
 
 
+def _is_own_user(peer: socket.socket) -> bool:
+    """An abstract socket has no file permissions, and the pool holds users' prompts."""
+    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(user == os.geteuid())
+
+
 class ShmTransport:
     def __init__(self, memory: PoolMemory, post: Post) -> None:
         self._memory = memory
@@ -73,9 +79,7 @@ class ShmTransport:
 
     def _accept(self) -> socket.socket | None:
         peer, _ = self._listener.accept()
-        # An abstract socket has no file permissions, and the pool holds users' prompts.
-        _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if user == os.geteuid():
+        if _is_own_user(peer):
             try:
                 handle = self._memory.share()
                 socket.send_fds(peer, [handle.data], handle.descriptors)
@@ -122,6 +126,8 @@ class ShmConnection:
         self._socket.settimeout(LINK_TIMEOUT_S)
         try:
             self._socket.connect(f"\0{address}")
+            if not _is_own_user(self._socket):
+                raise ConnectionRefusedError("what listens there belongs to another user")
             data, descriptors, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE_BYTES, 1)
             self._peer = memory.open_peer(PoolHandle(data, descriptors))
             require_fit(route.pieces, memory.block_bytes, self._peer.block_bytes)
