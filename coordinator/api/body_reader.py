@@ -1,22 +1,31 @@
 """Takes a request's body off its connection."""
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from coordinator.api.errors import ApiError
+from coordinator.api.upload import upload_of
 
 MAX_BODY_BYTES = 8 * 2**20
 
 
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    """It counts against the process's budget until the route returns, or until `Upload.release`."""
     _check_size(int(request.headers.get("content-length", 0)), limit)
-    body = bytearray()
+    upload, body = upload_of(request.scope), bytearray()
     try:
-        async for part in request.stream():
-            body += part
+        more = True
+        while more:
+            message = await request.receive()  # a refusal wakes it with no bytes, which `stream` would skip
+            upload.check()
+            if message["type"] == "http.disconnect":
+                raise ApiError("The request's body was cut short.")
+            body += message.pop("body")
+            more = message["more_body"]
             _check_size(len(body), limit)
-    except ClientDisconnect:
-        raise ApiError("The request's body was cut short.") from None
-    return bytes(body)
+        upload.take_connection()
+        return bytes(body)
+    finally:
+        body.clear()  # or an error's traceback would keep it until the next collection
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 from collections.abc import Iterator
+from typing import Any, cast
 
 import uvicorn
 
 from coordinator.api.access import Access
 from coordinator.api.app import build_app
+from coordinator.api.connection_limits import ConnectionLimits
+from coordinator.api.connection_table import ConnectionTable
+from coordinator.api.http_connection import HttpConnection
 from coordinator.api.pipeline import Pipeline
 from coordinator.api.request_ids import ids_in_logs
 from coordinator.api.served_model import ServedModel
+from coordinator.api.tls_layer import TlsLayer
+from coordinator.api.upload import track_uploads
 from coordinator.backend import Backend
-
-KEEP_ALIVE_S = 75
-"""Longer than the 60 s that proxies commonly keep an idle connection, so that they close it first."""
 
 GOODBYE_S = 0.6
 """How long clients have, at shutdown, to take the error that ends their request."""
@@ -37,15 +41,22 @@ async def serve_http(
     stop: asyncio.Event,
     closing: asyncio.Event | None = None,
     access: Access | None = None,
+    limits: ConnectionLimits | None = None,
 ) -> None:
     """Serve on a bound socket until `stop` is set. Then fail the live requests, and close the socket.
 
     Once `closing` is set, new requests are refused, and `stop` is set when the last live one has ended.
     """
     closing, access = closing or asyncio.Event(), access or Access()
+    table = ConnectionTable(limits or ConnectionLimits(), tls=access.tls is not None)
+
+    def accept(**settings: Any) -> asyncio.BaseProtocol:
+        connection = HttpConnection(table, **settings)
+        return TlsLayer(connection, table, access.tls) if access.tls else connection
+
     config = uvicorn.Config(
-        access.wrap(build_app(Pipeline(model, backend, stop, closing))),
-        http="httptools",
+        track_uploads(access.wrap(build_app(Pipeline(model, backend, stop, closing)))),
+        http=cast(type[asyncio.Protocol], accept),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -53,17 +64,19 @@ async def serve_http(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_keep_alive=math.ceil(table.limits.idle_s),
         timeout_graceful_shutdown=1,
     )
-    config.load()
-    config.ssl = access.tls
     with ids_in_logs():
-        await _run(_EmbeddedServer(config), listener, stop, closing)
+        await _run(_EmbeddedServer(config), table, listener, stop, closing)
 
 
 async def _run(
-    server: uvicorn.Server, listener: socket.socket, stop: asyncio.Event, closing: asyncio.Event
+    server: uvicorn.Server,
+    table: ConnectionTable,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    closing: asyncio.Event,
 ) -> None:
     serving = asyncio.create_task(server.serve([listener]))
     stopping = asyncio.create_task(stop.wait())
@@ -76,8 +89,7 @@ async def _run(
         server.should_exit = True
         await asyncio.wait((serving,), timeout=GOODBYE_S)
         # What is left are clients that have stopped reading, or have not finished writing.
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
+        table.abort_all()
         await serving
 
 
