@@ -9,6 +9,7 @@ import pytest
 from coordinator.api.server import serve_http
 from splitserve.server_access import load_access
 from splitserve.server_options import ServerOptions
+from splitserve.tls import client_context
 from tests.support.guarded_server import GuardedServer, ask
 from tests.support.threaded_cluster import threaded_cluster
 
@@ -98,3 +99,16 @@ def test_a_scope_follows_the_valid_keys_alone_and_cannot_be_forged(cluster):
     cached_tokens(cluster, "/v1/completions", FIRST, body)
     for forged in (first, "first"):
         assert cached_tokens(cluster, "/v1/completions", SECOND, body | {"cache_salt": forged}) == 0
+
+
+@pytest.mark.parametrize("keys", [None, ("first",)])
+def test_each_certificate_has_a_scope(certificates, keys):
+    one = client_context(certificates.client, certificates.client_key, certificates.ca)
+    another = client_context(certificates.server, certificates.server_key, certificates.ca)
+    none = client_context(None, None, certificates.ca)
+    optional = {"ssl_ca_certs": certificates.ca, "ssl_cert_reqs": 1}
+    with GuardedServer(api_key=keys, **certificates.serving, **optional) as server:
+        salts = [salt_of(server, FIRST, tls) for tls in (one, another, none)]
+        assert len(set(salts)) == 3
+        assert salt_of(server, FIRST, one) == salts[0]
+        assert salt_of(server, FIRST, none, cache_salt=salts[0]) not in salts
