@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -12,10 +13,13 @@ from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, field_validator, model_validator
 from pydantic_core import from_json
 
+from coordinator.api.control_tokens import ControlTokens, Marks, PromptText
 from coordinator.api.errors import RequestError
 from coordinator.api.tool_formats import (
+    END_RESULT,
     END_THINK,
     HERMES,
+    RESULT,
     THINK,
     TOOL_CALL_PARSERS,
     Thinking,
@@ -36,6 +40,8 @@ MAX_TOOLS = 1024
 """Of a request, and calls of one message."""
 
 _HELLO = {"role": "user", "content": "Hello"}
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
 class NullIsAbsent(BaseModel):
@@ -188,12 +194,15 @@ class ChatTemplate:
         if reasoning_parser == "auto":
             reasoning_parser = "qwen3" if THINK in self._source or END_THINK in self._source else "none"
         self._reasoning_parser = reasoning_parser
+        self._own_markers = {THINK, END_THINK, self.tool_format.opener, *self.tool_format.other_markers}
+        """What a model writes within its turn. These stay tokens in its past turns and its instructions."""
+        self.control = self._find_control_tokens()
 
     @property
     def exists(self) -> bool:
         return bool(self._source)
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation) -> PromptText:
         if not self.exists:
             raise RequestError(
                 "This model has no chat template. Send it a plain prompt, or give it a template with "
@@ -208,17 +217,17 @@ class ChatTemplate:
         if (effort := conversation.reasoning_effort) is not None:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
         tools = [tool.for_template() for tool in conversation.tools]
-        messages = self._adapted([message.for_template() for message in conversation.messages], tools)
-        try:
-            return self._apply(
-                messages,
-                tools if self._shows_tools else [],
-                add_generation_prompt=conversation.add_generation_prompt,
-                continue_final_message=conversation.continue_final_message,
-                **variables,
-            )
-        except Exception as error:  # A template is a program: it can raise anything.
-            raise RequestError(f"The chat template refused 'messages': {error}", param="messages") from error
+        messages = [message.for_template() for message in conversation.messages]
+        marks = Marks(self.control)
+        marked = (
+            [self._marked(message, marks) for message in messages],
+            [tool | {"function": marks.put(tool["function"])} for tool in tools],
+            {name: marks.put(value, self._own_markers) for name, value in variables.items()},
+        )
+        if marks.count and (prompt := marks.take_out(self._render(conversation, *marked))).quoted:
+            return prompt
+        # Marks that turned out needless must not have swayed the template.
+        return PromptText(self._render(conversation, messages, tools, variables), ())
 
     def thinking_after(self, prompt: str, conversation: Conversation) -> Thinking:
         if self._reasoning_parser == "none":
@@ -229,6 +238,32 @@ class ChatTemplate:
         if ending.endswith(END_THINK):
             return "never"
         return "begun" if ending.endswith(THINK) or self._reasoning_parser == "deepseek_r1" else "maybe"
+
+    def _marked(self, message: Fields, marks: Marks) -> Fields:
+        prose = (
+            ("content", "reasoning", "reasoning_content") if message["role"] not in ("user", "tool") else ()
+        )
+        return {
+            name: value if name == "role" else marks.put(value, self._own_markers if name in prose else ())
+            for name, value in message.items()
+        }
+
+    def _render(
+        self, conversation: Conversation, messages: list[Fields], tools: list[Fields], variables: Fields
+    ) -> str:
+        messages = self._adapted(messages, tools)
+        try:
+            return self._apply(
+                messages,
+                tools if self._shows_tools else [],
+                add_generation_prompt=conversation.add_generation_prompt,
+                continue_final_message=conversation.continue_final_message,
+                **variables,
+            )
+        except Exception as error:  # A template is a program: it can raise anything.
+            raise RequestError(
+                f"The chat template refused 'messages': {error!s:.1000}", param="messages"
+            ) from error
 
     def _adapted(self, messages: list[Fields], tools: list[Fields]) -> list[Fields]:
         if "'developer'" not in self._source and '"developer"' not in self._source:
@@ -268,6 +303,21 @@ class ChatTemplate:
         if own is not None and own.opener == tool_format.opener:
             tool_format = own
         return tool_format, "probe_listed" in self._probe([_HELLO], tools), "probe_called" in loop
+
+    def _find_control_tokens(self) -> ControlTokens:
+        """Special tokens, and other added ones that frame a chat. The rest, such as HTML's tags, are words."""
+        turns = [_HELLO, {"role": "assistant", "content": "Hello"}, _HELLO]
+        frames = [self._source, self._tool_source, RESULT, END_RESULT, *self._own_markers]
+        frames += [self._probe(turns), self._probe([{"role": "system", "content": "Hello"}, *turns])]
+        return ControlTokens(
+            [
+                token.content
+                for token in self._pretrained.backend_tokenizer.get_added_tokens_decoder().values()
+                if token.special
+                or _BARRED.fullmatch(token.content)
+                or (_BRACKETED.fullmatch(token.content) and any(token.content in frame for frame in frames))
+            ]
+        )
 
     def _probe(self, messages: list[Fields], tools: list[Fields] | None = None) -> str:
         """Empty if the template has its reasons to refuse this conversation."""

@@ -72,7 +72,9 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
     wanted = chosen.pop("structured_outputs", None)
     calls = _possible_calls(request, model)
-    text, ids = model.encode_chat(request, max_model_len, keep=request.truncate_prompt_tokens)
+    text, ids = model.encode_chat(
+        request, max_model_len, keep=request.truncate_prompt_tokens, side=request.truncation_side
+    )
     thinking = model.template.thinking_after(text, request)
     params = model.complete_params(chosen, room=max_model_len - len(ids), default_max_tokens=None)
     if wanted is not None or (calls and (calls.required or any(f.strict for f in calls.functions))):

@@ -8,7 +8,7 @@ from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.errors import RequestError, unsupported
 from coordinator.api.grammars import Constraint
 from coordinator.api.request_body import json_object, validated
-from coordinator.api.served_model import ServedModel
+from coordinator.api.served_model import ServedModel, Side
 from paged_engine.core.sampling_params import StructuredOutputsParams
 
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
@@ -154,6 +154,7 @@ class OpenAIRequest(SamplingFields, GuideFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    truncation_side: Side = "left"
 
     @field_validator("truncate_prompt_tokens")
     @classmethod

@@ -5,11 +5,12 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
 from coordinator.api.chat_template import ChatTemplate, Conversation
+from coordinator.api.control_tokens import PromptText
 from coordinator.api.errors import RequestError, invalid_field
 from coordinator.api.grammars import GrammarCompiler, field_of, parts_of
 from coordinator.api.tokenizer import Tokenizer, load_pretrained
@@ -23,6 +24,9 @@ COMPLETION_MAX_TOKENS = 16
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+
+Side = Literal["left", "right"]
+"""The end of a prompt that truncation cuts off."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +73,14 @@ class ServedModel:
         for file in ("config.json", "generation_config.json"):
             ids = _read_config(folder / file).get("eos_token_id")
             named += ids if isinstance(ids, list) else [ids]
-        tokenizer = Tokenizer(pretrained)
+        template = ChatTemplate(pretrained, chat_template, tool_call_parser, reasoning_parser)
+        tokenizer = Tokenizer(pretrained, template.control)
         return cls(
             name=name,
             root=root,
             vocab_size=vocab_size,
             tokenizer=tokenizer,
-            template=ChatTemplate(pretrained, chat_template, tool_call_parser, reasoning_parser),
+            template=template,
             grammars=GrammarCompiler(tokenizer_folder / "tokenizer.json", tokenizer.id_limit),
             eos_ids=tuple(sorted({i for i in named if isinstance(i, int) and 0 <= i < vocab_size})),
             sampling_defaults=defaults,
@@ -103,16 +108,19 @@ class ServedModel:
         *,
         add_special_tokens: bool = True,
         keep: int | None = None,
+        side: Side = "left",
     ) -> list[int]:
-        """Token ids pass unchanged. Only the last `keep` are kept, or with -1 as many as fit."""
-        return self._encode(prompt, "prompt", max_model_len, add_special_tokens, keep)
+        """Token ids pass unchanged. Only `keep` are kept, or with -1 as many as fit."""
+        given = PromptText(prompt) if isinstance(prompt, str) else prompt
+        return self._encode(given, "prompt", max_model_len, add_special_tokens, keep, side)
 
     def encode_chat(
-        self, conversation: Conversation, max_model_len: int, *, keep: int | None = None
+        self, conversation: Conversation, max_model_len: int, *, keep: int | None = None, side: Side = "left"
     ) -> tuple[str, list[int]]:
         """The prompt as text, and as ids."""
-        text = self.template.render(conversation)
-        return text, self._encode(text, "messages", max_model_len, conversation.add_special_tokens, keep)
+        prompt = self.template.render(conversation)
+        ids = self._encode(prompt, "messages", max_model_len, conversation.add_special_tokens, keep, side)
+        return prompt.text, ids
 
     def complete_params(
         self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None
@@ -151,28 +159,60 @@ class ServedModel:
         )
 
     def _encode(
-        self, prompt: str | list[int], param: str, limit: int, add_special_tokens: bool, keep: int | None
+        self,
+        prompt: PromptText | list[int],
+        param: str,
+        limit: int,
+        add_special_tokens: bool,
+        keep: int | None,
+        side: Side,
     ) -> list[int]:
         keep = limit - 1 if keep == -1 else keep
-        if prompt and isinstance(prompt, str):
-            if keep:  # twice what could be needed, so that the cut cannot change the tokens that are kept
-                prompt = prompt[-2 * (keep + 1) * self.tokenizer.longest_token :]
-            # Tokenising megabytes takes seconds, so text that cannot fit is refused by its length.
-            fewest = len(prompt) // self.tokenizer.longest_token
-            if min(fewest, keep or fewest) >= limit:
-                raise _too_long(f"at least {fewest}", limit, param)
-            try:
-                prompt.encode()
-            except UnicodeEncodeError:
-                raise RequestError(f"'{param}' holds a lone surrogate.", param=param) from None
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-        if not prompt or isinstance(prompt, str):
+        if keep and keep >= limit:  # Then a prompt either fits whole or is too long.
+            keep = None
+        if isinstance(prompt, PromptText):
+            prompt = self._tokenize(prompt, param, limit, add_special_tokens, keep, side)
+        if not prompt:
             raise RequestError(f"'{param}' is empty.", param=param)
-        prompt = prompt[-keep:] if keep else prompt
+        if keep:
+            prompt = prompt[-keep:] if side == "left" else prompt[:keep]
         if len(prompt) >= limit:
             raise _too_long(str(len(prompt)), limit, param)
         self._check_ids(prompt, param)
         return prompt
+
+    def _tokenize(
+        self,
+        prompt: PromptText,
+        param: str,
+        limit: int,
+        add_special_tokens: bool,
+        keep: int | None,
+        side: Side,
+    ) -> list[int]:
+        """Tokenising megabytes takes seconds, so it stops once the rest cannot matter."""
+        length, longest = len(prompt.text), self.tokenizer.longest_token
+        if keep:  # twice what could be needed, so that the cut cannot change the tokens that are kept
+            enough = 2 * (keep + 1) * longest
+            prompt = (
+                prompt.part(max(length - enough, 0), length) if side == "left" else prompt.part(0, enough)
+            )
+        elif length // longest >= limit:
+            raise _too_long(f"at least {length // longest}", limit, param)
+        try:
+            prompt.text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(f"'{param}' holds a lone surrogate.", param=param) from None
+        ids: list[int] = []
+        for window in self.tokenizer.windows_of_ids(prompt, add_special_tokens=add_special_tokens):
+            if not keep and len(ids) >= limit and window:
+                raise _too_long(f"at least {len(ids) + len(window)}", limit, param)
+            ids += window
+            if keep and side == "left":
+                del ids[:-keep]
+            elif keep and len(ids) >= keep:
+                break
+        return ids if length else []
 
     def _check_ids(self, ids: Collection[int], param: str) -> None:
         for token_id in (min(ids), max(ids)) if ids else ():

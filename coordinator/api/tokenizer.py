@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
+from coordinator.api.control_tokens import ControlTokens, PromptText
+from coordinator.api.text_encoding import ChatEncoder, windows_of_ids
 from paged_engine.core.errors import SetupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -56,7 +59,7 @@ def _byte_level_alphabet() -> dict[str, int]:
 class Tokenizer:
     """Safe to use from several threads at once."""
 
-    def __init__(self, pretrained: Any) -> None:
+    def __init__(self, pretrained: Any, control: ControlTokens) -> None:
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -74,12 +77,25 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {
             token_id: token.content.encode() for token_id, token in added.items() if not token.normalized
         }
+        self._chats = ChatEncoder(self._backend, control, self.longest_token)
+        probe = self._backend.encode("a")
+        own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
+        self._opening, self._closing = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch call releases the GIL, so streams keep flowing while a long prompt is tokenised.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+        windows = self.windows_of_ids(PromptText(text), add_special_tokens=add_special_tokens)
+        return [token_id for ids in windows for token_id in ids]
+
+    def windows_of_ids(self, prompt: PromptText, *, add_special_tokens: bool) -> Iterator[list[int]]:
+        """The prompt's ids, some thousands at a time, so that a caller can stop early."""
+        if add_special_tokens:
+            yield self._opening
+        if self._chats.is_needed(prompt):
+            yield from self._chats.windows_of_ids(prompt)
+        else:
+            yield from windows_of_ids(self._backend, prompt.text, self.longest_token)
+        if add_special_tokens:
+            yield self._closing
 
     def id_of(self, spelling: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(spelling)

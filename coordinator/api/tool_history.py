@@ -3,7 +3,7 @@
 import itertools
 from typing import Any
 
-from coordinator.api.tool_formats import ToolFormat, as_json
+from coordinator.api.tool_formats import END_RESULT, RESULT, ToolFormat, as_json
 
 Fields = dict[str, Any]
 """A message or a tool, as templates take it."""
@@ -45,7 +45,7 @@ def with_calls_as_text(messages: list[Fields], tool_format: ToolFormat) -> list[
     for message in messages:
         role, text = message["role"], message["content"]
         if role == "tool":
-            message, text = {"role": "user"}, f"<tool_response>\n{text}\n</tool_response>"
+            message, text = {"role": "user"}, f"{RESULT}\n{text}\n{END_RESULT}"
         elif "tool_calls" in message:
             calls = [(c["function"]["name"], c["function"]["arguments"]) for c in message["tool_calls"]]
             text = "\n".join(filter(None, (text, tool_format.write(calls))))

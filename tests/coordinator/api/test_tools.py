@@ -104,7 +104,7 @@ def loop(*arguments):
 
 
 def render(model, messages, **fields):
-    return model.template.render(Conversation.model_validate({"messages": messages} | fields))
+    return model.template.render(Conversation.model_validate({"messages": messages} | fields)).text
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
