@@ -2,14 +2,16 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from pydantic_core import to_json
 
+from coordinator.api.call_arguments import is_runnable
 from coordinator.api.chat_turn import CallArguments, CallStart, Reasoning, Turn
 from coordinator.api.job import Usage
 from coordinator.api.text_stream import Delta
+from coordinator.api.tool_formats import as_json
 from paged_engine.core.sequence import Token
 
 Event = dict[str, Any]
@@ -24,7 +26,7 @@ class Block:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     pieces: list[str] = field(default_factory=list)
     complete: bool = False
-    """False while it grows, and if the answer was cut short in it."""
+    """False while it grows, and if the answer was cut short in it, or if it is a call that cannot be run."""
 
     @property
     def text(self) -> str:
@@ -40,6 +42,7 @@ class BlockReply(ABC):
         self._parser = turn.parser()
         self._stream = stream
         self._blocks: list[Block] = []
+        self._held: Block | None = None
         self._tokens = 0
         self._reasoning_tokens = 0
         self._stop_string: str | None = None
@@ -62,6 +65,10 @@ class BlockReply(ABC):
     @abstractmethod
     def _body(self, usage: Usage) -> dict[str, Any]: ...
 
+    @abstractmethod
+    def _holds_back(self, call: Block) -> bool:
+        """Whether a client would run this call with only part of its arguments, or with none."""
+
     def take_scores(self, prompt: int, scores: list[Token]) -> None:
         raise AssertionError("These routes never ask for a prompt's scores.")
 
@@ -83,19 +90,25 @@ class BlockReply(ABC):
         events = [] if self._tokens else self._first_events()
         self._tokens += 1
         for piece in self._parser.push(delta):
-            if isinstance(piece, CallStart):
-                events += self._open(Block("call", len(self._blocks), piece.id, piece.name))
+            if isinstance(piece, CallArguments) and self._held is not None:
+                self._held.pieces.append(piece.text)
                 continue
-            if not isinstance(piece, CallArguments):
-                kind: Literal["reasoning", "text"] = "text"
-                if isinstance(piece, Reasoning):
-                    kind, self._reasoning_tokens = "reasoning", self._tokens
-                if not self._blocks or self._blocks[-1].kind != kind:
-                    events += self._open(Block(kind, len(self._blocks)))
-            self._blocks[-1].pieces.append(piece.text)
-            if self._stream:
-                events += self._grown(self._blocks[-1], piece.text)
+            events += self._release()
+            if isinstance(piece, CallStart):
+                call = Block("call", len(self._blocks), piece.id, piece.name)
+                if self._holds_back(call):
+                    self._held = call
+                else:
+                    events += self._open(call)
+            elif isinstance(piece, CallArguments):
+                events += self._grow(piece.text)
+            elif isinstance(piece, Reasoning):
+                self._reasoning_tokens = self._tokens
+                events += self._say("reasoning", piece.text)
+            else:
+                events += self._say("text", piece.text)
         if delta.finish_reason is not None:
+            events += self._release()
             self._stop_string = delta.stop_reason if isinstance(delta.stop_reason, str) else None
             if not self._blocks:  # Clients read the first block without looking.
                 events += self._open(Block("text", 0))
@@ -103,11 +116,31 @@ class BlockReply(ABC):
             events += self._close(complete=not cut)
         return events
 
+    def _release(self) -> list[Event]:
+        """A call that was held back goes out whole, or else as text."""
+        call, self._held = self._held, None
+        if call is None:
+            return []
+        arguments = call.text
+        if is_runnable(arguments):
+            return self._open(replace(call, pieces=[])) + self._grow(arguments)
+        gap = "\n" if self._blocks and self._blocks[-1].kind == "text" else ""
+        return self._say("text", f'{gap}{{"name": {as_json(call.name)}, "arguments": {arguments}')
+
+    def _say(self, kind: Literal["reasoning", "text"], text: str) -> list[Event]:
+        goes_on = self._blocks and self._blocks[-1].kind == kind
+        return ([] if goes_on else self._open(Block(kind, len(self._blocks)))) + self._grow(text)
+
+    def _grow(self, text: str) -> list[Event]:
+        self._blocks[-1].pieces.append(text)
+        return self._grown(self._blocks[-1], text) if self._stream else []
+
     def _open(self, block: Block) -> list[Event]:
         events = self._close(complete=True) if self._blocks else []
         self._blocks.append(block)
         return events + self._opened(block)
 
     def _close(self, *, complete: bool) -> list[Event]:
-        self._blocks[-1].complete = complete
-        return self._closed(self._blocks[-1])
+        block = self._blocks[-1]
+        block.complete = complete and (block.kind != "call" or is_runnable(block.text))
+        return self._closed(block)

@@ -101,7 +101,10 @@ class Message(NullIsAbsent):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
+    refusal: str = Field(default="", exclude=True)
     function_call: Any = Field(default=None, exclude=True)
+    audio: Any = Field(default=None, exclude=True)
+    tools: Any = Field(default=None, exclude=True)
 
     @field_validator("content", mode="before")
     @classmethod
@@ -115,10 +118,18 @@ class Message(NullIsAbsent):
             raise ValueError("it is not supported by this server: send 'tool_calls'")
         return calls
 
+    @field_validator("audio", "tools")
+    @classmethod
+    def _is_empty(cls, value: Any) -> Any:
+        if value:
+            raise ValueError("it is not supported in a message by this server")
+        return value
+
     @model_validator(mode="after")
     def _has_content(self) -> Self:
         if self.role != "assistant" and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs 'content'")
+        self.content = self.content or self.refusal
         return self
 
     def for_template(self) -> Fields:
@@ -305,7 +316,7 @@ class ChatTemplate:
         return tool_format, "probe_listed" in self._probe([_HELLO], tools), "probe_called" in loop
 
     def _find_control_tokens(self) -> ControlTokens:
-        """Special tokens, and other added ones that frame a chat. The rest, such as HTML's tags, are words."""
+        """Special tokens, and other added ones that frame a chat. The rest, like HTML's tags, are words."""
         turns = [_HELLO, {"role": "assistant", "content": "Hello"}, _HELLO]
         frames = [self._source, self._tool_source, RESULT, END_RESULT, *self._own_markers]
         frames += [self._probe(turns), self._probe([{"role": "system", "content": "Hello"}, *turns])]

@@ -3,13 +3,14 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.errors import RequestError
 from coordinator.api.openai_request import GuideFields
+from coordinator.api.served_model import Side
 
 
 class SharedFields(NullIsAbsent):
@@ -26,7 +27,15 @@ class SharedFields(NullIsAbsent):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
+    logit_bias: dict[str, Any] | None = None
+    min_tokens: int | None = None
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_reasoning: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
@@ -58,6 +67,16 @@ class History:
 
     def think(self, text: str) -> None:
         self._turn("assistant").setdefault("reasoning_content", []).append(text)
+
+    def forget_thoughts(self, *, kept_turns: int) -> None:
+        """A turn is all that the assistant does between two of the user's messages."""
+        turns, counted = 0, False
+        for message in reversed(self._messages):
+            counted = counted and message["role"] != "user"
+            if "reasoning_content" in message:
+                turns, counted = turns + (not counted), True
+                if turns > kept_turns:
+                    del message["reasoning_content"]
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

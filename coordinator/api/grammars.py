@@ -1,10 +1,11 @@
 """What a request asks of its output, as a grammar of llguidance that nodes can follow."""
 
+import copy
 import functools
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 from pydantic_core import from_json
@@ -86,6 +87,13 @@ class GrammarCompiler:
             except ValueError as error:
                 self._trouble = f"llguidance cannot read its tokenizer: {error}"
         self._fault = functools.lru_cache(_CACHED_GRAMMARS)(self._find_fault)
+        self._tenant: str | None = None
+
+    def for_tenant(self, tenant: str) -> Self:
+        """With verdicts of its own in the one cache, or a quick answer would confirm another's schema."""
+        scoped = copy.copy(self)
+        scoped._tenant = tenant
+        return scoped
 
     def compile(self, parts: list[Part], field: str) -> str:
         if self._tokenizer is None:
@@ -99,7 +107,7 @@ class GrammarCompiler:
             raise _invalid(field, f"it is not JSON: {error}") from None
         if size > 2 * MAX_SCHEMA_BYTES:  # with room for what was added to the request's own text
             raise _too_large(field)
-        if fault := self._fault(grammar):
+        if fault := self._fault(grammar, self._tenant):
             raise _invalid(field, fault)
         return grammar
 
@@ -107,7 +115,7 @@ class GrammarCompiler:
         """If so, no text matches it. That holds for added tokens in angle brackets, special or not."""
         return self._tokenizer is not None and self._tokenizer.is_special_token(token_id)
 
-    def _find_fault(self, grammar: str) -> str:
+    def _find_fault(self, grammar: str, tenant: str | None) -> str:
         assert self._tokenizer is not None
         if danger := danger_in(grammar.encode()):
             return danger

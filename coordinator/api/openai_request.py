@@ -5,39 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from coordinator.api.chat_template import NullIsAbsent
-from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.errors import RequestError
 from coordinator.api.grammars import Constraint
+from coordinator.api.refused_fields import ON_CHAT_AND_COMPLETIONS, refuse
 from coordinator.api.request_body import json_object, validated
 from coordinator.api.served_model import ServedModel, Side
 from paged_engine.core.sampling_params import StructuredOutputsParams
-
-UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "prompt_embeds": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "web_search_options": (),
-    "structural_tag": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "logits_processors": ([],),
-    "chat_template": (),
-    "documents": ([],),
-    "reasoning_effort": ("none",),
-    "verbosity": ("medium",),
-    "modalities": (["text"],),
-    "audio": (),
-}
-"""Fields that it would be wrong to ignore, each with the values, besides null, that ask for nothing.
-
-A route that has a field of the name takes it.
-"""
 
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref"}
 
@@ -167,9 +140,7 @@ class OpenAIRequest(SamplingFields, GuideFields):
     def parse(cls, body: bytes, model: ServedModel) -> Self:
         fields = json_object(body, model)
         request = validated(cls, fields)
-        for name, neutral in UNSUPPORTED_FIELDS.items():
-            if name not in cls.model_fields and fields.get(name) is not None and fields[name] not in neutral:
-                raise unsupported(name, f"This value of '{name}'" if neutral else None)
+        refuse(fields, ON_CHAT_AND_COMPLETIONS, cls)
         return request
 
     def chosen_sampling(self) -> dict[str, Any]:

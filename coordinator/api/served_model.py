@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -90,6 +90,9 @@ class ServedModel:
     @property
     def names(self) -> tuple[str, ...]:
         return (self.name, *self.aliases)
+
+    def for_tenant(self, tenant: str | None) -> Self:
+        return self if tenant is None else replace(self, grammars=self.grammars.for_tenant(tenant))
 
     def check_name(self, name: str) -> None:
         if name not in self.names:

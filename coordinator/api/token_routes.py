@@ -6,7 +6,8 @@ from pydantic import Field, StrictInt
 
 from coordinator.api.chat_template import Conversation, NullIsAbsent
 from coordinator.api.chat_turn import encode_turn
-from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.errors import RequestError
+from coordinator.api.refused_fields import ON_EVERY_ROUTE, refuse
 from coordinator.api.request_body import json_object, validated
 from coordinator.api.served_model import ServedModel
 
@@ -45,8 +46,7 @@ def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, A
     fields = json_object(body, model)
     if (fields.get("prompt") is None) == (fields.get("messages") is None):
         raise RequestError("Give exactly one of 'prompt' and 'messages'.", param="prompt")
-    if fields.get("chat_template") is not None:
-        raise unsupported("chat_template")
+    refuse(fields, ON_EVERY_ROUTE, TokenizeFields)
     request: TokenizeFields
     if fields.get("prompt") is None:
         request = chat = validated(TokenizeChatRequest, fields)

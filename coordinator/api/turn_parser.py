@@ -3,10 +3,9 @@
 import re
 from collections import deque
 from collections.abc import Collection, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from pydantic_core import from_json
-
+from coordinator.api.call_arguments import StringMender, decoded, is_runnable, mended
 from coordinator.api.pieces import CallArguments, CallStart, Content, Piece, Reasoning
 from coordinator.api.scanner import Scanner, Wait
 from coordinator.api.text_stream import Delta
@@ -43,6 +42,9 @@ class TurnParser:
         self._markers: deque[tuple[int, str]] = deque()
         self._seen = 0
         self._calls = 0
+        self._has_runnable_call = False
+        self._written: list[str] = []
+        """The arguments of the latest call."""
         self._has_content = False
         self._gap = ""
         """Whitespace, held back since it is dropped before a marker."""
@@ -55,7 +57,7 @@ class TurnParser:
         if delta.finish_reason is not None:
             # A client runs the calls of `tool_calls`, so not one that its own stop has cut.
             cut = self.ends_within_call and delta.stop_reason is not None
-            called = self._calls and delta.finish_reason == "stop" and not cut
+            called = self._has_runnable_call and delta.finish_reason == "stop" and not cut
             self.finish_reason = "tool_calls" if called else delta.finish_reason
         pieces, self._pieces = self._pieces, []
         return pieces
@@ -148,7 +150,7 @@ class TurnParser:
                 return False
             members[key] = value
             if key == "name":
-                name = _decoded(value)
+                name = decoded(value)
                 if not (isinstance(name, str) and name and (marked or name in self._expected.names)):
                     return False
             more = yield from scanner.symbol(",")
@@ -161,7 +163,7 @@ class TurnParser:
         yield from self._scanner.run()
         if (yield from self._scanner.peek()) != '"':
             return None
-        key = _decoded((yield from self._scanner.value()) or "")
+        key = decoded((yield from self._scanner.value()) or "")
         if not isinstance(key, str) or not (yield from self._scanner.symbol(":")):
             return None
         yield from self._scanner.run()
@@ -174,14 +176,14 @@ class TurnParser:
 
     def _whole_call(self, name: str, given: str) -> bool:
         """For arguments that could not be streamed: before the name, absent, or JSON within a string."""
-        if given == "null":
-            given = "{}"
-        elif isinstance(inner := _decoded(given), str):
-            given = inner or "{}"
-        if not isinstance(_decoded(given), dict):
+        given = "{}" if given == "null" else mended(given)
+        if isinstance(inner := decoded(given), str):
+            given = mended(inner) or "{}"
+        if not is_runnable(given):
             return False
         self._start_call(name)
         self._add_arguments(given)
+        self._end_call()
         return True
 
     def _named_call(self) -> Wait[bool]:
@@ -199,7 +201,10 @@ class TurnParser:
         return True
 
     def _arguments(self) -> Wait[bool]:
-        whole = yield from self._scanner.enclosed(self._add_arguments)
+        mender = StringMender()
+        whole = yield from self._scanner.enclosed(lambda text: self._add_arguments(mender.push(text)))
+        self._add_arguments(mender.push("", last=True))
+        self._end_call()
         self.ends_within_call = not whole and not self._scanner.text and self._reports_call
         return whole
 
@@ -214,8 +219,13 @@ class TurnParser:
             self._pieces.append(CallStart(self._calls - 1, self._expected.tool_format.new_id(), name))
 
     def _add_arguments(self, text: str) -> None:
-        if self._reports_call:
+        if text and self._reports_call:
+            self._written.append(text)
             self._pieces.append(CallArguments(self._calls - 1, text))
+
+    def _end_call(self) -> None:
+        self._has_runnable_call |= is_runnable("".join(self._written))
+        self._written = []
 
     def _say(self, text: str) -> None:
         if text := self._without_gap(text):
@@ -233,10 +243,3 @@ class TurnParser:
             return ""
         gap, self._gap = self._gap, text[len(words) :]
         return gap + words
-
-
-def _decoded(text: str) -> Any:
-    try:
-        return from_json(text, allow_inf_nan=False)
-    except ValueError:
-        return None

@@ -3,9 +3,8 @@
 import uuid
 from typing import Any
 
-from pydantic_core import from_json
-
 from coordinator.api.block_reply import Block, BlockReply, Event
+from coordinator.api.call_arguments import decoded
 from coordinator.api.chat_turn import Turn
 from coordinator.api.errors import ApiError
 from coordinator.api.job import Usage
@@ -29,6 +28,9 @@ class MessagesReply(BlockReply):
 
     def error_events(self, error: ApiError) -> bytes:
         return self._write([error.anthropic_body()])
+
+    def _holds_back(self, call: Block) -> bool:
+        return True  # The SDKs make an `input` of whatever has come.
 
     def _first_events(self) -> list[Event]:
         # What the cache held is told at the end, where the counts replace these.
@@ -73,16 +75,7 @@ def _content(block: Block, *, signature: str) -> dict[str, Any]:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _tool_input(block.text)}
-
-
-def _tool_input(arguments: str) -> dict[str, Any]:
-    """Of a call that was cut short, the values that are whole: what the SDKs make of the same stream."""
-    try:
-        fields = from_json(arguments, allow_inf_nan=False, allow_partial=True)
-    except ValueError:
-        return {}
-    return fields if isinstance(fields, dict) else {}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": decoded(block.text or "{}")}
 
 
 def _usage_fields(usage: Usage) -> dict[str, int]:

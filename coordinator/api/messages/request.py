@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from pydantic_core import to_json
 
 from coordinator.api.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
 from coordinator.api.chat_translation import History, SharedFields, refuse_chat_guides
-from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.errors import RequestError
+from coordinator.api.refused_fields import ON_MESSAGES, AllowedCallers, refuse
 from coordinator.api.typed_objects import ByType, OrString
 
 CHAT_FIELD_NAMES = {
@@ -19,10 +20,8 @@ CHAT_FIELD_NAMES = {
     "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
 }
 
-_REFUSED_FIELDS = ("container", "mcp_servers", "thread", "resumption", "compaction")
-
 _BILLING_HEADER = "x-anthropic-billing-header:"
-"""Opens a block of Claude Code's system prompt that differs between requests, and would defeat caching."""
+"""Opens a line of Claude Code's system prompt that differs between requests, and would defeat caching."""
 
 _OR_TEXT = OrString(lambda text: [{"type": "text", "text": text}])
 _BOUNDED = Field(max_length=MAX_MESSAGES, fail_fast=True)
@@ -38,11 +37,23 @@ class PlainTextSource(NullIsAbsent):
     data: str
 
 
+class Citations(NullIsAbsent):
+    enabled: bool = False
+
+    @field_validator("enabled")
+    @classmethod
+    def _is_off(cls, enabled: bool) -> bool:
+        if enabled:
+            raise ValueError("citations are not supported by this server")
+        return enabled
+
+
 class DocumentBlock(NullIsAbsent):
     type: Literal["document"]
     source: Annotated[PlainTextSource, ByType("a document")]
     title: str = ""
     context: str = ""
+    citations: Citations | None = None
 
     @property
     def text(self) -> str:
@@ -79,11 +90,13 @@ class ToolResultBlock(NullIsAbsent):
         _OR_TEXT,
     ] = Field(default_factory=list)
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     @property
     def text(self) -> str:
         # Templates have no other place to say that a tool failed.
-        return "Error: " * self.is_error + "\n".join(block.text for block in self.content)
+        failed = self.is_error or self.status == "failed"
+        return "Error: " * failed + "\n".join(block.text for block in self.content)
 
 
 Block = Annotated[
@@ -92,9 +105,15 @@ Block = Annotated[
 _ROLE_OF_BLOCK = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
 
 
+class Effort(NullIsAbsent):
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
 class InputMessage(NullIsAbsent):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], _BOUNDED, _OR_TEXT]
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: Effort | None = None
 
     def add_to(self, history: History, path: str) -> None:
         if not self.content:
@@ -120,11 +139,17 @@ class ClientTool(NullIsAbsent):
     description: str | None = None
     input_schema: dict[str, Any]
     strict: bool | None = None
+    input_examples: list[Any] | None = None
+    allowed_callers: AllowedCallers | None = None
 
     def as_function(self) -> dict[str, Any]:
+        description = self.description
+        if self.input_examples:
+            examples = f"Examples of its input: {to_json(self.input_examples).decode()}"
+            description = f"{description}\n{examples}" if description else examples
         function = {
             "name": self.name,
-            "description": self.description,
+            "description": description,
             "parameters": self.input_schema,
             "strict": self.strict,
         }
@@ -155,8 +180,28 @@ class OutputFormat(NullIsAbsent):
     json_schema: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(NullIsAbsent):
+class OutputConfig(Effort):
     format: OutputFormat | None = None
+
+
+class AllTurns(NullIsAbsent):
+    type: Literal["all"]
+
+
+class ThinkingTurns(NullIsAbsent):
+    type: Literal["thinking_turns"]
+    value: int = Field(ge=1)
+
+
+class ClearThinking(NullIsAbsent):
+    type: Literal["clear_thinking_20251015"]
+    keep: Annotated[AllTurns | ThinkingTurns, ByType("a value"), OrString(lambda name: {"type": name})] = (
+        ThinkingTurns(type="thinking_turns", value=1)
+    )
+
+
+class ContextManagement(NullIsAbsent):
+    edits: list[Annotated[ClearThinking, ByType("an edit")]] = Field([], max_length=16, fail_fast=True)
 
 
 class CountTokensRequest(SharedFields):
@@ -174,17 +219,16 @@ class CountTokensRequest(SharedFields):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     """The older name of `output_config.format`."""
+    context_management: ContextManagement = ContextManagement()
 
     def chat_fields(self) -> dict[str, Any]:
-        history = History()
-        for block in self.system:
-            if block.text and not block.text.startswith(_BILLING_HEADER):
-                history.say("system", block.text)
-        for number, message in enumerate(self.messages):
-            message.add_to(history, f"messages.{number}")
         thinking = self.thinking is not None and self.thinking.type != "disabled"
-        fields = self.shared_fields() | history.chat_fields(prefill=True)
-        fields["chat_template_kwargs"] = {"enable_thinking": thinking} | self.chat_template_kwargs
+        variables: dict[str, Any] = {"enable_thinking": thinking}
+        for config in (self.output_config, *(message.output_config for message in self.messages)):
+            if config is not None and config.effort is not None:
+                variables["reasoning_effort"] = config.effort
+        fields = self.shared_fields() | self._history().chat_fields(prefill=True)
+        fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
         fields["tools"] = [tool.as_function() for tool in self.tools] or None
         if self.tool_choice is not None:
             fields |= self.tool_choice.chat_fields()
@@ -192,6 +236,24 @@ class CountTokensRequest(SharedFields):
             schema = {"name": "output", "schema": wanted.json_schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         return fields
+
+    def _history(self) -> History:
+        history = History()
+        for block in self.system:
+            if text := _without_billing_line(block.text):
+                history.say("system", text)
+        asked = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=0)
+        for at, message in enumerate(self.messages):
+            if message.clear_at != "never" and message.role != "system":
+                raise RequestError(
+                    f"Invalid 'messages.{at}.clear_at': only a system message may have it.", param="messages"
+                )
+            if message.clear_at == "never" or at >= asked:
+                message.add_to(history, f"messages.{at}")
+        for edit in self.context_management.edits:
+            if isinstance(edit.keep, ThinkingTurns):
+                history.forget_thoughts(kept_turns=edit.keep.value)
+        return history
 
     def chat_field_names(self) -> dict[str, str]:
         if self.output_config.format is None:
@@ -209,8 +271,10 @@ class MessagesRequest(CountTokensRequest):
         return super().chat_fields() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
 
 
+def _without_billing_line(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
+
+
 def refuse_hosted_features(fields: dict[str, Any]) -> None:
-    for name in _REFUSED_FIELDS:
-        if fields.get(name):
-            raise unsupported(name)
+    refuse(fields, ON_MESSAGES, MessagesRequest)
     refuse_chat_guides(fields, "output_config.format")

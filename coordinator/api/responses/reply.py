@@ -59,6 +59,9 @@ class ResponsesReply(BlockReply):
             event["sequence_number"] = next(self._numbers)
         return super()._write(events)
 
+    def _holds_back(self, call: Block) -> bool:
+        return self._is_custom(call)  # Its item has no status, and any text is a valid input.
+
     def _first_events(self) -> list[Event]:
         return [{"type": f"response.{name}", "response": self._header} for name in ("created", "in_progress")]
 

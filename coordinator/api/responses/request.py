@@ -7,6 +7,7 @@ from pydantic import Field
 from coordinator.api.chat_template import MAX_MESSAGES, NullIsAbsent
 from coordinator.api.chat_translation import History, SharedFields, refuse_chat_guides
 from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.refused_fields import ON_RESPONSES, refuse
 from coordinator.api.responses import tools as tool_types
 from coordinator.api.responses.tools import Choice, ChoiceMode, Offer, Tools
 from coordinator.api.typed_objects import ByType, OrString
@@ -21,7 +22,6 @@ CHAT_FIELD_NAMES = {
 }
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
-_REFUSED_FIELDS = ("top_logprobs", "moderation")
 
 
 class TextPart(NullIsAbsent):
@@ -131,6 +131,7 @@ class TextOptions(NullIsAbsent):
 
 class ReasoningOptions(NullIsAbsent):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class ResponsesRequest(SharedFields):
@@ -160,8 +161,14 @@ class ResponsesRequest(SharedFields):
         history = History()
         if self.instructions:
             history.say("system", self.instructions)
-        for item in self.input:
-            if not isinstance(item, AdditionalToolsItem):
+        asked = [
+            at for at, item in enumerate(self.input) if isinstance(item, MessageItem) and item.role == "user"
+        ]
+        forgotten = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
+        for at, item in enumerate(self.input):
+            if not (
+                isinstance(item, AdditionalToolsItem) or (isinstance(item, ReasoningItem) and at < forgotten)
+            ):
                 item.add_to(history)
         last = self.input[-1]
         return {
@@ -185,7 +192,5 @@ def refuse_hosted_features(fields: dict[str, Any]) -> None:
                 param=name,
                 code="unsupported_parameter",
             )
-    for name in _REFUSED_FIELDS:
-        if fields.get(name):
-            raise unsupported(name)
+    refuse(fields, ON_RESPONSES, ResponsesRequest)
     refuse_chat_guides(fields, "text.format")

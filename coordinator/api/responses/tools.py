@@ -3,10 +3,12 @@
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
+from coordinator.api.call_arguments import decoded
 from coordinator.api.chat_template import MAX_TOOLS, NullIsAbsent
 from coordinator.api.errors import RequestError
+from coordinator.api.refused_fields import AllowedCallers
 from coordinator.api.typed_objects import ByType, OrString
 
 
@@ -21,10 +23,7 @@ def custom_arguments(text: str) -> str:
 
 def custom_input(arguments: str) -> str:
     """The other way round. Arguments of any other shape pass as they are, for the tool to refuse."""
-    try:
-        fields = from_json(arguments, allow_partial="trailing-strings")
-    except ValueError:
-        return arguments
+    fields = decoded(arguments)
     text = fields.get("input") if isinstance(fields, dict) else None
     return text if isinstance(text, str) else arguments
 
@@ -35,6 +34,7 @@ class ResponsesFunction(NullIsAbsent):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+    allowed_callers: AllowedCallers | None = None
 
     def function(self) -> dict[str, Any]:
         return {"description": self.description, "parameters": self.parameters, "strict": self.strict}
@@ -55,6 +55,7 @@ class CustomTool(NullIsAbsent):
     name: str
     description: str | None = None
     format: Annotated[FreeText | InputGrammar, ByType("a format")] | None = None
+    allowed_callers: AllowedCallers | None = None
 
     def function(self) -> dict[str, Any]:
         text = {"type": "string"}
@@ -136,6 +137,8 @@ def offers(tools: Tools) -> dict[str, Offer]:
             name = function_name(namespace, member.name)
             if name in found:
                 raise RequestError(f"'tools' has two tools named {name[:64]!r}.", param="tools")
+            if len(found) == MAX_TOOLS:
+                raise RequestError(f"'tools' has more than the limit of {MAX_TOOLS} tools.", param="tools")
             found[name] = Offer(member, namespace)
     return found
 

@@ -6,7 +6,7 @@ import pytest
 
 from coordinator.api.chat_completions import ChatRequest
 from coordinator.api.completions import CompletionRequest
-from coordinator.api.openai_request import UNSUPPORTED_FIELDS
+from coordinator.api.refused_fields import ON_CHAT_AND_COMPLETIONS
 from paged_engine.core.sampling_params import SamplingParams
 from tests.support.scripted_backend import Gate
 
@@ -48,7 +48,7 @@ def test_every_sampling_field_reaches_the_backend(api, route):
 def test_null_is_absent(api, route):
     expected = params_for(api, route), api.backend.last.prompt
     declared = (ChatRequest if route == "chat" else CompletionRequest).model_fields
-    for name in {*declared, *UNSUPPORTED_FIELDS} - {"messages", "prompt"}:
+    for name in {*declared, *ON_CHAT_AND_COMPLETIONS} - {"messages", "prompt"}:
         path = "/v1/chat/completions" if route == "chat" else "/v1/completions"
         body = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], name: None}
         assert api.raw("POST", path, body)[0] == 200, name

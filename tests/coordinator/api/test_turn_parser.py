@@ -92,7 +92,11 @@ def test_damaged_text_reads_the_same_however_it_is_cut(format_name, thinking, da
         ("hermes", '<tool_call>{"name": "f"}</tool_call>', called(("f", "{}"))),
         ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', called(("f", '{"a": 1}'))),
         ("hermes", '<tool_call>{"name": "other", "arguments": {}\n</tool_call>', called(("other", "{}"))),
-        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": [</tool_call>', called(("f", '{"a": ['))),
+        (
+            "hermes",
+            '<tool_call>{"name": "f", "arguments": {"a": [</tool_call>',
+            Said(calls=(("f", '{"a": ['),)),
+        ),
         ("hermes", 'A\n<tool_call>{"name": "f"}</tool_call>\nB', called(("f", "{}"), content="A\nB")),
         ("llama3", '{"type": "function", "name": "f", "parameters": {}}', called(("f", "{}"))),
         ("mistral_array", '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "x"}]', called(("f", "{}"))),
