@@ -4,11 +4,13 @@ import asyncio
 import gc
 import socket
 
+from coordinator.api.connection_limits import ConnectionLimits
 from coordinator.api.served_model import ServedModel
 from coordinator.api.server import serve_http
 from coordinator.backend import Backend
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.options import EngineOptions
+from splitserve.client.open_files import allow_connections
 from splitserve.launch.launcher_link import LauncherLink
 from splitserve.listeners import plain_url
 from splitserve.ready_message import ready_message
@@ -44,6 +46,7 @@ class Front:
         self, backend: Backend, started: asyncio.Event, timeout_s: float, launcher: LauncherLink | None
     ) -> None:
         """Until SIGINT, or until the requests that are live at a SIGTERM have ended."""
+        allow_connections(ConnectionLimits.connections)
         stop, closing = watch_signals(timeout_s)
         announcing = asyncio.create_task(self._announce(started, launcher))
         try:
