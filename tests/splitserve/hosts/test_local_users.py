@@ -19,7 +19,10 @@ from kv_transfer.protocol.messages import OpenLink
 from kv_transfer.user_key import user_key, user_key_file
 from kv_transfer.zmq_sockets import HANDSHAKE_FAILED, Monitor
 from paged_engine.core.errors import SetupError
+from tests.support.answers import random_prompt
+from tests.support.forked import forked_node
 from tests.support.link_ends import End
+from tests.support.threaded_cluster import ThreadedCoordinator
 from tests.support.waiting import eventually
 
 
@@ -60,6 +63,19 @@ def test_no_kv_crosses_between_two_users(monkeypatch, tmp_path, transport):
                 sender.execute(OpenLink(1, transport, receiver.addresses[transport]))
                 assert isinstance(sender.next_event(), Closed)
                 assert receiver.events() == []
+
+
+def test_shm_sends_nothing_to_a_name_that_another_user_has_taken(monkeypatch):
+    name, user = f"splitserve-test-{os.getpid()}", os.geteuid()
+    with (
+        socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as taken,
+        contextlib.closing(End(0, "shm")) as end,
+    ):
+        taken.bind(f"\0{name}")
+        taken.listen()
+        monkeypatch.setattr("os.geteuid", lambda: user + 1)
+        end.execute(OpenLink(1, "shm", name))
+        assert "belongs to another user" in end.next_event().reason
 
 
 def test_processes_that_start_at_once_get_one_private_key(home):
@@ -115,3 +131,29 @@ def test_a_node_opens_ucxs_ports_only_if_the_operator_asks(monkeypatch, flags, o
     offered = ClusterOptions(**flags).offered_transport
     with contextlib.closing(End(0, offered, network=AsIfPublic(key=b"0123456789abcdef"))) as end:
         assert set(end.addresses) == {"shm", "zmq", *["ucx"] * opened}
+
+
+@pytest.mark.slow
+def test_a_stranger_at_the_ranks_ports_is_sent_nothing_and_harms_nothing(tiny_model):
+    prompt = random_prompt(40, 0)
+    with (
+        ThreadedCoordinator(tiny_model) as hub,
+        forked_node(hub.address, tiny_model, "mixed", "-tp", 2, "--no-enable-prefix-caching") as node,
+        contextlib.ExitStack() as links,
+    ):
+        hub.client.wait_for_nodes(1, links=0)
+        before, strangers = hub.client.answer(prompt), []
+        ranks = [node.process, *node.process.children()]
+        ports = [c.laddr for rank in ranks for c in rank.net_connections() if c.status == "LISTEN"]
+        assert [port.ip for port in ports] == ["127.0.0.1"] * 4  # zmq's and Gloo's, for each rank
+        for port in ports:
+            for data in (b"", bytes(8), b"GET / HTTP/1.1\r\n\r\n"):
+                with socket.create_connection(port) as gone:
+                    gone.sendall(data)
+                strangers.append(links.enter_context(socket.create_connection(port)))
+                strangers[-1].sendall(data)
+        assert hub.client.answer(prompt) == before
+        assert hub.client.cluster()["failovers"] == 0
+        for stranger in strangers:
+            with contextlib.suppress(BlockingIOError, ConnectionResetError):
+                assert len(stranger.recv(1 << 16, socket.MSG_DONTWAIT)) <= 64  # ZeroMQ's greeting
