@@ -41,7 +41,7 @@ def test_one_frozen_peer_stalls_all(tiny_model, alone, transport, connection, mo
         fill_pools_with_nan(client)
         stuck = client.create(prompts[0], stream=True)
         frozen.wait_until_frozen()
-        later.enter_context(ThreadedNode(hub, tiny_model, "prefill"))
+        prefill = later.enter_context(ThreadedNode(hub, tiny_model, "prefill"))
         client.wait_for_nodes(3, links=2)
         # Its first token may be out already, and then the frozen node no longer looks the busier one.
         others = [client.create(prompt[:20], stream=True) for prompt in prompts[1:3]]
@@ -58,14 +58,18 @@ def test_one_frozen_peer_stalls_all(tiny_model, alone, transport, connection, mo
             assert join_chunks(stream) == answer_alone(alone, prompt[:20])
 
         # These take every block that is on offer, and are in mid-stream when the late write comes.
-        runner, pool = decode.engine.runner, decode.engine.scheduler.pool
+        # Each is granted 7 before either runs, and grows to 17, so the pool fills whichever is ahead.
+        runner, pool, reader = decode.engine.runner, decode.engine.scheduler.pool, prefill.engine.runner
+        reader.run = Hold(reader.run)
         runner.run = Hold(runner.run, when=lambda chunks: pool.available == 0)
         with runner.run as hold:
-            streams = [client.create(prompt, stream=True, max_tokens=150) for prompt in prompts[3:]]
+            with reader.run:
+                streams = [client.create(prompt, stream=True, max_tokens=165) for prompt in prompts[3:]]
+                eventually(lambda: sum(bool(s.block_table) for s in decode.engine.scheduler.sequences) == 2)
             assert hold.reached.wait(60)
             frozen.process.send_signal(signal.SIGCONT)
             frozen.wait_for("joining again")
         for prompt, stream in zip(prompts[3:], streams, strict=True):
-            assert join_chunks(stream) == answer_alone(alone, prompt, max_tokens=150)
+            assert join_chunks(stream) == answer_alone(alone, prompt, max_tokens=165)
         client.wait_for_nodes(3, links=2)
         client.wait_until_clean()
