@@ -14,6 +14,7 @@ from paged_engine.core.step import BlockCopy, Chunk
 from paged_engine.graphs import DecodeGraphs, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.models.layers import Model, Workspace
+from paged_engine.penalties import Penalties
 from paged_engine.sampler import Row, rows_of, sampling_batch, to_tokens
 from paged_kernels.interface import Replay, Sampling
 from paged_kernels.staging import mark
@@ -56,6 +57,7 @@ class ModelRunner:
         self._record = record
         self._block_shape = torch.Size([layers, work.heads.kv_heads, work.kernels.head_elements(work.heads)])
         self._logits = work.logits[:, :tokenizer_size]  # any further columns are padding, not tokens
+        self._penalties = Penalties(self._logits.shape[1])
         self._replay: Replay | None = None
         self._pool: Tensor | None = None
         self._unsampled = 0
@@ -213,7 +215,7 @@ class ModelRunner:
             self.draft._use_blocks(blocks[:, own.shape[1] :])
 
     def _start_sampling(self, rows: list[Row]) -> Callable[[], list[Token]]:
-        batch = sampling_batch(rows, self._logits.shape[1])
+        batch = sampling_batch(rows, self._penalties)
         guides = self.guides
         if guides and (masks := guides.masks(rows)):
             batch = batch._replace(masks=masks)

@@ -1,14 +1,14 @@
-"""Turns sequences into the sampling kernel's inputs, and its outputs into tokens. It keeps no state."""
+"""Turns sequences into the sampling kernel's inputs, and its outputs into tokens."""
 
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.step import Chunk
+from paged_engine.penalties import EDIT_WORDS, Biases, Edits, Penalties
 from paged_kernels.interface import Kernels
 from paged_kernels.sampling import EDIT, SETTINGS, Samples, SamplingBatch
 
@@ -43,26 +43,43 @@ def rows_of(chunks: list[Chunk]) -> list[Row]:
 
 def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
     """Pick each sequence's next token from its row of `logits`, which has a column for each real token."""
-    batch = sampling_batch([*sequences], logits.shape[1])
+    batch = sampling_batch([*sequences], Penalties(logits.shape[1]))
     return to_tokens(batch, kernels.sample(logits, batch))
 
 
-def sampling_batch(rows: list[Row], vocabulary: int) -> SamplingBatch:
-    settings, edits, first_edit = [], [np.empty(0, EDIT)], 0
+class _EditList:
+    def __init__(self) -> None:
+        self.parts: list[Edits] = [np.empty(0, np.int32)]
+        self._count = 0
+        self._shared: dict[Biases, tuple[int, int]] = {}
+
+    def add(self, edits: Edits) -> tuple[int, int]:
+        """Returns the index of the first, and their number."""
+        first, count = self._count, len(edits) // EDIT_WORDS
+        self.parts.append(edits)
+        self._count += count
+        return first, count
+
+    def share(self, biases: Biases) -> tuple[int, int]:
+        if biases not in self._shared:
+            self._shared[biases] = self.add(biases.edits)
+        return self._shared[biases]
+
+
+def sampling_batch(rows: list[Row], penalties: Penalties) -> SamplingBatch:
+    settings, edits, vocabulary = [], _EditList(), penalties.vocabulary
     for row in rows:
-        num_edits = 0
+        own = shared = 0, 0
         if isinstance(row, Score):
-            edits.append(np.array([(row.token_id, 0, _LIMIT)] * (row.token_id < vocabulary), EDIT))
-            num_edits = len(edits[-1])
+            forced = np.array([(row.token_id, 0, _LIMIT)] * (row.token_id < vocabulary), EDIT)
+            own = edits.add(forced.view(np.int32))
             fields: tuple[float, ...] = (0, 0, 1, 0, 1, 0, 0, 0, 0, min(row.logprobs, vocabulary))
         else:
             fields = _settings(row, vocabulary)
-            if _has_edits(row):
-                edits.append(_edits(row, vocabulary))
-                num_edits = len(edits[-1])
-        settings.append((*fields, first_edit, num_edits))
-        first_edit += num_edits
-    return SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits) if first_edit else edits[0])
+            if found := penalties.edits(row):
+                shared, own = edits.share(found[0]), edits.add(found[1])
+        settings.append((*fields, *own, *shared))
+    return SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits.parts).view(EDIT))
 
 
 def to_tokens(batch: SamplingBatch, samples: Samples) -> list[Token]:
@@ -96,35 +113,3 @@ def _settings(sequence: Sequence, vocabulary: int) -> tuple[float, ...]:
         len(sequence.tokens),
         -1 if params.logprobs is None else min(params.logprobs, vocabulary),
     )
-
-
-def _has_edits(sequence: Sequence) -> bool:
-    params = sequence.params
-    return bool(
-        params.repetition_penalty != 1
-        or params.presence_penalty
-        or params.frequency_penalty
-        or params.logit_bias
-        or sequence.output_len < params.min_tokens
-    )
-
-
-def _edits(sequence: Sequence, vocabulary: int) -> NDArray[np.void]:
-    """The penalties, `logit_bias` and `min_tokens`, as one edit for each token that any of them touches."""
-    params = sequence.params
-    counting = params.presence_penalty or params.frequency_penalty
-    repeated = np.array(sequence.tokens if params.repetition_penalty != 1 else (), np.int64)
-    output = np.array(sequence.tokens[sequence.prompt_len :] if counting else (), np.int64)
-    biased = np.array(list(params.logit_bias), np.int64)
-    masked = np.array(params.stop_token_ids if sequence.output_len < params.min_tokens else (), np.int64)
-
-    ids = np.unique(np.concatenate([repeated, output, biased, masked]))
-    counts = np.bincount(ids.searchsorted(output), minlength=len(ids))
-    offsets = -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
-    offsets[ids.searchsorted(biased)] += list(params.logit_bias.values())
-    offsets[ids.searchsorted(masked)] = -np.inf
-
-    edits = np.zeros(len(ids), EDIT)
-    edits["token_id"], edits["offset"] = ids, offsets
-    edits["repeated"][ids.searchsorted(repeated)] = 1
-    return edits[ids < vocabulary]

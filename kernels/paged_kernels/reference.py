@@ -131,7 +131,9 @@ class ReferenceKernels:
         samples = np.zeros(len(batch.settings), SAMPLE)
         for row, settings in enumerate(batch.settings):
             finite = logits[row].float().cpu().nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
-            edits = batch.edits[settings["first_edit"] :][: settings["num_edits"]]
+            own = batch.edits[settings["first_edit"] :][: settings["num_edits"]]
+            shared = batch.edits[settings["first_shared_edit"] :][: settings["num_shared_edits"]]
+            edits = np.concatenate([own, shared[~np.isin(shared["token_id"], own["token_id"])]])
             scores = _edit(finite, edits, float(settings["repetition_penalty"]))
             token_id = _pick(scores, _allowed(batch.masks, row, len(scores)), settings)
             samples["token_id"][row] = token_id

@@ -1,7 +1,8 @@
 """The definition of sampling that every back end follows.
 
 1. Logits are made finite: clamped to +-LOGIT_LIMIT, with NaN at the bottom. Log-probabilities use these.
-2. Each edit applies the repetition penalty if it says so, clamps again, and adds its offset.
+2. Each edit applies the repetition penalty if it says so, clamps again, and adds its offset. A row has edits
+   that it shares with others, and edits of its own, which take the place of those for the same token.
    Then every token that the row's mask forbids scores -inf.
 3. At temperature 0 the best score wins. Otherwise scores are divided by the temperature, and filtered by
    min-p, then top-k, then top-p over what is left. Tokens that tie with the last one kept are kept too.
@@ -40,11 +41,13 @@ SETTINGS = np.dtype(
         ("logprobs", "i4"),  # how many of the likeliest tokens to list; -1 for no log-probabilities at all
         ("first_edit", "i4"),
         ("num_edits", "i4"),
+        ("first_shared_edit", "i4"),
+        ("num_shared_edits", "i4"),
     ]
 )
 
 EDIT = np.dtype([("token_id", "i4"), ("repeated", "i4"), ("offset", "f4")])
-"""A change to one logit. An offset of -inf masks the token. A row edits a token at most once."""
+"""A change to one logit. An offset of -inf masks the token. A run of edits has a token at most once."""
 
 SAMPLE = np.dtype(
     [
@@ -79,7 +82,7 @@ class SamplingBatch(NamedTuple):
     settings: NDArray[np.void]
     """One SETTINGS a row. No row lists more tokens than there are logits."""
     edits: NDArray[np.void]
-    """Every row's EDITs, end to end."""
+    """The runs of EDITs that the settings point to."""
     masks: Masks | None = None
 
 

@@ -47,6 +47,7 @@ SCRATCH_WORDS_PER_SLICE = SLICE.value + 2 * GROUPS_IN_SLICE.value + SUMMARY_WORD
 
 TEMPERATURE, TOP_K, TOP_P, MIN_P = _words(sampling.SETTINGS, "temperature", "top_k", "top_p", "min_p")
 PENALTY, FIRST_EDIT, NUM_EDITS = _words(sampling.SETTINGS, "repetition_penalty", "first_edit", "num_edits")
+FIRST_SHARED_EDIT, NUM_SHARED_EDITS = _words(sampling.SETTINGS, "first_shared_edit", "num_shared_edits")
 SEED_LOW, SEED_HIGH, CHOICE = _words(sampling.SETTINGS, "seed_low", "seed_high", "choice")
 POSITION, LOGPROBS = _words(sampling.SETTINGS, "position", "logprobs")
 EDITED_ID, REPEATED, OFFSET = _words(sampling.EDIT, "token_id", "repeated", "offset")

@@ -9,6 +9,7 @@ from paged_kernels.gpu.sampling_records import (
     EDIT_WORDS,
     EDITED_ID,
     FIRST_EDIT,
+    FIRST_SHARED_EDIT,
     GROUP,
     GROUPS_IN_SLICE,
     LISTED_IDS,
@@ -19,6 +20,7 @@ from paged_kernels.gpu.sampling_records import (
     MASS,
     NO_TOKEN,
     NUM_EDITS,
+    NUM_SHARED_EDITS,
     OFFSET,
     PENALTY,
     REPEATED,
@@ -53,10 +55,9 @@ def _summarize_logits(values, first_id, wanted, summary):
 
 
 @triton.jit
-def _apply_edits(logits, scores, first_id, end_id, settings, edits):
+def _apply_edits(logits, scores, first_id, end_id, penalty, edits, first, count):
     """Overwrite the scores of those edited tokens that are in this slice."""
-    penalty, count = tl.load(floats(settings) + PENALTY), tl.load(settings + NUM_EDITS)
-    edits += tl.load(settings + FIRST_EDIT).to(tl.int64) * EDIT_WORDS
+    edits += first.to(tl.int64) * EDIT_WORDS
     for start in range(0, count, _EDITS_AT_ONCE):
         index = start + tl.arange(0, _EDITS_AT_ONCE)
         words = index * EDIT_WORDS
@@ -88,12 +89,17 @@ def scan_slices(
 
     temperature = tl.load(floats(settings) + TEMPERATURE)
     mask_start = tl.load(masks + row, has_masks != 0, 0)
-    edited, filtered = tl.load(settings + NUM_EDITS) > 0, (temperature > 0) & is_filtered(settings)
+    num_own, num_shared = tl.load(settings + NUM_EDITS), tl.load(settings + NUM_SHARED_EDITS)
+    edited, filtered = num_own + num_shared > 0, (temperature > 0) & is_filtered(settings)
     if edited:
         tl.store(scores + ids, values)
         # A score is written, edited and read back by different threads.
         tl.debug_barrier()
-        _apply_edits(logits, scores, first_id, tl.minimum(first_id + SLICE, vocabulary), settings, edits)
+        end_id, penalty = tl.minimum(first_id + SLICE, vocabulary), tl.load(floats(settings) + PENALTY)
+        first_own, first_shared = tl.load(settings + FIRST_EDIT), tl.load(settings + FIRST_SHARED_EDIT)
+        _apply_edits(logits, scores, first_id, end_id, penalty, edits, first_shared, num_shared)
+        tl.debug_barrier()
+        _apply_edits(logits, scores, first_id, end_id, penalty, edits, first_own, num_own)
         tl.debug_barrier()
         values = tl.load(scores + ids)
     first_allowed = first_id

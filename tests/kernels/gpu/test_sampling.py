@@ -22,14 +22,16 @@ def _seeded():
 
 
 def batch_of(rows):
-    """Each row is a dict of SETTINGS fields, with its EDITs under "edits". Seeds differ unless given."""
+    """Each row is a dict of SETTINGS fields, with EDITs under "edits" and "shared". Seeds differ by default."""
     settings, edits = np.zeros(len(rows), SETTINGS), []
     for index, row in enumerate(rows):
         fields = DEFAULTS | {"seed_low": index} | row
-        own = fields.pop("edits", [])
-        for name, value in (fields | {"first_edit": len(edits), "num_edits": len(own)}).items():
+        own, shared = fields.pop("edits", []), fields.pop("shared", [])
+        fields |= {"first_edit": len(edits), "num_edits": len(own)}
+        fields |= {"first_shared_edit": len(edits) + len(own), "num_shared_edits": len(shared)}
+        for name, value in fields.items():
             settings[name][index] = value
-        edits += own
+        edits += own + shared
     return SamplingBatch(settings, np.array(edits, EDIT))
 
 
@@ -69,6 +71,7 @@ def check(device, logits, rows, oracles=None):
 
 def random_row(rng, vocabulary):
     edited = rng.sample(range(vocabulary), min(rng.choice([0, 0, 5, 1500]), vocabulary))
+    shared = rng.sample(range(vocabulary), min(rng.choice([0, 0, 5, 1500]), vocabulary))
     return {
         **{name: rng.randrange(2**32) for name in ("seed_low", "seed_high", "choice", "position")},
         "temperature": rng.choice([0, 0.3, 1, 1, 5]),
@@ -78,6 +81,7 @@ def random_row(rng, vocabulary):
         "repetition_penalty": rng.choice([1, 0.7, 1.5]),
         "logprobs": min(rng.choice([-1, -1, -1, 0, 3]), vocabulary),
         "edits": [(token, rng.randrange(2), rng.choice([0, -1, 4, -math.inf])) for token in edited],
+        "shared": [(token, 0, rng.choice([-2, 5, -math.inf])) for token in shared],
     }
 
 

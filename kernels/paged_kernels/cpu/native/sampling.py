@@ -97,10 +97,10 @@ def _log_total(scores: int, count: int, highest: Float) -> Float:
 
 
 @helper
-def _apply_edits(scores: int, edits: int, settings: Record) -> None:
-    for index in range(settings.first_edit, settings.first_edit + settings.num_edits):
+def _apply_edits(logits: int, scores: int, edits: int, first: int, count: int, settings: Record) -> None:
+    for index in range(first, first + count):
         edit = _edit_at(edits, index)
-        score = floats_at(scores)[edit.token_id]
+        score = lane(_finite(splat(floats_at(logits)[edit.token_id])), 0)
         if edit.repeated:
             score = score / settings.repetition_penalty if score > 0 else score * settings.repetition_penalty
         floats_at(scores)[edit.token_id] = lane(_finite(splat(score)), 0) + edit.offset
@@ -242,14 +242,16 @@ def sample() -> Any:
             finite = _finite(load_first(logits + 4 * i, count - i))
             store(scores + 4 * i, where(first_lanes(count - i), finite, splat(-np.inf)))
         mask = longs_at(op.masks)[row] if op.masks else 0
-        changed = mask != 0 or settings.num_edits != 0
+        changed = mask != 0 or settings.num_edits != 0 or settings.num_shared_edits != 0
         highest_logit = _highest(scores, count) if settings.logprobs >= 0 or not changed else np.float32(0)
         highest = highest_logit
         log_total = _log_total(scores, count, highest) if settings.logprobs >= 0 else np.float32(0)
         if settings.logprobs > 0:
             _list_likeliest(scores, count, settings.logprobs, out)
         if changed:
-            _apply_edits(scores, op.edits, settings)
+            first_shared, num_shared = settings.first_shared_edit, settings.num_shared_edits
+            _apply_edits(logits, scores, op.edits, first_shared, num_shared, settings)
+            _apply_edits(logits, scores, op.edits, settings.first_edit, settings.num_edits, settings)
             highest = _apply_mask(scores, count, mask) if mask else _highest(scores, count)
 
         if mask and highest == -np.inf:
