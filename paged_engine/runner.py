@@ -1,7 +1,6 @@
 """Executes the scheduler's steps: describes the batch, replays the forward pass and samples."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from paged_engine.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.sharding import KvShape
 from paged_engine.core.step import BlockCopy, Chunk
+from paged_engine.grammars.masks import GrammarMasks
 from paged_engine.graphs import DecodeGraphs, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.models.layers import Model, Workspace
@@ -18,9 +18,6 @@ from paged_engine.penalties import Penalties
 from paged_engine.sampler import Row, rows_of, sampling_batch, to_tokens
 from paged_kernels.interface import Replay, Sampling
 from paged_kernels.staging import mark
-
-if TYPE_CHECKING:
-    from paged_engine.guides import Guides
 
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 
@@ -67,7 +64,7 @@ class ModelRunner:
         self._sampling: Sampling | None = None
         self._picked: dict[Sequence, int] = {}
         """Each sequence's row in `_sampling`."""
-        self.guides: Guides | None = None
+        self.grammars: GrammarMasks | None = None
         """Set it before running any sequence that has a grammar."""
         self.draft: ModelRunner | None = None
         self.limits = inputs.limits
@@ -216,15 +213,14 @@ class ModelRunner:
 
     def _start_sampling(self, rows: list[Row]) -> Callable[[], list[Token]]:
         batch = sampling_batch(rows, self._penalties)
-        guides = self.guides
-        if guides and (masks := guides.masks(rows)):
-            batch = batch._replace(masks=masks)
+        masks, instead = self.grammars.take(rows) if self.grammars else (None, {})
+        batch = batch._replace(masks=masks)
         self._sampling = sampling = self._work.kernels.start_sampling(self._logits, batch)
 
         def read() -> list[Token]:
             tokens = to_tokens(batch, sampling.read())
-            if guides and batch.masks:
-                guides.mark_failures(rows, batch.masks, tokens)
+            for row, token in instead.items():
+                tokens[row] = token
             return tokens
 
         return read

@@ -17,7 +17,7 @@ from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
 from paged_engine.core.step import BlockCopy, Chunk, DraftCounts
 from paged_engine.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
-from paged_engine.guides import Guides
+from paged_engine.grammars.masks import GrammarMasks
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
 from paged_engine.parallel.runner import RankRunner
@@ -92,14 +92,14 @@ class Engine:
                 before_timing()
                 self.duty = Duty(role, self._calibrate(checkpoint), options.block_size, runner.use_threads)
             on_failure.pop_all()
-        self._guides = Guides(checkpoint.tokenizer_folder / "tokenizer.json", checkpoint.tokenizer_size)
-        self.runner.guides = self._guides
+        tokenizer_file = checkpoint.tokenizer_folder / "tokenizer.json"
+        self._grammars = self.runner.grammars = GrammarMasks(tokenizer_file, checkpoint.tokenizer_size)
         self.scheduler = Scheduler(
             BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
             self.duty,
             max_num_seqs=options.max_num_seqs,
             max_tokens=options.max_num_batched_tokens,
-            can_sample=self._guides.is_ready,
+            readiness=self._grammars,
         )
         self.draft_counts = DraftCounts()
         self._stepper = self._new_stepper(checkpoint)
@@ -107,7 +107,7 @@ class Engine:
 
     @property
     def in_flight(self) -> bool:
-        return self._stepper.in_flight or bool(self._guides.awaited)
+        return self._stepper.in_flight or self._grammars.busy
 
     def advance(self, chunks: list[Chunk], complete: Complete) -> None:
         """As `Stepper.advance`, and each step's time corrects the cost model."""
@@ -117,8 +117,7 @@ class Engine:
             self.duty.observe(done, self._step_began - began)
             complete(done, sampled)
 
-        if self._guides.awaited:
-            self._guides.wait(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
+        self._grammars.exchange(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
         if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
             self._step_began = time.perf_counter()
         times_itself = self.options.speculative_config is not None
@@ -129,7 +128,7 @@ class Engine:
         self.runner.copy_blocks(copies)
 
     def close(self) -> None:
-        self._guides.close()
+        self._grammars.close()
         self.followers.close()
         self.runner.close()
 

@@ -6,8 +6,9 @@ from coordinator.api.detokenizer import Detokenizer
 from coordinator.api.errors import RequestError
 from coordinator.api.served_model import ServedModel
 from coordinator.api.stop_strings import StopMatcher
+from paged_engine.core.grammar_budget import Budget
 from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Token
+from paged_engine.core.sequence import OVER_BUDGET, Token
 
 
 class Delta(NamedTuple):
@@ -43,9 +44,13 @@ class TextStream:
         self.token_count += 1
         finish_reason = token.finish_reason
         if finish_reason == "error":
+            cause = (
+                f"the request's grammar went over its budget of {Budget()}. Make it smaller or less ambiguous"
+                if token.id == OVER_BUDGET.id
+                else "it allowed no token, or became too complex to follow"
+            )
             raise RequestError(
-                f"The output's grammar could not go on at token {self.token_count}: it allowed no token, or "
-                "became too complex to follow.",
+                f"The output's grammar could not go on at token {self.token_count}: {cause}.",
                 code="grammar_failed",
             )
         text = self._detokenizer.push(token.id) if finish_reason is None else self._last_text(token)

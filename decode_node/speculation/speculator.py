@@ -105,7 +105,8 @@ class Speculator:
         for depth in range(step.passes + 1):
             self._drafter.follow(chunks)
             complete(chunks, sampled)
-            going = [sequence for sequence in going if self._was_right(step, sequence, depth)]
+            sat_out = {chunk.sequence for chunk in chunks if chunk.samples}  # or it would have a token more
+            going = [each for each in going if each not in sat_out and self._was_right(step, each, depth)]
             if not going:
                 break
             self._counts.accepted_tokens += len(going)

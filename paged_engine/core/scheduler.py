@@ -6,14 +6,15 @@ difference. Blocks go to the oldest sequence first, which is what keeps nodes fr
 
 import bisect
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Protocol
 
 from paged_engine.core.block_pool import BlockPool, first_parent, hash_block
 from paged_engine.core.policy import Policy
 from paged_engine.core.scoring import record_score, within_logits
-from paged_engine.core.sequence import Generated, Sequence, Token
+from paged_engine.core.sequence import NO_TOKEN, Generated, Sequence, Token
 from paged_engine.core.step import Chunk
 
 
@@ -28,6 +29,15 @@ class Plan:
     """An eviction is due, and waits for the steps in flight. Until then there are no chunks."""
 
 
+class Readiness(Protocol):
+    """What sampling needs that is made elsewhere: a grammar's masks."""
+
+    def is_ready(self, sequence: Sequence) -> bool:
+        """Until it is, the sequence is passed over."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
 class Scheduler:
     def __init__(
         self,
@@ -36,10 +46,9 @@ class Scheduler:
         *,
         max_num_seqs: int,
         max_tokens: int,
-        can_sample: Callable[[Sequence], bool] = lambda _: True,
+        readiness: Readiness | None = None,
     ) -> None:
-        """A sequence is passed over until `can_sample` says yes, as while its grammar is being compiled."""
-        self._can_sample = can_sample
+        self._readiness = readiness
         self.pool = pool
         self.policy = policy
         self.max_num_seqs = max_num_seqs
@@ -61,6 +70,8 @@ class Scheduler:
         """Forget a sequence and release its blocks. Safe to repeat."""
         if sequence in self.sequences:
             self.sequences.remove(sequence)
+            if self._readiness:
+                self._readiness.forget(sequence)
         self._release(sequence)
 
     def inherit(self, heir: Sequence, sequence: Sequence) -> None:
@@ -76,7 +87,7 @@ class Scheduler:
         backlog = 0
         most_sequences = min(self.max_num_seqs, self.max_tokens)
         short_of_blocks = False
-        for sequence in (s for s in self.sequences if not s.parked and (self._can_sample(s) or s.receiving)):
+        for sequence in self._candidates():
             if len(plan.chunks) + len(behind) == most_sequences:
                 break
             if sequence.block_table:
@@ -120,6 +131,8 @@ class Scheduler:
             scores = () if sequence.scored is None else [next(tokens) for _ in chunk.scores]
             if not sequence.block_table:
                 continue  # removed while the step was in flight
+            if token is NO_TOKEN:  # no logits are kept, so it computes the position again
+                token, stop, sequence.launched = None, stop - 1, 0
             if start < sequence.prompt_len:
                 self.prompt_tokens_computed += min(stop, sequence.prompt_len) - start
             self.advance(sequence, stop)
@@ -148,6 +161,11 @@ class Scheduler:
         """A sequence that a peer is filling may land during the step, and then waits for its end."""
         waited_for = (s for s in self.sequences if s.receiving or (s.output_len and not s.leaving))
         return min((s.pace_s for s in waited_for if s.pace_s), default=None)
+
+    def _candidates(self) -> Iterator[Sequence]:
+        readiness = self._readiness
+        awake = (sequence for sequence in self.sequences if not sequence.parked)
+        return (s for s in awake if readiness.is_ready(s) or s.receiving) if readiness else awake
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Give a sequence its cached prefix and blocks for the rest, or leave it as it is."""

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from paged_engine.core.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
-"""An error is a grammar that could not go on. Its token means nothing."""
+"""An error is a grammar that could not go on: `DEAD_END` or `OVER_BUDGET`."""
 
 
 class Token(NamedTuple):
@@ -17,6 +17,12 @@ class Token(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
     """(id, logprob) pairs, likeliest first."""
     finish_reason: FinishReason | None = None
+
+
+DEAD_END, OVER_BUDGET = Token(0, finish_reason="error"), Token(1, finish_reason="error")
+
+NO_TOKEN = Token(-1)
+"""What a sequence samples when it sits a step out. It never leaves the scheduler."""
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)

@@ -33,6 +33,7 @@ def random_request(pick, stem):
         "frequency_penalty": pick.choice((0, 0.5)),
         "presence_penalty": pick.choice((0, 0.5)),
         "repetition_penalty": pick.choice((1, 1.2)),
+        "logit_bias": pick.choice(({}, {}, {token: pick.uniform(-2, 2) for token in range(0, 250, 3)})),
     }
 
 

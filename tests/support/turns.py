@@ -1,6 +1,8 @@
 """A chat turn without a server: its request, its tokens, and what is read from them."""
 
+import functools
 import random
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,7 @@ from coordinator.api.chat_turn import ChatRequest, prepare_turn
 from coordinator.api.pieces import CallStart, Content, Reasoning
 from coordinator.api.text_stream import TextStream
 from paged_engine.core.sequence import Sequence, Token
+from paged_engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
 
 
 class Said(NamedTuple):
@@ -61,10 +64,26 @@ def ids_of(model, text):
     return [*model.tokenizer.encode(text, add_special_tokens=False), model.eos_ids[0]]
 
 
+class Guides:
+    """What a node's grammar workers compute, in this process."""
+
+    def __init__(self, tokenizer_file, vocabulary):
+        tokenizer = load_tokenizer(tokenizer_file.read_bytes(), vocabulary)
+        self._compile = functools.cache(lambda text: Grammar(tokenizer, text))
+        self._vocabulary = vocabulary
+        self._matchers = weakref.WeakKeyDictionary()
+
+    def mask(self, sequence):
+        """Call it once for each token."""
+        params = sequence.params
+        if sequence not in self._matchers:
+            stops = token_bits(params.stop_token_ids, self._vocabulary)
+            self._matchers[sequence] = Matcher(self._compile(params.structured_outputs.grammar), stops)
+        return self._matchers[sequence].mask_after(sequence.tokens[sequence.prompt_len :][-1:]) or b""
+
+
 def allowed_next(guides, sequence):
-    while not guides.is_ready(sequence):
-        guides.wait(1)
-    bits = guides.masks([sequence]).bits[0]
+    bits = np.frombuffer(guides.mask(sequence), np.int32)
     return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
 
 

@@ -14,10 +14,19 @@ from coordinator.api.chat_template import MAX_TOOLS
 from coordinator.api.errors import RequestError
 from coordinator.api.grammars import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from paged_engine.core.sequence import Token
-from paged_engine.guides import Guides
 from tests.support.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool
 from tests.support.scripted_backend import Gate
-from tests.support.turns import Said, allowed_next, follows, ids_of, new_sequence, read_ids, turn_for, wander
+from tests.support.turns import (
+    Guides,
+    Said,
+    allowed_next,
+    follows,
+    ids_of,
+    new_sequence,
+    read_ids,
+    turn_for,
+    wander,
+)
 
 OPENED = {"chat_template_kwargs": {"open_thought": True}}
 
@@ -46,9 +55,7 @@ def guides_for(marked_folder, tool_model):
         size = tool_model("hermes", marker_kind).tokenizer.id_limit
         return Guides(marked_folder(marker_kind) / "tokenizer.json", size)
 
-    yield load
-    for marker_kind in MARKER_KINDS:
-        load(marker_kind).close()
+    return load
 
 
 @pytest.fixture

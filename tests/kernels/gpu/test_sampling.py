@@ -22,7 +22,7 @@ def _seeded():
 
 
 def batch_of(rows):
-    """Each row is a dict of SETTINGS fields, with EDITs under "edits" and "shared". Seeds differ by default."""
+    """Each row is a dict of SETTINGS fields, with EDITs under "edits" and "shared". Seeds differ."""
     settings, edits = np.zeros(len(rows), SETTINGS), []
     for index, row in enumerate(rows):
         fields = DEFAULTS | {"seed_low": index} | row

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import openai
 import pytest
@@ -46,7 +47,8 @@ def lose_a_node_after_each_token(cluster):
     cluster.receive = receive_then_lose
 
 
-def test_grammar_does_not_restart_on_resume(tiny_model, alone, expected):
+def test_grammar_does_not_restart_on_resume(tiny_model, alone, expected, monkeypatch):
+    monkeypatch.setattr("coordinator.dispatcher.MOST_CRASHES", 1000)
     with (
         ThreadedCoordinator(tiny_model, 2) as coordinator,
         ThreadedNode(coordinator, tiny_model, "prefill", max_num_seqs=8),
@@ -116,9 +118,15 @@ def test_a_matcher_that_fails_ends_only_its_request(tiny_model, alone, monkeypat
         ThreadedNode(coordinator, tiny_model, "prefill"),
         ThreadedNode(coordinator, tiny_model, "decode") as decode,
     ):
-        client, guides = coordinator.client, decode.engine.runner.guides
+        client, grammars = coordinator.client, decode.engine.runner.grammars
         client.wait_for_nodes(2, links=1)
-        monkeypatch.setattr(guides, "_compiled", lambda _: guides._compile('start: "never"'))
+        start, never = (
+            grammars._start,
+            {"structured_outputs": StructuredOutputsParams(grammar='start: "never"')},
+        )
+        monkeypatch.setattr(
+            grammars, "_start", lambda params: replace(start(params.model_copy(update=never)), params=params)
+        )
         with pytest.raises(openai.BadRequestError, match="grammar could not go on at token 2"):
             client.answer(PROMPT, **GUIDED)
         assert client.answer(PROMPT) == answer_alone(alone, PROMPT)

@@ -1,0 +1,1 @@
+"""Guided decoding on a node: which tokens each sequence's grammar allows next."""

@@ -1,0 +1,104 @@
+"""The node's ends of the connections to its grammar workers. Nothing here waits for one."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+from typing import Any
+
+import msgpack
+
+from paged_engine.core.grammar_budget import Budget
+
+
+class WorkerLink:
+    def __init__(self, link: socket.socket) -> None:
+        link.setblocking(False)
+        self._socket = link
+        self._unsent = memoryview(b"")
+        self._answers = msgpack.Unpacker(read_size=1 << 16, max_buffer_size=0)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    @property
+    def events(self) -> int:
+        """What to poll for before `receive`."""
+        return select.POLLOUT if self._unsent else select.POLLIN
+
+    def send(self, batch: tuple[Any, ...]) -> None:
+        """The last one must have been answered. Raises `OSError` if the worker has ended."""
+        self._unsent = memoryview(msgpack.packb(batch))
+        self._write()
+
+    def receive(self) -> Any:
+        """The answer, or None if not all of it has come. Raises `OSError` if the worker has ended."""
+        if self._unsent:
+            self._write()
+            return None
+        try:
+            data = self._socket.recv(1 << 17)
+        except BlockingIOError:
+            return None
+        if not data:
+            raise ConnectionResetError
+        self._answers.feed(data)
+        return next(self._answers, None)
+
+    def is_alive(self) -> bool:
+        """Of a worker that has nothing to answer."""
+        try:
+            return self.receive() is None
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[self._socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            return
+
+
+class ForkServer:
+    """Started with the first grammar, and again if it has died. It reads the vocabulary once for all."""
+
+    def __init__(self, tokenizer_definition: bytes, vocabulary: int, budget: Budget) -> None:
+        self._setup = tokenizer_definition, vocabulary, budget
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def new_worker(self) -> WorkerLink:
+        """Raises `OSError`."""
+        if self._running is None or self._running[0].poll() is not None:
+            self.close()
+            self._running = self._start()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._running[1], [b"\0"], [theirs.fileno()])
+        return WorkerLink(ours)
+
+    def close(self) -> None:
+        if self._running:
+            (process, control), self._running = self._running, None
+            control.close()
+            process.kill()
+            process.wait()
+
+    def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+        ours, theirs = socket.socketpair()
+        # A process that forks must have no threads.
+        single = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+        with theirs, open(os.memfd_create("splitserve-grammars"), "w+b") as setup:
+            setup.write(msgpack.packb(self._setup))
+            setup.seek(0)
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "paged_engine.grammars.worker", str(theirs.fileno())],
+                stdin=setup,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | single | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                process_group=0,
+            )
+        return process, ours
