@@ -212,6 +212,7 @@ class Cluster:
             self._check_ready(member, now)
         self._drains.advance(now)
         self.fleets.tick(now)
+        self.dispatcher.release_params()
         self._timeline.fade(HEARTBEAT_S)
         self._regroup(now)
         for fleet in self.fleets.values() if self.options.adaptive else ():

@@ -1,5 +1,6 @@
 """A request's attempts: placed, handed off, forked or moved, and given back to wait if they fail."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
@@ -26,11 +27,13 @@ from kv_transfer.protocol.messages import (
     Push,
     SequenceSpec,
 )
+from kv_transfer.protocol.shared_params import ParamsSender, identity_of
 from paged_engine.core.cost_model import pairs_of
 from paged_engine.core.sequence import Token
 
 MOST_CRASHES = 3
-"""A request may be what kills its nodes, so it is failed once this many died with no token in between."""
+"""A request may be what kills its nodes, so it is failed once this many have died under it, whatever it wrote
+in between. Of several that reach this count together, all but the newest get one node more."""
 
 
 @dataclass(slots=True, eq=False)
@@ -71,6 +74,7 @@ class Dispatcher:
         self._attempts: dict[int, _Attempt] = {}
         self._attempt_of: dict[int, _Attempt] = {}  # by the request's id
         self._stem_of: dict[int, Request] = {}  # likewise, for choices that have not yet forked
+        self._shared: defaultdict[Member, ParamsSender] = defaultdict(ParamsSender)
         self.loads_changed = False
         """Set when a sequence or a reading comes or goes. Its reader clears it."""
         self.failed_transfers = 0
@@ -99,7 +103,8 @@ class Dispatcher:
         attempt.reader.load.add_reading(attempt.reading, request.due_at, now)
         attempt.reader.load.turn = attempt.target.load.turn = attempt.id
         link = attempt.link.id if attempt.link else None
-        self._registry.send(attempt.target, Continue(attempt.id, attempt.spec(), link))
+        spec = self._shrunk(attempt.spec(), attempt.target)
+        self._registry.send(attempt.target, Continue(attempt.id, spec, link))
 
     def cancel(self, request_id: int, reason: Literal["stop", "abort"], now: float) -> None:
         if stem := self._stem_of.pop(request_id, None):
@@ -142,7 +147,8 @@ class Dispatcher:
     def on_granted(self, node: Member, grant: Granted) -> None:
         attempt = self._attempts.get(grant.attempt)
         if attempt and attempt.target is node and attempt.link:
-            self._registry.send(attempt.link.source, Push(attempt.spec(), attempt.link.id, grant))
+            spec = self._shrunk(attempt.spec(), attempt.link.source)
+            self._registry.send(attempt.link.source, Push(spec, attempt.link.id, grant))
 
     def on_tokens(self, node: Member, rows: list[Emitted], now: float) -> None:
         for attempt_id, position, token, cached_tokens in rows:
@@ -192,19 +198,42 @@ class Dispatcher:
             self._requeue(attempt, "failed_transfer")
 
     def on_node_lost(self, node: Member, now: float, *, crashed: bool) -> None:
-        for attempt in [attempt for attempt in self._attempts.values() if attempt.involves(node)]:
+        self._shared.pop(node, None)
+        lost = [attempt for attempt in self._attempts.values() if attempt.involves(node)]
+        for attempt in lost:
             attempt.request.crashes += crashed
-            if attempt.request.crashes < MOST_CRASHES:
+        suspects = [
+            attempt.request for attempt in lost if crashed and attempt.request.crashes >= MOST_CRASHES
+        ]
+        newest = max((request.arrived_at for request in suspects), default=None)
+        for attempt in lost:
+            request = attempt.request
+            if request.crashes + (request.arrived_at == newest) <= MOST_CRASHES:
                 self.failovers += 1
                 self._requeue(attempt, "failover")
             else:
                 self._withdraw(attempt)
-                reason = f"{MOST_CRASHES} nodes in a row failed while serving the request."
-                self.fail(attempt.request, reason, now)
+                self.fail(request, f"{request.crashes} nodes in a row failed while serving the request.", now)
+
+    def release_params(self) -> None:
+        """Have the nodes forget the parameters of requests that have ended."""
+        if not any(self._shared.values()):
+            return
+        placed = [attempt.request for attempt in self._attempts.values()]
+        requests = placed + self._waiting.queue + self._waiting.background
+        live = {identity_of((request.choices or [request])[0].params) for request in requests}
+        for node, sender in self._shared.items():
+            for message in sender.release(live):
+                self._registry.send(node, message)
+
+    def _shrunk(self, spec: SequenceSpec, node: Member) -> SequenceSpec:
+        shares, spec = self._shared[node].shrink(spec)
+        for share in shares:
+            self._registry.send(node, share)
+        return spec
 
     def _deliver(self, attempt: _Attempt, token: Token, cached_tokens: int, now: float) -> None:
         request = attempt.request
-        request.crashes = 0
         self._effects.deliveries.append(Delivery(request.id, token, cached_tokens))
         if request.scored is None:
             request.tokens.append(token.id)
@@ -253,11 +282,14 @@ class Dispatcher:
         full = stem.request.prompt_len - stem.request.prompt_len % stem.target.info.block_size
         for choice in choices:
             del self._stem_of[choice.id]
+            choice.tokens, choice.crashes = list(choice.tokens), stem.request.crashes
             attempt = self._open(choice, Placement(stem.target), now, full if choice is not choices[0] else 0)
             attempt.route, attempt.read_from = stem.route, stem.read_from
             attempt.target.load.decoding += 1
             branches.append(Branch(attempt.id, choice.admission, choice.choice))
-        self._registry.send(stem.target, Fork(stem.id, choices[0].spec(), branches))
+        self._registry.send(
+            stem.target, Fork(stem.id, self._shrunk(choices[0].spec(), stem.target), branches)
+        )
 
     def _open(self, request: Request, placement: Placement, now: float, shared: int = 0) -> _Attempt:
         target, link = placement.target, placement.link

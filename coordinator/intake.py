@@ -27,7 +27,7 @@ class Intake:
         choices = [self._choice(earlier.prompt, earlier.params, each.choice) for each in earlier.sequences]
         for choice, progress in zip(choices, earlier.sequences, strict=True):
             if progress.output:
-                choice.tokens += progress.output
+                choice.tokens = choice.tokens + progress.output
                 choice.first_token_at = now - earlier.terms.waited_s + progress.ttft_s
                 choice.last_token_at = now - progress.silent_s
         begun = [choice for choice in choices if choice.first_token_at is not None]
@@ -44,11 +44,13 @@ class Intake:
         if params.max_tokens is None or params.seed is None:
             raise ValueError("a request needs its max_tokens and its seed before it is queued")
         length = len(prompt)
-        return Request(next(self._ids), params, list(prompt), length, length + params.max_tokens, choice)
+        return Request(next(self._ids), params, prompt, length, length + params.max_tokens, choice)
 
     def _sharing(self, choices: list[Request]) -> list[Request]:
         """Choices of a one-token prompt have nothing to share."""
         if len(choices) < 2 or choices[0].prompt_len == 1:
+            for choice in choices:
+                choice.tokens = list(choice.tokens)
             return choices
         first = choices[0]
         params, stem = stem_params(first.params), first.tokens[:-1]

@@ -14,7 +14,7 @@ class Request:
     id: int
     params: SamplingParams
     tokens: list[int]
-    """The prompt, then every token that has gone to the client."""
+    """The prompt, then every token that has gone to the client. Choices share one list until they fork."""
     prompt_len: int
     max_len: int
     choice: int = 0
@@ -45,7 +45,7 @@ class Request:
     block_hashes: list[bytes] = field(default_factory=list)
 
     crashes: int = 0
-    """Nodes that were lost while they held it, since its last token."""
+    """Nodes that were lost while they held it, or its stem."""
     recompute_on: Member | None = None
     """The receiver of its failed transfer."""
     unservable_since: float | None = None

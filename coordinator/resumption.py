@@ -31,3 +31,5 @@ class Resumption:
     """Its id."""
     scoring: bool
     sequences: list[Progress]
+    shared: int | None = None
+    """As in `Submit`."""

@@ -37,6 +37,7 @@ from coordinator.remote.messages import (
 from coordinator.remote.wire import Wire, dial, wire_codec
 from coordinator.terms import Terms
 from coordinator.token_stream import TokenStream
+from kv_transfer.protocol.shared_params import ParamsSender, identity_of
 from paged_engine.core.sampling_params import SamplingParams
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,7 @@ MOST_CALLS = 8192
 """That wait for an answer. Past this, new requests are refused."""
 
 _REDIAL_S = 0.05
+_RELEASE_EVERY_S = 1.0
 _PLAINLY_SMALL_BYTES = 1 << 20
 _MOST_PRIORITY = 2**31
 
@@ -76,6 +78,7 @@ class RemoteBackend:
         self._lost = asyncio.Event()
         self._patience = self._loop.call_later(ABSENCE_S, self._give_up)
         self._given_up = False
+        self._shared = ParamsSender()
         self._next_number = 0
         self._calls: dict[int, _Call] = {}
         self._entries: dict[int, Entry] = {}
@@ -125,13 +128,25 @@ class RemoteBackend:
             except OSError:
                 pass
             else:
+                self._shared = ParamsSender()
+                releasing = self._loop.create_task(self._release_params(wire))
                 try:
                     wire.send(Hello(self._state.nodes))
                     await self._lost.wait()
                 finally:
+                    releasing.cancel()
                     self._wire = None
                     wire.abort()
             await asyncio.sleep(_REDIAL_S)
+
+    async def _release_params(self, wire: Wire) -> None:
+        while True:
+            await asyncio.sleep(_RELEASE_EVERY_S)
+            if self._shared:
+                asked = [call.message for call in self._calls.values() if isinstance(call.message, Submit)]
+                asked += [entry.submission for entry in self._entries.values()]
+                for message in self._shared.release({identity_of(each.params) for each in asked}):
+                    wire.send(message)
 
     def _numbers(self, count: int) -> int:
         self._next_number += count
@@ -166,26 +181,29 @@ class RemoteBackend:
 
     def _send(self, wire: Wire, call: _Call, message: Submit | Operation) -> None:
         call.received.clear()
+        shares, message = self._shared.shrink(message) if isinstance(message, Submit) else ([], message)
         try:
-            wire.send_encoded(self._encoded(message))
+            self._send_checked(wire, *shares, message)
         except ServingError as error:
             call.answer.set_exception(error)
 
     def _resume(self, wire: Wire, resume: Resume) -> None:
+        shares, request = self._shared.shrink(resume.request)
         try:
-            wire.send_encoded(self._encoded(resume))
+            self._send_checked(wire, *shares, Resume(resume.call, request))
         except ServingError as error:
             for each in resume.request.sequences:
                 self._entries.pop(resume.call + each.choice).stream.fail(error)
 
-    def _encoded(self, message: FromApi) -> bytes:
-        try:
-            data = self._codec.encode(message)
-            if len(data) > _PLAINLY_SMALL_BYTES:  # the coordinator hangs up on what it cannot decode
-                self._codec.decode(data)
-        except (ValueError, OverflowError) as error:
-            raise ServingError(f"The request cannot be sent to the coordinator: {error}") from None
-        return data
+    def _send_checked(self, wire: Wire, *messages: FromApi) -> None:
+        for message in messages:
+            try:
+                data = self._codec.encode(message)
+                if len(data) > _PLAINLY_SMALL_BYTES:  # the coordinator hangs up on what it cannot decode
+                    self._codec.decode(data)
+            except (ValueError, OverflowError) as error:
+                raise ServingError(f"The request cannot be sent to the coordinator: {error}") from None
+            wire.send_encoded(data)
 
     def _close(self, stream: int, finished: bool) -> None:
         if self._entries.pop(stream, None) and self._wire:

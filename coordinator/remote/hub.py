@@ -32,6 +32,8 @@ from coordinator.remote.messages import (
 )
 from coordinator.remote.wire import Wire, wire_codec
 from coordinator.service import CoordinatorService
+from kv_transfer.protocol.messages import Share, Unshare
+from kv_transfer.protocol.shared_params import ParamsReceiver
 from paged_engine.core.sequence import Token
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ class _Peer:
         """The last that it was told."""
         self.requests: dict[int, int] = {}
         """By stream."""
+        self.shared = ParamsReceiver()
         self.rows: list[tuple[int, Token, int]] = []
 
     def send(self, message: ToApi) -> None:
@@ -139,6 +142,8 @@ class Hub:
         if peer is None and isinstance(message, Hello):
             self._peers[wire] = _Peer(wire, message.nodes)
             self.flush()
+        elif peer and isinstance(message, Share | Unshare):
+            peer.shared.receive(message)
         elif peer and isinstance(message, Submit):
             self._submit(peer, message)
         elif peer and isinstance(message, Resume):
@@ -163,6 +168,7 @@ class Hub:
 
     def _submit(self, peer: _Peer, message: Submit) -> None:
         try:
+            message = peer.shared.restore(message)
             params = message.params if message.scoring else self._service.seeded(message.params)
             requests, revision, room = self._service.admit(
                 message.prompt, params, message.terms, scoring=message.scoring
@@ -176,7 +182,7 @@ class Hub:
     def _resume(self, peer: _Peer, message: Resume) -> None:
         streams = [message.call + each.choice for each in message.request.sequences]
         try:
-            requests = self._service.resume(message.request)
+            requests = self._service.resume(peer.shared.restore(message.request))
         except Exception as error:  # raised here, it would end the connection and every other stream on it
             reason = as_message(message.call, error).message
             for stream in streams:

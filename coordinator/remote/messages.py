@@ -11,6 +11,7 @@ from pydantic import NonNegativeInt
 
 from coordinator.resumption import Resumption
 from coordinator.terms import Terms
+from kv_transfer.protocol.messages import Share, Unshare
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Token
 
@@ -32,6 +33,8 @@ class Submit:
     params: SamplingParams
     terms: Terms
     scoring: bool
+    shared: int | None = None
+    """On the wire, the key of the `Share` that has the large fields of `params`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,5 +150,5 @@ class Broken:
 
 
 Operation = Describe | Scrape | ResetCache | DrainNode | SetRole | SetWeights
-FromApi = Hello | Submit | Resume | Cancel | Operation
+FromApi = Hello | Share | Unshare | Submit | Resume | Cancel | Operation
 ToApi = State | Admitted | Reassigned | Answer | Failed | Tokens | Broken

@@ -15,7 +15,7 @@ from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.sharding import WHOLE, Sharding
 
-PROTOCOL_VERSION = "2"
+PROTOCOL_VERSION = "3"
 
 Role = Literal["prefill", "decode", "mixed"]
 TransportName = Literal["shm", "ucx", "zmq"]
@@ -34,6 +34,8 @@ class SequenceSpec:
     stem: bool = False
     scored: PositiveInt | None = None
     pace_s: PositiveFloat | None = None
+    shared: int | None = None
+    """On the wire, the key of the `Share` that has the large fields of `params`."""
 
     def start(self, attempt: int) -> Sequence:
         sequence = Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
@@ -231,6 +233,19 @@ class Ping:
 
 
 @dataclass(frozen=True, slots=True)
+class Share:
+    """Keep the large fields of these parameters, for the sequences that will name this key."""
+
+    key: int
+    params: SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Unshare:
+    keys: list[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Continue:
     """Run this sequence to its end. What the cache lacks comes over `link`, or is computed if it is None."""
 
@@ -346,7 +361,8 @@ class Working:
 Notice = Landed | Done | Stopped | Working
 FromNode = Hello | Join | Heartbeat | Tokens | Granted | Returned | Revoke | LinkUp | LinkDown | Drain | Leave
 _Membership = Offer | Welcome | Refused | Evicted | Ping | Assign | Weights | Drain | Dismiss
-ToNode = _Membership | Continue | Push | Park | Fork | ForgetCache | Cancel | Revoke | OpenLink | CloseLink
+_Sequences = Share | Unshare | Continue | Push | Park | Fork | Cancel
+ToNode = _Membership | _Sequences | ForgetCache | Revoke | OpenLink | CloseLink
 Control = FromNode | ToNode
 
 

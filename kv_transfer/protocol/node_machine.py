@@ -7,6 +7,7 @@ the envelopes: a block that a closing gate frees may be in that very step, or in
 """
 
 import logging
+from dataclasses import replace
 from typing import Protocol
 
 from kv_transfer.protocol.effects import (
@@ -40,12 +41,15 @@ from kv_transfer.protocol.messages import (
     Push,
     Revoke,
     Role,
+    Share,
     Tokens,
+    Unshare,
 )
 from kv_transfer.protocol.outbox import Outbox
 from kv_transfer.protocol.receiver import Receiver
 from kv_transfer.protocol.sender import Sender
 from kv_transfer.protocol.session import HEARTBEAT_S, SessionBrokenError
+from kv_transfer.protocol.shared_params import ParamsReceiver
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.forking import fork
 from paged_engine.core.scheduler import Scheduler
@@ -83,6 +87,7 @@ class NodeMachine:
         self._outbox = Outbox()
         self._sender = Sender(scheduler, self._outbox)
         self._receiver = Receiver(scheduler, self._outbox, info.vocab_size)
+        self._shared = ParamsReceiver()
         self._joins: list[Envelope] = []
         self._copies: list[BlockCopy] = []
         self._reported: NodeStats | None = None
@@ -191,7 +196,11 @@ class NodeMachine:
         )
 
     def _obey(self, message: Control, now: float) -> None:
+        if isinstance(message, Continue | Push | Fork) and message.spec.shared is not None:
+            message = replace(message, spec=self._shared.restore(message.spec))
         match message:
+            case Share() | Unshare():
+                self._shared.receive(message)
             case Continue(link=int(link)):
                 self._receiver.expect(message.spec.start(message.attempt), link)
             case Continue():
@@ -281,6 +290,7 @@ class NodeMachine:
         self._outbox.messages.clear()
         self._outbox.tokens.clear()
         self._membership.restart()
+        self._shared = ParamsReceiver()
         self.scheduler.pool.restate()
         self._duty.assign(self._membership.info.role, self._membership.info.threads)
         self._reported = None

@@ -8,6 +8,7 @@ import json
 
 from paged_engine.options import DEFAULT_MODEL
 from scripts.measure import (
+    capacity,
     failover,
     fidelity,
     guided,
@@ -32,6 +33,7 @@ MEASUREMENTS = {
     "coordinator-restart": upgrades.coordinator_restart,
     "upgrade": upgrades.upgrade,
     "api-processes": upgrades.api_processes,
+    "capacity": capacity.capacity,
     "guided": guided.guided,
     "goodput": placement.goodput,
     "lone-stream": placement.lone_stream,

@@ -78,7 +78,9 @@ async def _stream(port: int, seed: int, tokens: int) -> _Stream:
     """It only collects bytes, so that the client is not what is measured. It counts from its first token."""
     fields = {"prompt": fresh_prompt(32), "max_tokens": tokens, "seed": seed}
     body = json.dumps(fields | {"ignore_eos": True, "stream": True, "return_token_ids": True}).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    head = (
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+    )
     reply, first_at = bytearray(), math.inf
     with contextlib.suppress(OSError):  # which a timeout is too; the stream then counts as lost
         async with asyncio.timeout(_PATIENCE_S):

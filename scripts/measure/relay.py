@@ -73,7 +73,8 @@ def _stream_all(server: Server) -> dict[str, float]:
             body = request_body(fresh_prompt(16), TOKENS)
             link = socket.create_connection(("127.0.0.1", server.port))
             head = (
-                b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+                b"POST /v1/completions HTTP/1.1\r\n"
+                b"Host: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
             )
             link.sendall(head % len(body) + body)
             received[link] = bytearray()

@@ -43,6 +43,7 @@ class Service:
         if self.refusal:
             raise self.refusal
         self.admitted.append(prompt)
+        self.params = params
         return [next(self.ids) for _ in range(params.n)], "v1@0", self.room
 
     def resume(self, resumption):
@@ -171,6 +172,22 @@ async def test_waiting_has_a_limit_and_service_returns_after_it(rig, first, api)
     await until(lambda: api.ready)
     await api.submit([2], PARAMS, Terms())
     assert not second.resumed
+
+
+@with_rig
+async def test_large_parameters_cross_once_and_are_forgotten_with_their_request(rig, service, api):
+    rig.patch("coordinator.remote.backend._RELEASE_EVERY_S", 0.01)
+    params, streams, biases = SamplingParams(logit_bias={5: 1.5}, max_tokens=9), [], []
+    for room in (1, 2, 3):
+        streams += await api.submit([1], params.within(room), Terms())
+        assert (service.params.logit_bias, service.params.max_tokens) == ({5: 1.5}, room)
+        biases.append(service.params.logit_bias)
+    assert biases[0] is biases[1] is biases[2]
+    (peer,) = service.hub._peers.values()
+    assert len(peer.shared) == 1
+    for stream in streams:
+        stream.close()
+    await until(lambda: not peer.shared)
 
 
 @with_rig

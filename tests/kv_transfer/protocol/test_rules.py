@@ -158,6 +158,29 @@ def test_one_request_cannot_kill_every_node():
     assert len(world.nodes) == 5 - MOST_CRASHES
 
 
+def test_progress_does_not_reset_the_count_of_nodes_that_a_request_has_killed():
+    world = World(restarts=False)
+    world.start(*["mixed"] * 5)
+    world.poison, world.poison_at = 666, lambda: len(PROMPT) + 6 * (6 - len(world.nodes))
+    poison = world.submit(PROMPT, max_tokens=40, seed=666)
+    world.settle()
+    assert len(poison.output) > 12
+    assert "3 nodes in a row failed" in poison.ending
+    assert len(world.nodes) == 5 - MOST_CRASHES
+
+
+def test_an_older_stream_outlives_the_request_that_kills_its_nodes():
+    world = World()
+    world.start("mixed", blocks=64)
+    neighbour = world.submit(PROMPT, max_tokens=80)
+    world.wait(lambda: neighbour.output)
+    world.poison = 666
+    poison = world.submit(PROMPT, seed=666)
+    world.settle()
+    assert "3 nodes in a row failed" in poison.ending
+    assert neighbour.ending == "length"
+
+
 @pytest.mark.parametrize("victim", [0, 1], ids=["prefill", "decode"])
 def test_the_survivor_takes_both_phases(victim):
     world, *nodes, _ = pair(restarts=False)

@@ -19,7 +19,7 @@ from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.step import DraftCounts
 from paged_engine.core.stepping import OverlappedStepper, PlainStepper
 from splitserve.duty import Duty
-from tests.support.fake_model import VOCABULARY, FakeRunner
+from tests.support.fake_model import VOCABULARY, FakeRunner, LateMasks
 from tests.support.simulator.clock import Pipe, Process
 from tests.support.simulator.link import SimulatedLink
 
@@ -83,9 +83,14 @@ class SimulatedNode(Process):
         self.duty = Duty(role, costs, BLOCK_SIZE)
         self.cost = costs[1]
         self.pool = BlockPool(blocks, BLOCK_SIZE, caching=caching)
-        self.scheduler = Scheduler(self.pool, self.duty, max_num_seqs=max_num_seqs, max_tokens=step_tokens)
+        self.masks = LateMasks(world.random)
+        self.scheduler = Scheduler(
+            self.pool, self.duty, max_num_seqs=max_num_seqs, max_tokens=step_tokens, readiness=self.masks
+        )
         self.machine = NodeMachine(self.name, self.info, self.scheduler, self.duty)
-        self.runner = FakeRunner(blocks, BLOCK_SIZE, weights_of(declared_name(self.info.revision)))
+        self.runner = FakeRunner(
+            blocks, BLOCK_SIZE, weights_of(declared_name(self.info.revision)), self.masks
+        )
         self.stepper = (
             OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
         )

@@ -7,6 +7,7 @@ from coordinator.backend import LastNodeError, OverloadedError
 from coordinator.dispatcher import MOST_CRASHES
 from coordinator.terms import Slo, Terms
 from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
+from paged_engine.core.sampling_params import StructuredOutputsParams
 from tests.support.fake_model import VOCABULARY
 from tests.support.simulator.node import BLOCK_SIZE
 from tests.support.simulator.world import World
@@ -42,7 +43,8 @@ _TERMS = (
     Terms(slo=Slo(ttft_s=0.2, tpot_s=0.02)),
 )
 _STORM_S = 2.0
-_FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", f"{MOST_CRASHES} nodes in a row")
+_CRASHED = (f"{count} nodes in a row" for count in (MOST_CRASHES, MOST_CRASHES + 1))
+_FAIR_ENDINGS = ("stop", "length", "cancelled", "the coordinator restarted", *_CRASHED)
 
 
 def run_scenario(seed):
@@ -96,6 +98,11 @@ def _request(world, stem):
         prompt = (pick.choice(earlier) + prompt[:2])[: len(stem) - 2]
     terms, clients = pick.choice(_TERMS), []
     settings = {"stop_token_ids": pick.choice(((), (), (0,))), "n": pick.choice((1, 1, 1, 1, 1, 1, 2, 3))}
+    if pick.random() < 0.3:
+        settings |= {
+            "logit_bias": {pick.randrange(99): 1},
+            "structured_outputs": StructuredOutputsParams(regex="a"),
+        }
     with contextlib.suppress(OverloadedError):
         if len(prompt) > 1 and pick.random() < 0.1:
             clients = [world.score(prompt, terms)]

@@ -73,6 +73,8 @@ class World:
         self.ucx_medium = "rdma"
         self.poison = None
         """A seed whose sequence crashes any node that runs it."""
+        self.poison_at = lambda: 0
+        """The length from which it does."""
         self._numbers = itertools.count()
         self._first_ids = itertools.count(1, 10**6)
         self._open = {}
@@ -187,6 +189,7 @@ class World:
                 index = self.cluster.fleets[member.revision].index
                 assert index.keys_of(member) == set(map(short_key, node.pool._block_of))
                 assert (member.role, member.threads) == (node.duty.role, node.duty.threads)
+                assert not node.machine._shared, "parameters outlived their request"
 
     def tally(self):
         """What happened, to show that a run had something to survive."""
@@ -202,6 +205,7 @@ class World:
             refused=sum(isinstance(each, Refusal) for each in self.cluster.effects.observations),
             history_fetches=dispatcher.history_fetches,
             role_switches=self.cluster.roles.switches,
+            sat_out=sum(node.masks.sat_out for node in self.processes.values()),
             preemptions=sum(node.scheduler.preemptions for node in self.processes.values()),
         )
 
@@ -216,7 +220,7 @@ class World:
     loses_notice = loses_piece
 
     def is_poison(self, chunks):
-        return any(chunk.sequence.params.seed == self.poison for chunk in chunks)
+        return any(c.sequence.params.seed == self.poison and c.stop >= self.poison_at() for c in chunks)
 
     def on_exit(self, node):
         if node.alive:
