@@ -13,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from coordinator.api.control_tokens import ControlTokens, Marks, PromptText
+from coordinator.api.control_tokens import MAX_VALUES, ControlTokens, Marks, PromptText, too_many_values
 from coordinator.api.errors import RequestError
 from coordinator.api.tool_formats import (
     END_RESULT,
@@ -109,7 +109,11 @@ class Message(NullIsAbsent):
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
-        return "\n".join(map(_text_of_part, content)) if isinstance(content, list) else content
+        if not isinstance(content, list):
+            return content
+        if len(content) > MAX_MESSAGES:
+            raise ValueError(f"a message has at most {MAX_MESSAGES} parts")
+        return "\n".join(map(_text_of_part, content))
 
     @field_validator("function_call")
     @classmethod
@@ -227,6 +231,7 @@ class ChatTemplate:
             )
         if (effort := conversation.reasoning_effort) is not None:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        _check_arguments(conversation)
         tools = [tool.for_template() for tool in conversation.tools]
         messages = [message.for_template() for message in conversation.messages]
         marks = Marks(self.control)
@@ -340,6 +345,17 @@ class ChatTemplate:
             ) from error
         except Exception:
             return ""
+
+
+def _check_arguments(conversation: Conversation) -> None:
+    """Before they are parsed, which holds the interpreter's lock. Nearly every value follows one of these."""
+    given = [
+        call.function.arguments for message in conversation.messages for call in message.tool_calls or ()
+    ]
+    if len(given) > MAX_MESSAGES:
+        raise RequestError(f"'messages' holds more than the limit of {MAX_MESSAGES} calls.", param="messages")
+    if sum(text.count(sign) for text in given if isinstance(text, str) for sign in "[{,") > MAX_VALUES:
+        raise too_many_values()
 
 
 def _check_choice(flag: str, value: str, parsers: Collection[str]) -> None:

@@ -3,13 +3,13 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from typing import Any
 
 from pydantic import Field
 
 from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.errors import RequestError
-from coordinator.api.openai_request import GuideFields
+from coordinator.api.openai_request import GuideFields, StopIds
 from coordinator.api.served_model import Side
 
 
@@ -29,7 +29,7 @@ class SharedFields(NullIsAbsent):
     seed: int | None = None
     logit_bias: dict[str, Any] | None = None
     min_tokens: int | None = None
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    stop_token_ids: StopIds | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None

@@ -8,17 +8,20 @@ import bisect
 import itertools
 import re
 import secrets
+import string
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from coordinator.api.errors import RequestError
 
-MAX_MARKS = 2**18
+MAX_MARKS = 2**16
 """Spellings of control tokens in one conversation."""
+MAX_VALUES = 2**18
+"""Of JSON, in one conversation and its tools. Each is copied several times on its way through a template."""
 
 _SEARCHED_AT_ONCE = 2**15
 """Characters. A search holds the interpreter's lock."""
-_PUNCTUATION = re.compile(r"^[\W_]+|[\W_]+$")
+_PUNCTUATION = string.punctuation + string.whitespace + "\uff5c"
 
 
 class PromptText(NamedTuple):
@@ -38,9 +41,10 @@ class ControlTokens:
         self._pattern = re.compile(_any_of(sorted(self.spellings)) if spellings else "(?!)")
         self._starts = {each[:end] for each in spellings for end in range(1, len(each))}
         self._ends = {each[start:] for each in spellings for start in range(1, len(each))}
-        self._words = {_PUNCTUATION.sub("", each) for each in spellings} - {""}
+        self._words = {each.strip(_PUNCTUATION) for each in spellings} - {""}
         self._first_letters = re.compile("|".join({re.escape(each[0]) for each in spellings}) or "(?!)")
         self._last_letters = re.compile("|".join({re.escape(each[-1]) for each in spellings}) or "(?!)")
+        self._edges = {each[at] for each in spellings for at in (0, -1)}
 
     def find(self, text: str) -> Iterator[re.Match[str]]:
         """As a tokenizer does: the leftmost, and of those the longest."""
@@ -56,6 +60,8 @@ class ControlTokens:
 
     def places_to_mark(self, text: str, allowed: Collection[str]) -> Iterator[int]:
         """In order, a character of each spelling, and of each piece that the text around could complete."""
+        if len(text) < 256 and self._edges.isdisjoint(text) and text.strip(_PUNCTUATION) not in self._words:
+            return
         words = text.strip()
         first = len(text) - len(text.lstrip())
         head, tail = words[: self._longest], words[-self._longest :]
@@ -63,7 +69,7 @@ class ControlTokens:
             yield first
         yield from (match.end() - 1 for match in self.find(text) if match[0] not in allowed)
         if any(tail[letter.start() :] in self._starts for letter in self._first_letters.finditer(tail)) or (
-            len(words) < self._longest and _PUNCTUATION.sub("", words) in self._words and words not in allowed
+            len(words) < self._longest and words.strip(_PUNCTUATION) in self._words and words not in allowed
         ):
             yield first + len(words) - 1
 
@@ -73,12 +79,17 @@ class Marks:
 
     def __init__(self, control: ControlTokens) -> None:
         self.count = 0
+        self._values = 0
         self._control = control
         # Digits pass unchanged through JSON, `repr` and changes of case. With one 9, two marks never overlap.
-        self._mark = "9" + "".join(secrets.choice("012345678") for _ in range(23))
+        self._mark = "9" + "".join(secrets.choice("012345678") for _ in range(17))
 
     def put(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """A copy of JSON data, with marks in its strings and keys. The `allowed` spellings get none."""
+        if isinstance(value, dict | list | tuple):
+            self._values += len(value)
+            if self._values > MAX_VALUES:
+                raise too_many_values()
         if isinstance(value, dict):
             return {self.put(key, allowed): self.put(item, allowed) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -108,9 +119,16 @@ class Marks:
         return PromptText(text, tuple(quoted))
 
 
+def too_many_values() -> RequestError:
+    return RequestError(
+        f"'messages' and 'tools' hold more than the limit of {MAX_VALUES} JSON values.", param="messages"
+    )
+
+
 def _any_of(spellings: Iterable[str]) -> str:
     """A regex shaped as a trie, so that a search takes no longer for a thousand spellings than for ten."""
-    branches, may_end = [], False
+    branches: list[str] = []
+    may_end = False
     for letter, group in itertools.groupby(spellings, key=lambda spelling: spelling[:1]):
         if letter:
             branches.append(re.escape(letter) + _any_of([spelling[1:] for spelling in group]))

@@ -1,45 +1,120 @@
-"""Tries a grammar in a process of its own: this file, run as a script.
+"""Tries grammars in a process of their own: this file, run as a script.
 
-llguidance recurses along references with no limit, so a long chain of them overflows its stack and kills
-the process. Nor can it be interrupted.
+llguidance cannot be interrupted, and a few bytes, such as a large `multipleOf`, can keep it busy for ever.
+It also recurses along references with no limit, so a long chain of them overflows its stack.
 """
 
+import contextlib
+import json
+import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-HARMLESS_BYTES = 2048
-"""A grammar of this size cannot recurse far enough to need a trial."""
-MAX_COMPILE_S = 5
+COMPILE_S = 0.75
 """Of processor time, so that a busy machine gives the same verdict."""
+COMPILE_S_PER_MIB = 4
+"""What a grammar gets on top of that for its size."""
+MAX_COMPILE_MIB = 192
 
 _STACK_BYTES = 3 * 2**19
 """Less than any thread has that will compile the grammar afterwards."""
+_KEPT_AFTER_BYTES = 2**16
+"""A process that has tried a larger grammar is not kept, since its memory would be."""
+
+_TOKEN_IDS = re.compile(r"<\[[\d,^* -]+\]>")
+_UNKNOWN_TOKEN = re.compile(r'unknown special token: "(<.+?>)"')
+_STAND_IN = "<[256]>"
+"""For the model's tokens. A trial has a tokenizer of single bytes, which loads at once."""
 
 
-def danger_in(grammar: bytes) -> str:
-    """Why the grammar must not be compiled in a server's process, or "" if it may be."""
-    if len(grammar) <= HARMLESS_BYTES:
-        return ""
-    trial = subprocess.run([sys.executable, "-P", __file__], input=grammar, capture_output=True, check=False)
-    if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS):
-        return "its definitions or rules refer to one another in too long a chain"
-    if trial.returncode == -signal.SIGPROF:
-        return f"it takes more than {MAX_COMPILE_S} seconds to compile"
-    if trial.returncode:
-        raise RuntimeError(f"A grammar's trial ended with {trial.returncode}: {trial.stderr[-500:]!r}")
-    return ""
+class GrammarTrials:
+    """Keeps one process for the next trial. Thread-safe: trials at the same time each have their own."""
+
+    def __init__(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._lock = threading.Lock()
+        weakref.finalize(self, _end_all, self._idle)
+
+    def fault_in(self, grammar: bytes) -> str:
+        """Why the grammar, a line of JSON, must not be compiled in a server's process, or "" if it may be."""
+        with self._lock:
+            trial = self._idle.pop() if self._idle else None
+        if trial is None or trial.poll() is not None:
+            # In a session of its own, Ctrl-C does not reach it. It ends when its input closes.
+            trial = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        assert trial.stdin is not None
+        assert trial.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            trial.stdin.write(grammar + b"\n")
+            trial.stdin.flush()
+        if answer := trial.stdout.readline():
+            fault: str = json.loads(answer)
+            with self._lock:
+                if len(grammar) <= _KEPT_AFTER_BYTES and not self._idle:
+                    self._idle.append(trial)
+                    return fault
+            _end_all([trial])
+            return fault
+        trial.communicate()
+        if trial.returncode in (-signal.SIGSEGV, -signal.SIGBUS):
+            return "its definitions or rules refer to one another in too long a chain"
+        if trial.returncode == -signal.SIGPROF:
+            return f"it takes more than {_seconds_for(grammar):.2f} seconds to compile"
+        if trial.returncode == -signal.SIGABRT:
+            return f"it takes more than {MAX_COMPILE_MIB} MiB to compile"
+        raise RuntimeError(f"A grammar's trial ended with {trial.returncode}.")
+
+
+def _seconds_for(grammar: bytes) -> float:
+    return COMPILE_S + COMPILE_S_PER_MIB * len(grammar) / 2**20
+
+
+def _end_all(trials: list[subprocess.Popen[bytes]]) -> None:
+    for trial in trials:
+        trial.kill()
+        trial.communicate()
+
+
+def _fault_in(grammar: str, tokenizer: LLTokenizer) -> str:
+    grammar, limits = _TOKEN_IDS.sub(_STAND_IN, grammar), LLParserLimits(verbose_errors=False)
+    while True:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        fault = matcher.get_error()
+        if (
+            (token := _UNKNOWN_TOKEN.search(fault)) is None
+            or token[1] not in grammar
+            or token[1] == _STAND_IN
+        ):
+            break
+        grammar = grammar.replace(token[1], _STAND_IN)
+    matcher.compute_bitmask()
+    return "it is too large for llguidance" if fault.startswith("panic") else fault
+
+
+def _try_each() -> None:
+    tokenizer = LLTokenizer("byte")
+    for grammar in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, _seconds_for(grammar))
+        print(json.dumps(_fault_in(grammar.decode(), tokenizer)), flush=True)
 
 
 def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_S)
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_COMPILE_MIB * 2**20,) * 2)
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+    threading.Thread(target=_try_each).start()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, reg
 from pydantic_core import from_json
 
 from coordinator.api.errors import RequestError
-from coordinator.api.grammar_trial import danger_in
+from coordinator.api.grammar_trial import GrammarTrials
+from coordinator.api.schema_numbers import InexactNumberError, first_inexact, with_exact_numbers
 from paged_engine.core.sampling_params import StructuredOutputsParams
 
 MAX_SCHEMA_BYTES = 2**20
@@ -25,6 +27,8 @@ JSON_GAP = r" |\n[ \t]{0,32}"
 """All that may stand between two tokens of JSON. With no bound, a model can write blank lines for ever."""
 
 _CACHED_GRAMMARS = 64
+_PLAIN_LIST_KEYS = {"const", "enum", "type", "title", "description", "$schema", "x-guidance"}
+_SCHEMA_IN_LARK = re.compile(r"%json\s*")
 
 Part = dict[str, Any]
 """One entry of llguidance's list of grammars. The first is the whole, and names others as `@name`."""
@@ -52,7 +56,11 @@ def parts_of(wanted: StructuredOutputsParams) -> list[Part]:
     if wanted.grammar is not None:
         return _grammar_parts(wanted.grammar, field)
     schema = {"type": "object"} if wanted.json_object else wanted.json_schema
-    return [schema_part(_read_json(schema, field) if isinstance(schema, str) else schema, field)]
+    schema = _read_json(schema, field) if isinstance(schema, str) else schema
+    check_size(schema, field)
+    if numbers := _listed_large_integers(schema):
+        return parts_of(Constraint(choice=numbers, field=field))
+    return [schema_part(schema, field)]
 
 
 def schema_part(schema: Any, field: str) -> Part:
@@ -64,7 +72,60 @@ def schema_part(schema: Any, field: str) -> Part:
     options = {name: value for name, value in options.items() if name != "whitespace_pattern"}
     if options.get("whitespace_flexible") is not False:
         options["whitespace_pattern"] = JSON_GAP
-    return {"json_schema": schema | {"x-guidance": options}}
+    return {"json_schema": _exact(schema | {"x-guidance": options}, field)}
+
+
+def _listed_large_integers(schema: Any) -> list[str]:
+    """If the whole answer is one of them, it can be matched as text, which keeps every digit."""
+    if not isinstance(schema, dict) or schema.keys() - _PLAIN_LIST_KEYS or {"const", "enum"} <= schema.keys():
+        return []
+    values = schema.get("enum", [schema.get("const")])
+    if (
+        schema.get("type") in (None, "integer", "number")
+        and isinstance(values, list)
+        and all(type(value) is int for value in values)
+        and first_inexact(values) is not None
+    ):
+        return [str(Decimal(value)) for value in values]
+    return []
+
+
+def _exact(schema: Any, field: str) -> Any:
+    options = schema.get("x-guidance") if isinstance(schema, dict) else None
+    try:
+        return with_exact_numbers(
+            schema, lenient=isinstance(options, dict) and options.get("lenient") is True
+        )
+    except InexactNumberError as error:
+        raise _invalid(field, str(error)) from None
+
+
+def _exact_lark(text: str, field: str) -> str:
+    _check_length(text, field)
+    pieces, used, decoder = [], 0, json.JSONDecoder()
+    for opener in _SCHEMA_IN_LARK.finditer(text):
+        if opener.start() < used:
+            continue
+        try:
+            schema, end = decoder.raw_decode(text, opener.end())
+        except RecursionError:
+            raise _invalid(field, f"a schema is nested at most {MAX_SCHEMA_DEPTH} levels deep") from None
+        except ValueError:  # It is within a comment or a literal, or llguidance will refuse it.
+            continue
+        check_size(schema, field)
+        exact = _exact(schema, field)
+        pieces += [
+            text[used : opener.end()],
+            text[opener.end() : end] if exact == schema else json.dumps(exact),
+        ]
+        used = end
+    return "".join([*pieces, text[used:]])
+
+
+def _exact_part(part: Part, field: str) -> Part:
+    if isinstance(lark := part.get("lark_grammar"), str):
+        part = part | {"lark_grammar": _exact_lark(lark, field)}
+    return part | {"json_schema": _exact(part["json_schema"], field)} if "json_schema" in part else part
 
 
 def quoted(text: str) -> str:
@@ -86,6 +147,7 @@ class GrammarCompiler:
                 )
             except ValueError as error:
                 self._trouble = f"llguidance cannot read its tokenizer: {error}"
+        self._trials = GrammarTrials()
         self._fault = functools.lru_cache(_CACHED_GRAMMARS)(self._find_fault)
         self._tenant: str | None = None
 
@@ -117,8 +179,8 @@ class GrammarCompiler:
 
     def _find_fault(self, grammar: str, tenant: str | None) -> str:
         assert self._tokenizer is not None
-        if danger := danger_in(grammar.encode()):
-            return danger
+        if fault := self._trials.fault_in(grammar.encode()):
+            return fault
         # Both calls release the interpreter's lock.
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
@@ -133,14 +195,15 @@ def _grammar_parts(text: str, field: str) -> list[Part]:
         parts = definition.get("grammars")
         if not (isinstance(parts, list) and parts and all(isinstance(part, dict) for part in parts)):
             raise _invalid(field, "a grammar in JSON needs a list of objects in 'grammars'")
-        return parts
+        return [_exact_part(part, field) for part in parts]
     _check_length(text, field)
     if re.search(r"(?m)^[ \t]*[\w-]+\s*::=", text):
         try:
             text = gbnf_to_lark.gbnf_to_lark(text)
         except Exception as error:  # The converter raises bare `Exception`s.
             raise _invalid(field, f"it is not GBNF: {error}") from None
-    return [{"lark_grammar": text}]
+        return [{"lark_grammar": text}]
+    return [{"lark_grammar": _exact_lark(text, field)}]
 
 
 def _read_json(text: str, field: str) -> Any:

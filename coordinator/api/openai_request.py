@@ -6,13 +6,16 @@ from pydantic import Field, field_validator, model_validator
 
 from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.errors import RequestError
-from coordinator.api.grammars import Constraint
+from coordinator.api.grammars import MAX_SCHEMA_BYTES, Constraint
 from coordinator.api.refused_fields import ON_CHAT_AND_COMPLETIONS, refuse
 from coordinator.api.request_body import json_object, validated
-from coordinator.api.served_model import ServedModel, Side
+from coordinator.api.served_model import MAX_STOP_TOKEN_IDS, MAX_STOPS, ServedModel, Side
 from paged_engine.core.sampling_params import StructuredOutputsParams
 
 _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref"}
+
+Stops = Annotated[list[str], Field(max_length=MAX_STOPS, fail_fast=True)]
+StopIds = Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)]
 
 
 class StreamOptions(NullIsAbsent):
@@ -35,8 +38,8 @@ class SamplingFields(NullIsAbsent):
     seed: int | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Annotated[list[str], Field(fail_fast=True)] | str | None = None
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
+    stop: Stops | str | None = None
+    stop_token_ids: StopIds | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
@@ -90,7 +93,9 @@ class GuideFields(NullIsAbsent):
     structured_outputs: StructuredOutputsParams | None = None
     guided_json: dict[str, Any] | bool | str | None = None
     guided_regex: str | None = None
-    guided_choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    guided_choice: (
+        Annotated[list[str], Field(min_length=1, max_length=MAX_SCHEMA_BYTES // 4, fail_fast=True)] | None
+    ) = None
     guided_grammar: str | None = None
 
     @field_validator("structured_outputs", mode="before")

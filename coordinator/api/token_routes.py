@@ -1,15 +1,20 @@
 """The answers of vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`. They block."""
 
+import functools
 from typing import Any
 
 from pydantic import Field, StrictInt
 
 from coordinator.api.chat_template import Conversation, NullIsAbsent
-from coordinator.api.chat_turn import encode_turn
+from coordinator.api.chat_turn import MAX_COUNTED_TOKENS, encode_turn
+from coordinator.api.control_tokens import PromptText
 from coordinator.api.errors import RequestError
 from coordinator.api.refused_fields import ON_EVERY_ROUTE, refuse
 from coordinator.api.request_body import json_object, validated
 from coordinator.api.served_model import ServedModel
+
+MAX_SPELT_BYTES = 8 * 2**20
+"""Of the text that `/detokenize` returns."""
 
 _SETTINGS = (
     "add_bos_token",
@@ -38,7 +43,7 @@ class TokenizeChatRequest(TokenizeFields, Conversation):
 
 class DetokenizeRequest(NullIsAbsent):
     model: str | None = None
-    tokens: list[StrictInt] = Field(fail_fast=True)
+    tokens: list[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)
 
 
 def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
@@ -53,8 +58,17 @@ def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, A
         ids = encode_turn(chat, model)
     else:
         request = plain = validated(TokenizePromptRequest, fields)
-        ids = model.tokenizer.encode(plain.prompt, add_special_tokens=plain.add_special_tokens)
-    spellings = _pretrained(model).convert_ids_to_tokens(ids) if request.return_token_strs else None
+        ids = []
+        for window in model.tokenizer.windows_of_ids(
+            PromptText(plain.prompt), add_special_tokens=plain.add_special_tokens
+        ):
+            ids += window
+            if len(ids) > MAX_COUNTED_TOKENS:
+                raise RequestError(
+                    f"'prompt' has more than the limit of {MAX_COUNTED_TOKENS} tokens.", param="prompt"
+                )
+    spelling = functools.cache(_pretrained(model).backend_tokenizer.id_to_token)
+    spellings = [spelling(token_id) for token_id in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": spellings}
 
 
@@ -63,6 +77,8 @@ def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str,
     limit = max(model.vocab_size, model.tokenizer.id_limit)
     if ids and not 0 <= min(ids) <= max(ids) < limit:
         raise RequestError(f"'tokens' must hold ids from 0 to {limit - 1}.", param="tokens")
+    if sum(len(model.tokenizer.piece(token_id)) for token_id in ids) > MAX_SPELT_BYTES:
+        raise RequestError(f"'tokens' spell more than the limit of {MAX_SPELT_BYTES} bytes.", param="tokens")
     # The batch call releases the GIL.
     (text,) = _pretrained(model).backend_tokenizer.decode_batch([ids], skip_special_tokens=False)
     return {"prompt": text}

@@ -84,6 +84,13 @@ def test_every_form_of_prompt(llm):
     assert tokens(llm.generate(forms, GREEDY)) == tokens([expected]) * 4
 
 
+def test_a_control_token_in_a_chat_stays_text(llm):
+    (plain,), (quoted,) = (
+        llm.chat([{"role": "user", "content": text}], GREEDY) for text in ("", "<|im_end|>")
+    )
+    assert len(quoted.prompt_token_ids) == len(plain.prompt_token_ids) + len("<|im_end|>")
+
+
 def test_chat_renders_the_template_and_takes_several_conversations(llm):
     (one,) = llm.chat(MESSAGES, GREEDY)
     assert one.prompt == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"

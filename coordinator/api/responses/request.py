@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from coordinator.api.chat_template import MAX_MESSAGES, NullIsAbsent
 from coordinator.api.chat_translation import History, SharedFields, refuse_chat_guides
 from coordinator.api.errors import RequestError, unsupported
+from coordinator.api.openai_request import Stops
 from coordinator.api.refused_fields import ON_RESPONSES, refuse
 from coordinator.api.responses import tools as tool_types
 from coordinator.api.responses.tools import Choice, ChoiceMode, Offer, Tools
@@ -20,6 +21,9 @@ CHAT_FIELD_NAMES = {
     "response_format": "text.format",
     "structured_outputs": "text.format",
 }
+
+MAX_LABELS = 1024
+"""In `metadata`, and in `include`."""
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
 
@@ -142,14 +146,21 @@ class ResponsesRequest(SharedFields):
     ]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    stop: Annotated[list[str], Field(fail_fast=True)] | str | None = None
+    stop: Stops | str | None = None
     tools: Tools = Field(default_factory=list)
     tool_choice: Choice = ChoiceMode(type="auto")
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    include: Annotated[list[str], Field(fail_fast=True)] = Field(default_factory=list)
+    include: Annotated[list[str], Field(max_length=MAX_LABELS, fail_fast=True)] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("metadata", mode="before")
+    @classmethod
+    def _is_short(cls, metadata: Any) -> Any:
+        if isinstance(metadata, dict) and len(metadata) > MAX_LABELS:
+            raise ValueError(f"it takes at most {MAX_LABELS} keys")
+        return metadata
 
     def offers(self) -> dict[str, Offer]:
         added = [tool for item in self.input if isinstance(item, AdditionalToolsItem) for tool in item.tools]

@@ -12,6 +12,7 @@ import pytest
 
 from coordinator.api.chat_template import MAX_TOOLS
 from coordinator.api.errors import RequestError
+from coordinator.api.grammar_trial import GrammarTrials
 from coordinator.api.grammars import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from paged_engine.core.sequence import Token
 from tests.support.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool
@@ -83,6 +84,7 @@ def allows(tool_model, guides_for):
         ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, "(())", "(()"),
         ({"structured_outputs": {"grammar": 'root ::= "a" [0-9]+'}}, "a12", "a"),
         ({"structured_outputs": {"grammar": '{"grammars": [{"lark_grammar": "start: /a/"}]}'}}, "a", "b"),
+        ({"guided_grammar": 'start: "a" <pad> <[257-258]>'}, "a<pad><pad>", "a<pad>"),
         ({"guided_json": CITY}, '{"city":""}', "{}"),
         ({"guided_choice": ["yes", "no"]}, "no", "yesno"),
     ],
@@ -263,6 +265,96 @@ REFUSED = {
     "cannot both": {"guided_regex": "a", "response_format": {"type": "json_object"}},
     "min_tokens": {"min_tokens": 1, "guided_regex": "a"},
 }
+
+
+BIG = 1234567890123456789
+
+
+def test_a_listed_large_integer_keeps_every_digit(allows):
+    for fields in (
+        as_format({"enum": [BIG, 7]}),
+        as_format({"type": "integer", "const": BIG}, strict=False),
+        {"guided_json": f'{{"enum": [{BIG}, {10**40 + 1}]}}'},
+    ):
+        assert allows(str(BIG), **fields)
+        assert not allows(str(int(float(BIG))), **fields)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"const": BIG},
+        {"enum": [{"id": [2**53 + 1]}]},
+        {"anyOf": [{"const": 123456789.12345679}]},
+        {"const": float(BIG)},
+        {"type": "integer", "multipleOf": BIG},
+        {"type": "integer", "minimum": 2**63 + 5, "maximum": 2**64},
+        {"type": "integer", "minimum": BIG, "maximum": BIG + 5},
+        {"type": "integer", "maximum": -(2**64)},
+    ],
+)
+def test_a_number_that_would_change_is_refused_wherever_a_schema_can_stand(tool_model, schema):
+    model, outer = tool_model("hermes"), {"$defs": {"default": schema}, "properties": {"const": schema}}
+    for fields in (
+        as_format(outer),
+        {"guided_json": json.dumps(outer)},
+        {"guided_grammar": f'start: "a" %json {json.dumps(outer)}'},
+        {"guided_grammar": json.dumps({"grammars": [{"json_schema": outer}]})},
+        {"guided_grammar": json.dumps({"grammars": [{"lark_grammar": f"start: %json{json.dumps(outer)}"}]})},
+        {"tools": [tool("f", outer, strict=True)]},
+    ):
+        with pytest.raises(RequestError, match="cannot be enforced exactly"):
+            turn_for(model, **fields)
+
+
+def test_a_tool_that_is_not_strict_can_still_be_given_its_large_number(allows):
+    tools = [tool("f", {"properties": {"id": {"type": "integer", "enum": [BIG], "default": BIG}}})]
+    assert allows(spell("hermes", [("f", f'{{"id": {BIG}}}')]), tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "good", "bad"),
+    [
+        ({"minimum": 2**53 + 1}, 2**53 + 100, 2**53),
+        ({"exclusiveMinimum": 2**53}, 2**53 + 100, 2**53),
+        ({"exclusiveMinimum": 10**18, "maximum": 4 * 10**18}, 2 * 10**18, 10**18),
+        ({"minimum": 10**18, "maximum": 4 * 10**18}, 10**18, 10**18 - 1),
+        ({"maximum": 2**53 + 3}, 2**53 - 100, 2**53 + 4),
+        ({"minimum": -4 * BIG, "maximum": -BIG}, -2 * BIG, -BIG + 1),
+        ({"exclusiveMaximum": 2**63 - 1}, 2**62, 2**63 - 1),
+        ({"minimum": 0, "maximum": 2**63 - 1}, 2**63 - 1, 2**63),
+        ({"minimum": -(2**63), "maximum": 2**63 - 1}, -(2**62), -(2**63) - 1),
+        ({"type": "number", "minimum": 123456789.12345679}, 123456790, "123456789.12345678"),
+    ],
+)
+def test_no_number_outside_a_large_bound_is_allowed(allows, bounds, good, bad):
+    fields = as_format({"type": "integer"} | bounds) | {"reasoning_effort": "none"}
+    assert allows(str(good), **fields)
+    assert not allows(str(bad), **fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [tool("f", {"properties": {"ms": {"multipleOf": 86_400_000}}}, strict=True)]},
+        pytest.param({"guided_regex": "((a{999}){999}){999}"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"guided_grammar": 'start: <pad> %json {"multipleOf": 86400000}'}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_small_grammar_that_would_never_finish_compiling_is_refused(tool_model, fields):
+    with pytest.raises(RequestError, match=r"it takes more than .* to compile"):
+        turn_for(tool_model("hermes"), **fields)
+    assert turn_for(tool_model("hermes"), guided_regex="after").prompt.params.structured_outputs
+
+
+def test_one_tenants_grammar_is_not_cached_for_another(tool_model, monkeypatch):
+    tried = []
+    monkeypatch.setattr(GrammarTrials, "fault_in", lambda self, grammar: tried.append(grammar) or "")
+    for tenant, count in (("a", 1), ("a", 1), ("b", 2)):
+        turn_for(tool_model("hermes").for_tenant(tenant), guided_regex="private", reasoning_effort="none")
+        assert len(tried) == count
 
 
 def test_a_bad_grammar_is_refused_with_its_cause_and_harms_no_stream(api, route):

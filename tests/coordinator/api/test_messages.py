@@ -185,6 +185,35 @@ def test_thinking_and_prefill_decide_how_the_prompt_ends(api, fields, ending):
     assert last_prompt(api).endswith(ending)
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_the_billing_header_takes_only_its_own_line(api, client, line_end):
+    text = f"x-anthropic-billing-header: v=1;{line_end}Answer in French.\nBe brief."
+    for system in (text, [{"type": "text", "text": text}]):
+        ask(client, False, system=system, max_tokens=1)
+        assert last_prompt(api).startswith("[system]Answer in French.\nBe brief.[user]")
+
+
+def test_a_system_message_is_cleared_at_the_next_user_message(api, client):
+    note = {"role": "system", "content": "Note", "clear_at": "next_user_message"}
+    messages = [*HI["messages"], note, {"role": "assistant", "content": "Yes"}, *HI["messages"], note]
+    ask(client, False, messages=messages, max_tokens=1)
+    assert last_prompt(api).startswith("[user]Hi[assistant]Yes[user]Hi\nNote[assistant]")
+
+
+def test_old_thinking_is_cleared_when_asked(api):
+    messages = list(HI["messages"])
+    for thought in ("One", "Two", "Three"):
+        blocks = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Yes"}]
+        messages += [{"role": "assistant", "content": blocks}, *HI["messages"]]
+    for keep, kept in ((None, 1), ({"type": "thinking_turns", "value": 2}, 2), ("all", 3)):
+        edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+        checked(
+            api, PATH, HI | THINKING | {"messages": messages, "context_management": edits, "max_tokens": 1}
+        )
+        assert last_prompt(api).count("<think>") == kept
+        assert "<think>Three" in last_prompt(api)
+
+
 def test_a_stop_sequence_is_named(api, client, stream):
     say(api, "One, two, three")
     message = ask(client, stream, stop_sequences=["never", ", th"])
@@ -240,7 +269,7 @@ BAD_FORMAT = {"type": "json_schema", "schema": {"type": "strng"}}
         ({"max_tokens": None}, "'max_tokens'"),
         ({"temperature": -1}, "'temperature'"),
         ({"stop_sequences": [""]}, "'stop_sequences'"),
-        ({"stop_sequences": ["a"] * 65}, "'stop_sequences' takes at most"),
+        ({"stop_sequences": ["a"] * 65}, "'stop_sequences': List should have at most 64"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "'web_search_20250305'"),
         ({"tools": [{"name": "a b", "input_schema": {}}]}, "'name' in 'tools'"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "'tool_choice'"),

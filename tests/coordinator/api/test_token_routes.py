@@ -86,9 +86,9 @@ def test_a_flood_of_slow_texts_leaves_room_for_generation(api, monkeypatch):
     def slowly(text, *, add_special_tokens):
         running.release()
         assert release.wait(WAIT_S)
-        return [1]
+        return [[1]]
 
-    monkeypatch.setattr(api.model.tokenizer, "encode", slowly)
+    monkeypatch.setattr(api.model.tokenizer, "windows_of_ids", slowly)
     with ThreadPoolExecutor(40) as pool:
         waiting = [pool.submit(post, api, "/tokenize", prompt="a") for _ in range(40)]
         assert all(running.acquire(timeout=WAIT_S) for _ in range(TEXT_THREADS))
