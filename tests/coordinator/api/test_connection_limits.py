@@ -86,6 +86,14 @@ class LimitedServer(ApiServer):
         self.links.enter_context(link).sendall(data)
         return link
 
+    def on_loop(self, function):
+        """Between two reads, when nothing is half counted."""
+
+        async def call():
+            return function()
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result(WAIT_S)
+
     def status(self, request):
         with self.send(request) as link:
             return answer(link).status
@@ -194,8 +202,8 @@ def test_an_upload_that_keeps_the_lowest_rate_may_outlast_the_deadline(limited, 
     monkeypatch.setattr("coordinator.api.deadline.get_running_loop", lambda: clock)
     link = api.send(request[:200])
     for start in range(200, len(request), 200):
-        held = eventually(lambda: api.table.uploads.held)
-        api._loop.call_soon_threadsafe(clock.pass_time, 20)
+        held = eventually(lambda: api.on_loop(lambda: api.table.uploads.held))
+        api.on_loop(lambda: clock.pass_time(20))
         link.sendall(request[start : start + 200])
         eventually(lambda held=held: api.table.uploads.held != held)
     assert (answer(link).status, clock.now > 150) == (200, True)
