@@ -1,6 +1,6 @@
 """Tries grammars in a process of their own: this file, run as a script.
 
-llguidance cannot be interrupted, and a few bytes, such as a large `multipleOf`, can keep it busy for ever.
+llguidance cannot be interrupted, and a few bytes, such as a large `multipleOf`, can keep it busy for long.
 It also recurses along references with no limit, so a long chain of them overflows its stack.
 """
 

@@ -49,7 +49,8 @@ class ChatEncoder:
     Their spellings are ordinary text to it, and the text around them is split as it always is.
     """
 
-    def __init__(self, backend: Any, control: ControlTokens, longest_token: int) -> None:
+    def __init__(self, backend: Any, control: ControlTokens, longest_token: int, unknown: str | None) -> None:
+        """`unknown` is the token, if any, that stands for characters outside the vocabulary."""
         self._control = control
         self._backend = tokenizers.Tokenizer(backend.model)
         self._backend.normalizer, self._backend.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
@@ -67,7 +68,7 @@ class ChatEncoder:
         self._longest = max([longest_token, *map(len, self._names.values())])
         self._true_ids = {self._backend.token_to_id(token.content): [i] for i, token in renamed.items()}
         # A vocabulary can hold a control token as a word, which the spelling alone would then become.
-        for spelling in control.spellings - {getattr(backend.model, "unk_token", None)}:
+        for spelling in control.spellings - {unknown, getattr(backend.model, "unk_token", None)}:
             if (word := backend.model.token_to_id(spelling)) is not None:
                 self._true_ids[word] = [t.id for letter in spelling for t in backend.model.tokenize(letter)]
         # Such a normalizer can make a spelling out of other characters, as NFKC does out of wide ones.

@@ -77,7 +77,7 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {
             token_id: token.content.encode() for token_id, token in added.items() if not token.normalized
         }
-        self._chats = ChatEncoder(self._backend, control, self.longest_token)
+        self._chats = ChatEncoder(self._backend, control, self.longest_token, pretrained.unk_token)
         probe = self._backend.encode("a")
         own = [at for at, sequence in enumerate(probe.sequence_ids) if sequence is not None] or [len(probe)]
         self._opening, self._closing = probe.ids[: own[0]], probe.ids[own[-1] + 1 :]

@@ -162,7 +162,9 @@ def test_a_vocabulary_that_holds_the_token_as_a_word_still_spells_it_out(tmp_pat
     backend = Tokenizer(models.Unigram([("<unk>", 0), ("<s>", 0), *((c, -5) for c in "<s>")], unk_id=0))
     backend.add_special_tokens(["<s>"])
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert ids_for(chat_formats.load(tmp_path, "<s>{{ messages[0].content }}"), [user("<s>")]) == [1, 2, 3, 4]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"unk_token": "<unk>"}))
+    model = chat_formats.load(tmp_path, "<s>{{ messages[0].content }}")
+    assert ids_for(model, [user("<s>?")]) == [1, 2, 3, 4, 0]
 
 
 def test_truncation_keeps_quoted_text_as_text(smollm):

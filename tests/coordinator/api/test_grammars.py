@@ -343,7 +343,7 @@ def test_no_number_outside_a_large_bound_is_allowed(allows, bounds, good, bad):
         ),
     ],
 )
-def test_a_small_grammar_that_would_never_finish_compiling_is_refused(tool_model, fields):
+def test_a_small_grammar_that_is_slow_to_compile_is_refused(tool_model, fields):
     with pytest.raises(RequestError, match=r"it takes more than .* to compile"):
         turn_for(tool_model("hermes"), **fields)
     assert turn_for(tool_model("hermes"), guided_regex="after").prompt.params.structured_outputs
