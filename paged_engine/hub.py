@@ -1,5 +1,6 @@
 """A model's files, whether they are in a folder, on the Hugging Face hub or in its local cache."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,18 @@ class Source:
         for name in names:
             if self.commit and name in self.files and not (self.folder / name).exists():
                 _download(self.name, name, self.commit)
+
+
+def require_as_downloaded(file: Path) -> None:
+    """The cache names a large file by its SHA-256, which others trust. This reads all of it."""
+    blob = file.resolve()
+    if blob.parent.name == "blobs" and len(blob.name) == 64 and blob.is_file():
+        with blob.open("rb") as content:
+            if hashlib.file_digest(content, "sha256").hexdigest() != blob.name:
+                raise SetupError(
+                    f"The weights in {blob} have changed since they were downloaded. Delete that file to "
+                    "have it downloaded again."
+                )
 
 
 def _list_folder(folder: Path) -> frozenset[str]:

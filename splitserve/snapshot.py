@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from paged_engine.checkpoint import Checkpoint, fetch_tokenizer, stamps_of
 from paged_engine.core.errors import SetupError
+from paged_engine.hub import require_as_downloaded
 from paged_engine.options import EngineOptions
 from splitserve.offer import anywhere
 from splitserve.scratch_folder import sharing
@@ -79,6 +80,8 @@ class Snapshot(BaseModel):
                 elif commit and part == "tokenizer":
                     options = _changed(options, part, model=str(fetch_tokenizer(name, commit).folder))
                 elif commit:
+                    for file in weights_in(Path(copy)) if here and stamps else ():
+                        require_as_downloaded(file)
                     options = _changed(options, part, revision=commit)
             yield options
 

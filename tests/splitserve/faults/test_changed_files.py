@@ -1,6 +1,7 @@
 """The model's files change under a server, and then one of its processes starts again."""
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -202,7 +203,9 @@ def test_a_loaded_model_does_not_depend_on_its_files(model, kernels):
         assert llm.generate("Hi", params)[0].outputs == before.outputs
 
 
-def test_a_node_on_another_host_takes_the_commits_of_the_launch(tiny_model, tmp_path, monkeypatch):
+@pytest.fixture
+def repository(tiny_model, tmp_path, monkeypatch):
+    """Of someone/tiny, in the hub's cache."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     repository = tmp_path / "models--someone--tiny"
@@ -210,6 +213,27 @@ def test_a_node_on_another_host_takes_the_commits_of_the_launch(tiny_model, tmp_
         shutil.copytree(tiny_model, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(OLD)
+    return repository
+
+
+def test_weights_that_are_overwritten_in_the_hubs_cache_are_noticed(repository):
+    weights, engine = (
+        repository / "snapshots" / OLD / "model.safetensors",
+        EngineOptions(model="someone/tiny"),
+    )
+    (repository / "blobs").mkdir()
+    weights.symlink_to(
+        weights.rename(repository / "blobs" / hashlib.sha256(weights.read_bytes()).hexdigest())
+    )
+    with launched(engine) as (snapshot, _), contextlib.ExitStack() as node:
+        flip_signs(weights.parent)
+        with pytest.raises(SetupError, match="have changed since they were downloaded"):
+            node.enter_context(snapshot.for_node(engine, checks_weights=True))
+        flip_signs(weights.parent)
+        assert node.enter_context(snapshot.for_node(engine, checks_weights=True)).revision == OLD
+
+
+def test_a_node_on_another_host_takes_the_commits_of_the_launch(repository):
     name = "someone/tiny"
     engine = EngineOptions(model=name, tokenizer=name, device="cpu", speculative_config={"model": name})
     with launched(engine) as (snapshot, _):
