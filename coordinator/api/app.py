@@ -15,11 +15,10 @@ from coordinator.api.chat_completions import prepare_chat
 from coordinator.api.cluster_routes import add_cluster_routes
 from coordinator.api.completions import prepare_completion
 from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
-from coordinator.api.job import Adapter, Job
+from coordinator.api.job import Adapter
 from coordinator.api.messages.routes import count_tokens, prepare_message
 from coordinator.api.openapi import openapi_document
 from coordinator.api.pipeline import Exchange, Pipeline
-from coordinator.api.request_body import check_nesting
 from coordinator.api.responses.routes import prepare_response
 from coordinator.api.served_model import ServedModel
 from coordinator.api.token_routes import detokenize, tokenize, tokenizer_info
@@ -54,23 +53,18 @@ def build_app(pipeline: Pipeline) -> FastAPI:
 
 
 def _add_generation_route(app: FastAPI, pipeline: Pipeline, path: str, adapter: Adapter) -> None:
-    def prepare(body: bytes, model: ServedModel, max_model_len: int) -> Job:
-        check_nesting(body)
-        return adapter(body, model, max_model_len)
-
     @app.post(path)
     async def generate(request: Request) -> Response:
         body = await read_body(request)
         if pipeline.closing.is_set():
             raise shutting_down()
-        return Exchange(pipeline, prepare, body)
+        return Exchange(pipeline, adapter, body)
 
 
 def _add_text_route(
     app: FastAPI, pipeline: Pipeline, path: str, answer: TextAnswer, threads: asyncio.Semaphore
 ) -> None:
     def work(body: bytes, max_model_len: int) -> Response:
-        check_nesting(body)
         return _json(to_json(answer(body, pipeline.model, max_model_len)))
 
     @app.post(path)

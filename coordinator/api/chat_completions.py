@@ -1,9 +1,11 @@
 """The adapter for `POST /v1/chat/completions`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from coordinator.api.chat_turn import ChatRequest, Turn, prepare_turn
 from coordinator.api.job import Job
+from coordinator.api.json_pieces import array
 from coordinator.api.openai_reply import OpenAIReply, check_listing, finite
 from coordinator.api.pieces import CallStart, Content, Piece, Reasoning
 from coordinator.api.served_model import ServedModel
@@ -14,7 +16,8 @@ def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
     prompts = [turn.prompt]
-    check_listing(prompts, turn.prompt.params.n if request.stream else 1, "prompt_logprobs")
+    ids, params, _ = turn.prompt
+    check_listing(len(ids) * (params.n if request.stream else 1), params.prompt_logprobs, "prompt_logprobs")
     reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
     return Job(prompts, request.stream, reply, request.priority)
 
@@ -24,7 +27,7 @@ class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+    def _whole_fields(self, choice: int, deltas: Iterable[Delta]) -> dict[str, Any]:
         text = "".join(delta.text for delta in deltas)
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
@@ -35,12 +38,12 @@ class ChatReply(OpenAIReply):
     def _text_fields(self, text: str) -> dict[str, Any]:
         return {"delta": {"content": text}}
 
-    def _logprobs(self, choice: int, deltas: list[Delta], *, first: bool) -> dict[str, Any]:
-        content = [
+    def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]:
+        content = array(
             self._entry(delta.token.id, delta.token.logprob)
             | {"top_logprobs": [self._entry(*rival) for rival in delta.token.top_logprobs]}
             for delta in deltas
-        ]
+        )
         return {"content": content, "refusal": None}
 
     def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
@@ -62,9 +65,9 @@ class ParsedChatReply(ChatReply):
         self._plain = False
         self._parsers = [turn.parser() for _ in range(self._n)]
 
-    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+    def _whole_fields(self, choice: int, deltas: Iterable[Delta]) -> dict[str, Any]:
         parser = self._parsers[choice]
-        said = _message_fields([piece for delta in deltas for piece in parser.push(delta)])
+        said = _message_fields(piece for delta in deltas for piece in parser.push(delta))
         for call in said.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if "tool_calls" in said else "", "refusal": None}
@@ -81,7 +84,7 @@ class ParsedChatReply(ChatReply):
         }
 
 
-def _message_fields(pieces: list[Piece]) -> dict[str, Any]:
+def _message_fields(pieces: Iterable[Piece]) -> dict[str, Any]:
     """A call has one entry however many pieces it has, since SDKs cannot merge entries of one chunk."""
     fields: dict[str, Any] = {}
     calls: dict[int, dict[str, Any]] = {}

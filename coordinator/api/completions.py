@@ -1,6 +1,8 @@
 """The adapter for `POST /v1/completions`."""
 
 import itertools
+from array import array as packed
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 from pydantic import PlainValidator, StrictInt, field_validator
@@ -8,6 +10,7 @@ from pydantic import PlainValidator, StrictInt, field_validator
 from coordinator.api.detokenizer import Detokenizer
 from coordinator.api.errors import RequestError
 from coordinator.api.job import Job, Prompt
+from coordinator.api.json_pieces import array
 from coordinator.api.openai_reply import OpenAIReply, check_listing, finite
 from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.served_model import COMPLETION_MAX_TOKENS, ServedModel
@@ -21,7 +24,9 @@ MAX_SEQUENCES = 2048
 def _prompts(value: Any) -> list[str | list[int]]:
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
     prompts = value if several else [value]
-    if not all(isinstance(p, str) or (isinstance(p, list) and set(map(type, p)) <= {int}) for p in prompts):
+    if not all(
+        isinstance(p, str) or (isinstance(p, list) and all(type(i) is int for i in p)) for p in prompts
+    ):
         raise ValueError("expected a string, a list of token ids, or a list of either")
     return prompts
 
@@ -56,16 +61,18 @@ def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> J
         raise RequestError(
             f"The prompts times 'n' are more than the limit of {MAX_SEQUENCES}.", param="prompt"
         )
-    prompts = []
+    prompts, tokens = [], 0
     for given in request.prompt:
         ids = model.encode_prompt(
             given,
             max_model_len,
             add_special_tokens=request.add_special_tokens,
             keep=request.truncate_prompt_tokens,
+            side=request.truncation_side,
         )
+        tokens += len(ids)
+        check_listing(tokens * params.n, params.prompt_logprobs, "prompt")
         prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
-    check_listing(prompts, params.n, "prompt")
     return Job(prompts, request.stream, CompletionReply(request, model, prompts), request.priority)
 
 
@@ -75,28 +82,32 @@ class CompletionReply(OpenAIReply):
 
     def __init__(self, request: CompletionRequest, model: ServedModel, prompts: list[Prompt]) -> None:
         super().__init__(request, model, prompts)
+        self._repeats_prompts |= request.echo
         self._top = request.logprobs
         self._echoes = [""] * len(prompts)
-        self._offsets: list[list[int]] = []
-        """With `echo`, where each token of each prompt begins in its text."""
+        self._offsets: list[Sequence[int]] = []
+        """With `echo` and `logprobs`, where each token of each prompt begins in its text."""
         for number, (given, prompt) in enumerate(zip(request.prompt, prompts, strict=True)):
             if request.echo:
                 self._add_echo(number, given if request.truncate_prompt_tokens is None else [], prompt.ids)
 
     def _add_echo(self, number: int, given: str | list[int], ids: list[int]) -> None:
+        if isinstance(given, str) and self._top is None:
+            self._echoes[number] = given
+            return
         pieces = self._pieces(ids, skip_special_tokens=False)
         if isinstance(given, str) and "".join(pieces) != given:  # the tokenizer has added to it
             pieces = self._pieces(ids, skip_special_tokens=True)
         text = self._echoes[number] = given if isinstance(given, str) else "".join(pieces)
         added = max(sum(map(len, pieces)) - len(text), 0)  # as the space that SentencePiece puts first
         starts = itertools.accumulate(map(len, pieces[: len(ids) - 1]), initial=-added)
-        self._offsets.append([min(max(start, 0), len(text)) for start in starts])
+        self._offsets.append(packed("i", (min(max(start, 0), len(text)) for start in starts)))
 
     def _pieces(self, ids: list[int], *, skip_special_tokens: bool) -> list[str]:
         detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=skip_special_tokens)
         return [*map(detokenizer.push, ids), detokenizer.flush()]
 
-    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+    def _whole_fields(self, choice: int, deltas: Iterable[Delta]) -> dict[str, Any]:
         return {"text": self._echoes[choice // self._n] + "".join(delta.text for delta in deltas)}
 
     def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
@@ -105,20 +116,22 @@ class CompletionReply(OpenAIReply):
     def _text_fields(self, text: str) -> dict[str, Any]:
         return {"text": text}
 
-    def _logprobs(self, choice: int, deltas: list[Delta], *, first: bool) -> dict[str, Any]:
+    def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]:
         prompt = choice // self._n
-        tokens = [delta.token for delta in deltas]
-        offsets = [len(self._echoes[prompt]) + delta.offset for delta in deltas]
-        unscored = []
-        if first and self._offsets:
-            unscored = self._prompts[prompt].ids[:1]
-            tokens, offsets = self._scores[prompt] + tokens, self._offsets[prompt] + offsets
-        blanks = [None] * len(unscored)
+        echoed = first and bool(self._offsets)
+        unscored = self._prompts[prompt].ids[:1] if echoed else []
+        blanks, shift, chain = [None] * len(unscored), len(self._echoes[prompt]), itertools.chain
+
+        def tokens() -> Iterator[Token]:
+            return chain(self._scores[prompt] if echoed else (), (delta.token for delta in deltas))
+
         return {
-            "tokens": [*map(self._label, unscored), *(self._label(token.id) for token in tokens)],
-            "token_logprobs": [*blanks, *(finite(token.logprob) for token in tokens)],
-            "top_logprobs": [*blanks, *map(self._likeliest, tokens)],
-            "text_offset": offsets,
+            "tokens": array(map(self._label, chain(unscored, (token.id for token in tokens())))),
+            "token_logprobs": array(chain(blanks, (finite(token.logprob) for token in tokens()))),
+            "top_logprobs": array(chain(blanks, map(self._likeliest, tokens()))),
+            "text_offset": array(
+                chain(self._offsets[prompt] if echoed else (), (shift + d.offset for d in deltas))
+            ),
         }
 
     def _likeliest(self, token: Token) -> dict[str, float]:

@@ -1,9 +1,10 @@
 """What a route makes of a request's body: prompts to run, and a way to write their answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from coordinator.api.errors import ApiError
+from coordinator.api.json_pieces import Written
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
 from paged_engine.core.sampling_params import SamplingParams
@@ -28,16 +29,16 @@ class Usage(NamedTuple):
 class Reply(Protocol):
     """One request's answer in a route's wire format. Choices are numbered across prompts, in order."""
 
-    def take_scores(self, prompt: int, scores: list[Token]) -> None:
+    def take_scores(self, prompt: int, scores: Iterable[Token]) -> None:
         """A prompt's tokens from the second on, if it has `prompt_logprobs`. It comes before all else."""
 
-    def whole(self, choices: list[list[Delta]], usage: Usage) -> bytes:
+    def whole(self, choices: Sequence[Iterable[Delta]], usage: Usage) -> Written:
         """The JSON body of an answer that is not streamed."""
 
-    def event(self, choice: int, delta: Delta) -> bytes:
-        """The server-sent events for one token, if any. This is the hot path."""
+    def event(self, choice: int, delta: Delta) -> Written:
+        """The server-sent events for one token, if any. Read them before the next call. The hot path."""
 
-    def last_events(self, usage: Usage) -> bytes:
+    def last_events(self, usage: Usage) -> Written:
         """What follows the last token's event."""
 
     def error_events(self, error: ApiError) -> bytes:

@@ -1,14 +1,22 @@
 """Runs a job on the back end, and reads the tokens of all its choices as text."""
 
 import asyncio
+from collections import deque
 from dataclasses import replace
 
 from coordinator.api.job import Job, Usage
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta, TextStream
-from coordinator.backend import Backend, Generation
+from coordinator.api.token_log import TokenLog, score_log
+from coordinator.backend import Backend, Generation, ServingError
 from coordinator.terms import Terms
 from paged_engine.core.sequence import Token
+
+MAX_UNREAD = 2**20
+"""Tokens and their listed log-probabilities that may wait for a slow client, over all of its choices."""
+
+_AT_ONCE = 32
+"""Tokens that one request may handle before the event loop turns to the others."""
 
 Read = tuple[int, list[Delta]]
 """A choice's index, and its next deltas."""
@@ -19,18 +27,23 @@ class _Choice:
         self.index = index
         self.generation = generation
         self.text = text
+        self.pump: asyncio.Task[None] | None = None
         self.finished = False
 
-    async def read(self) -> Read:
+    def spell(self, tokens: list[Token]) -> list[Delta]:
         deltas = []
-        for token in await self.generation.read():
+        for token in () if self.finished else tokens:
             deltas.append(self.text.push(token))
             if deltas[-1].finish_reason is not None:
-                # Nodes know nothing of stop strings, and must not keep working while a slow client reads.
-                self.generation.close(finished=True)
-                self.finished = True
+                self.close(finished=True)  # nodes know nothing of stop strings
                 break
-        return self.index, deltas
+        return deltas
+
+    def close(self, *, finished: bool = False) -> None:
+        self.finished = True
+        self.generation.close(finished=finished)
+        if self.pump:
+            self.pump.cancel()
 
 
 class JobReader:
@@ -46,9 +59,11 @@ class JobReader:
         self._cache_reports: list[Generation] = []
         """For each prompt, the first sequence that read it."""
         self._unfinished = 0
-        self._pumps: list[asyncio.Task[None]] = []
-        # Bounded, so that a slow client's tokens pile up where they are counted.
-        self._reads: asyncio.Queue[Read | Exception] = asyncio.Queue(self.choice_count)
+        self._unread: deque[tuple[_Choice, list[Token]]] = deque()
+        self._unread_tokens = 0
+        self._arrived = asyncio.Event()
+        self._failure: Exception | None = None
+        self.values_a_token = 1 + (job.prompts[0].params.logprobs or 0)
 
     @property
     def choice_count(self) -> int:
@@ -65,7 +80,7 @@ class JobReader:
 
     async def admit(self) -> None:
         """Scoring ends first, so that generating finds the prompt in the cache."""
-        scored = await self._score()
+        scored, several = await self._score(), self.choice_count > 1
         index = 0
         for number, (ids, params, generates) in enumerate(self._job.prompts):
             generations = await self._backend.submit(ids, params, self._terms) if generates else []
@@ -73,24 +88,35 @@ class JobReader:
             self._cache_reports += [] if number in scored else generations[:1]
             for choice, generation in enumerate(generations, index):
                 self._choices.append(_Choice(choice, generation, TextStream(self._model, params)))
+                if several:
+                    self._choices[-1].pump = asyncio.create_task(self._pump(self._choices[-1]))
             index += params.n
+            if several:
+                await asyncio.sleep(0)  # a back end in this process never waits
+            if self._failure:
+                raise self._failure
         self._unfinished = len(self._choices)
-        if self._unfinished > 1:
-            self._pumps = [asyncio.create_task(self._pump(choice)) for choice in self._choices]
 
     async def read(self) -> list[Read]:
-        if self._pumps:
-            reads = [await self._reads.get()]
-            reads += [self._reads.get_nowait() for _ in range(self._reads.qsize())]
-        else:
-            reads = [await self._choices[0].read()]
-        whole = []
-        for read in reads:
-            if isinstance(read, Exception):
-                raise read
-            whole.append(read)
-            self._unfinished -= read[1][-1].finish_reason is not None
-        return whole
+        """A few tokens at most, and perhaps none."""
+        if self._unread:
+            await asyncio.sleep(0)
+        elif self._choices[0].pump is None:
+            self._put(self._choices[0], await self._choices[0].generation.read())
+        elif self._failure is None:
+            self._arrived.clear()
+            await self._arrived.wait()
+        if self._failure:
+            raise self._failure
+        reads, count = [], 0
+        while self._unread and count < _AT_ONCE:
+            choice, tokens = self._unread.popleft()
+            count += len(tokens)
+            if deltas := choice.spell(tokens):
+                reads.append((choice.index, deltas))
+                self._unfinished -= choice.finished
+        self._unread_tokens -= count
+        return reads
 
     def usage(self) -> Usage:
         return Usage(
@@ -100,10 +126,11 @@ class JobReader:
         )
 
     def close(self) -> None:
-        for pump in self._pumps:
-            pump.cancel()
+        for choice in self._choices:
+            choice.close()
         for generation in self._generations:
             generation.close()
+        self._unread.clear()
 
     def _keep(self, generations: list[Generation]) -> None:
         """The rest of the job follows its first sequence to that revision."""
@@ -111,12 +138,25 @@ class JobReader:
             self._terms = replace(self._terms, revision=generations[0].revision)
         self._generations += generations
 
+    def _put(self, choice: _Choice, tokens: list[Token]) -> None:
+        self._unread += ((choice, tokens[at : at + _AT_ONCE]) for at in range(0, len(tokens), _AT_ONCE))
+        self._unread_tokens += len(tokens)
+
     async def _pump(self, choice: _Choice) -> None:
         try:
-            while not choice.finished:
-                await self._reads.put(await choice.read())
+            ended = False
+            while not ended:
+                tokens = await choice.generation.read()
+                self._put(choice, tokens)
+                self._arrived.set()
+                if self._unread_tokens * self.values_a_token > MAX_UNREAD:
+                    behind = f"more than {MAX_UNREAD} tokens and log-probabilities behind"
+                    raise ServingError(f"The client fell {behind}.")
+                ended = tokens[-1].finish_reason is not None
         except Exception as error:
-            await self._reads.put(error)
+            self._failure = error
+            self._arrived.set()
+            self.close()
 
     async def _score(self) -> set[int]:
         reading = {}
@@ -128,6 +168,7 @@ class JobReader:
                 continue
             self._keep([await self._backend.score(ids, params, self._terms)])
             reading[number] = self._generations[-1]
+            await asyncio.sleep(0)
         if reading:
             all_scores = await asyncio.gather(*map(_read_to_end, reading.values()), return_exceptions=True)
             for number, scores in zip(reading, all_scores, strict=True):
@@ -137,8 +178,8 @@ class JobReader:
         return set(reading)
 
 
-async def _read_to_end(generation: Generation) -> list[Token]:
-    tokens = await generation.read()
-    while tokens[-1].finish_reason is None:
-        tokens += await generation.read()
-    return tokens
+async def _read_to_end(generation: Generation) -> TokenLog[Token]:
+    scores = score_log()
+    while scores.last is None or scores.last.finish_reason is None:
+        scores.extend(await generation.read())
+    return scores

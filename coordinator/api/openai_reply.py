@@ -1,22 +1,28 @@
 """What the answers of OpenAI's two generation routes have in common."""
 
+import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
 from coordinator.api.errors import ApiError, RequestError
 from coordinator.api.job import Prompt, Usage
+from coordinator.api.json_pieces import LazyArray, Written, array, json_pieces
 from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta
 from paged_engine.core.sequence import Token
 
 MAX_LISTED_LOGPROBS = 2**22
-"""Entries that one answer may list for its prompts. Each takes some hundreds of bytes until it is sent."""
+"""Entries that one answer may list for its prompts."""
 
+_LONG_PROMPT = 4096
+"""Tokens. An event that may repeat more than this is written in pieces."""
 _DONE = b"data: [DONE]\n\n"
 _LEAST_LOGPROB = -9999.0
 
@@ -26,15 +32,13 @@ def finite(logprob: float | None) -> float:
     return logprob if logprob is not None and logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
-def check_listing(prompts: list[Prompt], copies: int, param: str) -> None:
-    """`copies` is how many times the answer repeats each prompt's log-probabilities."""
-    if (likeliest := prompts[0].params.prompt_logprobs) is None:
-        return
-    entries = sum(len(prompt.ids) for prompt in prompts) * copies * (likeliest + 1)
+def check_listing(prompt_tokens: int, likeliest: int | None, param: str) -> None:
+    """A prompt's tokens count once for each time that the answer repeats their log-probabilities."""
+    entries = 0 if likeliest is None else prompt_tokens * (likeliest + 1)
     if entries > MAX_LISTED_LOGPROBS:
         raise RequestError(
-            f"The answer would list {entries} log-probabilities of its prompts, and the limit is "
-            f"{MAX_LISTED_LOGPROBS}. Ask for fewer prompts, choices or log-probabilities at once.",
+            f"The answer would list {entries} or more log-probabilities of its prompts, and the limit "
+            f"is {MAX_LISTED_LOGPROBS}. Ask for fewer prompts, choices or log-probabilities at once.",
             param=param,
         )
 
@@ -51,9 +55,10 @@ class OpenAIReply(ABC):
         self._tokenizer = model.tokenizer
         self._prompts = prompts
         self._n = prompts[0].params.n
-        self._scores: dict[int, list[Token]] = {}
+        self._scores: dict[int, Iterable[Token]] = {}
         self._with_logprobs = prompts[0].params.logprobs is not None
         self._with_ids = request.return_token_ids
+        self._repeats_prompts = request.return_token_ids
         self._with_prompt_logprobs = request.prompt_logprobs is not None
         self._ids_as_labels = request.return_tokens_as_token_ids
         self._with_usage = request.stream_options.include_usage
@@ -70,7 +75,7 @@ class OpenAIReply(ABC):
         self._frames: dict[int, tuple[bytes, bytes]] = {}
 
     @abstractmethod
-    def _whole_fields(self, choice: int, deltas: list[Delta]) -> dict[str, Any]:
+    def _whole_fields(self, choice: int, deltas: Iterable[Delta]) -> dict[str, Any]:
         """The fields of a choice that hold the whole answer. They may replace `finish_reason`."""
 
     @abstractmethod
@@ -82,37 +87,42 @@ class OpenAIReply(ABC):
         """What `_chunk_fields` gives in the middle of a plain stream."""
 
     @abstractmethod
-    def _logprobs(self, choice: int, deltas: list[Delta], *, first: bool) -> dict[str, Any]: ...
+    def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]: ...
 
     @abstractmethod
     def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
         """Which of the two gets what is said of a prompt."""
 
-    def take_scores(self, prompt: int, scores: list[Token]) -> None:
+    def take_scores(self, prompt: int, scores: Iterable[Token]) -> None:
         self._scores[prompt] = scores
 
-    def whole(self, choices: list[list[Delta]], usage: Usage) -> bytes:
+    def whole(self, choices: Sequence[Iterable[Delta]], usage: Usage) -> Iterator[bytes]:
         envelope = self._header | {"choices": [], "usage": _usage_fields(usage)}
-        for choice, deltas in enumerate(choices):
-            self._add_choice(envelope, choice, self._whole_fields(choice, deltas), deltas, first=True)
-        return to_json(envelope)
+        rest = (
+            self._choice(envelope, choice, self._whole_fields(choice, deltas), deltas, first=True)
+            for choice, deltas in enumerate(choices)
+        )
+        envelope["choices"] = LazyArray(itertools.chain([next(rest)], rest), 1)  # the first adds to it
+        yield from json_pieces(envelope)
 
-    def event(self, choice: int, delta: Delta) -> bytes:
+    def event(self, choice: int, delta: Delta) -> Written:
         self._streamed[choice] += 1
-        first = self._streamed[choice] == 1
-        if self._plain and not first and delta.finish_reason is None:
+        if self._streamed[choice] == 1:
+            pieces = self._first_chunk(choice, [delta])
+            prompt = self._prompts[choice // self._n]
+            repeated = self._repeats_prompts and len(prompt.ids) > _LONG_PROMPT
+            return pieces if repeated or self._scores else b"".join(pieces)
+        if self._plain and delta.finish_reason is None:
             before, after = self._frames.get(choice) or self._frame(choice)
             return before + to_json(delta.text) + after
-        return self._choice_chunk(
-            choice, self._chunk_fields(choice, delta, first=first), [delta], first=first
-        )
+        own = self._chunk_fields(choice, delta, first=False)
+        return self._chunk(self._envelope(choice, own, [delta], first=False))
 
-    def last_events(self, usage: Usage) -> bytes:
-        idle = [choice for choice, count in enumerate(self._streamed) if count == 0]
-        events = [self._choice_chunk(c, self._whole_fields(c, []), [], first=True) for c in idle]
-        if self._with_usage:
-            events.append(self._chunk(self._header | {"choices": [], "usage": _usage_fields(usage)}))
-        return b"".join(events) + _DONE
+    def last_events(self, usage: Usage) -> Written:
+        last = self._header | {"choices": [], "usage": _usage_fields(usage)}
+        ending = self._chunk(last) + _DONE if self._with_usage else _DONE
+        idle = [self._first_chunk(choice, []) for choice, count in enumerate(self._streamed) if count == 0]
+        return itertools.chain(*idle, [ending]) if idle else ending
 
     def error_events(self, error: ApiError) -> bytes:
         return b"data: %b\n\n%b" % (to_json(error.body()), _DONE)
@@ -120,33 +130,52 @@ class OpenAIReply(ABC):
     def _label(self, token_id: int) -> str:
         return f"token_id:{token_id}" if self._ids_as_labels else self._tokenizer.label(token_id)
 
-    def _choice_chunk(self, choice: int, own: dict[str, Any], deltas: list[Delta], *, first: bool) -> bytes:
+    def _first_chunk(self, choice: int, deltas: list[Delta]) -> Iterator[bytes]:
+        own = self._chunk_fields(choice, deltas[0], first=True) if deltas else self._whole_fields(choice, [])
+        yield b"data: "
+        yield from json_pieces(self._envelope(choice, own, deltas, first=True))
+        yield b"\n\n"
+
+    def _envelope(
+        self, choice: int, own: dict[str, Any], deltas: list[Delta], *, first: bool
+    ) -> dict[str, Any]:
         envelope: dict[str, Any] = self._header | {"choices": []}
-        self._add_choice(envelope, choice, own, deltas, first=first)
+        envelope["choices"].append(self._choice(envelope, choice, own, deltas, first=first))
         if self._running_usage:
             envelope["usage"] = _counts(len(self._prompts[choice // self._n].ids), self._streamed[choice])
-        return self._chunk(envelope)
+        elif self._with_usage:
+            envelope["usage"] = None
+        return envelope
 
-    def _add_choice(
-        self, envelope: dict[str, Any], choice: int, own: dict[str, Any], deltas: list[Delta], *, first: bool
-    ) -> None:
+    def _choice(
+        self,
+        envelope: dict[str, Any],
+        choice: int,
+        own: dict[str, Any],
+        deltas: Iterable[Delta],
+        *,
+        first: bool,
+    ) -> dict[str, Any]:
+        last = deque(deltas, 1)
         fields = {
             "index": choice,
             "logprobs": self._logprobs(choice, deltas, first=first) if self._with_logprobs else None,
-            "finish_reason": deltas[-1].finish_reason if deltas else "length",
+            "finish_reason": last[0].finish_reason if last else "length",
             **own,
         }
         if fields["finish_reason"] is not None:
-            fields["stop_reason"] = deltas[-1].stop_reason if deltas else None
-        envelope["choices"].append(fields)
+            fields["stop_reason"] = last[0].stop_reason if last else None
         if self._with_ids:
-            fields["token_ids"] = [delta.token.id for delta in deltas]
+            fields["token_ids"] = array(delta.token.id for delta in deltas)
         if first:
             holder, prompt = self._prompt_holder(envelope, fields), choice // self._n
             if self._with_ids:
                 holder["prompt_token_ids"] = self._prompts[prompt].ids
             if self._with_prompt_logprobs and "prompt_logprobs" not in holder:
-                holder["prompt_logprobs"] = [None, *map(self._by_id, self._scores[prompt])]
+                holder["prompt_logprobs"] = array(
+                    itertools.chain([None], map(self._by_id, self._scores[prompt]))
+                )
+        return fields
 
     def _by_id(self, token: Token) -> dict[str, Any]:
         """vLLM's form of one position of `prompt_logprobs`."""

@@ -9,9 +9,9 @@ from coordinator.api.body_reader import MAX_BODY_BYTES
 from coordinator.api.chat_turn import ChatRequest
 from coordinator.api.cluster_routes import ROLE_CHOICES, changes_cluster
 from coordinator.api.completions import CompletionRequest
+from coordinator.api.json_body import MAX_NESTING
 from coordinator.api.messages.request import CountTokensRequest, MessagesRequest
 from coordinator.api.reply_schemas import BOOLEAN, OBJECT, STRING, Schema, either, named, reply_schemas, word
-from coordinator.api.request_body import MAX_NESTING
 from coordinator.api.responses.request import ResponsesRequest
 from coordinator.api.token_routes import DetokenizeRequest, TokenizeChatRequest, TokenizePromptRequest
 

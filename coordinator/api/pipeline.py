@@ -6,20 +6,31 @@ A route is only an `Adapter`. It turns its body into a `Job`, whose `Reply` writ
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from coordinator.api.cache_scope import scoped
-from coordinator.api.errors import ApiError, error_response, internal_failure, serving_failure, shutting_down
+from coordinator.api.errors import (
+    ApiError,
+    RequestError,
+    error_response,
+    internal_failure,
+    serving_failure,
+    shutting_down,
+)
 from coordinator.api.job import Adapter, Job, Reply
-from coordinator.api.job_reader import JobReader, Read
+from coordinator.api.job_reader import JobReader
+from coordinator.api.json_pieces import Written
 from coordinator.api.revision_choice import revision_headers, revision_of
 from coordinator.api.served_model import ServedModel
 from coordinator.api.slo_headers import slo_of
-from coordinator.api.text_stream import Delta
+from coordinator.api.token_log import delta_log
+from coordinator.api.upload import upload_of
 from coordinator.backend import Backend, ServingError
 from coordinator.terms import Terms
 
@@ -28,8 +39,13 @@ logger = logging.getLogger(__name__)
 KEEP_ALIVE_S = 2.0
 """A stream is never silent for twice this long, which is within the read timeouts of clients and proxies."""
 
-_LONG_ANSWER_TOKENS = 256
-"""Formatting the log-probabilities of more tokens than this on the event loop would stall every stream."""
+MAX_HELD = 2**23
+"""Tokens and their listed log-probabilities in an answer that is not streamed, and so is held to its end."""
+
+_SHORT_ANSWER = 256
+_SHORT_PROMPTS = 4096
+"""Writing more than these on the event loop would stall every stream."""
+_BLOCK_BYTES = 1 << 18
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -62,6 +78,8 @@ class Exchange(Response):
         self._request_body = request_body
         self._open_stream: Reply | None = None
         self._silent = False
+        self._in_pieces = False
+        """Set while nothing may come between the parts of an event or of a body."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._answer(scope, receive, send))
@@ -79,7 +97,7 @@ class Exchange(Response):
             return
         else:
             error = shutting_down()
-        if error is None:
+        if error is None or self._in_pieces:
             return
         if self._open_stream is None:
             await error_response(error, scope["path"])(scope, receive, send)
@@ -92,8 +110,8 @@ class Exchange(Response):
         try:
             began, headers = time.monotonic(), Headers(scope=scope)
             slo, revision = slo_of(headers), revision_of(headers)
-            job = await asyncio.to_thread(self._adapter, self._request_body, model, backend.max_model_len)
-            job = scoped(job, scope.get("tenant"))
+            job = await self._prepare(scope)
+            _check_held(0 if job.stream else _fewest_values(job))
             waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in job.prompts)
             terms = Terms(job.priority, slo, len(job.prompts) > 1, waited_s, revision, longest)
             reader = JobReader(job, model, backend, terms)
@@ -102,9 +120,7 @@ class Exchange(Response):
                 if job.stream:
                     await self._stream(job, reader, send)
                 else:
-                    response = Response(await _collect(job, reader), media_type="application/json")
-                    response.raw_headers += revision_headers(reader.revision)
-                    await response(scope, receive, send)
+                    await self._collect(job, reader, send)
             finally:
                 reader.close()
         except ApiError as error:
@@ -116,50 +132,117 @@ class Exchange(Response):
             return internal_failure()
         return None
 
+    async def _prepare(self, scope: Scope) -> Job:
+        tenant, max_model_len = scope.get("tenant"), self._pipeline.backend.max_model_len
+        model = self._pipeline.model.for_tenant(tenant)
+        try:
+            # The body is no argument, or a cancelled call would keep it in the executor's queue.
+            return await asyncio.to_thread(
+                lambda: scoped(self._adapter(self._request_body, model, max_model_len), tenant)
+            )
+        finally:
+            self._request_body = b""
+            upload_of(scope).release()
+
     async def _stream(self, job: Job, reader: JobReader, send: Send) -> None:
         headers = [*_STREAM_HEADERS, *revision_headers(reader.revision)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         reply = self._open_stream = job.reply
-        heavy = _lists_prompts(job)
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
             while not reader.finished:
-                reads = await reader.read()
-                events = await asyncio.to_thread(_events, reply, reads) if heavy else _events(reply, reads)
+                events = b""
+                for choice, deltas in await reader.read():
+                    for delta in deltas:
+                        event = reply.event(choice, delta)
+                        if isinstance(event, bytes):
+                            events += event
+                        else:
+                            events = await self._send_most(events, event, send)
                 if events:
-                    self._silent = False
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                    await self._send_more(events, send)
         finally:
             keeping_alive.cancel()
+        last = reply.last_events(reader.usage())
+        last = last if isinstance(last, bytes) else await self._send_most(b"", last, send)
+        await send({"type": "http.response.body", "body": last})
+
+    async def _collect(self, job: Job, reader: JobReader, send: Send) -> None:
+        choices, tokens = [delta_log() for _ in range(reader.choice_count)], 0
+        while not reader.finished:
+            for choice, deltas in await reader.read():
+                choices[choice].extend(deltas)
+                tokens += len(deltas)
+            _check_held(tokens * reader.values_a_token)
         usage = reader.usage()
-        events = await asyncio.to_thread(reply.last_events, usage) if heavy else reply.last_events(usage)
-        await send({"type": "http.response.body", "body": events})
+        pieces = _pieces_of(partial(job.reply.whole, choices, usage))
+        prompts = usage.prompt_tokens * job.prompts[0].params.n
+        scored = job.prompts[0].params.prompt_logprobs is not None
+        short = tokens * reader.values_a_token < _SHORT_ANSWER and prompts < _SHORT_PROMPTS and not scored
+        body, more = _next_block(pieces) if short else await asyncio.to_thread(_next_block, pieces)
+        headers = [(b"content-type", b"application/json"), *revision_headers(reader.revision)]
+        headers += [] if more else [(b"content-length", b"%d" % len(body))]
+        self._in_pieces = True
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        body = await self._send_most(body, pieces, send) if more else body
+        await send({"type": "http.response.body", "body": body})
+
+    async def _send_most(self, before: bytes, pieces: Iterator[bytes], send: Send) -> bytes:
+        """Make and send pieces only as fast as the client takes them. Returns the last, if they were few."""
+        block, more = await asyncio.to_thread(_next_block, pieces)
+        block = before + block
+        if not more and len(block) < _BLOCK_BYTES:
+            return block
+        self._in_pieces = True
+        await self._send_more(block, send)
+        while more:
+            block, more = await asyncio.to_thread(_next_block, pieces)
+            await self._send_more(block, send)
+        self._in_pieces = False
+        return b""
+
+    async def _send_more(self, body: bytes, send: Send) -> None:
+        self._silent = False
+        await send({"type": "http.response.body", "body": body, "more_body": True})
 
     async def _keep_alive(self, send: Send) -> None:
         while True:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
-            if self._silent:
-                await send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+            if self._silent and not self._in_pieces:
+                await self._send_more(b": keep-alive\n\n", send)
 
 
-def _events(reply: Reply, reads: list[Read]) -> bytes:
-    return b"".join([reply.event(choice, delta) for choice, deltas in reads for delta in deltas])
+def _pieces_of(write: Callable[[], Written]) -> Iterator[bytes]:
+    written = write()
+    yield from [written] if isinstance(written, bytes) else written
 
 
-async def _collect(job: Job, reader: JobReader) -> bytes:
-    choices: list[list[Delta]] = [[] for _ in range(reader.choice_count)]
-    while not reader.finished:
-        for choice, deltas in await reader.read():
-            choices[choice] += deltas
-    usage = reader.usage()
-    if usage.completion_tokens < _LONG_ANSWER_TOKENS and not _lists_prompts(job):
-        return job.reply.whole(choices, usage)
-    return await asyncio.to_thread(job.reply.whole, choices, usage)
+def _next_block(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
+    """And whether there may be more."""
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK_BYTES:
+            return bytes(block), True
+    return bytes(block), False
 
 
-def _lists_prompts(job: Job) -> bool:
-    return any(prompt.params.prompt_logprobs is not None or not prompt.generates for prompt in job.prompts)
+def _fewest_values(job: Job) -> int:
+    """Tokens and log-probabilities that the answer is sure to have."""
+    params = job.prompts[0].params
+    may_stop = params.stop or params.stop_token_ids
+    tokens = sum(p.params.min_tokens if may_stop else p.params.max_tokens or 0 for p in job.prompts)
+    return tokens * params.n * (1 + (params.logprobs or 0))
+
+
+def _check_held(values: int) -> None:
+    if values > MAX_HELD:
+        raise RequestError(
+            f"The answer has more than {MAX_HELD} tokens and log-probabilities, which is the limit unless it "
+            "is streamed. Set 'stream', or ask for less at once.",
+            code="answer_too_large",
+        )
 
 
 async def _disconnect(receive: Receive) -> None:

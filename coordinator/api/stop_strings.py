@@ -1,5 +1,7 @@
 """Finding stop strings in text that arrives in pieces."""
 
+from bisect import bisect_right
+
 
 class StopMatcher:
     """Passes text through, holding back only an ending that may yet grow into a stop string.
@@ -11,7 +13,7 @@ class StopMatcher:
     __slots__ = ("_held", "_include_stop", "_stops", "matched")
 
     def __init__(self, stops: tuple[str, ...], *, include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
         self._held = ""
         self.matched: str | None = None
@@ -24,7 +26,7 @@ class StopMatcher:
             self.matched = text[start:end]
             self._held = ""
             return text[: end if self._include_stop else start]
-        safe = min(start_of_partial(text, stop) for stop in self._stops)
+        safe = self._start_of_partial(text)
         self._held = text[safe:]
         return text[:safe]
 
@@ -35,12 +37,19 @@ class StopMatcher:
 
     def _first_match(self, text: str) -> tuple[int, int] | None:
         """The end and start of the winning stop, among those that end beyond the held text."""
-        matches = []
-        for stop in self._stops:
-            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
-            if start >= 0:
-                matches.append((start + len(stop), start))
-        return min(matches) if matches else None
+        for end in range(len(self._held) + 1, len(text) + 1):
+            if text.endswith(self._stops, 0, end):
+                return end, end - max(len(stop) for stop in self._stops if text.endswith(stop, 0, end))
+        return None
+
+    def _start_of_partial(self, text: str) -> int:
+        """A start that fails is passed on and never tried again, so a character costs one search in all."""
+        for start in range(len(text)):
+            ending = text[start:]
+            index = bisect_right(self._stops, ending)
+            if index < len(self._stops) and self._stops[index].startswith(ending):
+                return start
+        return len(text)
 
 
 def start_of_partial(text: str, stop: str) -> int:

@@ -373,3 +373,11 @@ def test_unread_answers_share_a_budget(limited, caplog):
     eventually(lambda: "unread answers hold" in caplog.text)
     assert b"usage" not in rest(first)
     assert b"usage" in answer(second).body
+
+
+def test_a_prepared_body_leaves_the_budget_while_its_answer_goes_on(limited):
+    api, gate = limited(), Gate()
+    api.backend.play(gate)
+    api.send(post(MIB))
+    assert gate.reached.wait(WAIT_S)
+    assert api.table.uploads.held == 0
