@@ -10,9 +10,9 @@ from coordinator.backend import OverloadedError
 from coordinator.demand import Demand
 from coordinator.dispatcher import Dispatcher
 from coordinator.effects import Effects
-from coordinator.forecast import Forecast, ends_within
+from coordinator.forecast import Forecast, ends_within, shortest
 from coordinator.observations import OutOfReach, Refusal, RefusalCause
-from coordinator.placement import Router, fits
+from coordinator.placement import Router, fits, has_room
 from coordinator.registry import Member
 from coordinator.request import Request
 from coordinator.revisions import DEFAULT_NAME
@@ -36,7 +36,7 @@ _ENDS_FOR_EACH = 2
 """Sequences end at random, so this many must be expected in time for each request that waits."""
 
 _NEAR_PACE = 0.75
-"""Of the pace that a node keeps. A tighter one would wait for the node to empty, and hold up the queue."""
+"""Of the pace that a node keeps. A tighter one would have to wait for the node to empty."""
 
 _SPARE_SHARE = 0.6
 """Of a node's pace, pool and batch, the most that background sequences fill."""
@@ -92,7 +92,9 @@ class Admission:
                 each.judged_by, each.background = Slo() if background else slo, background
                 each.yielding, each.urgent = deferred, priority < 0 and not deferred
             waiting.number(request, priority, now)
-        if len(waiting.background if deferred else waiting.queue) >= self._options.max_queued_requests:
+        if (
+            len(waiting.background) if deferred else waiting.rivals(first)
+        ) >= self._options.max_queued_requests:
             if ready and not deferred:
                 self._demand.offer(first, self._router.most_cached(first, ready[0]), now)
             self._refuse("queue", 1, background=background)
@@ -101,7 +103,10 @@ class Admission:
         if not deferred:
             options = self._router.weigh(first, ready, now)
             self._judge(first, options, ready, now)
-            self._weighed = first, options
+            if deferred := self._outstays(first, options, ready, now):
+                self._demote(requests)
+            else:
+                self._weighed = first, options
         for request in requests:
             self._dispatcher.adopt(request)
             (waiting.defer if deferred else waiting.put_back)(request)
@@ -123,7 +128,7 @@ class Admission:
             (self._waiting.defer if deferred else self._waiting.put_back)(request)
 
     def dispatch(self, now: float) -> None:
-        """Place waiting requests in order. Only one that no node could ever hold is passed over."""
+        """Place waiting requests in order, passing any that fit no node or that wait for their own pace."""
         waiting = self._waiting
         ready = self._ready() if waiting else []
         if not waiting.background:
@@ -170,17 +175,25 @@ class Admission:
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
             return "tpot" if gap_limit_s == slo.tpot_s else "itl"
-        left_s = (slo.ttft_s or math.inf) / self._timeline.ttft_margin.factor
+        left_s = (slo.ttft_s or math.inf) / self._timeline.ttft_margin(
+            own=slo.ttft_s != self._slo.ttft_s
+        ).factor
         if _alone_s(request, node) <= left_s:
             return None
         return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
 
     def _prepare(self, request: Request, slo: Slo, arrived_at: float) -> None:
         expected = self._timeline.expected_tokens((request.choices or [request])[0].params)
+        own_pace = slo.pace_s not in (None, self._slo.pace_s)
+        # A longer pace than the server's would let it fill a node until no other request could join.
+        pace_s = slo.pace_s and shortest(slo.pace_s, self._slo.pace_s)
         # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
-        pace_s = slo.pace_s and slo.pace_s * expected / (expected + 1) / self._timeline.pace_margin.factor
+        pace_s = (
+            pace_s and pace_s * expected / (expected + 1) / self._timeline.pace_margin(own=own_pace).factor
+        )
         for each in (request, *request.choices):
             each.slo, each.pace_s = slo, pace_s if request.decodes else None
+            each.own_ttft, each.own_pace = slo.ttft_s not in (None, self._slo.ttft_s), own_pace
             each.arrived_at, each.expected_tokens = arrived_at, expected
 
     def _judge(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> None:
@@ -188,30 +201,65 @@ class Admission:
         self._demand.offer(
             request, max((option.placement.cached_tokens for option in options), default=0), now
         )
-        if request.due_at is None:
-            return
-        left_s = (request.due_at - now) / self._timeline.ttft_margin.factor
+        if request.due_at is not None and (
+            late := self._lateness(request, self._left_s(request, now), options, ready)
+        ):
+            self._refuse(*late)
+
+    def _outstays(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> bool:
+        """Whether only its own, longer limit admits it. In the queue, it would get later ones refused."""
+        limit_s = self._slo.ttft_s
+        if limit_s is None or (request.slo.ttft_s or 0) <= limit_s:
+            return False
+        left_s = (request.arrived_at + limit_s - now) / self._timeline.ttft_margin(own=False).factor
+        too_long = self._out_of_reach(request, Slo(ttft_s=limit_s), ready)
+        return bool(too_long or self._lateness(request, left_s, options, ready))
+
+    def _demote(self, requests: list[Request]) -> None:
+        if len(self._waiting.background) >= self._options.max_queued_requests:
+            self._refuse("queue", 1)
+        for request in requests:
+            self._prepare(request, Slo(), request.arrived_at)
+            for each in (request, *request.choices):
+                each.yielding, each.urgent = True, False
+
+    def _left_s(self, request: Request, now: float) -> float:
+        """Until its first token is due, less the margin."""
+        assert request.due_at is not None
+        return (request.due_at - now) / self._timeline.ttft_margin(own=request.own_ttft).factor
+
+    def _lateness(
+        self, request: Request, left_s: float, options: list[Forecast], ready: list[Member]
+    ) -> tuple[RefusalCause, float] | None:
+        """Why its first token would not come within that time, and by how many seconds."""
         ahead = self._waiting.ahead_of(request)
         if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
-            return
+            return None
         if not (busy := [node for node in ready if node.load.sequences or node.load.backlog_tokens]):
-            return
+            return None
         if options and all(_is_too_demanding(request, option) for option in options):
-            self._refuse("tpot", 1)
+            return "tpot", 1
         soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
-        queued_s = sum(_alone_s(other, busy[0]) for other in self._waiting.queue[:ahead]) / len(busy)
+        queued_s = sum(_alone_s(other, busy[0]) for other in ahead) / len(busy)
         ends = itertools.accumulate(ends_within(node, left_s - soonest_s) for node in busy)
-        if queued_s + soonest_s > left_s or all(so_far < _ENDS_FOR_EACH * (ahead + 1) for so_far in ends):
+        if queued_s + soonest_s > left_s or all(
+            so_far < _ENDS_FOR_EACH * (len(ahead) + 1) for so_far in ends
+        ):
             causes = [option.breach for option in options if option.breach and option.ttft_s <= left_s]
-            cause: RefusalCause = causes[0] if causes else "ttft" if options else "memory"
-            self._refuse(cause, queued_s + soonest_s - left_s)
+            return causes[0] if causes else "ttft" if options else "memory", queued_s + soonest_s - left_s
+        return None
 
     def _place_line(self, line: list[Request], ready: list[Member], now: float) -> bool:
         """Whether all were placed that can be."""
-        index = 0
+        aside, index = self._waiting.aside, 0
+        # Weighing is dear, so of those set aside it is only for the oldest that waits, and one more in turn.
+        in_turn, oldest = next(iter(aside.values()), None), True
         while index < len(line):
             request = line[index]
-            if not any(fits(request, node) for node in ready):
+            rests = request.id in aside and not oldest and request is not in_turn
+            if rests or not any(fits(request, node) for node in ready):
+                if request is in_turn:
+                    aside.move_to_end(request.id)
                 index += 1
                 continue
             weighed, self._weighed = self._weighed, None
@@ -220,6 +268,11 @@ class Admission:
             )
             spare_only = line is self._waiting.background
             choice = self._spare(options, ready) if spare_only else self._choose(request, options, now)
+            if choice is None and _waits_for_own_pace(request, options, ready):
+                aside[request.id], oldest = request, False
+                aside.move_to_end(request.id)
+                index += 1
+                continue
             if choice is None:
                 return False
             self._waiting.remove(request.id)
@@ -238,7 +291,7 @@ class Admission:
             readers = (option.placement.reader for option in harmless)
             has_time = any(_within_backlog(node, node.load.foreground_tokens) for node in readers)
             return harmless[0] if has_time or (harmless and request.urgent) else None
-        left_s = (request.due_at - now) / self._timeline.ttft_margin.factor
+        left_s = self._left_s(request, now)
         if timely := [option for option in options if option.ttft_s <= left_s]:
             return next((option for option in timely if option.breach is None), None)  # or it waits for one
         return min(harmless, key=lambda option: option.ttft_s, default=None)
@@ -283,8 +336,18 @@ class Admission:
 
 
 def _is_too_demanding(request: Request, option: Forecast) -> bool:
-    kept_s = option.placement.target.load.pace_s or math.inf
+    load = option.placement.target.load
+    kept_s = shortest(load.pace_s, load.own_pace_s) or math.inf
     return option.breach == "tpot" and (request.pace_s or math.inf) < _NEAR_PACE * kept_s
+
+
+def _waits_for_own_pace(request: Request, options: list[Forecast], ready: list[Member]) -> bool:
+    """And not for memory or for its turn to be read, which it needs its place in the queue to get."""
+    if not request.own_pace:
+        return False
+    if options:
+        return all(option.breach for option in options)
+    return any(fits(request, node) and has_room(node, request, for_own_pace=False) for node in ready)
 
 
 def _within_backlog(reader: Member, tokens: int) -> bool:

@@ -1,5 +1,6 @@
 """What a placement would mean for a request's latency, and for that of the others."""
 
+import math
 from typing import NamedTuple
 
 from coordinator.cache_index import Held
@@ -9,7 +10,7 @@ from coordinator.observations import RefusalCause
 from coordinator.registry import Member
 from coordinator.request import Request
 from paged_engine.core.cost_model import Work, pairs_of
-from paged_engine.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, step_limit_s
+from paged_engine.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, fair_pace_s, step_limit_s
 
 _LINK_LATENCY_S = 0.001
 _USUAL_STEP_S = {"prefill": LONGEST_STEP_S, "mixed": MIXED_STEP_S, "decode": 0.0}
@@ -17,6 +18,8 @@ _FARTHEST_LIVES = 0.5
 """Ends are counted on only this far ahead, in lifetimes of a sequence."""
 _PROMISE_MARGIN = 1.25
 """A node that reads only in the slack of its steps slows steeply as sequences join it."""
+_COURTESY = 1.25
+"""A request takes a placement that is this much worse, rather than break a pace that another asked for."""
 
 
 class Placement(NamedTuple):
@@ -42,7 +45,7 @@ class Forecast(NamedTuple):
     cost_s: float
     """The request's latency, plus what it adds to that of others."""
     breach: RefusalCause | None
-    """What would break the limits of others, or its own on gaps. Its first token is judged by the caller."""
+    """What would break the server's limits for others, or its own on gaps. Its first token is left out."""
     stalls: bool = False
     """Its handoff would break its limits on gaps even on an idle target. `breach` leaves that out."""
 
@@ -50,7 +53,10 @@ class Forecast(NamedTuple):
 class Outlook:
     """One node's near future, worked out once for all the placements that it is part of."""
 
-    def __init__(self, node: Member, now: float, *, urgent: bool = False) -> None:
+    def __init__(
+        self, node: Member, now: float, *, urgent: bool = False, pace_s: float | None = None
+    ) -> None:
+        self._newcomer_pace_s = pace_s or math.inf
         self.node, self.now, self.cost = node, now, node.cost
         load = node.load
         self._context = _mean_context(load)
@@ -94,6 +100,8 @@ class Outlook:
         usual_s = _USUAL_STEP_S[self.node.role]
         if not sequences:
             usual_s, pace_s = LONGEST_STEP_S, None
+        elif own_pace_s := self.node.load.own_pace_s:
+            pace_s = shortest(pace_s, fair_pace_s(own_pace_s, decode_s, self._newcomer_pace_s))
         return step_limit_s(decode_s, usual_s, pace_s)
 
     def _speed(self, decoding: float, pace_s: float | None) -> float:
@@ -120,8 +128,8 @@ def _lives(node: Member) -> tuple[float, float]:
     load = node.load
     mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
     full_s = node.cost.seconds(Work.decoding(load.sequences, load.sequences * _mean_context(load)))
-    if load.backlog_tokens and load.pace_s:
-        full_s = max(full_s, load.pace_s)
+    if load.backlog_tokens and (pace_s := shortest(load.pace_s, load.own_pace_s)):
+        full_s = max(full_s, pace_s)
     # Ages spread evenly from zero, so the oldest sequence is twice the mean.
     return mean_output * full_s, max(1 - 2 * load.output_tokens / max(load.decoding, 1) / mean_output, 0)
 
@@ -141,7 +149,7 @@ def transfer_s(link: Link, tokens: int) -> float:
 def forecast(request: Request, placement: Placement, outlooks: dict[Member, Outlook], held: Held) -> Forecast:
     target, link, cached, history = placement
     writer, reader, length = outlooks[target], outlooks[placement.reader], len(request.tokens)
-    pace_s = _shortest(request.pace_s, target.load.pace_s)
+    pace_s = shortest(request.pace_s, target.load.pace_s)
     work_s = reader.cost.reading_seconds(length - cached, pairs_of(cached, length))
     ttft_s = reader.reading_ends_s(work_s, reader.node.load.pace_s) + reader.pause_s()
     ttft_s = max(ttft_s, reader.step_s)
@@ -169,6 +177,8 @@ def forecast(request: Request, placement: Placement, outlooks: dict[Member, Outl
     # A step reads a little whatever the pace, so a node that has prompts to read needs room for that too.
     reads = link is None or target.load.backlog_tokens
     longest_s = step_s + (FEWEST_TOKENS * writer.cost.token_s / 2 if reads else 0)
+    if target.load.own_pace_s and longest_s > target.load.own_pace_s:
+        cost_s *= _COURTESY
     stalls = _handoff_is_late(request, writer.decode_s(0, request.sequences, context), tail_s)
     if not stalls and _handoff_is_late(request, longest_s, tail_s):
         return Forecast(placement, ttft_s, step_s, cost_s, "tpot")
@@ -190,12 +200,12 @@ def _breach(
     if pace_s and step_s > pace_s and load.sequences:
         return "tpot"
     if (
-        load.foreground_tokens and load.read_by and (tail_s or pace_s != load.pace_s)
+        load.foreground_tokens and load.read_by and (tail_s or pace_s not in (load.pace_s, load.own_pace_s))
     ):  # it slows their reading
         reading_s = _PROMISE_MARGIN * writer.reading_ends_s(0, pace_s, request.sequences)
         return "ttft" if writer.now + reading_s > load.read_by else None
     return None
 
 
-def _shortest(one: float | None, other: float | None) -> float | None:
+def shortest(one: float | None, other: float | None) -> float | None:
     return min(one, other) if one and other else one or other

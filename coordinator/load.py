@@ -12,6 +12,7 @@ class Sized(Protocol):
     prompt_len: int
     expected_tokens: int
     pace_s: float | None
+    own_pace: bool
 
 
 class Reading(NamedTuple):
@@ -37,7 +38,10 @@ class Load:
     """The sum of the lengths that their outputs are expected to reach."""
     paces: Counter[float] = field(default_factory=Counter)
     pace_s: float | None = None
-    """The shortest of their paces."""
+    """The shortest of the paces that the server's limits give them."""
+    own_paces: Counter[float] = field(default_factory=Counter)
+    own_pace_s: float | None = None
+    """The shortest of those that they asked for."""
     backlog_tokens: int = 0
     """Prompt tokens that the node has still to read, for itself or for a peer."""
     foreground_tokens: int = 0
@@ -63,7 +67,10 @@ class Load:
         self.tokens += len(request.tokens) - shared_tokens
         self.output_tokens += len(request.tokens) - request.prompt_len
         self.expected_tokens += request.expected_tokens
-        if pace_s:
+        if pace_s and request.own_pace:
+            self.own_paces[pace_s] += 1
+            self.own_pace_s = min(self.own_pace_s or pace_s, pace_s)
+        elif pace_s:
             self.paces[pace_s] += 1
             self.pace_s = min(self.pace_s or pace_s, pace_s)
 
@@ -74,10 +81,14 @@ class Load:
         self.output_tokens -= len(request.tokens) - request.prompt_len
         self.expected_tokens -= request.expected_tokens
         if pace_s:
-            self.paces[pace_s] -= 1
-            if not self.paces[pace_s]:
-                del self.paces[pace_s]
-                self.pace_s = min(self.paces, default=None)
+            paces = self.own_paces if request.own_pace else self.paces
+            paces[pace_s] -= 1
+            if not paces[pace_s]:
+                del paces[pace_s]
+                self.pace_s, self.own_pace_s = (
+                    min(self.paces, default=None),
+                    min(self.own_paces, default=None),
+                )
 
     def add_reading(self, reading: Reading, due_at: float | None, now: float) -> None:
         self.backlog_tokens += reading.tokens

@@ -22,13 +22,15 @@ _ANY = _PREFILL + _WRITERS
 
 
 class _Outlooks(dict[Member, Outlook]):
-    def __init__(self, now: float, urgent: bool) -> None:
+    def __init__(self, now: float, request: Request) -> None:
         super().__init__()
         self._now = now
-        self._urgent = urgent
+        self._request = request
 
     def __missing__(self, node: Member) -> Outlook:
-        outlook = self[node] = Outlook(node, self._now, urgent=self._urgent)
+        outlook = self[node] = Outlook(
+            node, self._now, urgent=self._request.urgent, pace_s=self._request.pace_s
+        )
         return outlook
 
 
@@ -102,7 +104,7 @@ class Router:
         nodes = [node for node in among if max_len <= node.info.max_model_len]
         if not any(has_room(node, request) for node in nodes):  # a full cluster is not sorted at each turn
             return []
-        outlooks = _Outlooks(now, request.urgent)
+        outlooks = _Outlooks(now, request)
         forecasts: list[Forecast] = []
         for rank, placements in enumerate(
             self._tiers(request, nodes, [] if self._in_turn else holders, held)
@@ -192,10 +194,11 @@ def fits(request: Request, node: Member) -> bool:
     return request.max_len <= node.info.max_model_len
 
 
-def has_room(node: Member, request: Request) -> bool:
+def has_room(node: Member, request: Request, *, for_own_pace: bool = True) -> bool:
     """Room for the sequences as they are now. If they outgrow the pool, the node preempts the youngest.
 
-    That would break a pace, so sequences that have one are given room to grow.
+    That would break a pace, so sequences that have one are given room to grow. A client's own pace needs no
+    such room of those that come later, since they are the younger.
     """
     info, load, tokens = node.info, node.load, len(request.tokens)
     if load.sequences >= info.max_num_seqs or load.tokens + tokens > info.blocks * info.block_size:
@@ -204,7 +207,7 @@ def has_room(node: Member, request: Request) -> bool:
     if load.sequences == 0:
         return tokens < blocks * info.block_size
     wanted = load.tokens + tokens + (load.sequences + 1) * info.block_size
-    if load.pace_s or request.pace_s:
+    if load.pace_s or (request.pace_s and (for_own_pace or not request.own_pace)):
         wanted += load.expected_tokens // 4 + request.sequences * request.expected_tokens // 2
     return wanted <= blocks * info.block_size
 

@@ -33,7 +33,11 @@ class Request:
     """The limits that decide where and when it runs."""
     judged_by: Slo = field(default_factory=Slo)
     """The same, or those that were out of its reach: it is served without them, but counts as a miss."""
+    own_ttft: bool = False
+    """Its limit on the first token is not the server's."""
     pace_s: float | None = None
+    own_pace: bool = False
+    """That follows from its own limits. It binds the request itself, and others only as far as is fair."""
     background: bool = False
     """It asked for spare capacity only, so its latency is not reported."""
     yielding: bool = False
@@ -84,9 +88,8 @@ class Request:
 
     def spec(self) -> SequenceSpec:
         kind = self.choice, bool(self.choices), self.scored
-        return SequenceSpec(
-            self.admission, self.params, list(self.tokens), self.prompt_len, *kind, self.pace_s
-        )
+        pace = self.pace_s, self.own_pace
+        return SequenceSpec(self.admission, self.params, list(self.tokens), self.prompt_len, *kind, *pace)
 
     def history_spec(self, length: int) -> SequenceSpec:
         """A stem that carries the first `length` positions: a hit stops one token short of its prompt."""

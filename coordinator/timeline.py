@@ -15,8 +15,9 @@ _OUTPUTS_REMEMBERED = 100
 class Timeline:
     def __init__(self, effects: Effects, percentile: float) -> None:
         self._effects = effects
-        self.ttft_margin = Margin(1.1, 2.0, percentile)
-        self.pace_margin = Margin(1.0, 1.3, percentile)
+        # By whether the limit is a client's own, whose misses must not make the server refuse others.
+        self._ttft_margins = {own: Margin(1.1, 2.0, percentile) for own in (False, True)}
+        self._pace_margins = {own: Margin(1.0, 1.3, percentile) for own in (False, True)}
         self._mean_output = 128.0
         self._outputs = 1
 
@@ -26,9 +27,15 @@ class Timeline:
             return params.max_tokens
         return min(params.max_tokens, max(round(self._mean_output), params.min_tokens, 1))
 
+    def ttft_margin(self, *, own: bool) -> Margin:
+        return self._ttft_margins[own]
+
+    def pace_margin(self, *, own: bool) -> Margin:
+        return self._pace_margins[own]
+
     def fade(self, seconds: float) -> None:
-        self.ttft_margin.fade(seconds)
-        self.pace_margin.fade(seconds)
+        for margin in (*self._ttft_margins.values(), *self._pace_margins.values()):
+            margin.fade(seconds)
 
     def on_first_token(
         self, request: Request, read_from: float, cached_tokens: int, route: Route, now: float
@@ -40,9 +47,10 @@ class Timeline:
         self._effects.observations.append(
             FirstToken(*times, *prompt, route, request.background, request.scored is None)
         )
-        feared_s = request.forecast_ttft_s * self.ttft_margin.factor
+        margin = self.ttft_margin(own=request.own_ttft)
+        feared_s = request.forecast_ttft_s * margin.factor
         if limit_s and not request.choice and max(ttft_s, feared_s) > _NEAR * limit_s:
-            self.ttft_margin.observe(missed=ttft_s > limit_s)
+            margin.observe(missed=ttft_s > limit_s)
 
     def on_later_token(self, request: Request, now: float) -> None:
         gap_s, request.last_token_at = now - request.last_token_at, now
@@ -70,7 +78,7 @@ class Timeline:
         ended = Ended(reason, *lengths, e2e_s, ttft_s, decode_s, gap_s, missed, *kind)
         self._effects.observations.append(ended)
         if missed is not None and request.pace_s and tpot_s > _NEAR * request.pace_s:
-            self.pace_margin.observe(missed="tpot" in missed or "itl" in missed)
+            self.pace_margin(own=request.own_pace).observe(missed="tpot" in missed or "itl" in missed)
         if reason in ("stop", "length") and output > 1 and _may_stop(request.params):
             self._outputs = min(self._outputs + 1, _OUTPUTS_REMEMBERED)
             self._mean_output += (output - self._mean_output) / self._outputs

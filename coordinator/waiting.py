@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -15,11 +16,19 @@ _SERIAL_BITS = 20
 _order = attrgetter("admission")
 
 
+def _handicap_s(priority: int) -> float:
+    """Urgent levels keep their order, but none gains as much as twice what the first does."""
+    levels = min(abs(priority), _LEVELS)
+    return PRIORITY_S * (levels if priority >= 0 else -2 * levels / (levels + 1))
+
+
 class Waiting:
     def __init__(self, serials: Iterator[int]) -> None:
         self.queue: list[Request] = []
         self.background: list[Request] = []
         """They wait for spare capacity. None has been placed before."""
+        self.aside: OrderedDict[int, Request] = OrderedDict()
+        """By id, those of the queue that wait for their own pace. Others pass them."""
         self._by_id: dict[int, Request] = {}
         self._serials = serials
 
@@ -28,13 +37,19 @@ class Waiting:
 
     def number(self, request: Request, priority: int, now: float) -> None:
         """Give a request and its choices their places. No two are equal, which rule 1 relies on."""
-        counts_from = now + PRIORITY_S * min(max(priority, -_LEVELS), _LEVELS)
+        counts_from = now + _handicap_s(priority)
         for each in (request, *request.choices):
             serial = next(self._serials) % (1 << _SERIAL_BITS)
             each.admission = (int(counts_from * 1000) << _SERIAL_BITS) + serial
 
-    def ahead_of(self, request: Request) -> int:
-        return bisect.bisect_left(self.queue, request.admission, key=_order)
+    def ahead_of(self, request: Request) -> list[Request]:
+        """Of those set aside, only any with the same limits would take the place that it needs."""
+        ahead = self.queue[: bisect.bisect_left(self.queue, request.admission, key=_order)]
+        return [other for other in ahead if other.id not in self.aside or other.slo == request.slo]
+
+    def rivals(self, request: Request) -> int:
+        """How many of the queue count towards its limit, for such a request."""
+        return len(self.queue) - (0 if request.own_pace else len(self.aside))
 
     def put_back(self, request: Request) -> None:
         self._put(self.queue, request)
@@ -44,6 +59,7 @@ class Waiting:
 
     def remove(self, request_id: int) -> Request | None:
         request = self._by_id.pop(request_id, None)
+        self.aside.pop(request_id, None)
         for line in (self.queue, self.background) if request else ():
             assert request is not None
             index = bisect.bisect_left(line, request.admission, key=_order)

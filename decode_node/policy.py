@@ -24,6 +24,9 @@ class DecodePolicy:
         """A block for each running sequence, so that a grant is not evicted by the very next step."""
         return decoding
 
+    def seconds(self, chunks: list[Chunk]) -> float:
+        return self._cost.seconds(Work.of(chunks))
+
     def prompt_chunks(
         self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
     ) -> list[Chunk]:

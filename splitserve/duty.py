@@ -47,6 +47,9 @@ class Duty:
     def headroom(self, decoding: int) -> int:
         return self._policy.headroom(decoding)
 
+    def seconds(self, chunks: list[Chunk]) -> float:
+        return self._policy.seconds(chunks)
+
     def prompt_chunks(
         self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
     ) -> list[Chunk]:

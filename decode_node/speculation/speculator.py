@@ -136,7 +136,7 @@ class Speculator:
                 counts[sequence] = min(count, rows)
                 rows -= counts[sequence]
             return counts
-        pace_s = self._scheduler.pace_s()
+        pace_s = self._scheduler.pace_s(budget.plain_s)
         if pace_s and pace_s < budget.plain_s:  # which only speculation could still meet
             pace_s = None
         prospects = [Prospect(s, self._acceptance(s).rate, count) for s, count in most.items()]

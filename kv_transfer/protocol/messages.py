@@ -34,13 +34,14 @@ class SequenceSpec:
     stem: bool = False
     scored: PositiveInt | None = None
     pace_s: PositiveFloat | None = None
+    own_pace: bool = False
     shared: int | None = None
     """On the wire, the key of the `Share` that has the large fields of `params`."""
 
     def start(self, attempt: int) -> Sequence:
         sequence = Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
         sequence.choice, sequence.stem, sequence.scored = self.choice, self.stem, self.scored
-        sequence.pace_s = self.pace_s
+        sequence.pace_s, sequence.own_pace = self.pace_s, self.own_pace
         return sequence
 
 

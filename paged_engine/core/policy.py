@@ -20,6 +20,9 @@ class Policy(Protocol):
     def headroom(self, decoding: int) -> int:
         """Blocks that a newcomer must leave available for that many older, decoding sequences."""
 
+    def seconds(self, chunks: list[Chunk]) -> float:
+        """How long a step of these would take."""
+
     def prompt_chunks(
         self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
     ) -> list[Chunk]:
@@ -27,6 +30,11 @@ class Policy(Protocol):
 
         `pace_s` is the longest step that the sequences which decode here, or are about to, can bear.
         """
+
+
+def fair_pace_s(own_pace_s: float, decode_s: float, others_s: float) -> float:
+    """A client's own pace leaves prompts half of a step, or as much as the pace of the others allows."""
+    return max(own_pace_s, min(2 * decode_s, others_s))
 
 
 def step_limit_s(decode_s: float, usual_s: float, pace_s: float | None) -> float:

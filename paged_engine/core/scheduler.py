@@ -5,6 +5,7 @@ difference. Blocks go to the oldest sequence first, which is what keeps nodes fr
 """
 
 import bisect
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from paged_engine.core.block_pool import BlockPool, first_parent, hash_block
-from paged_engine.core.policy import Policy
+from paged_engine.core.policy import Policy, fair_pace_s
 from paged_engine.core.scoring import record_score, within_logits
 from paged_engine.core.sequence import NO_TOKEN, Generated, Sequence, Token
 from paged_engine.core.step import Chunk
@@ -111,7 +112,8 @@ class Scheduler:
             plan.chunks = []
         elif behind:
             tokens = self.max_tokens - len(plan.chunks)
-            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, self.pace_s())
+            pace_s = self.pace_s(self.policy.seconds(plan.chunks))
+            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, pace_s)
             plan.chunks = list(within_logits(plan.chunks, most_sequences))
         return plan
 
@@ -157,10 +159,16 @@ class Scheduler:
                 self.pool.publish(sequence.block_table[index], self._hash(sequence, index))
         sequence.computed = computed
 
-    def pace_s(self) -> float | None:
+    def pace_s(self, decode_s: float) -> float | None:
         """A sequence that a peer is filling may land during the step, and then waits for its end."""
+        longest_s = max((s.pace_s or math.inf for s in self.sequences), default=math.inf)
         waited_for = (s for s in self.sequences if s.receiving or (s.output_len and not s.leaving))
-        return min((s.pace_s for s in waited_for if s.pace_s), default=None)
+        paces = (
+            fair_pace_s(s.pace_s, decode_s, longest_s) if s.own_pace else s.pace_s
+            for s in waited_for
+            if s.pace_s
+        )
+        return min(paces, default=None)
 
     def _candidates(self) -> Iterator[Sequence]:
         readiness = self._readiness

@@ -59,6 +59,8 @@ class Sequence:
     """If set, it reports its prompt's own tokens from this index on, and samples nothing."""
     pace_s: float | None = None
     """The longest step that it can bear while it decodes."""
+    own_pace: bool = False
+    """Its client asked for that, and not the operator."""
 
     @property
     def output_len(self) -> int:
