@@ -1,0 +1,96 @@
+"""Answers too long to be held as objects or written at once."""
+
+import itertools
+import json
+import tracemalloc
+
+import pytest
+
+from coordinator.api import job_reader, json_pieces, pipeline, stop_strings
+from coordinator.api.completions import prepare_completion
+from coordinator.api.job import Usage
+from coordinator.api.stop_strings import StopMatcher
+from coordinator.api.token_log import score_log
+from paged_engine.core.sequence import Token
+
+RATED = Token(100, -0.5, tuple((200 + rank, -1.0 - rank) for rank in range(20)))
+CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
+COMPLETION = "/v1/completions", {"prompt": [[5, 6, 7, 8], [9, 10]], "echo": True, "logprobs": 2}
+
+
+def documents(body):
+    lines = [
+        line.removeprefix(b"data: ") for line in body.split(b"\n\n") if line not in (b"", b"data: [DONE]")
+    ]
+    return [{k: v for k, v in json.loads(line).items() if k not in ("id", "created")} for line in lines]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("path", "fields"), [CHAT, COMPLETION], ids=["chat", "completion"])
+def test_an_answer_in_small_pieces_is_the_same_answer(api, monkeypatch, path, fields, stream):
+    fields = fields | {
+        "n": 2,
+        "max_tokens": 5,
+        "prompt_logprobs": 1,
+        "return_token_ids": True,
+        "stream": stream,
+    }
+    api.backend.script = itertools.repeat(RATED)
+    status, whole = api.raw("POST", path, fields)
+    assert status == 200
+    monkeypatch.setattr(json_pieces, "_ITEMS_AT_ONCE", 2)
+    monkeypatch.setattr(pipeline, "_BLOCK_BYTES", 16)
+    status, in_pieces = api.raw("POST", path, fields)
+    assert status == 200
+    assert sorted(map(json.dumps, documents(in_pieces))) == sorted(map(json.dumps, documents(whole)))
+
+
+def test_a_listing_of_prompt_logprobs_is_never_held_whole(api):
+    length = 1500
+    body = {"prompt": [5] * length, "prompt_logprobs": 20, "max_tokens": 0}
+    reply = prepare_completion(json.dumps(body).encode(), api.model, 4096).reply
+    reply.take_scores(0, itertools.islice(itertools.cycle([RATED]), length - 1))
+    sizes = list(map(len, reply.whole([[]], Usage(length, 0, 0))))
+    assert max(sizes) < sum(sizes) / 10
+
+
+def test_kept_tokens_are_packed():
+    tracemalloc.start()
+    try:
+        log = score_log()
+        for _ in range(1000):
+            log.extend([RATED._replace(top_logprobs=tuple((i + 1000, i / 3) for i in range(20)))])
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 1000 * 21 * 20
+
+
+def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch):
+    monkeypatch.setattr(pipeline, "MAX_HELD", 100)
+    api.backend.script = itertools.repeat(RATED)
+    fields = {"prompt": "Hi", "n": 2, "logprobs": 4, "max_tokens": 11}
+    for certain in (True, False):
+        status, answer = api.raw("POST", "/v1/completions", fields | {"ignore_eos": certain})
+        assert (status, json.loads(answer)["error"]["code"]) == (400, "answer_too_large")
+        assert bool(api.backend.generations) != certain
+        assert all(generation.closed.is_set() for generation in api.backend.generations)
+    assert api.raw("POST", "/v1/completions", fields | {"max_tokens": 10})[0] == 200
+    assert b"error" not in api.raw("POST", "/v1/completions", fields | {"stream": True})[1]
+
+
+def test_unread_tokens_are_counted_over_all_choices(api, monkeypatch):
+    monkeypatch.setattr(job_reader, "MAX_UNREAD", 100)
+    api.backend.play([100] * 60)
+    fields = {"prompt": "Hi", "n": 2, "max_tokens": 60, "stream": True}
+    assert b"fell more than 100 tokens" in api.raw("POST", "/v1/completions", fields)[1]
+    assert all(generation.closed.is_set() for generation in api.backend.generations)
+
+
+def test_long_stop_strings_cost_a_search_or_two_for_each_character(monkeypatch):
+    searches, search = [], stop_strings.bisect_right
+    monkeypatch.setattr(stop_strings, "bisect_right", lambda *given: searches.append(1) or search(*given))
+    matcher = StopMatcher(tuple("a" * 1021 + f"b{index:02}" for index in range(64)), include_stop=False)
+    shown = "".join(matcher.push("a") for _ in range(3000))
+    assert len(shown) == 3000 - 1021
+    assert len(searches) <= 2 * 3000
