@@ -75,7 +75,7 @@ class History:
         return -self._params.frequency_penalty * count - self._params.presence_penalty * (count > 0)
 
     def _count(self, token_id: int) -> None:
-        index = bisect_left(self._sorted_ids.data, token_id)  # type: ignore[arg-type]
+        index = bisect_left(self._sorted_ids.data, token_id)
         if index == len(self._sorted_ids) or self._sorted_ids.item(index) != token_id:
             index = self._later.setdefault(token_id, len(self._sorted_ids) + len(self._later))
         if index == len(self._counts):

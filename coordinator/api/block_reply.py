@@ -2,6 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -69,10 +70,10 @@ class BlockReply(ABC):
     def _holds_back(self, call: Block) -> bool:
         """Whether a client would run this call with only part of its arguments, or with none."""
 
-    def take_scores(self, prompt: int, scores: list[Token]) -> None:
+    def take_scores(self, prompt: int, scores: Iterable[Token]) -> None:
         raise AssertionError("These routes never ask for a prompt's scores.")
 
-    def whole(self, choices: list[list[Delta]], usage: Usage) -> bytes:
+    def whole(self, choices: Sequence[Iterable[Delta]], usage: Usage) -> bytes:
         for delta in choices[0]:
             self._push(delta)
         return to_json(self._body(usage))

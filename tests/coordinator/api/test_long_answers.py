@@ -1,5 +1,6 @@
 """Answers too long to be held as objects or written at once."""
 
+import gc
 import itertools
 import json
 import tracemalloc
@@ -60,6 +61,7 @@ def test_kept_tokens_are_packed():
         log = score_log()
         for _ in range(1000):
             log.extend([RATED._replace(top_logprobs=tuple((i + 1000, i / 3) for i in range(20)))])
+        gc.collect()  # which empties the free lists
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -1,0 +1,158 @@
+"""Sends the heaviest requests that the limits allow, each beside a live stream, and then some past the limits.
+
+    python -m scripts.heavy [--only TEXT] [-- FLAGS OF SERVE]
+
+The model is tiny and random, with SmolLM2's vocabulary, so that what is measured is the server's own work. It
+exits with 1 if the stream paused, a node was lost, a process grew or a refusal took longer than is allowed.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import re
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from paged_engine.options import DEFAULT_MODEL
+from scripts.heavy import cases
+from scripts.heavy.cases import CONTEXT, VOCABULARY, Case
+from scripts.heavy.connections import stalled_bodies
+from scripts.heavy.watch import GUIDED, PLAIN, Memory, Neighbour
+from scripts.measure.running import Server, running
+
+LONGEST_PAUSE_S = 0.25
+MOST_GROWTH_BYTES = 500_000_000
+SLOWEST_REFUSAL_S = 1.0
+
+_CONFIG = {
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 112,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "eos_token_id": 2,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default="", help="Run the cases whose names match this regex.")
+    parser.add_argument("flags", nargs="*", help="For `splitserve serve`.")
+    arguments = parser.parse_args()
+    wanted = re.compile(arguments.only).search
+    with _serving(arguments.flags) as server:
+        memory, passed = Memory(server.process), []
+        print(f"{'':62} {'pause, s':>8} {'tokens/s':>8} {'MB':>4} {'s':>5}  outcome")
+        loads: list[tuple[str, Callable[[], str], bool]] = [("nothing", partial(_idle, 2), True)]
+        loads += [
+            (c.name, partial(_send, server, c.path, c.body, c.seconds), c.guided) for c in cases.heavy()
+        ]
+        loads += [
+            (f"{count:,} stalled bodies of {size:,} bytes", partial(_stall, server, count, size), False)
+            for count, size in ((1100, 1000), (200, 8_000_000))
+        ]
+        for name, load, guided in loads:
+            if wanted(name):
+                passed.append(_beside_a_stream(server, memory, name, load, guided=guided))
+        _cap_memory(server)
+        for case in cases.past_limits():
+            if wanted(name := f"past the limit: {case.name}"):
+                refuse = partial(_refused, server, case, case.body)
+                passed.append(_beside_a_stream(server, memory, name, refuse, guided=False))
+    print(f"{sum(passed)} of {len(passed)} passed")
+    return 0 if all(passed) else 1
+
+
+@contextlib.contextmanager
+def _serving(flags: list[str]) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_CONFIG))
+        model = folder, f"--tokenizer={DEFAULT_MODEL}", "--load-format=dummy", "--tool-call-parser=hermes"
+        with running("serve", *model, "--device=cpu", "--kv-cache-memory-bytes=128M", *flags) as server:
+            threading.Thread(target=server.process.stdout.read, daemon=True).start()
+            yield server
+
+
+def _beside_a_stream(
+    server: Server, memory: Memory, name: str, load: Callable[[], str], *, guided: bool
+) -> bool:
+    before = _members(server)
+    neighbours = [Neighbour(server.port, fields) for fields in [PLAIN] + [GUIDED] * guided]
+    with memory.watching():
+        began = time.monotonic()
+        outcome = load()
+        seconds = time.monotonic() - began
+        while server.cluster()["requests"] > len(neighbours):
+            time.sleep(0.1)
+        time.sleep(0.2)  # for what is freed after the answer
+        pauses = [neighbour.finish() for neighbour in neighbours]
+    longest_s = max(each.longest_s for each in pauses)
+    faults = ["PAUSED"] * (longest_s > LONGEST_PAUSE_S) + ["GREW"] * (memory.growth > MOST_GROWTH_BYTES)
+    faults += ["LOST A NODE"] * (_members(server) != before)
+    figures = f"{longest_s:8.3f} {pauses[0].tokens_per_s:8.0f} {memory.growth / 1e6:4.0f} {seconds:5.1f}"
+    print(f"{name:62} {figures}  {' '.join([*faults, outcome])}", flush=True)
+    return not faults and not outcome.startswith("FAILED")
+
+
+def _members(server: Server) -> tuple[object, ...]:
+    cluster = server.cluster()
+    nodes = sorted(node["pid"] for node in cluster["nodes"])
+    return nodes, cluster["coordinator_pid"], cluster["failovers"], cluster["failed_transfers"]
+
+
+def _idle(seconds: float) -> str:
+    time.sleep(seconds)
+    return ""
+
+
+def _send(server: Server, path: str, body: bytes, seconds: float) -> str:
+    deadline, size, tail = time.monotonic() + seconds, 0, b""
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=seconds)) as link:
+        try:
+            with contextlib.suppress(ConnectionError):  # it may be refused before all of it is sent
+                link.request("POST", path, body)
+            response = link.getresponse()
+            while piece := response.read1(1 << 20):
+                size, tail = size + len(piece), (tail + piece)[-2000:]
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+        except TimeoutError:
+            return f"the client left, with {size:,} bytes"
+    error = re.search(rb'"error":\{.*?"message":"(.{1,90})', tail)
+    failed = "FAILED " * (response.status >= 500)
+    return f"{failed}{response.status}, {error[1].decode() if error else f'{size:,} bytes'}"
+
+
+def _refused(server: Server, case: Case, body: bytes) -> str:
+    began = time.monotonic()
+    outcome = _send(server, case.path, body, case.seconds)
+    in_time = time.monotonic() - began <= SLOWEST_REFUSAL_S
+    return outcome if in_time and outcome.startswith("4") else f"FAILED {outcome}"
+
+
+def _stall(server: Server, count: int, size: int) -> str:
+    with stalled_bodies(f"http://127.0.0.1:{server.port}", count, size):
+        outcome = _send(server, cases.COMPLETIONS, b'{"prompt": "hi"}', 5)
+    return f"another request got {outcome}" if outcome.startswith("200") else f"FAILED {outcome}"
+
+
+def _cap_memory(server: Server) -> None:
+    cluster = server.cluster()
+    for pid in [each["pid"] for each in cluster["api_servers"]] or [cluster["coordinator_pid"]]:
+        process = psutil.Process(pid)
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + MOST_GROWTH_BYTES,) * 2)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
