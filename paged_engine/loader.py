@@ -76,6 +76,7 @@ def load_runner(
         runner = _load(checkpoint, options, report, kernels, dtype, record, shard)
         if draft:
             runner.carry(draft)
+        checkpoint.require_untouched()
         on_failure.pop_all()
     return runner
 

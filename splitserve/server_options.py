@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from splitserve.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
 
-KEY_FILE_HELP = "A file with the cluster's shared secret. Needed for nodes beyond loopback."
+KEY_FILE_HELP = "A file with the cluster's shared secret. Needed beyond loopback. Default: this user's own."
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)
 _HOST = re.compile(r"(\*|(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:.]+\]|::1?)\.?(?::\d+)?", re.ASCII)

@@ -67,7 +67,6 @@ def assemble_node(
                 before_timing=wait,
             )
         stack.callback(engine.close)
-        checkpoint.require_untouched()
         (memory,) = pools
         network = (network or Network()).keyed()
         shape, followers = engine.runner.kv_shape, engine.followers

@@ -12,6 +12,7 @@ import pytest
 
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
+from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
 from splitserve import LLM, SamplingParams
 from splitserve.launch.take_snapshot import take_snapshot
@@ -185,11 +186,9 @@ def test_a_restarted_node_names_the_weights_that_changed(model, speculation, tmp
 
 def test_weights_that_change_during_a_load_are_noticed(model):
     os.utime(model / "model.safetensors", (0, 0))
-    checkpoint = Checkpoint.open(EngineOptions(model=str(model), device="cpu"))
-    checkpoint.require_untouched()
-    flip_signs(model)
+    options = EngineOptions(model=str(model), device="cpu", kernels="reference")  # which packs nothing
     with pytest.raises(SetupError, match="changed while they were read"):
-        checkpoint.require_untouched()
+        load_runner(Checkpoint.open(options), options, report=lambda line: flip_signs(model))
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
