@@ -1,6 +1,7 @@
 """Executes the scheduler's steps: describes the batch, replays the forward pass and samples."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,7 +11,6 @@ from paged_engine.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.sharding import KvShape
 from paged_engine.core.step import BlockCopy, Chunk
-from paged_engine.grammars.masks import GrammarMasks
 from paged_engine.graphs import DecodeGraphs, Record
 from paged_engine.inputs import StepInputs
 from paged_engine.models.layers import Model, Workspace
@@ -18,6 +18,9 @@ from paged_engine.penalties import Penalties
 from paged_engine.sampler import Row, rows_of, sampling_batch, to_tokens
 from paged_kernels.interface import Replay, Sampling
 from paged_kernels.staging import mark
+
+if TYPE_CHECKING:
+    from paged_engine.grammars.masks import GrammarMasks
 
 _SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
 

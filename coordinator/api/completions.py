@@ -21,12 +21,15 @@ MAX_SEQUENCES = 2048
 """Of one request: its prompts times `n`."""
 
 
+def _are_ids(values: list[Any]) -> bool:
+    """In parts, between which other threads can run."""
+    return all(set(map(type, values[at : at + 2**16])) <= {int} for at in range(0, len(values), 2**16))
+
+
 def _prompts(value: Any) -> list[str | list[int]]:
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
     prompts = value if several else [value]
-    if not all(
-        isinstance(p, str) or (isinstance(p, list) and all(type(i) is int for i in p)) for p in prompts
-    ):
+    if not all(isinstance(p, str) or (isinstance(p, list) and _are_ids(p)) for p in prompts):
         raise ValueError("expected a string, a list of token ids, or a list of either")
     return prompts
 

@@ -14,19 +14,20 @@ MAX_CONTAINERS = 2**17
 MAX_STRINGS = 2**19
 """Keys included. These cost a few bytes to send, and hundreds once they are parsed and checked."""
 
-_VALUES_AT_ONCE = 2**15
+_BYTES_AT_ONCE = 2**16
 _OPEN, _CLOSE, _QUOTE, _COMMA = 1, 2, 3, 4
 _KIND_OF = dict(zip(b'[{]}",', (_OPEN, _OPEN, _CLOSE, _CLOSE, _QUOTE, _COMMA), strict=True))
 _KINDS = bytes(_KIND_OF.get(byte, 0) for byte in range(256))
 _SPACE = rb"[ \t\r\n]*+"
 _KEY = re.compile(_SPACE + rb'("[^"]*+")' + _SPACE + b":")
+_CLOSING = re.compile(_SPACE + rb"[]}]")
 _CONTAINER = re.compile(_SPACE + rb"(\[.*\]|\{.*\})" + _SPACE, re.DOTALL)
 
 
 def parse_json(body: bytes) -> Any:
     """Raises `RequestError`."""
     try:
-        if len(body) < _VALUES_AT_ONCE and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
+        if len(body) <= _BYTES_AT_ONCE and body.count(b"[") + body.count(b"{") <= MAX_NESTING:
             return from_json(body, allow_inf_nan=False)
         return _Outline(body).value(0, len(body), 1)
     except RequestError:
@@ -53,27 +54,26 @@ class _Outline:
                 code="nesting_too_deep",
             )
         _check_count(np.count_nonzero(steps > 0), MAX_CONTAINERS, "arrays and objects")
-        self._commas = np.flatnonzero(kinds == _COMMA)
-        self._depths = depths[self._commas]
+        self._commas = (depths.astype(np.uint8) * (kinds == _COMMA)).tobytes()
+        """For each byte, its depth if it is a comma, and otherwise 0."""
 
     def value(self, start: int, stop: int, depth: int) -> Any:
         """The one between these offsets. `depth` is that of its own commas."""
-        first, last = self._commas.searchsorted((start, stop))
-        container = last - first > _VALUES_AT_ONCE and _CONTAINER.fullmatch(self._unescaped, start, stop)
-        if not container:
+        container = stop - start > _BYTES_AT_ONCE and _CONTAINER.fullmatch(self._unescaped, start, stop)
+        if not container or _CLOSING.match(self._unescaped, container.start(1) + 1):
             return self._parse(b"", start, stop, b"")
-        start, stop = container.span(1)
-        brackets = self._body[start : start + 1], self._body[stop - 1 : stop]
-        own = first + np.flatnonzero(self._depths[first:last] == depth)
+        start, stop = container.start(1) + 1, container.end(1) - 1
+        brackets = self._body[start - 1 : start], self._body[stop : stop + 1]
         members: Any = [] if brackets[0] == b"[" else {}
-        start, taken = start + 1, 0
-        while taken <= len(own):
-            # As many members as have few enough commas in and between them, or else one.
-            begins = own[taken - 1] if taken else first
-            reach = int(own.searchsorted(begins + _VALUES_AT_ONCE))
-            large, taken = reach <= taken, max(reach, taken + 1)
-            end = int(self._commas[own[taken - 1]]) if taken <= len(own) else stop - 1
-            part = self._member(start, end, depth, brackets) if large else self._run(start, end, brackets)
+        while start <= stop:
+            reach = start + _BYTES_AT_ONCE
+            end = stop if reach >= stop else self._commas.rfind(depth, start, reach)
+            if end >= 0:
+                part = self._run(start, end, brackets)
+            else:  # the next member is large by itself
+                end = self._commas.find(depth, start, stop)
+                end = stop if end < 0 else end
+                part = self._member(start, end, depth, brackets)
             (members.extend if isinstance(members, list) else members.update)(part)
             start = end + 1
         return members

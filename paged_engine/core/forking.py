@@ -29,7 +29,7 @@ def fork(scheduler: Scheduler, stem: Sequence | None, choices: list[Sequence]) -
     full, in_tail = divmod(stem.computed, pool.block_size)
     for choice in choices:
         choice.block_table, choice.computed = stem.block_table[:full], stem.computed - in_tail
-        choice.cached_tokens = stem.cached_tokens
+        choice.cached_tokens, choice.block_hashes = stem.cached_tokens, stem.block_hashes[:full]
         pool.retain(choice.block_table)
         if in_tail and (choice is choices[0] or pool.available):
             tail = stem.block_table[full]

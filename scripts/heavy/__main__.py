@@ -1,4 +1,4 @@
-"""Sends the heaviest requests that the limits allow, each beside a live stream, and then some past the limits.
+"""Sends the heaviest requests that the limits allow, and some past them, each beside a live stream.
 
     python -m scripts.heavy [--only TEXT] [-- FLAGS OF SERVE]
 

@@ -55,6 +55,8 @@ def heavy() -> Iterator[Case]:
 def _reported() -> Iterator[Case]:
     hi = {"prompt": "hi", "max_tokens": 50}
     yield Case("ambiguous grammar", COMPLETIONS, hi | {"n": 128, "guided_grammar": AMBIGUOUS}, 120, True)
+    many = hi | {"prompt": ["hi"] * 2048, "guided_grammar": AMBIGUOUS}
+    yield Case("ambiguous grammar, 2,048 prompts", COMPLETIONS, many, 15, True)
     expressions = hi | {"n": 8, "guided_grammar": EXPRESSIONS, "max_tokens": 1000, "logit_bias": {"2": -100}}
     yield Case("expression grammar", COMPLETIONS, expressions, guided=True)
     yield Case("grammar with an endless mask", COMPLETIONS, hi | {"guided_grammar": ENDLESS}, 60, True)
@@ -70,7 +72,7 @@ def _reported() -> Iterator[Case]:
 
 
 def _maximal_fields() -> dict[str, dict[str, Any]]:
-    properties = {f"p{index}": {"type": "string", "description": "d" * 1000} for index in range(1000)}
+    properties = {f"p{index}": {"type": "string", "description": "d" * 960} for index in range(1000)}
     return {
         "logit_bias and penalties": {"logit_bias": _EVERY_BIAS} | _PENALTIES,
         "stop": {"stop": _STOPS},
@@ -127,7 +129,7 @@ def _large_bodies() -> Iterator[Case]:
         "1,024 tools", CHAT, kept | {"messages": _HELLO, "tools": _tools(1024), "tool_choice": "required"}
     )
     yield Case("2 MiB to tokenize", "/tokenize", {"prompt": "7 " * (MIB - 32), "return_token_strs": True})
-    yield Case("2 MiB to detokenize", "/detokenize", {"tokens": [7] * (MIB - 32)})
+    yield Case("2 MiB to detokenize", "/detokenize", {"tokens": [40] * (2 * MIB // 3 - 32)})
 
 
 def past_limits() -> Iterator[Case]:

@@ -11,11 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 
-from kv_transfer.protocol.messages import PROTOCOL_VERSION
-from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, free_port, running
-from scripts.measure.scripted_node import run_scripted_node
-from splitserve.offer import served_revision
+from scripts.measure.scripted_node import revision_of, run_scripted_node
 
 _NODES_OF_A_ROLE = 8
 _STEP_S = 0.02
@@ -43,11 +40,8 @@ _LOADS = (
 
 def capacity(model: str) -> dict[str, Any]:
     """CPU time of the coordinator and of an API process for a request, a token, a node's step and a node."""
-    from paged_engine.checkpoint import Checkpoint
 
-    options, port = EngineOptions(model=model), free_port()
-    tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
-    revision = served_revision(options) | {"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer}
+    revision, port = revision_of(model), free_port()
     roles = ["prefill", "decode"] * _NODES_OF_A_ROLE
     with contextlib.ExitStack() as stack:
         for role in roles:

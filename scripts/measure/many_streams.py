@@ -14,12 +14,9 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from kv_transfer.protocol.messages import PROTOCOL_VERSION
-from paged_engine.options import EngineOptions
 from scripts.measure.running import free_port, fresh_prompt, running
-from scripts.measure.scripted_node import MOST_SEQUENCES, run_scripted_node, scripted_token
+from scripts.measure.scripted_node import MOST_SEQUENCES, revision_of, run_scripted_node, scripted_token
 from splitserve.client.open_files import allow_connections
-from splitserve.offer import served_revision
 
 _PATIENCE_S = 240
 
@@ -32,11 +29,8 @@ class _Stream(NamedTuple):
 
 def streams(model: str, count: int = 1500, tokens: int = 400, step_s: float = 0.05) -> dict[str, Any]:
     """1,500 streams at once on scripted nodes, with every token of each checked."""
-    from paged_engine.checkpoint import Checkpoint  # the nodes import this module, and need no torch
 
-    options, port = EngineOptions(model=model), free_port()
-    tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
-    revision = served_revision(options) | {"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer}
+    revision, port = revision_of(model), free_port()
     roles = ["prefill", *["decode"] * math.ceil(count / MOST_SEQUENCES)]
     allow_connections(count)
     with contextlib.ExitStack() as stack:

@@ -13,20 +13,18 @@ from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.host_pool import HostPool
 from kv_transfer.network import Network
-from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
+from kv_transfer.protocol.messages import NodeInfo, Role
 from kv_transfer.protocol.node_machine import NodeMachine
-from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
 from paged_engine.core.step import Chunk
 from paged_engine.core.stepping import PlainStepper
-from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, free_port, fresh_prompt, request_body, running
+from scripts.measure.scripted_node import revision_of
 from splitserve.duty import Duty
 from splitserve.node.loop import NodeLoop
-from splitserve.offer import served_revision
 
 STREAMS, TOKENS, BLOCKS = 256, 400, 16384
 STEP_S = 0.008
@@ -46,9 +44,7 @@ class ScriptedRunner:
 def coordinator_rate(model: str) -> dict[str, Any]:
     """Tokens a second through a coordinator pinned to one core, over 256 streams."""
     own, *others = sorted(os.sched_getaffinity(0))
-    options = EngineOptions(model=model)
-    tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
-    revision = served_revision(options) | {"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer}
+    revision = revision_of(model)
     port = free_port()
     with contextlib.ExitStack() as stack:
         os.sched_setaffinity(0, {own})  # the coordinator inherits this

@@ -7,19 +7,29 @@ from kv_transfer.channel import NodeChannel
 from kv_transfer.data_plane import DataPlane
 from kv_transfer.host_pool import HostPool
 from kv_transfer.network import Network
-from kv_transfer.protocol.messages import NodeInfo, Role
+from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
 from kv_transfer.protocol.node_machine import NodeMachine
+from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.block_pool import BlockPool
 from paged_engine.core.cost_model import CostModel
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Token
 from paged_engine.core.step import Chunk
 from paged_engine.core.stepping import PlainStepper
+from paged_engine.options import EngineOptions
 from splitserve.duty import Duty
 from splitserve.node.loop import NodeLoop
+from splitserve.offer import offered_options, served_revision
 
 MOST_SEQUENCES = 512
 _BLOCKS, _BLOCK_SIZE, _STEP_TOKENS = 32768, 16, 4096
+
+
+def revision_of(model: str) -> dict[str, str]:
+    """What a coordinator of this model asks of its nodes."""
+    options = EngineOptions(**offered_options(EngineOptions(model=model)))
+    tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
+    return served_revision(options) | {"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer}
 
 
 def scripted_token(seed: int, position: int) -> int:

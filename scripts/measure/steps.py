@@ -27,7 +27,7 @@ from paged_engine.runner import ModelRunner
 from paged_kernels.cpu.team import Team
 from scripts.measure.running import free_port, fresh_prompt, running
 from splitserve.node.assembly import assemble_node
-from splitserve.offer import served_revision
+from splitserve.offer import offered_options, served_revision
 from splitserve.offline_engine import OfflineEngine
 
 GREEDY = SamplingParams(temperature=0, seed=0, max_tokens=None)
@@ -66,7 +66,7 @@ def host_time(model: str) -> dict[str, Any]:
 
 def _serve_16_streams(model: str) -> None:
     """The node runs in this process, and the coordinator in its own."""
-    port, options = free_port(), EngineOptions(model=model)
+    port, options = free_port(), EngineOptions(**offered_options(EngineOptions(model=model)))
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(NodeChannel(f"127.0.0.1:{port}")))
         node = stack.enter_context(assemble_node(channel, "mixed", options, served=served_revision(options)))

@@ -32,7 +32,6 @@ class Contestant(NamedTuple):
     transport: TransportName
     target: float
     ucx_media: str | None = None
-    keyed: bool = False
 
     @property
     def environment(self) -> dict[str, str]:
@@ -44,7 +43,6 @@ CONTESTANTS = {
     "ucx": Contestant("ucx", 0.5),
     "ucx_tcp": Contestant("ucx", 0.5, ucx_media="tcp"),
     "zmq": Contestant("zmq", 0.3),
-    "zmq_keyed": Contestant("zmq", 0.3, keyed=True),
 }
 
 
@@ -80,8 +78,6 @@ def idle(model: str) -> dict[str, float]:
     """The busier of two real nodes, once a request has crossed their link."""
     figures = {}
     for name, entry in CONTESTANTS.items():
-        if entry.keyed:
-            continue
         with running(
             "serve", model, *SPLIT, f"--transport={entry.transport}", env=entry.environment
         ) as server:
@@ -146,7 +142,7 @@ class _Pair(NamedTuple):
 @contextlib.contextmanager
 def _linked(entry: Contestant, shape: tuple[int, int]) -> Iterator[_Pair]:
     context = multiprocessing.get_context("spawn")
-    network = Network(key=secrets.token_bytes(32) if entry.keyed else None)
+    network = Network(key=secrets.token_bytes(32))
     with contextlib.ExitStack() as stack:
         pipes = []
         for _ in range(2):

@@ -84,14 +84,14 @@ _DOCUMENTS = st.recursive(
 
 
 @settings(max_examples=300, derandomize=True, database=None, deadline=None)
-@given(_DOCUMENTS, st.sampled_from([None, 1]), st.integers(1, 3), st.randoms(use_true_random=False))
+@given(_DOCUMENTS, st.sampled_from([None, 1]), st.integers(1, 12), st.randoms(use_true_random=False))
 def test_parsing_in_parts_takes_and_refuses_just_what_parsing_whole_does(document, indent, at_once, pick):
     text = json.dumps([document, 0, document], indent=indent).encode()
     spoilt = [
         text[:at] + pick.choice([b"", b",", b"]", b"{", b'"', b" "]) + text[at + 1 :]
         for at in pick.choices(range(len(text)), k=8)
     ]
-    with mock.patch.object(json_body, "_VALUES_AT_ONCE", at_once):
+    with mock.patch.object(json_body, "_BYTES_AT_ONCE", at_once):
         for body in (text, *spoilt):
             try:
                 expected = from_json(body)

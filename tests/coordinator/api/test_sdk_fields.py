@@ -153,7 +153,7 @@ def test_a_routes_own_fields_are_refused_by_name(api, path, fields, name):
     assert name in json.loads(reply)["error"]["message"]
 
 
-@pytest.mark.parametrize("path", sorted(BODIES.keys() - {"/v1/completions"}))
+@pytest.mark.parametrize("path", BODIES)
 def test_truncation_cuts_the_side_that_is_named(api, path):
     def prompt(**fields):
         assert api.raw("POST", path, BODIES[path] | fields)[0] == 200
