@@ -114,7 +114,7 @@ class Cluster:
     def resume(self, earlier: Resumption, now: float) -> list[int]:
         """The ids of its sequences. They wait for their revision, which may have yet to rejoin."""
         requests, ids = self._intake.resumed(earlier, now)
-        _bind(requests, earlier.revision, tied=True)
+        _bind(requests, earlier.revision, earlier.terms, tied=True)
         self.fleets[earlier.revision].admission.readmit(requests, earlier.terms, now)
         self.resumed += len(ids)
         self._unsettled = True
@@ -222,7 +222,7 @@ class Cluster:
         self, requests: list[Request], terms: Terms, revision: str | None, now: float, *, tied: bool
     ) -> None:
         fleet = self.fleets[self.fleets.choose(terms.revision) if revision is None else revision]
-        _bind(requests, fleet.revision, tied=tied)
+        _bind(requests, fleet.revision, terms, tied=tied)
         fleet.admission.admit(requests, terms, now)
         self._unsettled = True
         self.dispatch(now)  # so that the next of a burst is judged against this one
@@ -346,10 +346,10 @@ class Cluster:
         self._regroup(now)
 
 
-def _bind(requests: list[Request], revision: str, *, tied: bool) -> None:
+def _bind(requests: list[Request], revision: str, terms: Terms, *, tied: bool) -> None:
     for request in requests:
         for each in (request, *request.choices):
-            each.revision, each.tied = revision, tied
+            each.revision, each.tied, each.group = revision, tied, terms.group
 
 
 def _both_alive(link: Link) -> bool:

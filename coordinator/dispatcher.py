@@ -202,13 +202,12 @@ class Dispatcher:
         lost = [attempt for attempt in self._attempts.values() if attempt.involves(node)]
         for attempt in lost:
             attempt.request.crashes += crashed
-        suspects = [
-            attempt.request for attempt in lost if crashed and attempt.request.crashes >= MOST_CRASHES
-        ]
-        newest = max((request.arrived_at for request in suspects), default=None)
+        suspects = [each.request for each in lost if crashed and each.request.crashes >= MOST_CRASHES]
+        newest = max(suspects, key=attrgetter("arrived_at"), default=None)
         for attempt in lost:
             request = attempt.request
-            if request.crashes + (request.arrived_at == newest) <= MOST_CRASHES:
+            blamed = request is newest or (newest and newest.group and request.group == newest.group)
+            if request.crashes + bool(blamed) <= MOST_CRASHES:
                 self.failovers += 1
                 self._requeue(attempt, "failover")
             else:

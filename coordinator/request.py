@@ -22,6 +22,8 @@ class Request:
     """If there are any, this is their stem, which no client reads."""
     scored: int | None = None
     """If set, it reports its prompt's tokens, and this is the index of the next."""
+    group: int | None = None
+    """As in `Terms`."""
 
     revision: str = ""
     """Only nodes of this revision serve it."""
@@ -89,7 +91,9 @@ class Request:
     def spec(self) -> SequenceSpec:
         kind = self.choice, bool(self.choices), self.scored
         pace = self.pace_s, self.own_pace
-        return SequenceSpec(self.admission, self.params, list(self.tokens), self.prompt_len, *kind, *pace)
+        return SequenceSpec(
+            self.admission, self.params, list(self.tokens), self.prompt_len, *kind, *pace, self.group
+        )
 
     def history_spec(self, length: int) -> SequenceSpec:
         """A stem that carries the first `length` positions: a hit stops one token short of its prompt."""

@@ -56,3 +56,5 @@ class Terms:
     """The name that the request asks for, or the id that an earlier part of it was given."""
     longest_prompt: int = 0
     """Of all the request's prompts, which must fit one revision."""
+    group: int | None = None
+    """Names a request of several sequences, which together get only a share of a node's step."""

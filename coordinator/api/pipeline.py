@@ -5,6 +5,7 @@ A route is only an `Adapter`. It turns its body into a `Job`, whose `Reply` writ
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -113,7 +114,9 @@ class Exchange(Response):
             job = await self._prepare(scope)
             _check_held(0 if job.stream else _fewest_values(job))
             waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in job.prompts)
-            terms = Terms(job.priority, slo, len(job.prompts) > 1, waited_s, revision, longest)
+            bulk = len(job.prompts) > 1
+            group = secrets.randbits(62) if bulk or job.prompts[0].params.n > 1 else None
+            terms = Terms(job.priority, slo, bulk, waited_s, revision, longest, group)
             reader = JobReader(job, model, backend, terms)
             try:
                 await reader.admit()

@@ -35,6 +35,7 @@ class SequenceSpec:
     scored: PositiveInt | None = None
     pace_s: PositiveFloat | None = None
     own_pace: bool = False
+    group: int | None = None
     shared: int | None = None
     """On the wire, the key of the `Share` that has the large fields of `params`."""
 
@@ -42,6 +43,7 @@ class SequenceSpec:
         sequence = Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
         sequence.choice, sequence.stem, sequence.scored = self.choice, self.stem, self.scored
         sequence.pace_s, sequence.own_pace = self.pace_s, self.own_pace
+        sequence.group = self.group
         return sequence
 
 

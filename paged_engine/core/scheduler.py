@@ -17,6 +17,7 @@ from paged_engine.core.policy import Policy, fair_pace_s
 from paged_engine.core.scoring import record_score, within_logits
 from paged_engine.core.sequence import NO_TOKEN, Generated, Sequence, Token
 from paged_engine.core.step import Chunk
+from paged_engine.core.step_shares import within_shares
 
 
 @dataclass(slots=True)
@@ -108,9 +109,8 @@ class Scheduler:
             elif pending or not sequence.ends_with_next_token:
                 start = sequence.next_position
                 plan.chunks.append(Chunk(sequence, start, start + 1))
-        if plan.postponed:
-            plan.chunks = []
-        elif behind:
+        plan.chunks = [] if plan.postponed else within_shares(plan.chunks, self.policy.seconds)
+        if behind and not plan.postponed:
             tokens = self.max_tokens - len(plan.chunks)
             pace_s = self.pace_s(self.policy.seconds(plan.chunks))
             plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, pace_s)

@@ -61,6 +61,8 @@ class Sequence:
     """The longest step that it can bear while it decodes."""
     own_pace: bool = False
     """Its client asked for that, and not the operator."""
+    group: int | None = None
+    """Equal for the sequences of a request that has several."""
 
     @property
     def output_len(self) -> int:

@@ -40,6 +40,7 @@ _TERMS = (
     Terms(priority=1),
     Terms(priority=-1),
     Terms(bulk=True),
+    *[Terms(group=1)] * 4,
     Terms(slo=Slo(ttft_s=0.2, tpot_s=0.02)),
 )
 _STORM_S = 2.0
