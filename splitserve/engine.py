@@ -123,6 +123,7 @@ class Engine:
         times_itself = self.options.speculative_config is not None
         with self.followers.explaining():
             self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
+        self._grammars.exchange()
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         self.runner.copy_blocks(copies)

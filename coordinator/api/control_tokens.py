@@ -86,8 +86,9 @@ class Marks:
 
     def put(self, value: Any, allowed: Collection[str] = ()) -> Any:
         """A copy of JSON data, with marks in its strings and keys. The `allowed` spellings get none."""
-        if isinstance(value, dict | list | tuple):
-            self._values += len(value)
+        if isinstance(value, dict | list | tuple | int | float):
+            # A template prints numbers in one call, and long ones are slow to print.
+            self._values += (len(repr(value)) - 1) // 2 if isinstance(value, int | float) else len(value)
             if self._values > MAX_VALUES:
                 raise too_many_values()
         if isinstance(value, dict):

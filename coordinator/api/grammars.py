@@ -181,11 +181,9 @@ class GrammarCompiler:
         assert self._tokenizer is not None
         if fault := self._trials.fault_in(grammar.encode()):
             return fault
-        # Both calls release the interpreter's lock.
+        # This releases the interpreter's lock. Masks are left to nodes, since no budget holds here.
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        return matcher.get_error()
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits).get_error()
 
 
 def _grammar_parts(text: str, field: str) -> list[Part]:
@@ -229,6 +227,7 @@ def check_size(document: Any, field: str, depth: int = MAX_SCHEMA_DEPTH) -> None
         below: list[Any] = []
         for value in level:
             size += len(value) + 3 if isinstance(value, str) else 2
+            size += len(repr(value)) - 1 if isinstance(value, int | float) else 0
             if isinstance(value, dict | list):
                 below += [*value, *value.values()] if isinstance(value, dict) else value
             if size + len(below) > MAX_SCHEMA_BYTES:

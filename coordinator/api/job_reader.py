@@ -7,13 +7,14 @@ from dataclasses import replace
 from coordinator.api.job import Job, Usage
 from coordinator.api.served_model import ServedModel
 from coordinator.api.text_stream import Delta, TextStream
-from coordinator.api.token_log import TokenLog, score_log
+from coordinator.api.token_log import TokenLog, pack, score_log, unpack_tokens
 from coordinator.backend import Backend, Generation, ServingError
 from coordinator.terms import Terms
 from paged_engine.core.sequence import Token
 
-MAX_UNREAD = 2**20
-"""Tokens and their listed log-probabilities that may wait for a slow client, over all of its choices."""
+MAX_UNREAD_BYTES = 64 << 20
+"""Of packed tokens that wait to be read, over all of a request's choices."""
+_ENTRY_BYTES = 100
 
 _AT_ONCE = 32
 """Tokens that one request may handle before the event loop turns to the others."""
@@ -59,11 +60,10 @@ class JobReader:
         self._cache_reports: list[Generation] = []
         """For each prompt, the first sequence that read it."""
         self._unfinished = 0
-        self._unread: deque[tuple[_Choice, list[Token]]] = deque()
-        self._unread_tokens = 0
+        self._unread: deque[tuple[_Choice, list[Token] | bytes]] = deque()
+        self._unread_bytes = 0
         self._arrived = asyncio.Event()
         self._failure: Exception | None = None
-        self.values_a_token = 1 + (job.prompts[0].params.logprobs or 0)
 
     @property
     def choice_count(self) -> int:
@@ -102,7 +102,8 @@ class JobReader:
         if self._unread:
             await asyncio.sleep(0)
         elif self._choices[0].pump is None:
-            self._put(self._choices[0], await self._choices[0].generation.read())
+            choice = self._choices[0]
+            self._unread += ((choice, part) for part in _parts(await choice.generation.read()))
         elif self._failure is None:
             self._arrived.clear()
             await self._arrived.wait()
@@ -111,11 +112,13 @@ class JobReader:
         reads, count = [], 0
         while self._unread and count < _AT_ONCE:
             choice, tokens = self._unread.popleft()
+            if isinstance(tokens, bytes):
+                self._unread_bytes -= len(tokens) + _ENTRY_BYTES
+                tokens = unpack_tokens(tokens)
             count += len(tokens)
             if deltas := choice.spell(tokens):
                 reads.append((choice.index, deltas))
                 self._unfinished -= choice.finished
-        self._unread_tokens -= count
         return reads
 
     def usage(self) -> Usage:
@@ -138,20 +141,17 @@ class JobReader:
             self._terms = replace(self._terms, revision=generations[0].revision)
         self._generations += generations
 
-    def _put(self, choice: _Choice, tokens: list[Token]) -> None:
-        self._unread += ((choice, tokens[at : at + _AT_ONCE]) for at in range(0, len(tokens), _AT_ONCE))
-        self._unread_tokens += len(tokens)
-
     async def _pump(self, choice: _Choice) -> None:
         try:
             ended = False
             while not ended:
                 tokens = await choice.generation.read()
-                self._put(choice, tokens)
+                for packed in map(pack, _parts(tokens)):
+                    self._unread.append((choice, packed))
+                    self._unread_bytes += len(packed) + _ENTRY_BYTES
                 self._arrived.set()
-                if self._unread_tokens * self.values_a_token > MAX_UNREAD:
-                    behind = f"more than {MAX_UNREAD} tokens and log-probabilities behind"
-                    raise ServingError(f"The client fell {behind}.")
+                if self._unread_bytes > MAX_UNREAD_BYTES:
+                    raise ServingError(f"The answer's reader fell {MAX_UNREAD_BYTES} bytes of tokens behind.")
                 ended = tokens[-1].finish_reason is not None
         except Exception as error:
             self._failure = error
@@ -176,6 +176,10 @@ class JobReader:
                     raise scores
                 self._job.reply.take_scores(number, scores)
         return set(reading)
+
+
+def _parts(tokens: list[Token]) -> list[list[Token]]:
+    return [tokens[at : at + _AT_ONCE] for at in range(0, len(tokens), _AT_ONCE)]
 
 
 async def _read_to_end(generation: Generation) -> TokenLog[Token]:

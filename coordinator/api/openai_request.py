@@ -46,6 +46,14 @@ class SamplingFields(NullIsAbsent):
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
 
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _has_short_keys(cls, bias: Any) -> Any:
+        """Before they become integers: long ones can be chosen to share a hash, at a quadratic cost."""
+        if isinstance(bias, dict) and any(len(str(key)) > 10 for key in bias):
+            raise ValueError("its keys are token ids, which have at most 10 digits")
+        return bias
+
 
 class NamedSchema(NullIsAbsent):
     definition: dict[str, Any] | bool = Field({"type": "object"}, alias="schema")

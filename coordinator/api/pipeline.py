@@ -42,6 +42,8 @@ KEEP_ALIVE_S = 2.0
 
 MAX_HELD = 2**23
 """Tokens and their listed log-probabilities in an answer that is not streamed, and so is held to its end."""
+MAX_HELD_BYTES = 256 << 20
+"""Of the same, packed with their text."""
 
 _SHORT_ANSWER = 256
 _SHORT_PROMPTS = 4096
@@ -171,17 +173,17 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": last})
 
     async def _collect(self, job: Job, reader: JobReader, send: Send) -> None:
-        choices, tokens = [delta_log() for _ in range(reader.choice_count)], 0
+        choices, values, size = [delta_log() for _ in range(reader.choice_count)], 0, 0
         while not reader.finished:
             for choice, deltas in await reader.read():
-                choices[choice].extend(deltas)
-                tokens += len(deltas)
-            _check_held(tokens * reader.values_a_token)
+                size += choices[choice].extend(deltas)
+                values += len(deltas) * _values_a_token(job)
+            _check_held(values, size)
         usage = reader.usage()
         pieces = _pieces_of(partial(job.reply.whole, choices, usage))
         prompts = usage.prompt_tokens * job.prompts[0].params.n
         scored = job.prompts[0].params.prompt_logprobs is not None
-        short = tokens * reader.values_a_token < _SHORT_ANSWER and prompts < _SHORT_PROMPTS and not scored
+        short = values < _SHORT_ANSWER and prompts < _SHORT_PROMPTS and not scored
         body, more = _next_block(pieces) if short else await asyncio.to_thread(_next_block, pieces)
         headers = [(b"content-type", b"application/json"), *revision_headers(reader.revision)]
         headers += [] if more else [(b"content-length", b"%d" % len(body))]
@@ -236,14 +238,18 @@ def _fewest_values(job: Job) -> int:
     params = job.prompts[0].params
     may_stop = params.stop or params.stop_token_ids
     tokens = sum(p.params.min_tokens if may_stop else p.params.max_tokens or 0 for p in job.prompts)
-    return tokens * params.n * (1 + (params.logprobs or 0))
+    return tokens * params.n * _values_a_token(job)
 
 
-def _check_held(values: int) -> None:
-    if values > MAX_HELD:
+def _values_a_token(job: Job) -> int:
+    return 1 + (job.prompts[0].params.logprobs or 0)
+
+
+def _check_held(values: int, size: int = 0) -> None:
+    if values > MAX_HELD or size > MAX_HELD_BYTES:
         raise RequestError(
-            f"The answer has more than {MAX_HELD} tokens and log-probabilities, which is the limit unless it "
-            "is streamed. Set 'stream', or ask for less at once.",
+            f"Unless it is streamed, an answer has at most {MAX_HELD} tokens and log-probabilities, in "
+            f"{MAX_HELD_BYTES >> 20} MiB. Set 'stream', or ask for less at once.",
             code="answer_too_large",
         )
 

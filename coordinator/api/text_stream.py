@@ -3,12 +3,12 @@
 from typing import Literal, NamedTuple
 
 from coordinator.api.detokenizer import Detokenizer
-from coordinator.api.errors import RequestError
+from coordinator.api.errors import ApiError, RequestError
 from coordinator.api.served_model import ServedModel
 from coordinator.api.stop_strings import StopMatcher
 from paged_engine.core.grammar_budget import Budget
 from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import OVER_BUDGET, Token
+from paged_engine.core.sequence import NO_WORKER, OVER_BUDGET, Token
 
 
 class Delta(NamedTuple):
@@ -44,15 +44,7 @@ class TextStream:
         self.token_count += 1
         finish_reason = token.finish_reason
         if finish_reason == "error":
-            cause = (
-                f"the request's grammar went over its budget of {Budget()}. Make it smaller or less ambiguous"
-                if token.id == OVER_BUDGET.id
-                else "it allowed no token, or became too complex to follow"
-            )
-            raise RequestError(
-                f"The output's grammar could not go on at token {self.token_count}: {cause}.",
-                code="grammar_failed",
-            )
+            raise _grammar_failure(token, self.token_count)
         text = self._detokenizer.push(token.id) if finish_reason is None else self._last_text(token)
         offset = self._decoded
         self._decoded += len(text)
@@ -68,3 +60,15 @@ class TextStream:
     def _last_text(self, token: Token) -> str:
         hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
         return ("" if hidden else self._detokenizer.push(token.id)) + self._detokenizer.flush()
+
+
+def _grammar_failure(token: Token, count: int) -> ApiError:
+    if token.id == NO_WORKER.id:
+        message = "A node could not start a process for the request's grammar. Its log has the cause."
+        return ApiError(message, status=503, code="unavailable")
+    cause = "it allowed no token, or became too complex to follow"
+    if token.id == OVER_BUDGET.id:
+        cause = f"it went over its budget of {Budget()}. Make it smaller or less ambiguous"
+    return RequestError(
+        f"The output's grammar could not go on at token {count}: {cause}.", code="grammar_failed"
+    )

@@ -12,15 +12,25 @@ from paged_engine.core.sequence import Token
 Item = TypeVar("Item", Token, Delta)
 
 
+def pack(items: list[Item]) -> bytes:
+    packed: bytes = msgpack.packb(items, buf_size=256)
+    return packed
+
+
+def unpack_tokens(packed: bytes) -> list[Token]:
+    return list(map(Token._make, msgpack.unpackb(packed, use_list=False)))
+
+
 class TokenLog(Generic[Item]):
     def __init__(self, unpack: Callable[[Any], Item]) -> None:
         self._unpack: Callable[[Any], Item] = unpack
         self._packed = io.BytesIO()
         self.last: Item | None = None
 
-    def extend(self, items: list[Item]) -> None:
-        self._packed.write(msgpack.packb(items, buf_size=256))
+    def extend(self, items: list[Item]) -> int:
+        """Returns the bytes that they take."""
         self.last = items[-1]
+        return self._packed.write(pack(items))
 
     def __iter__(self) -> Iterator[Item]:
         for batch in msgpack.Unpacker(io.BytesIO(self._packed.getvalue()), use_list=False):

@@ -8,7 +8,7 @@ class Budget(NamedTuple):
 
     token_s: float = 0.02
     """For the mask of each token."""
-    reserve_s: float = 5.0
+    reserve_s: float = 2.5
     """What masks may take beyond that, together. Quicker ones fill it again."""
     compile_s: float = 15.0
     """Well above what the API lets through."""

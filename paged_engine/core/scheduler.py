@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from paged_engine.core.block_pool import BlockPool, first_parent, hash_block
-from paged_engine.core.policy import Policy, fair_pace_s
+from paged_engine.core.policy import MIXED_STEP_S, Policy, fair_pace_s
 from paged_engine.core.scoring import record_score, within_logits
 from paged_engine.core.sequence import NO_TOKEN, Generated, Sequence, Token
 from paged_engine.core.step import Chunk
@@ -109,10 +109,14 @@ class Scheduler:
             elif pending or not sequence.ends_with_next_token:
                 start = sequence.next_position
                 plan.chunks.append(Chunk(sequence, start, start + 1))
-        plan.chunks = [] if plan.postponed else within_shares(plan.chunks, self.policy.seconds)
+        plan.chunks = (
+            [] if plan.postponed else within_shares(plan.chunks, self.sequences, self.policy.seconds)
+        )
         if behind and not plan.postponed:
             tokens = self.max_tokens - len(plan.chunks)
             pace_s = self.pace_s(self.policy.seconds(plan.chunks))
+            if not plan.chunks and any(map(_sits_out, self.sequences)):
+                pace_s = min(pace_s or MIXED_STEP_S, MIXED_STEP_S)
             plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, pace_s)
             plan.chunks = list(within_logits(plan.chunks, most_sequences))
         return plan
@@ -250,3 +254,9 @@ class Scheduler:
             parent = hashes[-1] if hashes else first_parent(sequence.params.cache_salt)
             hashes.append(hash_block(parent, sequence.tokens[start : start + size]))
         return hashes[index]
+
+
+def _sits_out(sequence: Sequence) -> bool:
+    """Of a sequence that has no part in a step: whether it is a stream that waits for the next."""
+    running = sequence.block_table and not (sequence.parked or sequence.receiving or sequence.leaving)
+    return bool(running and sequence.output_len and sequence.pending == 1)

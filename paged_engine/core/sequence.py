@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from paged_engine.core.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
-"""An error is a grammar that could not go on: `DEAD_END` or `OVER_BUDGET`."""
+"""An error is a grammar that could not go on: `DEAD_END`, `OVER_BUDGET` or `NO_WORKER`."""
 
 
 class Token(NamedTuple):
@@ -19,7 +19,7 @@ class Token(NamedTuple):
     finish_reason: FinishReason | None = None
 
 
-DEAD_END, OVER_BUDGET = Token(0, finish_reason="error"), Token(1, finish_reason="error")
+DEAD_END, OVER_BUDGET, NO_WORKER = (Token(cause, finish_reason="error") for cause in range(3))
 
 NO_TOKEN = Token(-1)
 """What a sequence samples when it sits a step out. It never leaves the scheduler."""

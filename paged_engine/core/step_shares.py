@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Callable
 
 from paged_engine.core.policy import LONGEST_STEP_S
+from paged_engine.core.sequence import Sequence
 from paged_engine.core.step import Chunk
 
 SHARE_S = 0.06
@@ -13,15 +14,17 @@ _LONE_STEPS = 4
 """Or as long as this many steps of one of its sequences, so that reading the weights stays a small part."""
 
 
-def within_shares(decodes: list[Chunk], seconds: Callable[[list[Chunk]], float]) -> list[Chunk]:
+def within_shares(
+    decodes: list[Chunk], everyone: list[Sequence], seconds: Callable[[list[Chunk]], float]
+) -> list[Chunk]:
     groups: dict[int, list[Chunk]] = {}
     for chunk in decodes:
         if chunk.sequence.group is not None:
             groups.setdefault(chunk.sequence.group, []).append(chunk)
-    resting = set()
-    for chunks in groups.values():
-        share_s = LONGEST_STEP_S if len(chunks) == len(decodes) else SHARE_S
-        if seconds(chunks) > share_s:
+    resting: set[Sequence] = set()
+    for group, chunks in groups.items():
+        if seconds(chunks) > SHARE_S:
+            share_s = LONGEST_STEP_S if all(each.group == group for each in everyone) else SHARE_S
             chunks.sort(key=lambda chunk: chunk.start - chunk.sequence.prompt_len)
             resting.update(chunk.sequence for chunk in chunks[_fitting(chunks, share_s, seconds) :])
     return [chunk for chunk in decodes if chunk.sequence not in resting] if resting else decodes

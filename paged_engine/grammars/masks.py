@@ -16,7 +16,7 @@ import numpy as np
 
 from paged_engine.core.grammar_budget import Budget
 from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import DEAD_END, NO_TOKEN, OVER_BUDGET, Sequence, Token
+from paged_engine.core.sequence import DEAD_END, NO_TOKEN, NO_WORKER, OVER_BUDGET, Sequence, Token
 from paged_engine.grammars.worker_link import ForkServer, WorkerLink
 from paged_engine.sampler import Row
 from paged_kernels.sampling import Masks
@@ -24,6 +24,8 @@ from paged_kernels.sampling import Masks
 log = logging.getLogger(__name__)
 
 _PATIENCE_S = 0.002
+_PATIENCE_A_MASK_S = 0.0002
+"""For each, if that is more. Ordinary masks take less."""
 _PATIENCE_SHARE = 0.25
 """Of the time that the step has taken, if that is more."""
 _LONE_PATIENCE_S = 0.02
@@ -40,16 +42,19 @@ class _Request:
 
     params: SamplingParams
     link: WorkerLink | None
-    """None once the worker has ended."""
+    """None once it has failed."""
     unsent: tuple[str | None, tuple[int, ...] | None]
     """The grammar and the stop ids, unless the worker has them."""
-    sequences: int = 0
+    failure: Token = NO_WORKER
+    replaced: bool = False
+    sequences: dict["_State", Sequence] = field(default_factory=dict)
     wanted: dict["_State", Sequence] = field(default_factory=dict)
     asked: list["_State"] = field(default_factory=list)
     ended: list[int] = field(default_factory=list)
     was_late: bool = False
     slow: bool = False
-    slow_above_s: float = math.inf
+    slow_above: float = math.inf
+    """A batch's time, over what a step would wait for it."""
     worth_keeping: bool = False
 
 
@@ -67,7 +72,7 @@ class _State:
 
 
 class GrammarMasks:
-    """A scheduler's `Readiness`. Call `exchange` between a plan and its step, and `close` at the end."""
+    """A scheduler's `Readiness`. Call `exchange` before and after each step, and `close` at the end."""
 
     def __init__(self, tokenizer_file: Path, vocabulary: int, budget: Budget = Budget()) -> None:  # noqa: B008
         definition = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
@@ -100,7 +105,7 @@ class GrammarMasks:
         request = state.request
         request.wanted.pop(state, None)
         request.ended.append(state.number)
-        request.sequences -= 1
+        del request.sequences[state]
         if request.sequences:
             return
         del self._requests[_key(request.params)]
@@ -131,7 +136,7 @@ class GrammarMasks:
                 instead[index], state.late_at = NO_TOKEN, len(sequence.tokens)
                 state.request.was_late |= not state.request.slow
             elif state.answered_at != len(sequence.tokens):
-                instead[index] = OVER_BUDGET
+                instead[index] = state.request.failure
             elif state.mask is None:
                 instead[index] = DEAD_END
             else:
@@ -153,8 +158,8 @@ class GrammarMasks:
         if (key := _key(params)) not in self._requests:
             self._requests[key] = self._start(params)
         request = self._requests[key]
-        request.sequences += 1
         state = self._states[sequence] = _State(request, next(self._numbers), sequence.prompt_len)
+        request.sequences[state] = sequence
         return state
 
     def _start(self, params: SamplingParams) -> _Request:
@@ -164,11 +169,29 @@ class GrammarMasks:
             if entry[1].is_alive():
                 return _Request(params, entry[1], (None, params.stop_token_ids))
             entry[1].close()
+        return _Request(params, self._new_worker(), (grammar, params.stop_token_ids))
+
+    def _new_worker(self) -> WorkerLink | None:
         try:
-            return _Request(params, self._server.new_worker(), (grammar, params.stop_token_ids))
+            return self._server.new_worker()
         except OSError as error:
             log.warning("a grammar's worker could not be started: %s", error)
-            return _Request(params, None, (None, None))
+            return None
+
+    def _on_worker_lost(self, request: _Request) -> None:
+        """The first may have been killed from outside, and matchers can be made again from the tokens."""
+        unanswered = [state for state in request.asked if state in request.sequences]
+        self._hang_up(request)
+        if request.replaced:
+            request.failure = OVER_BUDGET if self._server.is_running else NO_WORKER
+            log.warning("a request ends, since its grammar's worker has ended twice")
+            return
+        request.replaced, request.link = True, self._new_worker()
+        request.unsent = _grammar(request.params), request.params.stop_token_ids
+        for state, sequence in request.sequences.items():
+            state.sent = sequence.prompt_len
+        request.wanted |= {state: request.sequences[state] for state in unanswered}
+        self._wanting.add(request)
 
     def _has_answer(self, state: _State, sequence: Sequence) -> bool:
         """Or will never have one. If neither, it is asked for."""
@@ -182,7 +205,7 @@ class GrammarMasks:
 
     def _await(self, sequences: list[Sequence], rows: int) -> None:
         began = time.monotonic()
-        patience_s = max(_PATIENCE_S, _PATIENCE_SHARE * (began - self._step_began))
+        patience_s = max(_patience_s(len(sequences)), _PATIENCE_SHARE * (began - self._step_began))
         missing = [(self._states[sequence], sequence) for sequence in sequences]
         while missing := [each for each in missing if not self._has_answer(*each)]:
             limit_s = max(patience_s, _LONE_PATIENCE_S) if len(missing) == rows else patience_s
@@ -211,7 +234,7 @@ class GrammarMasks:
         try:
             link.send(batch)
         except OSError:
-            self._hang_up(request)
+            self._on_worker_lost(request)
             return
         self._asking[link.fileno()] = request
         self._poller.register(link, link.events)
@@ -222,8 +245,7 @@ class GrammarMasks:
         try:
             answer = link.receive()
         except OSError:
-            log.warning("a request's grammar went over its budget, or its worker was killed")
-            self._hang_up(request)
+            self._on_worker_lost(request)
             return
         if answer is None:
             self._poller.modify(link, link.events)
@@ -232,10 +254,11 @@ class GrammarMasks:
         masks, seconds, request.worth_keeping = answer
         for state, mask in zip(request.asked, masks, strict=True):
             state.mask, state.answered_at = mask, state.asked_at
+        load = seconds / _patience_s(len(masks))
         if request.was_late:
-            request.slow_above_s = max(seconds, _PATIENCE_S) / 2
-        request.slow = seconds > request.slow_above_s
-        request.slow_above_s *= _RELAXING
+            request.slow_above = max(load / 2, 1)
+        request.slow = load > request.slow_above
+        request.slow_above *= _RELAXING
         request.asked, request.was_late = [], False
 
     def _stop_asking(self, link: WorkerLink) -> None:
@@ -247,6 +270,10 @@ class GrammarMasks:
             self._stop_asking(request.link)
             request.link.close()
         request.link, request.asked = None, []
+
+
+def _patience_s(masks: int) -> float:
+    return max(_PATIENCE_S, masks * _PATIENCE_A_MASK_S)
 
 
 def _key(params: SamplingParams) -> tuple[int, tuple[int, ...]]:

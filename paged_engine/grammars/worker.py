@@ -48,7 +48,7 @@ class _Worker:
         limit = self._first_bytes + self._budget.memory_bytes
         with contextlib.suppress(ValueError):  # the limit that it inherited is lower
             resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-        batches = msgpack.Unpacker()
+        batches, answers = msgpack.Unpacker(), os.memfd_create("splitserve-masks")
         while data := link.recv(1 << 18):
             batches.feed(data)
             for grammar, stop_ids, ended, asked in batches:
@@ -57,7 +57,9 @@ class _Worker:
                         self._grammar = Grammar(self._tokenizer, grammar)
                 if stop_ids is not None:
                     self._begin(stop_ids)
-                link.sendall(msgpack.packb(self._answer(ended, asked)))
+                # In a file, since a socket would take many masks only as fast as the node empties it.
+                size = os.pwrite(answers, msgpack.packb(self._answer(ended, asked)), 0)
+                socket.send_fds(link, [b"%d" % size], [answers])
 
     def _begin(self, stop_ids: list[int]) -> None:
         self._stop_bits = token_bits(stop_ids, self._tokenizer.vocab_size)

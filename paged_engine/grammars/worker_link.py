@@ -17,7 +17,6 @@ class WorkerLink:
         link.setblocking(False)
         self._socket = link
         self._unsent = memoryview(b"")
-        self._answers = msgpack.Unpacker(read_size=1 << 16, max_buffer_size=0)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -33,18 +32,20 @@ class WorkerLink:
         self._write()
 
     def receive(self) -> Any:
-        """The answer, or None if not all of it has come. Raises `OSError` if the worker has ended."""
+        """The answer, or None if it has not come. Raises `OSError` if the worker has ended."""
         if self._unsent:
             self._write()
             return None
         try:
-            data = self._socket.recv(1 << 17)
+            size, files, _, _ = socket.recv_fds(self._socket, 32, 1)
         except BlockingIOError:
             return None
-        if not data:
+        if not files:
             raise ConnectionResetError
-        self._answers.feed(data)
-        return next(self._answers, None)
+        try:
+            return msgpack.unpackb(os.pread(files[0], int(size), 0))
+        finally:
+            os.close(files[0])
 
     def is_alive(self) -> bool:
         """Of a worker that has nothing to answer."""
@@ -70,9 +71,13 @@ class ForkServer:
         self._setup = tokenizer_definition, vocabulary, budget
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None and self._running[0].poll() is None
+
     def new_worker(self) -> WorkerLink:
         """Raises `OSError`."""
-        if self._running is None or self._running[0].poll() is not None:
+        if self._running is None or not self.is_running:
             self.close()
             self._running = self._start()
         ours, theirs = socket.socketpair()

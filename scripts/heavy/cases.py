@@ -155,6 +155,8 @@ def past_limits() -> Iterator[Case]:
         "length of a stop string": hi | {"stop": "a" * 8_000_000},
         "stop_token_ids": hi | {"stop_token_ids": [7] * 4_000_000},
         "logit_bias": hi | {"logit_bias": dict.fromkeys(map(str, range(524_000)), 1)},
+        "digits of a token id": hi | {"logit_bias": {str((2**61 - 1) * i): 1 for i in range(250_000)}},
+        "numbers in a schema": hi | {"guided_json": {"default": [1.2345678901234567e-300] * 340_000}},
         "cache_salt": hi | {"cache_salt": "s" * 8_000_000},
         "size of a schema": hi | {"guided_json": {"enum": [7] * 4_000_000}},
         "depth of a schema": hi | {"guided_json": deep},

@@ -56,6 +56,7 @@ MEASUREMENTS = {
     "rank-speed": ranks.speed,
     "context": steps.context_scaling,
     "scheduler": steps.scheduler_scaling,
+    "penalties": steps.penalties,
     "targets": steps.targets,
 }
 

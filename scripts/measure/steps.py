@@ -6,6 +6,7 @@ import itertools
 import logging
 import multiprocessing
 import os
+import random
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -23,7 +24,9 @@ from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.step import Chunk
 from paged_engine.options import EngineOptions
+from paged_engine.penalties import Penalties
 from paged_engine.runner import ModelRunner
+from paged_engine.sampler import sampling_batch
 from paged_kernels.cpu.team import Team
 from scripts.measure.running import free_port, fresh_prompt, running
 from splitserve.node.assembly import assemble_node
@@ -109,6 +112,22 @@ def scheduler_scaling(model: str) -> dict[str, Any]:
             scheduler.complete(scheduler.plan().chunks, sampled)
             seconds.append(time.perf_counter() - started)
         figures[str(count)] = 1e6 * statistics.median(seconds)
+    return figures
+
+
+def penalties(model: str) -> dict[str, Any]:
+    """Milliseconds to prepare a step's sampling for 256 sequences of 1,024 distinct tokens. No model runs."""
+    vocabulary, figures = 151_936, {}
+    for name, penalty in (("none", 1.0), ("repetition", 1.05)):
+        params, state, seconds = SamplingParams(repetition_penalty=penalty), Penalties(vocabulary), []
+        rows = [Sequence(0, 0, params, random.sample(range(vocabulary), 1024), 512) for _ in range(256)]
+        for _ in range(100):
+            started = time.perf_counter()
+            sampling_batch([*rows], state)
+            seconds.append(time.perf_counter() - started)
+            for row in rows:
+                row.tokens.append(random.randrange(vocabulary))
+        figures[name] = 1e3 * statistics.median(seconds)
     return figures
 
 

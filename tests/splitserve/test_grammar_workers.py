@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.grammar_budget import Budget
 from paged_engine.core.sampling_params import SamplingParams, StructuredOutputsParams
-from paged_engine.core.sequence import DEAD_END, OVER_BUDGET
+from paged_engine.core.sequence import DEAD_END, NO_WORKER, OVER_BUDGET
 from paged_engine.grammars.masks import GrammarMasks
 from paged_engine.options import EngineOptions
 from splitserve.offline_engine import OfflineEngine
@@ -109,6 +110,21 @@ def test_a_compiled_grammar_is_kept_only_for_its_own_cache_scope(thrifty):
     thrifty.add(PROMPT, guided(LETTERS))
     run(thrifty, {})
     assert [new_workers(salt) for salt in ("a", "a", "b")] == [1, 0, 1]
+
+
+def test_a_worker_that_is_killed_is_replaced_and_changes_no_bit(thrifty):
+    undisturbed = thrifty.add(PROMPT, guided(LETTERS))
+    outputs, disturbed = run(thrifty, {}), thrifty.add(PROMPT, guided(LETTERS))
+    run(thrifty, outputs, lambda: disturbed.output_len >= 10)
+    for worker in workers(thrifty):
+        worker.kill()
+    assert run(thrifty, outputs)[disturbed] == outputs[undisturbed]
+
+
+def test_a_node_that_cannot_start_a_worker_does_not_blame_the_grammar(thrifty, monkeypatch):
+    monkeypatch.setattr(thrifty.runner.grammars._server, "new_worker", mock.Mock(side_effect=OSError))
+    sequence = thrifty.add(PROMPT, guided('start: "new"'))
+    assert run(thrifty, {})[sequence] == [NO_WORKER]
 
 
 def test_idle_workers_and_their_server_may_be_killed(thrifty):

@@ -81,11 +81,30 @@ def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch
     assert b"error" not in api.raw("POST", "/v1/completions", fields | {"stream": True})[1]
 
 
+def test_the_text_of_an_unstreamed_answer_counts(api, monkeypatch):
+    monkeypatch.setattr(pipeline, "MAX_HELD_BYTES", 2000)
+    for token, status in ((100, 200), (46778, 400)):  # which spells 81 bytes
+        api.backend.script = itertools.repeat(token)
+        assert api.raw("POST", "/v1/completions", {"prompt": "Hi", "max_tokens": 50})[0] == status
+
+
+def test_tokens_that_come_while_prompts_are_admitted_wait_to_be_read(api):
+    api.backend.play([RATED] * 32)
+    fields = {
+        "prompt": [[5]] * 16,
+        "n": 100,
+        "max_tokens": 32,
+        "logprobs": 20,
+        "stop": api.model.tokenizer.label(100),
+    }
+    assert api.raw("POST", "/v1/completions", fields)[0] == 200
+
+
 def test_unread_tokens_are_counted_over_all_choices(api, monkeypatch):
-    monkeypatch.setattr(job_reader, "MAX_UNREAD", 100)
+    monkeypatch.setattr(job_reader, "MAX_UNREAD_BYTES", 1000)
     api.backend.play([100] * 60)
     fields = {"prompt": "Hi", "n": 2, "max_tokens": 60, "stream": True}
-    assert b"fell more than 100 tokens" in api.raw("POST", "/v1/completions", fields)[1]
+    assert b"fell 1000 bytes of tokens behind" in api.raw("POST", "/v1/completions", fields)[1]
     assert all(generation.closed.is_set() for generation in api.backend.generations)
 
 

@@ -57,3 +57,25 @@ def test_the_token_routes_bound_their_answers(smollm, monkeypatch):
         token_routes.tokenize(b'{"prompt": "1234"}', smollm, 1000)
     with pytest.raises(RequestError, match="limit of 15 bytes"):
         token_routes.detokenize(b'{"tokens": [1, 1]}', smollm, 1000)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"logit_bias": {str((2**61 - 1) * index): 1 for index in range(1, 9)}}, "at most 10 digits"),
+        ({"guided_json": {"default": [10**4000] * 300}}, "larger than the limit"),
+        (
+            {
+                "messages": [{"role": "user", "content": "Hi"}],
+                "chat_template_kwargs": {"x": [10**4000] * 200},
+            },
+            "262144",
+        ),
+    ],
+    ids=["bias", "schema", "template"],
+)
+def test_long_numbers_are_refused_before_they_are_hashed_or_printed(api, fields, cause):
+    path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
+    status, answer = api.raw("POST", path, {"prompt": "Hi"} | fields)
+    assert status == 400
+    assert cause in answer.decode()
