@@ -86,14 +86,16 @@ def test_kustomize_builds_what_these_tests_check(tmp_path):
 @pytest.mark.parametrize(("components", "transport"), [((), "zmq"), (("rdma",), "ucx")])
 def test_the_coordinator_starts_with_its_flags(monkeypatch, components, transport):
     started = []
-    monkeypatch.setattr("splitserve.launch.launcher.listen_for_nodes", lambda server, port: port)
+    monkeypatch.setattr("splitserve.launch.launcher.listen_for_nodes", lambda server, port, key: port)
+    monkeypatch.setattr("kv_transfer.cluster_key.read_key", lambda path: f"the key in {path}")
     monkeypatch.setattr("splitserve.launch.launcher.launch_without_nodes", lambda *got: started.extend(got))
     monkeypatch.setattr("splitserve.launch.launcher_link.log_to_stderr", lambda name: None)
     pod = pod_of(rendered(*components), "coordinator")
     words = command_line(pod, "a-pod", "10.1.2.3")
     (config,) = (word.removeprefix("--config=") for word in words if word.startswith("--config="))
     app([word.replace(config, str(CONFIG)) for word in words], standalone_mode=False)
-    control_port, server, cluster, *_ = started
+    control_port, key, server, cluster, *_ = started
+    assert key == f"the key in {server.cluster_key_file}"
     assert (control_port, server.port) == (port_of(pod, "control"), port_of(pod, "http"))
     assert (server.control_host, cluster.transport) == ("10.1.2.3", transport)
     assert {config, server.cluster_key_file} == set(mounted_files(pod))

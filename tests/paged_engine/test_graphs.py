@@ -93,12 +93,14 @@ def variant(launch):
     kernel = launch.kernel
     if hasattr(kernel, "params"):
         free = {parameter.name for parameter in kernel.params if parameter.do_not_specialize}
+        unaligned = {each.name for each in kernel.params if each.do_not_specialize_on_alignment}
     else:
         free = set(kernel.kwargs.get("do_not_specialize") or ())
+        unaligned = set(kernel.kwargs.get("do_not_specialize_on_alignment") or ())
 
     def specialised(name, value):
         if isinstance(value, torch.Tensor):
-            return value.dtype, value.storage_offset() * value.itemsize % 16 == 0
+            return value.dtype, name in unaligned or value.storage_offset() * value.itemsize % 16 == 0
         if "constexpr" in str(kernel.fn.__annotations__.get(name)) or value is None:
             return value
         return (value == 1, value % 16 == 0) if isinstance(value, int) and name not in free else type(value)

@@ -33,7 +33,7 @@ def random_request(pick, stem):
         "frequency_penalty": pick.choice((0, 0.5)),
         "presence_penalty": pick.choice((0, 0.5)),
         "repetition_penalty": pick.choice((1, 1.2)),
-        "logit_bias": pick.choice(({}, {}, {token: pick.uniform(-2, 2) for token in range(0, 250, 3)})),
+        "logit_bias": {token: token % 5 - 2 for token in range(0, 250, 3) if len(prompt) % 3 == 0},
     }
 
 
@@ -66,14 +66,18 @@ def test_batches_chunks_threads_caches_preemption_speculation_and_transports_cha
     stem = random_prompt(64, seed)
     requests = [random_request(pick, stem) for _ in range(20)]
     expected = [answer_alone(alone, prompt, **settings) for prompt, settings in requests]
+    forked = {"n": 3, "max_tokens": 70}  # which together outgrow a tight pool, however the others arrive
+    (choices,) = alone.generate([stem[:20]], SamplingParams(**USUAL | forked), use_tqdm=False)
 
     with (
         threaded_cluster(tiny_model, nodes, transport=transport) as (client, _),
         ThreadPoolExecutor(20) as pool,
     ):
         answers = list(pool.map(lambda request: client.answer(request[0], **request[1]), requests * 2))
+        served = client.create(stem[:20], **forked).choices
         cluster = client.cluster()
 
+    assert [choice.token_ids for choice in served] == [list(choice.token_ids) for choice in choices.outputs]
     assert answers == expected * 2
     total = {
         key: sum(node[key] for node in cluster["nodes"])
