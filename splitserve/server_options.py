@@ -10,7 +10,10 @@ from splitserve.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
 
 KEY_FILE_HELP = "A file with the cluster's shared secret. Needed beyond loopback. Default: this user's own."
 
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?", re.ASCII)
+_ORIGIN = re.compile(
+    r"\*|file://|(?!https?:)[a-z][a-z0-9+.-]*://\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?",
+    re.ASCII,
+)
 _HOST = re.compile(r"(\*|(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:.]+\]|::1?)\.?(?::\d+)?", re.ASCII)
 _JSON_LIST = re.compile(r"\s*\[(?![0-9a-fA-F]*:)")
 """An IPv6 address begins with a bracket too."""
@@ -153,7 +156,7 @@ class ServerOptions(TextOptions):
     @classmethod
     def _as_browsers_spell_them(cls, origins: tuple[str, ...] | None) -> tuple[str, ...] | None:
         spelt = []
-        for origin in (each.lower().removesuffix("/") for each in origins or ()):
+        for origin in (re.sub("(?<!/)/$", "", each.lower()) for each in origins or ()):
             if not _ORIGIN.fullmatch(origin):
                 raise ValueError("an origin should be *, or a scheme and a host, as in https://app.example")
             default = _DEFAULT_PORT.fullmatch(origin)

@@ -11,7 +11,7 @@ from coordinator.api.audit_log import AuditLog
 from coordinator.api.callers import Keyring
 from coordinator.api.request_ids import ID_HEADERS, RequestIds
 from coordinator.api.revision_choice import REVISION_HEADER
-from coordinator.api.sites import SiteGuard
+from coordinator.api.sites import SiteGuard, origin_pattern
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Access:
             app = CORSMiddleware(
                 app,
                 allow_origins=self.origins,
+                allow_origin_regex=origin_pattern(self.origins),
                 allow_methods=self.methods,
                 allow_headers=self.headers,
                 allow_credentials=self.credentials,

@@ -4,8 +4,10 @@ A route is only an `Adapter`. It turns its body into a `Job`, whose `Reply` writ
 """
 
 import asyncio
+import itertools
 import logging
 import secrets
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -125,7 +127,7 @@ class Exchange(Response):
                 if job.stream:
                     await self._stream(job, reader, send)
                 else:
-                    await self._collect(job, reader, send)
+                    await self._collect(job, reader, send, chunks=scope["http_version"] != "1.0")
             finally:
                 reader.close()
         except ApiError as error:
@@ -172,7 +174,7 @@ class Exchange(Response):
         last = last if isinstance(last, bytes) else await self._send_most(b"", last, send)
         await send({"type": "http.response.body", "body": last})
 
-    async def _collect(self, job: Job, reader: JobReader, send: Send) -> None:
+    async def _collect(self, job: Job, reader: JobReader, send: Send, *, chunks: bool) -> None:
         choices, values, size = [delta_log() for _ in range(reader.choice_count)], 0, 0
         while not reader.finished:
             for choice, deltas in await reader.read():
@@ -186,7 +188,11 @@ class Exchange(Response):
         short = values < _SHORT_ANSWER and prompts < _SHORT_PROMPTS and not scored
         body, more = _next_block(pieces) if short else await asyncio.to_thread(_next_block, pieces)
         headers = [(b"content-type", b"application/json"), *revision_headers(reader.revision)]
-        headers += [] if more else [(b"content-length", b"%d" % len(body))]
+        length = None if more else len(body)
+        if more and not chunks:
+            length, pieces = await asyncio.to_thread(_measured, itertools.chain([body], pieces))
+            body = b""
+        headers += [] if length is None else [(b"content-length", b"%d" % length)]
         self._in_pieces = True
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         body = await self._send_most(body, pieces, send) if more else body
@@ -231,6 +237,21 @@ def _next_block(pieces: Iterator[bytes]) -> tuple[bytes, bool]:
         if len(block) >= _BLOCK_BYTES:
             return bytes(block), True
     return bytes(block), False
+
+
+def _measured(pieces: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
+    """For a client that must be told the length first. The file has no name, and goes with the iterator."""
+    file = tempfile.SpooledTemporaryFile(16 << 20)  # noqa: SIM115
+    for piece in pieces:
+        file.write(piece)
+    length = file.tell()
+    file.seek(0)
+
+    def read() -> Iterator[bytes]:
+        with file:
+            yield from iter(partial(file.read, _BLOCK_BYTES), b"")
+
+    return length, read()
 
 
 def _fewest_values(job: Job) -> int:

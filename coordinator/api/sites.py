@@ -27,7 +27,7 @@ class SiteGuard:
         self._app = app
         self._hosts = (*LOCAL_NAMES, *hosts)
         self._check_host = check_host
-        self._origins = origins
+        self._origins = re.compile(origin_pattern(origins))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A load balancer asks for /health under any name, and learns nothing else from it.
@@ -44,7 +44,7 @@ class SiteGuard:
                 "If that is a name of yours, start the server with it in --allowed-hosts."
             )
             return ApiError(message, status=403, code="host_not_allowed")
-        if origin is None or origin in self._origins or "*" in self._origins:
+        if origin is None or self._origins.fullmatch(origin):
             return None
         if is_own_page(headers, self._hosts):
             return None
@@ -52,7 +52,16 @@ class SiteGuard:
             f"A page of {origin!a:.100} may not call this server. If that is a site of yours, start the "
             "server with it in --allowed-origins, or with its name in --allowed-hosts if they share it."
         )
+        if origin == "null":
+            message = (
+                "A file or a sandboxed page may call only a server that has an --api-key, since any site can "
+                "pose as one."
+            )
         return ApiError(message, status=403, code="cross_site_request")
+
+
+def origin_pattern(origins: Iterable[str]) -> str:
+    return "|".join(re.escape(origin).replace(r"\*", ".*") for origin in origins) or "(?!)"
 
 
 def is_own_page(headers: Headers, names: Iterable[str]) -> bool:

@@ -60,7 +60,7 @@ class Connection:
         self.local = parts.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
         credentials = credentials or Credentials()
         self.headers = credentials.headers(admin=admin)
-        self._key_source = ADMIN_KEY if admin else API_KEY
+        self._key_source = ADMIN_KEY if admin or credentials.admin_key else API_KEY
         self.tls = credentials.tls() if parts.scheme == "https" else None
         if self.tls is None and (credentials.ssl_ca_certs or credentials.ssl_certfile):
             raise SetupError(f"The --ssl flags need a --url that begins with https://, not {self.url}.")

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import socket
 import tracemalloc
 
 import pytest
@@ -44,6 +45,16 @@ def test_an_answer_in_small_pieces_is_the_same_answer(api, monkeypatch, path, fi
     status, in_pieces = api.raw("POST", path, fields)
     assert status == 200
     assert sorted(map(json.dumps, documents(in_pieces))) == sorted(map(json.dumps, documents(whole)))
+
+
+def test_http_1_0_gets_a_length_and_no_chunks(api, monkeypatch):
+    monkeypatch.setattr(pipeline, "_BLOCK_BYTES", 16)
+    body = b'{"prompt": "Hi", "n": 3}'
+    with socket.create_connection(("127.0.0.1", api.server.port)) as link, link.makefile("rb") as reader:
+        link.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        head, _, answer = reader.read().partition(b"\r\n\r\n")
+    assert b"content-length: %d\r\n" % len(answer) in head + b"\r\n"
+    assert len(json.loads(answer)["choices"]) == 3
 
 
 def test_a_listing_of_prompt_logprobs_is_never_held_whole(api):

@@ -86,3 +86,12 @@ def test_a_keyed_server_checks_the_name_only_if_asked(hosts, status):
 def test_the_name_is_checked_on_any_loopback_address_without_tls(certificates):
     assert all(load_access(ServerOptions(host=host)).check_host for host in ("localhost", "::1", "127.0.0.2"))
     assert not load_access(ServerOptions(**certificates.serving)).check_host
+
+
+def test_an_app_s_origin_can_be_allowed_and_a_null_one_is_told_what_to_do():
+    with GuardedServer(allowed_origins=["file://", "vscode-webview://*"]) as server:
+        for origin in ("file://", "vscode-webview://0abc"):
+            answer = ask(server, "POST", "/v1/completions", {"Origin": origin}, PROMPT)
+            assert (answer.status, answer.headers["access-control-allow-origin"]) == (200, origin)
+        assert generate(server, Origin="https://vscode-webview") == 403
+        assert b"--api-key" in ask(server, "POST", "/v1/completions", {"Origin": "null"}, PROMPT).body
