@@ -12,6 +12,7 @@ _MEANINGS = {
     "quantization": "--quantization",
     "kv_cache_dtype": "--kv-cache-dtype",
     "kernels": "--kernels",
+    "tensor_parallel_size": "--tensor-parallel-size",
     "config": "config.json",
     "revision_config": "the config.json of the revision's nodes",
     "generation_config": "generation_config.json, or --generation-config",
@@ -39,7 +40,11 @@ def ready_revisions(cluster: Any) -> list[Revision]:
         ready = [each for each in cluster["revisions"] if each["share"]]
         ready.sort(key=lambda each: -each["share"])
         return [
-            Revision(each["name"], _provenance(each["fields"], cluster.get("text", {}))) for each in ready
+            Revision(
+                each["name"],
+                _provenance(each["fields"], cluster.get("text", {})) | _sizes(cluster, each["name"]),
+            )
+            for each in ready
         ]
     except (AttributeError, LookupError, TypeError):
         return [UNKNOWN]
@@ -52,6 +57,15 @@ def changes(before: Provenance, now: Provenance) -> str:
         for name in now
         if before.get(name, now[name]) != now[name]
     )
+
+
+def _sizes(cluster: Any, revision: str) -> Provenance:
+    """Each tensor-parallel size sums in its own order. Where they are unequal, it matters who does what."""
+    nodes = [node for node in cluster.get("nodes", ()) if node.get("revision") == revision]
+    sizes = {f"{node['tensor_parallel_size']}" for node in nodes}
+    if len(sizes) > 1:
+        sizes = {f"{node['role']} {node['tensor_parallel_size']}" for node in nodes}
+    return {"tensor_parallel_size": " and ".join(sorted(sizes))} if sizes else {}
 
 
 def _provenance(fields: dict[str, str], text: dict[str, str]) -> Provenance:

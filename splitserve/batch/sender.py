@@ -20,7 +20,8 @@ _FIRST_WAIT_S = 0.1
 _LONGEST_WAIT_S = 5.0
 _CONNECT_S = 30.0
 _TRIES_ON_500 = 3
-_AWAY = (502, 503, 504)
+_AWAY = (408, 502, 503, 504)
+"""A 408 says that the way to the server was slow, and nothing of the request."""
 _REVISION_HEADER = "x-splitserve-revision"
 
 

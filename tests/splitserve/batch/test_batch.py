@@ -11,6 +11,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
+from coordinator.api.errors import ApiError
 from coordinator.backend import OverloadedError, ServingError, UnavailableError
 from paged_engine.core.errors import SetupError
 from splitserve.command.app import app
@@ -225,6 +226,22 @@ def test_a_run_is_not_resumed_once_its_answers_would_change(batch, field, messag
     assert {result["provenance"][field] for result in batch.results} == {"other"}
 
 
+def test_a_run_is_not_resumed_at_another_tensor_parallel_size(batch):
+    def divide(prefill, decode):
+        sizes = [("default", "prefill", prefill), ("default", "decode", decode), ("v2", "mixed", 8)]
+        keys = "revision", "role", "tensor_parallel_size"
+        batch.backend.cluster["nodes"] = [dict(zip(keys, each, strict=True)) for each in sizes]
+
+    divide(1, 1)
+    batch.run(THREE[:2])
+    for sizes, now in (((2, 2), "2"), ((2, 1), "decode 1 and prefill 2")):
+        divide(*sizes)
+        with pytest.raises(SetupError, match=f"--tensor-parallel-size, from 1 to {now}\\."):
+            batch.run(THREE)
+    divide(1, 1)
+    assert batch.run(THREE) == 0
+
+
 def test_a_server_that_comes_back_with_other_weights_stops_the_run(batch):
     def restart():
         yield None
@@ -281,6 +298,11 @@ def test_mended_and_added_lines_run_without_the_rest(batch):
         batch.run(THREE)
     assert batch.run(THREE, "--retry-failed") == 0
     assert (batch.codes, len(batch.backend.generations)) == ([(name, None) for name in "abc"], 2)
+
+
+def test_a_request_that_arrived_too_slowly_is_sent_again(batch):
+    batch.backend.refusals = iter([ApiError("Late.", status=408, code="request_timeout")])
+    assert batch.run(THREE[:1]) == 0
 
 
 def test_the_servers_troubles_do_not_become_results(batch):
