@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 import socket
 import struct
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from coordinator.remote.messages import FromApi, ToApi
+from kv_transfer.peer_user import own_users_pid
 from kv_transfer.protocol.codec import LONGEST_MESSAGE_BYTES, Codec, MalformedMessageError
 
 log = logging.getLogger(__name__)
@@ -81,10 +81,10 @@ class Wire(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        credentials = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        self.peer_pid, user, _ = struct.unpack("3i", credentials)
-        if user != os.geteuid():  # an abstract socket has no permissions, and no key is asked for behind it
-            self.abort()
+        if (pid := own_users_pid(transport.get_extra_info("socket"))) is None:
+            self.abort()  # no key is asked for behind this socket
+        else:
+            self.peer_pid = pid
 
     def data_received(self, data: bytes) -> None:
         unread, start = self._unread, 0

@@ -10,11 +10,11 @@ import os
 import secrets
 import selectors
 import socket
-import struct
 import threading
 from dataclasses import replace
 from pathlib import Path
 
+from kv_transfer.peer_user import own_users_pid
 from kv_transfer.pool_memory import PoolHandle, PoolMemory, require_fit
 from kv_transfer.protocol.codec import Codec, MalformedMessageError
 from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Route, Write
@@ -34,12 +34,6 @@ def host_id() -> str:
         return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{os.geteuid()}"
     except OSError:
         return socket.gethostname()
-
-
-def _is_own_user(peer: socket.socket) -> bool:
-    """An abstract socket has no file permissions, and the pool holds users' prompts."""
-    _, user, _ = struct.unpack("3i", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return bool(user == os.geteuid())
 
 
 class ShmTransport:
@@ -79,7 +73,7 @@ class ShmTransport:
 
     def _accept(self) -> socket.socket | None:
         peer, _ = self._listener.accept()
-        if _is_own_user(peer):
+        if own_users_pid(peer) is not None:  # the pool holds users' prompts
             try:
                 handle = self._memory.share()
                 socket.send_fds(peer, [handle.data], handle.descriptors)
@@ -126,7 +120,7 @@ class ShmConnection:
         self._socket.settimeout(LINK_TIMEOUT_S)
         try:
             self._socket.connect(f"\0{address}")
-            if not _is_own_user(self._socket):
+            if own_users_pid(self._socket) is None:
                 raise ConnectionRefusedError("what listens there belongs to another user")
             data, descriptors, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE_BYTES, 1)
             self._peer = memory.open_peer(PoolHandle(data, descriptors))

@@ -39,10 +39,8 @@ def serve(
     from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
     from splitserve.launch.nodes import LocalNodes, Nodes
     from splitserve.ray_cluster.nodes import nodes_on_ray
-    from splitserve.server_access import export_keys, load_access
 
     with launcher_link(launcher_fd, "serve"):
-        export_keys(load_access(server))
         counts = prefill_nodes, decode_nodes, mixed_nodes
         nodes: Nodes
         if ray is None:
