@@ -328,7 +328,7 @@ class Cluster:
         links = self.links.of(member)
         cut_off = all(link.state == "down" for link in links)
         if not links or any(link.state == "up" for link in links) or (cut_off and member.rejoined):
-            member.state = "ready"
+            self.registry.make_ready(member)
             log.info("%s (%s) is ready", member.id, member.role)
             self._regroup(now)
         elif cut_off and all(_both_alive(link) for link in links):

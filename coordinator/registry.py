@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Literal
 
+from coordinator.differences import differences
 from coordinator.effects import Effects
 from coordinator.load import Load
 from coordinator.revisions import DEFAULT_NAME, NAME_RULE, HeldModel, declared_name, id_of, is_name, name_of
@@ -81,8 +82,6 @@ class Registry:
             log.warning("refused a %s node (pid %d): %r", info.role, info.pid, reason)
             self.answer(incarnation, Refused(reason))
             return
-        if self.held:
-            self.held.learn(info.revision)
         revision = id_of(info.revision)
         self._fields_of[revision] = info.revision
         session = Session(self._incarnation, incarnation, now)
@@ -100,6 +99,19 @@ class Registry:
             log.warning("the id %s is taken, so pid %d joins as %s", info.name, info.pid, member.id)
         self.members[incarnation] = self._members_of.setdefault(revision, {})[incarnation] = member
         self.send(member, Welcome(member.id, self._timeout_s))
+
+    def make_ready(self, member: Member) -> None:
+        member.state = "ready"
+        if self.held is None or declared_name(member.info.revision) != DEFAULT_NAME:
+            return
+        if member.info.launch == self.held.launch:
+            self.held.learn(member.info.revision)
+        elif "weights" not in self.held.fields:
+            log.warning(
+                "%s did not load what this coordinator offers, and its weights cannot be checked: the "
+                "coordinator knows its own only once a node has loaded them",
+                member.id,
+            )
 
     def remove(self, member: Member) -> None:
         member.state = "gone"
@@ -147,35 +159,28 @@ class Registry:
         fields, name = info.revision, declared_name(info.revision)
         named = name != DEFAULT_NAME
         required = [each for each in self._revision if not (named and each == "model")]
-        if differences := _differences(fields, self._revision, required, "the coordinator"):
-            return differences
+        if unlike := differences(fields, self._revision, required, "the coordinator"):
+            return unlike
         if info.vocab_size < self._vocab_size:
             return f"vocab_size is {info.vocab_size} here and {self._vocab_size} on the coordinator"
-        if self.held and (changed := self.held.contradicted_by(fields)):
-            return (
-                f"{_differences(fields, self.held.fields, changed, 'the nodes that joined first')}. If the "
-                "model's files have changed since launch, put them back or start the server again. To run "
-                "it beside those nodes, give it a --revision-name of its own"
+        if self.held and (unlike := self.held.contradicted_by(fields)):
+            advice = (
+                "If the model's files have changed since launch, put them back or start the server again"
+                if info.launch == self.held.launch
+                else "It has a model of its own, or an earlier launch's: start it again with no MODEL"
             )
+            return f"{unlike}. {advice}. To run it beside that model, give it a --revision-name of its own"
         for revision, theirs in self._fields_of.items():
             if name_of(revision) == name and theirs != fields:
                 others = f"the other nodes of {name}" if named else "the other nodes"
-                differences = _differences(fields, theirs, list(theirs | fields), others)
-                return f"{differences}. To run it beside them, give it a --revision-name of its own"
+                unlike = differences(fields, theirs, theirs | fields, others)
+                return f"{unlike}. To run it beside them, give it a --revision-name of its own"
         return None
 
     def _unused_id(self, wanted: str | None) -> str:
         taken = {member.id for member in self.members.values()}
         numbered = (f"node-{number}" for number in itertools.count())
         return next(name for name in itertools.chain([wanted], numbered) if name and name not in taken)
-
-
-def _differences(ours: dict[str, str], theirs: dict[str, str], fields: list[str], them: str) -> str:
-    return "; ".join(
-        f"{each} is {ours.get(each)} here and {theirs.get(each)} on {them}"
-        for each in fields
-        if ours.get(each) != theirs.get(each)
-    )
 
 
 def _flaw_in(info: NodeInfo) -> str | None:

@@ -5,8 +5,11 @@ its nodes have loaded, so that a name that is used again can never continue an o
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Callable
+
+from coordinator.differences import differences, settings_in
 
 DEFAULT_NAME = "default"
 NAME_RULE = "1 to 63 letters, digits, dots, dashes and underscores, starting with a letter or a digit"
@@ -16,17 +19,29 @@ _FROM_FILES = ("weights", "config", "rope", "draft_model")
 
 
 class HeldModel:
-    """What the first nodes without a name read from the model's files. The others must have read the same.
+    """What the model's files held at launch. Every node without a name must have read the same.
 
-    It outlasts those nodes, so that files which have changed cannot take their place.
+    What the launch could not tell is learnt from a node that loaded its offer, and outlasts that node, so
+    that files which have changed cannot take its place.
     """
 
-    def __init__(self, fields: dict[str, str], on_change: Callable[[dict[str, str]], None]) -> None:
+    def __init__(
+        self, launch: str, fields: dict[str, str], on_change: Callable[[dict[str, str]], None]
+    ) -> None:
+        self.launch = launch
         self.fields = fields
         self._on_change = on_change
 
-    def contradicted_by(self, fields: dict[str, str]) -> list[str]:
-        return [name for name, value in _from_files(fields).items() if self.fields.get(name, value) != value]
+    def contradicted_by(self, fields: dict[str, str]) -> str:
+        """Empty if they agree."""
+        ours, held = _from_files(fields), dict(self.fields)
+        here, there = settings_in(ours.get("config")), settings_in(held.get("config"))
+        # The weights decide whether the head is tied, and another release may know more settings.
+        if shared := [key for key in here if key in there and key != "tie_word_embeddings"]:
+            ours["config"], held["config"] = (
+                json.dumps({k: each[k] for k in shared}) for each in (here, there)
+            )
+        return differences(ours, held, [name for name in ours if name in held], "the coordinator")
 
     def learn(self, fields: dict[str, str]) -> None:
         if (known := _from_files(fields) | self.fields) != self.fields:

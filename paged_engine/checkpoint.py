@@ -1,6 +1,7 @@
 """A model's files, fetched and checked. Imports neither torch nor transformers, so it fails fast."""
 
 import hashlib
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,14 +16,9 @@ from paged_engine.parallel.cuts import check_sizes
 from paged_engine.weight_files import StoredTensor, index_tensors, weight_file_names
 from paged_engine.weight_room import check_room, may_use_gpu, weight_bytes
 
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = ("tokenizer.json", *TOKENIZER_SETTINGS, *TEMPLATE_FILES)
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class Checkpoint:
 
         tokenizer = fetch_tokenizer(options.tokenizer, None) if options.tokenizer else model
         if "tokenizer.json" in tokenizer.files:
-            tokenizer.fetch(_TOKENIZER_FILES)
+            tokenizer.fetch(TOKENIZER_FILES)
             fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
         elif dummy and weights:
             fingerprint, size = "none", config.vocab_size  # a runner handles no text
@@ -84,6 +80,15 @@ class Checkpoint:
     def tokenizer_folder(self) -> Path:
         return self.tokenizer_source.folder
 
+    @property
+    def config_fields(self) -> dict[str, str]:
+        """What a revision says of config.json."""
+        config = self.config
+        return {
+            "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
+            "rope": json.dumps(config.rope and config.rope.model_dump(exclude_defaults=True)),
+        }
+
     def require_untouched(self) -> None:
         """Call it once the weights are loaded. They could otherwise be part old and part new."""
         if stamps_of(self.weight_files) != self.stamps:
@@ -107,7 +112,7 @@ class Checkpoint:
 
 def fetch_tokenizer(name: str, revision: str | None) -> Source:
     source = Source.find(name, revision, "tokenizer.json")
-    source.fetch(_TOKENIZER_FILES)
+    source.fetch(TOKENIZER_FILES)
     return source
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from paged_engine.core.errors import SetupError
@@ -21,6 +21,8 @@ class Source:
     """Set for a model of the hub."""
     cache_only: bool = False
     """The hub could not be asked, so `files` may lack some that the model has."""
+    digests: dict[str, str] = field(default_factory=dict, compare=False)
+    """The SHA-256 of each large file, as the hub lists it."""
 
     @staticmethod
     def find(name: str, revision: str | None, first_file: str) -> "Source":
@@ -69,7 +71,9 @@ def _find_on_hub(name: str, revision: str | None, first_file: str) -> Source:
     from huggingface_hub.errors import HFValidationError
 
     try:
-        info = huggingface_hub.model_info(name, revision=revision, timeout=_LISTING_TIMEOUT_S)
+        info = huggingface_hub.model_info(
+            name, revision=revision, timeout=_LISTING_TIMEOUT_S, files_metadata=True
+        )
     except HFValidationError as error:
         raise SetupError(f"{name!r} is neither a folder nor a Hugging Face model id.") from error
     except Exception as error:  # the hub's HTTP client, and so its errors, differ between its versions
@@ -83,7 +87,9 @@ def _find_on_hub(name: str, revision: str | None, first_file: str) -> Source:
         raise SetupError(f"{name} has no {first_file}.")
     # Asking by the user's revision records its commit in the cache, which an offline start needs.
     folder = _download(name, first_file, revision).parent
-    return Source(name, folder, files, commit=folder.name)
+    listed = info.siblings if info.sha == folder.name else None  # the branch may have moved in between
+    digests = {file.rfilename: file.lfs.sha256 for file in listed or () if file.lfs}
+    return Source(name, folder, files, commit=folder.name, digests=digests)
 
 
 def _download(name: str, file: str, revision: str | None) -> Path:

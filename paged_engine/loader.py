@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import inspect
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -116,8 +115,7 @@ def _load(
     kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
     revision = {
         "weights": _fingerprint(checkpoint, options),
-        "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
-        "rope": json.dumps(config.rope and config.rope.model_dump(exclude_defaults=True)),
+        **checkpoint.config_fields,
         "tokenizer": checkpoint.tokenizer_fingerprint,
         "kernels": kernels.name,
         "kernel_version": kernels.version,
@@ -217,7 +215,7 @@ def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
 def _fingerprint(checkpoint: Checkpoint, options: EngineOptions) -> str:
     if options.load_format == "dummy":
         return f"{dummy_weights.FINGERPRINT} in {checkpoint.stored_dtype}"
-    return fingerprint({tensor.file for tensor in checkpoint.tensors.values()})
+    return fingerprint(checkpoint.weight_files)
 
 
 def _check_unchanged(checkpoint: Checkpoint, options: EngineOptions, expected: str) -> None:

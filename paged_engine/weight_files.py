@@ -17,6 +17,7 @@ from paged_kernels.disk_cache import cached
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+_QUICKLY_READ_BYTES = 1 << 30
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _MOST_NAMED = 3
 _PIECE_BYTES = 1 << 20
@@ -140,14 +141,32 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
 
 def fingerprint(files: Iterable[Path]) -> str:
     """A digest of the files' contents, wherever they are and whatever they are called."""
-    return hashlib.sha256("".join(sorted(_sha256(file.resolve()) for file in files)).encode()).hexdigest()[
-        :16
-    ]
+    return _combined(_sha256(file.resolve()) for file in files)
+
+
+def quick_fingerprint(files: list[Path], listed: dict[str, str]) -> str | None:
+    """Their `fingerprint`, unless that takes a download or a long read. `listed` has digests by name."""
+    if all(file.name in listed for file in files):
+        return _combined(listed[file.name] for file in files)
+    try:
+        to_read = sum(file.stat().st_size for file in files if not _named_by_digest(file.resolve()))
+        return fingerprint(files) if to_read <= _QUICKLY_READ_BYTES else None
+    except OSError:
+        return None
+
+
+def _combined(digests: Iterable[str]) -> str:
+    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:16]
+
+
+def _named_by_digest(path: Path) -> bool:
+    """The hub's cache names a large file by its SHA-256."""
+    return path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name) is not None
 
 
 def _sha256(path: Path) -> str:
-    if path.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", path.name):
-        return path.name  # the hub's cache names a large file by its SHA-256
+    if _named_by_digest(path):
+        return path.name
 
     def read_it_all() -> bytes:
         with path.open("rb") as file:

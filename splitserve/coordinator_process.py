@@ -8,6 +8,7 @@ import logging
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -61,7 +62,8 @@ def run_coordinator(
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     revision = served_revision(EngineOptions(**snapshot.options))
     revision["tokenizer"] = checkpoint.tokenizer_fingerprint
-    offer = Offer(snapshot.options, options.offered_transport, snapshot.model_dump())
+    known = snapshot.known | launch.held_model
+    offer = Offer(snapshot.options, options.offered_transport, snapshot.model_dump() | {"known": known})
     cluster = Cluster(secrets.randbits(62), options, offer, revision, checkpoint.config.vocab_size)
     restart_flags = {"min-nodes": str(min_nodes), "held-model": json.dumps(launch.held_model)}
 
@@ -70,9 +72,11 @@ def run_coordinator(
         if launcher:
             launcher.tell("restart_with", [f"--{name}={given}" for name, given in restart_flags.items()])
 
-    cluster.registry.held = HeldModel(
-        launch.held_model, lambda now: restart_with("held-model", json.dumps(now))
-    )
+    def on_learning(fields: dict[str, str]) -> None:
+        cluster.offer = replace(offer, snapshot=offer.snapshot | {"known": fields})
+        restart_with("held-model", json.dumps(fields))
+
+    cluster.registry.held = HeldModel(snapshot.folder, known, on_learning)
 
     take_requests: Callable[[CoordinatorService], Awaitable[None]]
     if listeners.requests.family == socket.AF_UNIX:

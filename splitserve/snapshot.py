@@ -36,6 +36,8 @@ class Snapshot(BaseModel):
     """Of each part's weights, or None if they were not on that host."""
     text: dict[str, str]
     """What the API adds to an answer, for `/cluster`."""
+    known: dict[str, str]
+    """The fields of a revision that unnamed nodes are held to. It may lack `weights`."""
 
     @classmethod
     def read(cls, folder: str) -> Self:
@@ -64,26 +66,34 @@ class Snapshot(BaseModel):
     def for_node(self, options: EngineOptions, *, checks_weights: bool) -> Iterator[EngineOptions]:
         """Wherever `options` name what was offered, they get the copy, or else the commit.
 
-        A node that cannot check the weights takes the copy only if they look untouched, since the old
-        configuration may fit new weights and be wrong for them.
+        Where neither the node nor the coordinator can check the weights, it takes the copy only if they look
+        untouched, since the old configuration may fit new weights and be wrong for them.
         """
+        checked = checks_weights or "weights" in self.known
         with sharing(Path(self.folder)) as here, self.naming_originals():
             for part, stamps in self.stamps.items():
-                name, revision = _source(options, part)
-                offered, offered_revision = _source(EngineOptions(**self.options), part)
-                if not name or offered not in (name, anywhere(name)) or revision != offered_revision:
+                if not self._is_offered(options, part):
                     continue
                 copy, commit = self._copy_of(part), self.commits.get(part)
                 untouched = here and stamps is not None and stamps == stamps_of(weights_in(Path(copy)))
-                if untouched or (here and checks_weights and not commit):
+                if untouched or (here and checked and not commit):
                     options = _changed(options, part, model=copy)
                 elif commit and part == "tokenizer":
-                    options = _changed(options, part, model=str(fetch_tokenizer(name, commit).folder))
+                    options = _changed(
+                        options, part, model=str(fetch_tokenizer(_source(options, part)[0], commit).folder)
+                    )
                 elif commit:
                     for file in weights_in(Path(copy)) if here and stamps else ():
                         require_as_downloaded(file)
                     options = _changed(options, part, revision=commit)
             yield options
+
+    def is_loaded_by(self, options: EngineOptions) -> bool:
+        """Whether a node with these options reads the offered weights, and no model of its own."""
+        offered = EngineOptions(**self.options)
+        if options.of_draft() and not self._is_offered(options, "draft"):
+            return False
+        return self._is_offered(options, "model") and options.load_format == offered.load_format
 
     @contextlib.contextmanager
     def naming_originals(self) -> Iterator[None]:
@@ -95,6 +105,11 @@ class Snapshot(BaseModel):
             for part in self.stamps:
                 message = message.replace(self._copy_of(part), _source(offered, part)[0])
             raise SetupError(message) from error
+
+    def _is_offered(self, options: EngineOptions, part: Part) -> bool:
+        name, revision = _source(options, part)
+        offered, offered_revision = _source(EngineOptions(**self.options), part)
+        return bool(name) and offered in (name, anywhere(name)) and revision == offered_revision
 
     def _copy_of(self, part: Part) -> str:
         return f"{self.folder}/{part}"

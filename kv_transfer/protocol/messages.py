@@ -74,6 +74,8 @@ class NodeInfo:
     """Its role was set by hand."""
     sharding: Sharding = WHOLE
     """With several ranks, each of `addresses` is theirs in order, with spaces between."""
+    launch: str | None = None
+    """Names the launch whose offer it loaded. None if it was given a model of its own."""
 
 
 @dataclass(frozen=True, slots=True)

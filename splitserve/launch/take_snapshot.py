@@ -7,25 +7,24 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from paged_engine.checkpoint import Checkpoint, stamps_of
+from paged_engine.checkpoint import TEMPLATE_FILES, TOKENIZER_FILES, TOKENIZER_SETTINGS, Checkpoint, stamps_of
 from paged_engine.core.errors import SetupError
 from paged_engine.hub import Source
 from paged_engine.options import EngineOptions
-from paged_engine.weight_files import INDEX_FILE
+from paged_engine.weight_files import INDEX_FILE, quick_fingerprint
 from splitserve.offer import offered_options
 from splitserve.scratch_folder import scratch_folder
 from splitserve.server_options import ServerOptions
 from splitserve.snapshot import Part, Snapshot, weights_in
 
-_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model")
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
 _COPIED = (
     "config.json",
     "generation_config.json",
     INDEX_FILE,
-    *_TEMPLATES,
-    *_TOKENIZER_SETTINGS,
+    *TOKENIZER_FILES,
+    _MORE_TEMPLATES,
     *_VOCABULARIES,
 )
 _GIVEN_TEMPLATE = "--chat-template"
@@ -57,6 +56,7 @@ def take_snapshot(
                 commits={part: source.commit for part, (source, _) in parts.items() if source.commit},
                 stamps={part: None if dummy else stamps_of(weights_in(folder / part)) for part in parts},
                 text=_describe_text(folder, server, "tokenizer" if engine.tokenizer else "model"),
+                known=_known_of(checkpoint),
             )
             snapshot.write()
         except OSError as error:
@@ -74,6 +74,12 @@ def _copy(original: Path, weights: list[Path], copy: Path) -> None:
         (copy / file.name).symlink_to(file.resolve())
 
 
+def _known_of(checkpoint: Checkpoint) -> dict[str, str]:
+    files = checkpoint.weight_files
+    weights = quick_fingerprint(files, checkpoint.source.digests) if files else None
+    return checkpoint.config_fields | ({"weights": weights} if weights else {})
+
+
 def _describe_text(folder: Path, server: ServerOptions, tokenizer: Part) -> dict[str, str]:
     """A batch's output stores these, so a later release must give the same for the same files."""
 
@@ -81,14 +87,14 @@ def _describe_text(folder: Path, server: ServerOptions, tokenizer: Part) -> dict
         return [file.read_bytes() for file in _files(within, patterns)]
 
     if server.chat_template is None:
-        template = contents(folder / tokenizer, *_TEMPLATES)
+        template = contents(folder / tokenizer, *TEMPLATE_FILES, _MORE_TEMPLATES)
     else:
         template = contents(folder, _GIVEN_TEMPLATE) or [os.fsencode(server.chat_template)]
     defaults = _digest(contents(folder / "model", "generation_config.json"))
     return {
         "config": _digest(contents(folder / "model", "config.json")),
         "generation_config": f"{server.generation_config} {defaults}",
-        "tokenizer_config": _digest(contents(folder / tokenizer, *_TOKENIZER_SETTINGS)),
+        "tokenizer_config": _digest(contents(folder / tokenizer, *TOKENIZER_SETTINGS)),
         "chat_template": _digest(template),
         "tool_call_parser": server.tool_call_parser,
         "reasoning_parser": server.reasoning_parser,

@@ -44,6 +44,7 @@ def assemble_node(
     served: dict[str, str] | None = None,
     network: Network | None = None,
     transport: TransportChoice = "auto",
+    launch: str | None = None,
 ) -> Iterator[Node]:
     """`served` names the model that the coordinator asked for. It joins the node's revision."""
     with contextlib.ExitStack() as stack:
@@ -94,6 +95,7 @@ def assemble_node(
             threads=engine.duty.own_threads,
             max_threads=engine.duty.max_threads,
             sharding=followers.sharding,
+            launch=launch,
         )
         machine = NodeMachine(channel.process, info, engine.scheduler, engine.duty, engine.draft_counts)
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory, checkpoint)

@@ -43,14 +43,18 @@ def run_node(
         channel = stack.enter_context(contextlib.closing(NodeChannel(coordinator, network.key)))
         offer = _ask_what_to_load(channel, coordinator)
         options = taken_options(offer, own).for_role(role)
+        launch = None
         if offer.snapshot and revision_name is None:  # a named revision is there to bring other files
-            pinned = Snapshot(**offer.snapshot).for_node(options, checks_weights=bool(weights_at_launch))
-            options = stack.enter_context(pinned)
+            snapshot = Snapshot(**offer.snapshot)
+            launch = snapshot.folder if snapshot.is_loaded_by(options) else None
+            options = stack.enter_context(snapshot.for_node(options, checks_weights=bool(weights_at_launch)))
         if weights_at_launch:
             require_unchanged(options, weights_at_launch)
         served = served_revision(EngineOptions(**offer.options), revision_name)
         node = stack.enter_context(
-            assemble_node(channel, role, options, name, nodes_on_host, served, network, offer.transport)
+            assemble_node(
+                channel, role, options, name, nodes_on_host, served, network, offer.transport, launch
+            )
         )
         node.loop.vitals = vitals
         if launcher:

@@ -9,11 +9,13 @@ import signal
 from pathlib import Path
 
 import pytest
+from huggingface_hub import ModelInfo
 
 from paged_engine.checkpoint import Checkpoint
 from paged_engine.core.errors import SetupError
 from paged_engine.loader import load_runner
 from paged_engine.options import EngineOptions
+from paged_engine.weight_files import fingerprint
 from splitserve import LLM, SamplingParams
 from splitserve.launch.take_snapshot import take_snapshot
 from splitserve.node.weights import fingerprints, require_unchanged
@@ -21,7 +23,7 @@ from splitserve.scratch_folder import scratch_folder, sharing
 from splitserve.server_options import ServerOptions
 from splitserve.snapshot import Snapshot
 from tests.support.forked import Forked
-from tests.support.processes import START_S, free_port, serve
+from tests.support.processes import START_S, Command, free_port, serve
 from tests.support.tiny_models import CHAT_TEMPLATE
 from tests.support.waiting import eventually
 
@@ -89,11 +91,18 @@ def test_a_later_node_has_the_files_of_the_launch_or_stays_out(model, tiny_model
     with Forked(
         "coordinator", model, "--served-model-name=m", "--port=0", f"--control-port={port}", *SMALL
     ) as head:
-        with Forked(*node):
+        other = shutil.copytree(tiny_model, model.with_name("other"))
+        flip_signs(other)
+        with Forked(*node, other) as wrong:
+            assert eventually(wrong.process.poll, START_S) == 1
+            assert wrong.wait_for(r"refused this node: weights is \w+ here .* a model of its own")
+        with Forked(*node, tiny_model):  # the same weights at another path
             client = head.wait_until_ready()
             before = chat(client)
         client.wait_for_nodes(0, links=0)
         edit_small_files(model)
+        flip_signs(model)
+        flip_signs(model)
         with Forked(*node):
             client.wait_for_nodes(1, links=0)
             assert chat(client) == before
@@ -232,6 +241,36 @@ def test_weights_that_are_overwritten_in_the_hubs_cache_are_noticed(repository):
         assert node.enter_context(snapshot.for_node(engine, checks_weights=True)).revision == OLD
 
 
+def test_a_launch_knows_the_weights_that_the_hub_lists_without_fetching_them(repository, monkeypatch):
+    folder, engine = repository / "snapshots" / OLD, EngineOptions(model="someone/tiny")
+    weights = folder / "model.safetensors"
+    expected, digest = fingerprint([weights]), hashlib.sha256(weights.read_bytes()).hexdigest()
+    weights.unlink()
+
+    def listing(name, *, files_metadata=False, **_):
+        lfs = {"size": 1, "sha256": digest, "pointerSize": 1} if files_metadata else None
+        small = [{"rfilename": file.name} for file in folder.iterdir()]
+        return ModelInfo(id=name, sha=OLD, siblings=[*small, {"rfilename": weights.name, "lfs": lfs}])
+
+    monkeypatch.setattr("huggingface_hub.model_info", listing)
+    with launched(engine) as (snapshot, _):
+        assert snapshot.known["weights"] == expected
+
+
+def test_a_launch_does_not_wait_to_read_large_weights(model, tiny_model, monkeypatch):
+    monkeypatch.setattr("paged_engine.weight_files._QUICKLY_READ_BYTES", 1000)
+    engine = EngineOptions(model=str(model))
+    with launched(engine) as (snapshot, _):
+        assert set(snapshot.known) == {"config", "rope"}
+    assert snapshot.is_loaded_by(engine)
+    for own in (
+        {"model": str(tiny_model)},
+        {"load_format": "dummy"},
+        {"speculative_config": {"model": str(model)}},
+    ):
+        assert not snapshot.is_loaded_by(EngineOptions(**{"model": str(model)} | own))
+
+
 def test_a_node_on_another_host_takes_the_commits_of_the_launch(repository):
     name = "someone/tiny"
     engine = EngineOptions(model=name, tokenizer=name, device="cpu", speculative_config={"model": name})
@@ -299,6 +338,24 @@ def test_every_process_of_serve_restarts_as_it_was_launched(model, template, spe
         eventually(lambda: (pids() or set()) - {survivor}, START_S)
         assert chat(client) == before
         assert "refused" not in server.output
+
+
+@pytest.mark.slow
+def test_a_replaced_coordinator_whose_branch_has_moved_keeps_only_nodes_of_its_weights(repository):
+    port, env = free_port(), {"HF_HUB_CACHE": str(repository.parent), "HF_HUB_OFFLINE": "1"}
+    head = ("coordinator", "someone/tiny", "--port=0", f"--control-port={port}", *SMALL)
+    node = ("node", "--role=mixed", "--threads=1", f"--coordinator=127.0.0.1:{port}")
+    with Command(*node, env=env) as old:
+        for commit in (OLD, NEW):
+            (repository / "refs" / "main").write_text(commit)
+            with Command(*head, env=env) as coordinator:
+                assert coordinator.wait_until_ready().node("mixed")["pid"] == old.process.pid
+        flip_signs(repository / "snapshots" / NEW)
+        with Command(*head, env=env) as coordinator:
+            assert old.process.wait(START_S) == 1
+            assert old.wait_for(r"weights is .* an earlier launch's: start it again")
+            with Command(*node, env=env):
+                coordinator.wait_until_ready()
 
 
 @pytest.mark.slow
