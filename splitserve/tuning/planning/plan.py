@@ -59,14 +59,14 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
 
 def _decide(options: PlanOptions, given: Scenario, on_trial: OnTrial) -> dict[str, Any]:
     scenario = replace(given, trace=shortened(given.trace, options.max_checked_requests))
-    peak, trials = Traffic.at_peak(given.trace), 0
+    peak, trials = Traffic.arriving(given.trace, given.slo.ttft_s or math.inf), 0
 
     def load(trial: Trial) -> CpuLoad:
         bought = with_spares(trial.deployment, options.spare_nodes)  # spares take their share of the work
         return CpuLoad.of(peak, bought.clusters, bought.nodes, trial.run.steps_per_s)
 
-    clusters = CpuLoad.of(peak).coordinators
-    while True:  # what the nodes cost a coordinator is known only once they have been chosen
+    clusters = max(CpuLoad.of(peak).coordinators, 1)
+    while True:  # what nodes and their tokens cost a coordinator is known only once they are chosen
         search = Search(scenario, options, on_trial, clusters)
         checks = Trials(scenario, on_trial, in_miniature=False)
         search.run()
@@ -74,7 +74,10 @@ def _decide(options: PlanOptions, given: Scenario, on_trial: OnTrial) -> dict[st
         while ranked and (best := _confirmed(ranked[0], search, checks, scenario)) is None:
             del ranked[0]
         trials += len(search.trials.done) + len(checks.done)
-        if best is None or load(best).coordinators == 1:
+        if best is None:
+            break
+        peak = Traffic.at_peak(given.trace, best.run)
+        if load(best).coordinators == 1:
             break
         clusters = math.ceil(clusters * load(best).coordinator / MOST_LOAD)
     if best is None:
@@ -137,6 +140,13 @@ def _notes(best: Trial, scenario: Scenario) -> list[str]:
             f"The trace lasts {requests[-1].at_s:.3g} s and a mean answer {answer_s:.3g} s, "
             "so steady traffic at this rate may need more nodes."
         )
+    if requests[-1].at_s:
+        steady = CpuLoad.of(Traffic.steady(scenario.trace)).coordinators
+        if steady > best.deployment.clusters:
+            notes.append(
+                f"Kept up, the trace's mean rate needs at least {steady} clusters. To plan for that, "
+                "give a longer trace."
+            )
     return notes
 
 

@@ -2,16 +2,21 @@
 
 import bisect
 import math
+import statistics
 from itertools import accumulate
 from typing import NamedTuple, Self
 
+import numpy as np
+
+from splitserve.tuning.simulation.cluster import Outcome
+from splitserve.tuning.simulation.run import Run
 from splitserve.tuning.traces.trace import Trace
 
 MOST_LOAD = 0.6
 """Of its core. The rest is for bursts, and for processors slower than the one that was measured."""
 
 _BUSIEST_S = 10.0
-_SHORTEST_S = 1.0
+_SHORTEST_ANSWER_S = 1e-3
 
 
 class _Costs(NamedTuple):
@@ -36,16 +41,33 @@ class Traffic(NamedTuple):
     output_tokens: float
 
     @classmethod
-    def at_peak(cls, trace: Trace) -> Self:
-        """That of the requests which arrive in the trace's busiest seconds."""
+    def at_peak(cls, trace: Trace, run: Run) -> Self:
+        """Requests count as they arrive in `trace`, and output tokens as `run` gave them.
+
+        Work that may wait for the first token is spread over that wait. With no limit on it, the wait is
+        the longest that the nodes caused.
+        """
+        answered = [outcome for outcome in run.outcomes if outcome.output_tokens]
+        wait_s = run.slo.ttft_s or max((outcome.ttft_s for outcome in answered), default=0)
+        seconds = _BUSIEST_S if run.slo.pace_s else max(_BUSIEST_S, wait_s)
+        return cls.arriving(trace, wait_s)._replace(output_tokens=_most_tokens(answered, seconds) / seconds)
+
+    @classmethod
+    def arriving(cls, trace: Trace, wait_s: float) -> Self:
+        """The requests and prompts of the busiest stretch, if each may wait that long."""
         requests, times = trace.requests, [request.at_s for request in trace.requests]
-        seconds = min(max(times[-1], _SHORTEST_S), _BUSIEST_S)
-        costs = (_cores(_COORDINATOR, 1, r.prompt_tokens, r.output_tokens) for r in requests)
-        before = list(accumulate(costs, initial=0.0))
+        seconds = max(_BUSIEST_S, wait_s)
+        before = list(accumulate((_cores(_COORDINATOR, 1, r.prompt_tokens) for r in requests), initial=0.0))
         windows = ((first, bisect.bisect_right(times, at_s + seconds)) for first, at_s in enumerate(times))
         busiest = requests[slice(*max(windows, key=lambda ends: before[ends[1]] - before[ends[0]]))]
-        tokens = sum(r.prompt_tokens for r in busiest), sum(r.output_tokens for r in busiest)
-        return cls(*(count / seconds for count in (len(busiest), *tokens)))
+        return cls(len(busiest) / seconds, sum(r.prompt_tokens for r in busiest) / seconds, 0)
+
+    @classmethod
+    def steady(cls, trace: Trace) -> Self:
+        """If the trace went on at its mean rate."""
+        prompt = statistics.fmean(request.prompt_tokens for request in trace.requests)
+        output = statistics.fmean(request.output_tokens for request in trace.requests)
+        return cls(trace.rate, trace.rate * prompt, trace.rate * output)
 
 
 class CpuLoad(NamedTuple):
@@ -76,6 +98,20 @@ class CpuLoad(NamedTuple):
             "api_server_count": self.api_server_count,
             "api_server_load": self.api / self.api_server_count,
         }
+
+
+def _most_tokens(answered: list[Outcome], seconds: float) -> float:
+    """In any stretch of that length, if each answer came at an even pace."""
+    if not answered:
+        return 0
+    first, last, tokens = np.array([(o.first_at, o.last_at, o.output_tokens) for o in answered]).T
+    last = np.maximum(last, first + _SHORTEST_ANSWER_S)
+    times, paces = np.concatenate([first, last]), tokens / (last - first)
+    order = np.argsort(times, kind="stable")
+    times, rates = times[order], np.cumsum(np.concatenate([paces, -paces])[order])
+    so_far = np.concatenate([[0], np.cumsum(rates[:-1] * np.diff(times))])
+    starts = np.concatenate([times, times - seconds])
+    return float(np.max(np.interp(starts + seconds, times, so_far) - np.interp(starts, times, so_far)))
 
 
 def _cores(costs: _Costs, *rates: float) -> float:

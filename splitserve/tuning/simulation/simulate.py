@@ -36,7 +36,8 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
         run = run_trace(deployment, scenario, scenario.trace, on_request=bar.update)
     with tqdm(desc="Other rates", unit="request", disable=not options.report or hidden, leave=False) as bar:
         by_rate = attainment_by_rate(deployment, scenario, bar.update) if options.report else []
-    load = CpuLoad.of(Traffic.at_peak(scenario.trace), options.clusters, deployment.nodes, run.steps_per_s)
+    peak = Traffic.at_peak(scenario.trace, run)
+    load = CpuLoad.of(peak, options.clusters, deployment.nodes, run.steps_per_s)
     met = 100 * run.attainment >= options.slo_percentile - 1e-9 and load.coordinator <= 1
     result = {
         "format": "splitserve-simulation",
