@@ -2,12 +2,10 @@
 
 import shlex
 
-from splitserve.tuning.simulation.deployment import Deployment, link_gigabytes_per_s
+from splitserve.tuning.simulation.deployment import Deployment
 from splitserve.tuning.simulation.scenario import Scenario
 
 _KEY = "--cluster-key-file cluster.key"
-_ENCRYPTED_GIGABYTES_PER_S = 1.1
-"""Of `zmq` with a key, which is what joins hosts unless their network is trusted."""
 
 
 def command_of(deployment: Deployment, scenario: Scenario, needed: int, api_servers: int = 1) -> str:
@@ -44,11 +42,8 @@ def _lines(deployment: Deployment, scenario: Scenario, needed: int, api_servers:
         counts = (f"--{group.role}-nodes {group.nodes}" for group in deployment.groups)
         return [" ".join(["splitserve serve", model, *counts, *_sizes(deployment), *flags])]
     joining = f'--min-nodes {needed} --control-host "$COORDINATOR" {_KEY}'
-    if deployment.splits and link_gigabytes_per_s(deployment, scenario) > _ENCRYPTED_GIGABYTES_PER_S:
-        joining += (
-            " --trusted-network  # KV then crosses UNENCRYPTED, over ucx. "
-            f"To do without, plan with --link-gigabytes-per-s {_ENCRYPTED_GIGABYTES_PER_S}"
-        )
+    if deployment.splits and options.trusted_network:
+        joining += " --trusted-network  # KV then crosses UNENCRYPTED, over ucx"
     lines = [" ".join(["splitserve coordinator", model, *flags, joining])]
     for role, nodes, device, cards in deployment.groups:
         words = [f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}']

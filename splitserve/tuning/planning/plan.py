@@ -17,6 +17,7 @@ from splitserve.tuning.planning.trials import OnTrial, Trial, Trials
 from splitserve.tuning.planning.verdict import split_or_not, why_not
 from splitserve.tuning.scripting import check_outputs, checked, save
 from splitserve.tuning.simulation.capacity import MOST_LOAD, CpuLoad, Traffic
+from splitserve.tuning.simulation.deployment import link_notes
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.miniature import attainment_at, attainment_by_rate, effort
 from splitserve.tuning.simulation.samples import shortened
@@ -80,9 +81,16 @@ def _decide(options: PlanOptions, given: Scenario, on_trial: OnTrial) -> dict[st
         if load(best).coordinators == 1:
             break
         clusters = math.ceil(clusters * load(best).coordinator / MOST_LOAD)
+    notes = link_notes([*search.trials.done, *checks.done], scenario)
     if best is None:
         verdict = why_not(search, list(checks.done.values()), options)
-        return {"recommendation": None, "verdict": verdict, "runners_up": [], "trials": trials, "notes": []}
+        return {
+            "recommendation": None,
+            "verdict": verdict,
+            "runners_up": [],
+            "trials": trials,
+            "notes": notes,
+        }
     recommendation = _candidate(best, load(best), options, given) | run_figures(best.run)
     recommendation["by_rate"] = (
         attainment_by_rate(best.deployment, scenario, on_trial("Other rates", 0)) if options.report else []
@@ -96,7 +104,7 @@ def _decide(options: PlanOptions, given: Scenario, on_trial: OnTrial) -> dict[st
         "verdict": split_or_not(ranked, search, sampled=ranked[0].run.trace is not scenario.trace),
         "runners_up": [_candidate(trial, load(trial), options, given) for trial in others[:8]],
         "trials": trials,
-        "notes": _notes(best, given),
+        "notes": _notes(best, given) + notes,
     }
 
 

@@ -30,8 +30,8 @@ def format_plan(result: dict[str, Any]) -> str:
             f"{best['attainment']:.1%} of requests meet every limit{without}:",
             latency_table(best, result["slo"]),
             *cpu_load(best),
-            *result["notes"],
         ]
+    lines += result["notes"]
     if result["runners_up"]:
         lines += ["", f"{'An hour':>9}{'Met':>8}  Others that meet the SLO"]
         for other in result["runners_up"]:

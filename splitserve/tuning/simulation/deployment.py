@@ -1,5 +1,7 @@
 """A set of nodes on some hardware: what it costs, and the virtual nodes that stand for it."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +14,8 @@ from splitserve.tuning.simulation.scenario import Scenario
 from splitserve.tuning.simulation.speculation import Speculation
 
 BLOCK_SIZE = 16
+_ENCRYPTED_GIGABYTES_PER_S = 1.1
+"""Of `zmq`, which joins hosts on an untrusted network. From `python -m scripts.measure transports`."""
 
 
 class Group(NamedTuple):
@@ -149,6 +153,26 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
 
 
 def link_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
+    encrypted = not (deployment.on_one_host or scenario.options.trusted_network)
+    return min(
+        _wire_gigabytes_per_s(deployment, scenario), _ENCRYPTED_GIGABYTES_PER_S if encrypted else math.inf
+    )
+
+
+def link_notes(deployments: Iterable[Deployment], scenario: Scenario) -> list[str]:
+    """One, if encryption held any of them below its network's speed."""
+    splits = (deployment for deployment in deployments if deployment.splits)
+    if all(link_gigabytes_per_s(d, scenario) == _wire_gigabytes_per_s(d, scenario) for d in splits):
+        return []
+    given = scenario.options.link_gigabytes_per_s
+    return [
+        f"KV between hosts is encrypted, so it was simulated at {_ENCRYPTED_GIGABYTES_PER_S} GB/s. For "
+        + (f"the {given:g} of --link-gigabytes-per-s" if given else "the network's own speed")
+        + ", add --trusted-network, which sends it in the clear."
+    ]
+
+
+def _wire_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
     """Ranks send straight to ranks, so the narrowest node sets it."""
     return scenario.options.link_gigabytes_per_s or min(
         device.link_gigabytes_per_s(cards, one_host=deployment.on_one_host)

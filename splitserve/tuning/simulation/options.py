@@ -21,7 +21,13 @@ class ScenarioOptions(SloOptions, TraceOptions):
     )
     price: tuple[str, ...] = Field(default=(), description="An hour of one GPU, as 2.5 or h100=2.5.")
     link_gigabytes_per_s: float | None = Field(
-        default=None, ge=1e-6, description="The speed of KV between nodes. Default: the hardware's."
+        default=None,
+        ge=1e-6,
+        description="The speed of links between nodes. Default: the hardware's. Between hosts, encryption "
+        "limits it unless --trusted-network is given.",
+    )
+    trusted_network: bool = Field(
+        default=False, description="Send KV between hosts at the network's speed, over ucx and in the clear."
     )
     max_num_seqs: int = Field(default=256, ge=1, le=4096, description="Most sequences on a node at once.")
     ignore_eos: bool = Field(

@@ -11,7 +11,7 @@ from splitserve.tuning.hardware.device import Device
 from splitserve.tuning.hardware.roofline import ModelShape
 from splitserve.tuning.scripting import check_outputs, checked, save
 from splitserve.tuning.simulation.capacity import CpuLoad, Traffic
-from splitserve.tuning.simulation.deployment import Deployment, Group
+from splitserve.tuning.simulation.deployment import Deployment, Group, link_notes
 from splitserve.tuning.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.tuning.simulation.miniature import attainment_by_rate
 from splitserve.tuning.simulation.options import SimulateOptions
@@ -47,6 +47,7 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
         "slo_met": met if scenario.slo else None,
         **load.describe(),
         **run_figures(run),
+        "notes": link_notes([deployment], scenario),
         "by_rate": by_rate,
         "roofline": roofline_figures(deployment, run),
     }

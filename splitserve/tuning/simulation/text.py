@@ -73,7 +73,7 @@ def format_simulation(result: dict[str, Any]) -> str:
     lines.append(
         f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}."
     )
-    lines += cpu_load(result)
+    lines += [*cpu_load(result), *result.get("notes", ())]
     if result["draft_tokens"]:
         lines.append(
             f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted."

@@ -18,6 +18,8 @@ from splitserve.command.app import app
 from splitserve.tuning.hardware.formats import CARDS
 from splitserve.tuning.planning.commands import command_of
 from splitserve.tuning.planning.spares import with_spares
+from splitserve.tuning.planning.text import format_plan
+from splitserve.tuning.simulation.cluster import VirtualCluster
 from splitserve.tuning.simulation.deployment import Deployment, Group
 from splitserve.tuning.simulation.options import ScenarioOptions
 from splitserve.tuning.simulation.scenario import load_scenario
@@ -156,9 +158,11 @@ def test_each_role_can_have_its_own_card(model, tmp_path):
         }
         (tmp_path / name).write_text(json.dumps(sheet))
     hardware = [tmp_path / name for name in sheets]
-    result = splitserve.plan(
-        model, hardware=hardware, **LOAD | {"request_rate": 5}, slo_ttft_ms=200, slo_tpot_ms=12
-    )
+    load = LOAD | {"hardware": hardware, "request_rate": 5, "slo_ttft_ms": 200, "slo_tpot_ms": 12}
+    encrypted = splitserve.plan(model, **load | {"num_prompts": 10, "max_devices": 4})
+    assert "add --trusted-network" in format_plan(encrypted)
+    assert "UNENCRYPTED" not in format_plan(encrypted)
+    result = splitserve.plan(model, trusted_network=True, **load)
     best = result["recommendation"]
     assert [(group["role"], group["hardware"]) for group in best["groups"]] == [
         ("prefill", "reader"),
@@ -166,6 +170,7 @@ def test_each_role_can_have_its_own_card(model, tmp_path):
     ]
     assert [line.split()[1] for line in best["command"].splitlines()] == ["coordinator", "node", "node"]
     assert result["verdict"].startswith("Split")
+    assert "--trusted-network" in best["command"]
     cramped = splitserve.plan(
         model, hardware=hardware, **LOAD, slo_ttft_ms=200, slo_tpot_ms=12, max_devices=1
     )
@@ -316,16 +321,44 @@ def test_a_command_gives_each_role_its_own_size(model, nodes, reader, writer):
         assert engine.ranks_of(group.role) == group.tensor_parallel_size
 
 
-@pytest.mark.parametrize(("link", "in_the_clear"), [(None, True), (1.1, False)])
-def test_a_command_for_several_hosts_has_the_link_that_was_simulated(model, link, in_the_clear):
-    scenario = load_scenario(ScenarioOptions(model=model, hardware="h100", link_gigabytes_per_s=link, **LOAD))
+@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize("link", [None, 25])
+def test_a_command_sends_kv_in_the_clear_only_if_asked(model, link, trusted):
+    given = {"hardware": "h100", "link_gigabytes_per_s": link, "trusted_network": trusted}
+    scenario = load_scenario(ScenarioOptions(model=model, **given, **LOAD))
     (card,) = scenario.devices
     split = Deployment((Group("prefill", 6, card), Group("decode", 6, card)), "split")
     line = command_of(split, scenario, 12).splitlines()[0]
-    assert (
-        ("--trusted-network" in shlex.split(line, comments=True)) == ("UNENCRYPTED" in line) == in_the_clear
-    )
+    assert ("--trusted-network" in shlex.split(line, comments=True)) == ("UNENCRYPTED" in line) == trusted
     assert "--api-server-count 1" in line
+
+
+@pytest.mark.parametrize(
+    ("given", "gigabytes_per_s", "note"),
+    [
+        ({}, 1.1, "the network's own speed, add --trusted-network"),
+        ({"link_gigabytes_per_s": 5}, 1.1, "the 5 of --link-gigabytes-per-s, add --trusted-network"),
+        ({"link_gigabytes_per_s": 0.5}, 0.5, None),
+        ({"link_gigabytes_per_s": 5, "trusted_network": True}, 5, None),
+        ({"link_gigabytes_per_s": 5, "decode_nodes": 1}, 5, None),
+        ({"trusted_network": True}, 35, None),
+    ],
+    ids=str,
+)
+def test_kv_between_hosts_has_the_ciphers_speed_unless_the_network_is_trusted(
+    model, monkeypatch, given, gigabytes_per_s, note
+):
+    speeds = set()
+
+    def cluster(specs, options):
+        speeds.update(spec.gigabytes_per_s for spec in specs)
+        return VirtualCluster(specs, options)
+
+    monkeypatch.setattr("splitserve.tuning.simulation.run.VirtualCluster", cluster)
+    load = LOAD | {"hardware": "h100", "num_prompts": 2, "prefill_nodes": 1, "decode_nodes": 8}
+    text = format_simulation(splitserve.simulate(model, **load | given))
+    assert list(speeds) == [pytest.approx(gigabytes_per_s)]
+    assert note in text if note else "--trusted-network" not in text
 
 
 def test_a_model_too_large_for_one_card_gets_wide_nodes(tmp_path):
