@@ -19,6 +19,12 @@ _LONGEST_MOMENT = 80
 _FILLER = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|(?<=\d)(st|nd|rd|th)\b", re.IGNORECASE)
 _CERTAIN = ("%Y %m %d", "%Y%m%d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y")
 _ORDERS = (("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y"), ("%y %m %d",))
+_HOUR_S = 3600
+_REPEATED_HOURS = (22, 23, 0, 1, 2, 3)
+"""Clocks are put back at night."""
+_DISORDER_S = 300
+"""A log that is written as requests end is out of order by up to this."""
+_ROWS_FOR_EACH_JUMP = 100
 _EXPORT_AGAIN = "Export it again in the form 2024-01-31 18:15:46.680."
 
 
@@ -46,9 +52,29 @@ def read_dates(column: Column) -> list[float]:
         for row, (earlier, later) in enumerate(pairwise(seconds), 1):
             if abs(later - earlier) > DAY_S / 2:
                 raise column.error(row, f"has no date, and may be on another day. {_EXPORT_AGAIN}")
-        return seconds
-    days = _days(column, dates)
-    return [days[date] * DAY_S + time for date, time in zip(dates, seconds, strict=True)]
+    else:
+        days = _days(column, dates)
+        seconds = [days[date] * DAY_S + time for date, time in zip(dates, seconds, strict=True)]
+    if not zoned:
+        check_summer_time(column, seconds)
+    return seconds
+
+
+def check_summer_time(column: Column, seconds: list[float]) -> None:
+    """Refuses local times, counted from a midnight, that are in order but for an hour that comes twice."""
+    steps = [later - earlier for earlier, later in pairwise(seconds)]
+    direction = -1 if sum(step < 0 for step in steps) > sum(step > 0 for step in steps) else 1
+    jumps = [row for row, step in enumerate(steps, 1) if direction * step < -_DISORDER_S]
+    if len(jumps) > 1 + len(steps) // _ROWS_FOR_EACH_JUMP:
+        return  # the rows are in no order
+    for row in jumps:
+        hour = min(seconds[row - 1 : row + 1]) % DAY_S // _HOUR_S
+        if hour in _REPEATED_HOURS and (back_s := abs(steps[row - 1])) <= _HOUR_S + _DISORDER_S:
+            raise column.error(
+                row,
+                f"is {back_s / 60:.0f} minutes out of order, as when summer time ends. Export the "
+                "times in UTC or with their offsets. If no clock was changed, sort the rows by time.",
+            )
 
 
 def _seconds(match: re.Match[str]) -> float:

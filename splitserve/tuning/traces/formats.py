@@ -1,6 +1,8 @@
 """Recognises the format of a file, and reads it as a trace."""
 
 import math
+import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -11,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from paged_engine.core.errors import SetupError
-from splitserve.tuning.traces.dates import DAY_S, read_dates
+from splitserve.tuning.traces.dates import DAY_S, check_summer_time, read_dates
 from splitserve.tuning.traces.numbers import is_number, read_lengths, read_numbers
 from splitserve.tuning.traces.options import TraceOptions
 from splitserve.tuning.traces.sharegpt import is_conversation, read_sharegpt
@@ -23,7 +25,10 @@ _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": DAY_S}
 _FORMAT_UNITS = {"mooncake": "ms", "burstgpt": "s"}
 _UNIX_TIMES_S = (1e9, 4e9)
 """From 2001 to 2096."""
-_LONGEST_UNIX_SPAN_S = 366 * DAY_S
+_EARLIEST_RECORDING_S = 1_577_836_800
+"""The start of 2020."""
+_SHORTEST_TRACE_S = 1.0
+_SHORTEST_MEAN_GAP_S = 1e-3
 _SPREADSHEET_DAYS = (36_526, 73_051)
 """From 2000 to 2100, as a spreadsheet counts."""
 _LONGEST_SPAN_S = 3650 * DAY_S
@@ -98,27 +103,38 @@ def _from_table(path: Path, table: Table, options: TraceOptions) -> Trace:
 def _times(column: Column, table: Table, options: TraceOptions, notes: list[str]) -> list[float]:
     if ":" in column.cells[0] or not (is_number(column.cells[0]) or is_number(column.cells[-1])):
         times = read_dates(column)
-        if len(set(times)) < len(times) and not any(time % 1 for time in times):
+        if len(set(times)) < len(times) and not any(at_s % 1 for at_s in times):
             notes.append("The times are whole seconds, so the requests of each second arrive together.")
         return times
     numbers = read_numbers(column, table.delimiter)
     start, span = min(numbers), max(numbers) - min(numbers)
     if not span:
         return [0.0] * len(numbers)  # in any unit
-    stated = options.time_unit or unit_in_title(column.title)
-    unit = stated or _unit_by_size(numbers) or _unit_by_format(numbers, table, options)
+    unix = _unit_as_unix_time(numbers)
+    unit = options.time_unit or unit_in_title(column.title)
+    if unit is None and unix and _is_surely_unix_time(column.title, numbers, unix):
+        unit = unix
+    if unit is None and (usual := _unit_by_format(numbers, table, options)) and unix in (None, usual):
+        unit = usual
     if unit is None:
-        dated = _SPREADSHEET_DAYS[0] <= start and start + span < _SPREADSHEET_DAYS[1]
         raise column.error(
-            numbers.index(max(numbers)),
-            f"is in no certain unit: the trace may last {span:,.10g} seconds, or as many milliseconds. Give "
-            + (
-                "--time-unit days if a spreadsheet wrote dates so, or s or ms."
-                if dated
-                else "--time-unit s, ms, us or ns."
-            ),
+            numbers.index(max(numbers)), f"is in no certain unit: {_readings(start, span, unix)}"
         )
+    if unit == "days":
+        check_summer_time(column, [number * DAY_S for number in numbers])
     return [(number - start) * _SECONDS_IN[unit] for number in numbers]
+
+
+def _readings(start: float, span: float, unix: str | None) -> str:
+    if unix:
+        seconds = span * _SECONDS_IN[unix]
+        return (
+            f"the trace lasts {seconds:,.10g} seconds if it is Unix time, and {seconds / 1000:,.10g} or less "
+            f"if it counts from a boot. Give --time-unit {unix} for Unix time, or that clock's unit."
+        )
+    dated = _SPREADSHEET_DAYS[0] <= start and start + span < _SPREADSHEET_DAYS[1]
+    units = "days if a spreadsheet wrote dates so, or s or ms" if dated else "s, ms, us or ns"
+    return f"the trace may last {span:,.10g} seconds, or as many milliseconds. Give --time-unit {units}."
 
 
 def _unit_by_format(numbers: list[float], table: Table, options: TraceOptions) -> str | None:
@@ -137,14 +153,21 @@ def _unit_by_format(numbers: list[float], table: Table, options: TraceOptions) -
     return None
 
 
-def _unit_by_size(numbers: list[float]) -> str | None:
-    """That in which all are Unix times of this century, and near enough not to be a finer clock's ticks."""
+def _unit_as_unix_time(numbers: list[float]) -> str | None:
+    """That in which all would be times of this century."""
     (earliest, latest), low, high = _UNIX_TIMES_S, min(numbers), max(numbers)
     units = ((unit, _SECONDS_IN[unit]) for unit in ("s", "ms", "us", "ns"))
-    for unit, seconds in units:
-        if earliest <= low * seconds and high * seconds < min(latest, low * seconds + _LONGEST_UNIX_SPAN_S):
-            return unit
-    return None
+    return next((unit for unit, s in units if earliest <= low * s and high * s < latest), None)
+
+
+def _is_surely_unix_time(title: str, numbers: list[float], unit: str) -> bool:
+    """A monotonic clock in a finer unit has the same size, so read as one they must make no likely trace."""
+    if unit == "ns" or re.search("unix|epoch", plain(title)):
+        return True
+    first_s, last_s = min(numbers) * _SECONDS_IN[unit], max(numbers) * _SECONDS_IN[unit]
+    recorded = first_s >= _EARLIEST_RECORDING_S and last_s < time.time() + DAY_S
+    finer_span_s = (last_s - first_s) / 1000
+    return recorded and finer_span_s < max(_SHORTEST_TRACE_S, _SHORTEST_MEAN_GAP_S * (len(numbers) - 1))
 
 
 def _prefix(ids: Any, tokens: int, line: int, block: Callable[[int], Segment]) -> tuple[Segment, ...]:

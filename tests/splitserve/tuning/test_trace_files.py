@@ -166,9 +166,78 @@ def test_times_in_no_certain_unit_need_the_flag(read, content, unit):
     assert plain(read(content, time_unit=unit)) == RIGHT
 
 
-def test_a_clock_that_only_begins_like_unix_time_is_not_taken_for_it(read):
-    with pytest.raises(SetupError, match="--time-unit"):
-        read(table([1_200_000_000, 1_230_000_000, 1_260_000_000], title="time"))
+def log(times, title="timestamp"):
+    return "\n".join([f"{title},input_tokens,output_tokens", *(f"{at},5,6" for at in times)])
+
+
+@pytest.mark.parametrize(
+    ("start", "unit"),
+    [
+        (1_200_000_000, "us"),
+        (1_700_000_000, "us"),
+        (1_700_000_000, "ms"),
+        *((days * 86_400 * 10**6, "us") for days in (12, 20, 46)),
+        (1_700_000_000_000, "ns"),
+        (1_700_000_000_000_000, "ns"),
+    ],
+)
+@pytest.mark.parametrize("gaps", [2, 3000])
+def test_a_monotonic_clock_of_unix_times_size_is_not_taken_for_it(read, start, unit, gaps):
+    gap = 30 * {"ms": 10**3, "us": 10**6, "ns": 10**9}[unit] // gaps
+    content = log(start + n * gap for n in range(gaps + 1))
+    with pytest.raises(SetupError, match=r"no certain unit.* Give --time-unit"):
+        read(content)
+    assert read(content, time_unit=unit).requests[-1].at_s == 30
+
+
+@pytest.mark.parametrize("start", [1_200_000_000_000, 3_900_000_000_000], ids=["2008", "2093"])
+def test_close_times_are_not_unix_time_if_no_trace_could_have_that_date(read, start):
+    with pytest.raises(SetupError, match="--time-unit ms for Unix time"):
+        read(log([start, start + 500]))
+
+
+def test_unix_time_is_read_where_nothing_else_is_likely(read):
+    assert read(log(1_700_000_000_000 + 500 * n for n in range(3001))).requests[-1].at_s == 1500
+    assert read(log([1_700_000_000, 1_700_086_400], "unix_time")).requests[-1].at_s == 86_400
+    assert read(log([1_700_000_000 * 10**9, 1_700_086_400 * 10**9])).requests[-1].at_s == 86_400
+
+
+def test_a_formats_unit_does_not_settle_what_may_be_unix_time_in_another(read):
+    with pytest.raises(SetupError, match="--time-unit s for Unix time"):
+        read(like_mooncake([1_700_000_000, 1_700_003_000, 1_700_009_000], hash_ids=[1]))
+
+
+AUTUMN = ["02:58:10", "02:59:58", "02:00:03", "02:01:30", "02:20:00"]
+
+
+@pytest.mark.parametrize(
+    ("times", "options", "line"),
+    [
+        ([f"2023-10-29 {clock}" for clock in AUTUMN], {}, 4),
+        ([f"2023-10-29 {clock}" for clock in reversed(AUTUMN)], {}, 5),
+        ([f"11/5/2023 1:{minute}:07 AM" for minute in (20, 45, 15, 50)], {}, 4),
+        (AUTUMN, {}, 4),
+        ([45228.123, 45228.1249, 45228.0834, 45228.09], {"time_unit": "days"}, 4),
+    ],
+)
+def test_an_hour_that_comes_twice_gets_its_line_and_the_fix(read, times, options, line):
+    with pytest.raises(SetupError, match=f"line {line}: .* summer time .* UTC or with their offsets"):
+        read(log(times), **options)
+
+
+@pytest.mark.parametrize(
+    ("clocks", "seconds"),
+    [
+        ([clock + ("+02:00" if row < 2 else "+01:00") for row, clock in enumerate(AUTUMN)], 1310),
+        (sorted(AUTUMN), 3595),
+        ([clock.replace("02:", "14:") for clock in AUTUMN], 3595),
+        (["02:50:00", "02:00:01", "02:55:00", "02:10:00", "02:30:00"], 3299),
+        (["02:00:01", "02:01:00", "02:00:30", "02:02:00"], 119),
+    ],
+    ids=["offsets", "sorted", "logs joined by day", "shuffled", "logged as they ended"],
+)
+def test_other_disorder_is_not_taken_for_summer_time(read, clocks, seconds):
+    assert read(log(f"2023-10-29 {clock}" for clock in clocks)).requests[-1].at_s == seconds
 
 
 def test_a_stated_format_gives_the_unit_and_equal_times_need_none(read):
