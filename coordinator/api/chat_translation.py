@@ -34,6 +34,7 @@ class SharedFields(NullIsAbsent):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     include_reasoning: bool | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1)
     truncate_prompt_tokens: int | None = None
     truncation_side: Side | None = None
     cache_salt: str | None = None

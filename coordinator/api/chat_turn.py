@@ -11,10 +11,11 @@ from coordinator.api.job import Prompt
 from coordinator.api.openai_request import OpenAIRequest
 from coordinator.api.pieces import CallArguments, CallStart, Content, Piece, Reasoning
 from coordinator.api.served_model import ServedModel
-from coordinator.api.tool_formats import END_THINK, THINK
-from coordinator.api.turn_grammar import Calls, turn_grammar
+from coordinator.api.tool_formats import END_THINK, THINK, Thinking
+from coordinator.api.turn_grammar import Calls, budget_grammar, turn_grammar
 from coordinator.api.turn_parser import Expected, TurnParser
-from paged_engine.core.sampling_params import MAX_LOGPROBS
+from coordinator.api.verbosity import WithVerbosity
+from paged_engine.core.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 
 __all__ = [
     "CallArguments",
@@ -41,12 +42,13 @@ class NamedChoice(NullIsAbsent):
     function: ChosenFunction
 
 
-class ChatRequest(OpenAIRequest, Conversation):
+class ChatRequest(OpenAIRequest, WithVerbosity):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    thinking_token_budget: int = Field(-1, ge=-1)
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,19 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
     wanted = chosen.pop("structured_outputs", None)
     calls = _possible_calls(request, model)
     text, ids = model.encode_chat(
-        request, max_model_len, keep=request.truncate_prompt_tokens, side=request.truncation_side
+        request.told_to(model.template),
+        max_model_len,
+        keep=request.truncate_prompt_tokens,
+        side=request.truncation_side,
     )
     thinking = model.template.thinking_after(text, request)
     params = model.complete_params(chosen, room=max_model_len - len(ids), default_max_tokens=None)
+    budget = _binding_budget(request.thinking_token_budget, thinking, params)
     if wanted is not None or (calls and (calls.required or any(f.strict for f in calls.functions))):
-        params = model.guided(params, turn_grammar(model, thinking, wanted, calls))
+        params = model.guided(params, turn_grammar(model, thinking, budget, wanted, calls))
+    elif budget is not None:
+        bound = StructuredOutputsParams(grammar=budget_grammar(model, thinking, budget, calls))
+        params = params.model_copy(update={"structured_outputs": bound})
     markers = [THINK, END_THINK] if thinking != "never" else []
     markers += [calls.tool_format.opener, *calls.tool_format.other_markers] if calls else []
     expected = Expected(
@@ -95,6 +104,13 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
 def encode_turn(conversation: Conversation, model: ServedModel) -> list[int]:
     """The prompt's ids, for counting: they need not fit the model's context."""
     return model.encode_chat(conversation, MAX_COUNTED_TOKENS)[1]
+
+
+def _binding_budget(budget: int, thinking: Thinking, params: SamplingParams) -> int | None:
+    """None if the thoughts cannot pass it anyway, which spares the turn a grammar."""
+    assert params.max_tokens is not None
+    longest = {"never": 0, "maybe": params.max_tokens - 1, "begun": params.max_tokens}[thinking]
+    return budget if 0 <= budget < longest else None
 
 
 def _possible_calls(request: ChatRequest, model: ServedModel) -> Calls | None:

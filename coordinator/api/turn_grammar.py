@@ -17,6 +17,7 @@ from coordinator.api.served_model import ServedModel
 from coordinator.api.tool_formats import ARGS, END_CALL, END_THINK, THINK, Thinking, ToolFormat
 from paged_engine.core.sampling_params import StructuredOutputsParams
 
+_TEXT = "TEXT: /(?s:.+)/"
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
@@ -28,23 +29,40 @@ class Calls(NamedTuple):
 
 
 def turn_grammar(
-    model: ServedModel, thinking: Thinking, wanted: StructuredOutputsParams | None, calls: Calls | None
+    model: ServedModel,
+    thinking: Thinking,
+    budget: int | None,
+    wanted: StructuredOutputsParams | None,
+    calls: Calls | None,
 ) -> str:
     answer, field = (None, "tools") if wanted is None else (parts_of(wanted), field_of(wanted))
     if answer is not None and (calls is not None or thinking != "never"):
         model.grammars.compile(answer, field)  # alone first, so that a fault is laid at the right field
-    return model.grammars.compile(_Writer(model).parts(thinking, answer, calls), "tools" if calls else field)
+    parts = _Writer(model, budget).parts(thinking, answer, calls)
+    return model.grammars.compile(parts, "tools" if calls else field)
+
+
+def budget_grammar(model: ServedModel, thinking: Thinking, budget: int, calls: Calls | None) -> str:
+    """For a turn in which only the thoughts are bound. It never forces the answer to end."""
+    return model.grammars.compile(_Writer(model, budget).free_parts(thinking, calls), "thinking_token_budget")
 
 
 class _Writer:
-    def __init__(self, model: ServedModel) -> None:
+    def __init__(self, model: ServedModel, budget: int | None) -> None:
         self._model = model
+        self._budget = budget
+
+    def free_parts(self, thinking: Thinking, calls: Calls | None) -> list[Part]:
+        opener = self._special_id(calls.tool_format.opener) if calls else None
+        reply = "reply: TEXT?" if opener is None else f"reply: TEXT? (<[{opener}]> <[*]>*)?"
+        return [{"lark_grammar": "\n".join([_TEXT, *self._start(thinking, prose=True), reply])}]
 
     def parts(self, thinking: Thinking, answer: list[Part] | None, calls: Calls | None) -> list[Part]:
         """Without a grammar for the `answer`, it is any text."""
         if answer is not None and thinking == "never" and calls is None:
             return answer
-        rules, parts, ways = ["TEXT: /(?s:.+)/", *self._start(thinking)], [], []
+        prose = answer is None and not (calls and calls.required)
+        rules, parts, ways = [_TEXT, *self._start(thinking, prose=prose)], [], []
         if calls is not None:
             check_size([function.parameters for function in calls.functions], "tools", MAX_SCHEMA_DEPTH + 1)
             rules += self._calls(calls)
@@ -60,15 +78,34 @@ class _Writer:
             ways = ["calls", "prose"] if calls.tool_format.shape == "bare" else ["prose"]
         return [{"lark_grammar": "\n".join([*rules, f"reply: {' | '.join(ways)}"])}, *parts]
 
-    def _start(self, thinking: Thinking) -> list[str]:
+    def _start(self, thinking: Thinking, *, prose: bool) -> list[str]:
         if thinking == "never":
             return ["start: reply"]
         thoughts = r"thoughts /\n{1,2}/?"
-        if thinking == "maybe":
-            thoughts = f"({self._marker(THINK)} {thoughts})?"
-        else:
+        rules = self._thoughts()
+        if thinking == "begun":
             thoughts = f"{self._optional_token(THINK)} {thoughts}"
-        return [f"start: {thoughts} reply", *self._text_through("thoughts", END_THINK)]
+        elif prose and self._budget is not None:
+            # Or else the parser would find thoughts, with no bound, in what the grammar took for prose.
+            rules.append(rf"spelt_think[lazy]: /\s*/ {quoted(THINK)}")
+            as_token = "" if self._special_id(THINK) is None else f" | {self._marker(THINK)}"
+            thoughts = f"((spelt_think{as_token}) {thoughts})?"
+        else:
+            thoughts = f"({self._marker(THINK)} {thoughts})?"
+        return [f"start: {thoughts} reply", *rules]
+
+    def _thoughts(self) -> list[str]:
+        """At its `max_tokens`, a lexeme is dropped if another goes on, and else counts as matched."""
+        budget, end, spelt = self._budget, self._marker(END_THINK), quoted(END_THINK)
+        if budget is None:
+            return self._text_through("thoughts", END_THINK)
+        if budget == 0:
+            return [f"thoughts: {end}"]
+        unended = f"unended[max_tokens={budget}]: TEXT & ~(TEXT? {spelt} TEXT?)"
+        if budget == 1:
+            return [f"thoughts: unended? {end}", unended]
+        ended = f"ended[lazy, max_tokens={budget - 1}]: TEXT? {spelt}"
+        return [f"thoughts: ended | unended? {end}", ended, unended]
 
     def _calls(self, calls: Calls) -> list[str]:
         """`calls`, and `opened`, which is what follows their first marker."""

@@ -13,6 +13,8 @@ from coordinator.api.tool_formats import ARGS, CALL_ID, END_CALL, END_THINK, THI
 
 _NAME = re.compile(r"[\w.:/-]*")
 _NEWLINES = re.compile(r"\n*")
+_CUT_CHARACTER = re.compile("\ufffd*")
+"""Thoughts can reach their budget within a character, whose bytes come out after a hidden marker."""
 _SEPARATORS = re.compile(r"[\s;,]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -102,6 +104,8 @@ class TurnParser:
         yield from scanner.run(_NEWLINES)
         yield from scanner.until(END_THINK, self._think)
         self._gap = ""
+        if END_THINK in self._expected.hidden_markers.values():
+            yield from scanner.run(_CUT_CHARACTER)
         yield from scanner.run(_NEWLINES)
 
     def _after_opener(self, tool_format: ToolFormat) -> Wait[bool]:

@@ -8,6 +8,7 @@ from coordinator.api.call_arguments import decoded
 from coordinator.api.chat_turn import Turn
 from coordinator.api.errors import ApiError
 from coordinator.api.job import Usage
+from coordinator.api.messages.signatures import signature_of
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -17,8 +18,9 @@ _DELTAS = {
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, turn: Turn, model_name: str, *, stream: bool) -> None:
+    def __init__(self, turn: Turn, model_name: str, *, stream: bool, omits_thinking: bool) -> None:
         super().__init__(turn, stream=stream)
+        self._omits_thinking = omits_thinking
         self._header = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
@@ -39,10 +41,12 @@ class MessagesReply(BlockReply):
         return [{"type": "message_start", "message": self._header | empty}]
 
     def _opened(self, block: Block) -> list[Event]:
-        content = _content(block, signature="")
+        content = self._content(block, signature="")
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
     def _grown(self, block: Block, text: str) -> list[Event]:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return []
         kind, field = _DELTAS[block.kind]
         return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}]
 
@@ -50,7 +54,7 @@ class MessagesReply(BlockReply):
         stop = {"type": "content_block_stop", "index": block.index}
         if block.kind != "reasoning":
             return [stop]
-        signature = {"type": "signature_delta", "signature": block.id}
+        signature = {"type": "signature_delta", "signature": self._signature(block)}
         return [{"type": "content_block_delta", "index": block.index, "delta": signature}, stop]
 
     def _last_events(self, usage: Usage) -> list[Event]:
@@ -58,8 +62,7 @@ class MessagesReply(BlockReply):
         return [ending, {"type": "message_stop"}]
 
     def _body(self, usage: Usage) -> dict[str, Any]:
-        # Clients drop thinking that has no signature. Ours proves nothing, and is never checked.
-        content = [_content(block, signature=block.id) for block in self._blocks]
+        content = [self._content(block, signature=self._signature(block)) for block in self._blocks]
         return {**self._header, "content": content, **self._ending(), "usage": _usage_fields(usage)}
 
     def _ending(self) -> dict[str, Any]:
@@ -69,13 +72,18 @@ class MessagesReply(BlockReply):
         reason = "end_turn" if self._stop_string is None else "stop_sequence"
         return {"stop_reason": reason, "stop_sequence": self._stop_string}
 
+    def _signature(self, block: Block) -> str:
+        """Clients drop thinking that has none. Ours proves nothing."""
+        return signature_of(block.text) if block.kind == "reasoning" and self._omits_thinking else block.id
 
-def _content(block: Block, *, signature: str) -> dict[str, Any]:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": signature}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": decoded(block.text or "{}")}
+    def _content(self, block: Block, *, signature: str) -> dict[str, Any]:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            shown = "" if self._omits_thinking else block.text
+            return {"type": "thinking", "thinking": shown, "signature": signature}
+        arguments = decoded(block.text or "{}")
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
 def _usage_fields(usage: Usage) -> dict[str, int]:

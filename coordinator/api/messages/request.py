@@ -1,13 +1,14 @@
 """The body of `POST /v1/messages`, and the chat request that it stands for."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_json
 
 from coordinator.api.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
 from coordinator.api.chat_translation import History, SharedFields, refuse_chat_guides
 from coordinator.api.errors import RequestError
+from coordinator.api.messages.signatures import thoughts_in
 from coordinator.api.refused_fields import ON_MESSAGES, AllowedCallers, refuse
 from coordinator.api.typed_objects import ByType, OrString
 
@@ -72,6 +73,12 @@ class ToolReferenceBlock(NullIsAbsent):
 class ThinkingBlock(NullIsAbsent):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
+    signature: str = ""
+
+    @model_validator(mode="after")
+    def _restore_omitted(self) -> Self:
+        self.thinking = self.thinking or thoughts_in(self.signature)
+        return self
 
 
 class ToolUseBlock(NullIsAbsent):
@@ -173,6 +180,9 @@ class ToolUsePolicy(NullIsAbsent):
 
 class Thinking(NullIsAbsent):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    """The last two show only notes that are written beside the thoughts, and these models write none."""
 
 
 class OutputFormat(NullIsAbsent):
@@ -231,6 +241,8 @@ class CountTokensRequest(SharedFields):
                 variables["reasoning_effort"] = config.effort
         fields = self.shared_fields() | self._history().chat_fields(prefill=True)
         fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
+        if self._budget is not None:
+            fields["thinking_token_budget"] = self._budget
         fields["tools"] = [tool.as_function() for tool in self.tools] or None
         if self.tool_choice is not None:
             fields |= self.tool_choice.chat_fields()
@@ -238,6 +250,15 @@ class CountTokensRequest(SharedFields):
             schema = {"name": "output", "schema": wanted.json_schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": schema}
         return fields
+
+    @property
+    def omits_thinking(self) -> bool:
+        return self.thinking is not None and self.thinking.display != "summarized"
+
+    @property
+    def _budget(self) -> int | None:
+        given = (self.thinking.budget_tokens if self.thinking else None, self.thinking_token_budget)
+        return min((budget for budget in given if budget is not None and budget >= 0), default=None)
 
     def _history(self) -> History:
         history = History()
@@ -258,11 +279,12 @@ class CountTokensRequest(SharedFields):
         return history
 
     def chat_field_names(self) -> dict[str, str]:
+        names = dict(CHAT_FIELD_NAMES)
         if self.output_config.format is None:
-            return CHAT_FIELD_NAMES | dict.fromkeys(
-                ("response_format", "structured_outputs"), "output_format"
-            )
-        return CHAT_FIELD_NAMES
+            names |= dict.fromkeys(("response_format", "structured_outputs"), "output_format")
+        if self.thinking_token_budget is None:
+            names["thinking_token_budget"] = "thinking.budget_tokens"
+        return names
 
 
 class MessagesRequest(CountTokensRequest):

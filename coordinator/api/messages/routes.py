@@ -18,7 +18,7 @@ def prepare_message(body: bytes, model: ServedModel, max_model_len: int) -> Job:
     chat = request.chat_fields()
     with own_field_names(request.chat_field_names()):
         turn = prepare_turn(validated(ChatRequest, chat), model, max_model_len)
-    reply = MessagesReply(turn, model.name, stream=request.stream)
+    reply = MessagesReply(turn, model.name, stream=request.stream, omits_thinking=request.omits_thinking)
     return Job([turn.prompt], request.stream, reply, request.priority)
 
 

@@ -20,6 +20,7 @@ class ResponsesReply(BlockReply):
         super().__init__(turn, stream=request.stream)
         self._offers = request.offers()
         self._numbers = itertools.count()
+        self._summary = request.reasoning.summary or request.reasoning.generate_summary
         choice = request.tool_choice
         self._header = {
             "id": f"resp_{uuid.uuid4().hex}",
@@ -36,10 +37,10 @@ class ResponsesReply(BlockReply):
             "metadata": request.metadata,
             "parallel_tool_calls": request.parallel_tool_calls,
             "previous_response_id": None,
-            "reasoning": {"effort": request.reasoning.effort, "summary": None},
+            "reasoning": {"effort": request.reasoning.effort, "summary": self._summary},
             "temperature": turn.prompt.params.temperature,
             "top_p": turn.prompt.params.top_p,
-            "text": {"format": _echo(request.text.format)},
+            "text": _echo(request.text),
             "tool_choice": choice.type if isinstance(choice, ChoiceMode) else _echo(choice),
             "tools": [_echo(tool) for tool in request.tools if not isinstance(tool, IgnoredTool)],
             "truncation": "disabled",
@@ -71,13 +72,19 @@ class ResponsesReply(BlockReply):
         if block.kind == "call":
             return [added]
         part = item["content"].pop()
-        return [added, _event("content_part.added", block, content_index=0, part=part)]
+        events = [added, _event("content_part.added", block, content_index=0, part=part)]
+        if item.get("summary"):
+            events.append(_summary_event("part.added", block, part=item["summary"].pop()))
+        return events
 
     def _grown(self, block: Block, text: str) -> list[Event]:
         if block.kind == "text":
             return [_event("output_text.delta", block, content_index=0, delta=text, logprobs=[])]
         if block.kind == "reasoning":
-            return [_event("reasoning_text.delta", block, content_index=0, delta=text)]
+            events = [_event("reasoning_text.delta", block, content_index=0, delta=text)]
+            if self._summary in ("auto", "detailed"):
+                events.append(_summary_event("text.delta", block, delta=text))
+            return events
         # A custom tool's text is still inside JSON, and is sent when the call ends.
         return [] if self._is_custom(block) else [_event("function_call_arguments.delta", block, delta=text)]
 
@@ -90,6 +97,11 @@ class ResponsesReply(BlockReply):
                 _event(f"{name}.done", block, content_index=0, text=block.text, **more),
                 _event("content_part.done", block, content_index=0, part=item["content"][0]),
             ]
+            for part in item.get("summary", ()):
+                if self._summary == "concise":
+                    events.append(_summary_event("text.delta", block, delta=part["text"]))
+                events.append(_summary_event("text.done", block, text=part["text"]))
+                events.append(_summary_event("part.done", block, part=part))
         elif self._is_custom(block):
             events = [
                 _event("custom_tool_call_input.delta", block, delta=item["input"]),
@@ -129,7 +141,9 @@ class ResponsesReply(BlockReply):
             return item | state | {"type": "message", "role": "assistant", "content": [part]}
         if block.kind == "reasoning":
             part = {"type": "reasoning_text", "text": block.text}
-            return item | state | {"type": "reasoning", "summary": [], "content": [part]}
+            shown = block.text.partition("\n\n")[0] if self._summary == "concise" else block.text
+            summary = [{"type": "summary_text", "text": shown}] if self._summary else []
+            return item | state | {"type": "reasoning", "summary": summary, "content": [part]}
         item |= {"call_id": block.call_id, "name": block.name}
         if (offer := self._offers.get(block.name)) and offer.namespace:
             item |= {"name": offer.tool.name, "namespace": offer.namespace}
@@ -147,6 +161,10 @@ def _item_id(block: Block) -> str:
 
 def _event(name: str, block: Block, **fields: Any) -> Event:
     return {"type": f"response.{name}", "item_id": _item_id(block), "output_index": block.index, **fields}
+
+
+def _summary_event(name: str, block: Block, **fields: Any) -> Event:
+    return _event(f"reasoning_summary_{name}", block, summary_index=0, **fields)
 
 
 def _echo(part: Any) -> dict[str, Any]:

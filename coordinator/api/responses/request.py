@@ -12,6 +12,7 @@ from coordinator.api.refused_fields import ON_RESPONSES, refuse
 from coordinator.api.responses import tools as tool_types
 from coordinator.api.responses.tools import Choice, ChoiceMode, Offer, Tools
 from coordinator.api.typed_objects import ByType, OrString
+from coordinator.api.verbosity import Verbosity
 
 CHAT_FIELD_NAMES = {
     "messages": "input",
@@ -131,11 +132,18 @@ class SchemaFormat(NullIsAbsent):
 
 class TextOptions(NullIsAbsent):
     format: Annotated[PlainFormat | SchemaFormat, ByType("a format")] = PlainFormat(type="text")
+    verbosity: Verbosity | None = None
+
+
+Summary = Literal["auto", "concise", "detailed"]
 
 
 class ReasoningOptions(NullIsAbsent):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    summary: Summary | None = None
+    generate_summary: Summary | None = None
+    """The older name of `summary`."""
 
 
 class ResponsesRequest(SharedFields):
@@ -190,6 +198,7 @@ class ResponsesRequest(SharedFields):
             "response_format": self.text.format.response_format(),
             "max_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
+            "verbosity": self.text.verbosity,
             "stop": self.stop,
         }
 

@@ -308,3 +308,20 @@ def test_failures_are_the_sdks_errors(api, client):
     api.backend.refusal = OverloadedError("Busy.")
     with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
         ask(client, True)
+
+
+@pytest.mark.parametrize("display", ["summarized", "omitted", "updates"])
+def test_omitted_thinking_is_not_shown_but_reaches_the_next_turn(api, client, stream, display):
+    say(api, "<think>Hm, é.</think>Yes")
+    thought, text = ask(client, stream, thinking={"type": "adaptive", "display": display}).content
+    assert (thought.thinking, text.text) == ("Hm, é." if display == "summarized" else "", "Yes")
+    said = {"role": "assistant", "content": [thought.model_dump(), {"type": "text", "text": "Yes"}]}
+    say(api, "No")
+    ask(client, stream, messages=[*HI["messages"], said, *HI["messages"]])
+    assert "<think>Hm, é.</think>Yes" in last_prompt(api)
+
+
+def test_a_damaged_signature_is_refused(client):
+    said = {"role": "assistant", "content": [{"type": "thinking", "signature": "splitserve.1.S"}]}
+    with pytest.raises(anthropic.BadRequestError, match="damaged"):
+        ask(client, False, messages=[*HI["messages"], said, *HI["messages"]])

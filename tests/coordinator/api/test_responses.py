@@ -269,3 +269,25 @@ def test_a_failure_ends_the_stream_as_both_kinds_of_reader_expect(api, tokens):
     assert first["type"] == "response.created"
     assert error.pop("error")["code"] == strictly(ResponseErrorEvent, error)["code"] == "unavailable"
     assert strictly(ResponseFailedEvent, failed)["response"]["error"]["message"] == "No node is left."
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "shown"),
+    [
+        ({}, []),
+        ({"summary": "auto"}, ["One.\n\nTwo."]),
+        ({"generate_summary": "detailed"}, ["One.\n\nTwo."]),
+        ({"summary": "concise"}, ["One."]),
+    ],
+)
+def test_reasoning_has_a_summary_if_one_is_asked_for(api, stream, reasoning, shown):
+    say(api, "<think>One.\n\nTwo.</think>Yes")
+    item = ask(api, stream, reasoning=reasoning).output[0]
+    assert [part.text for part in item.summary] == shown
+    assert item.content[0].text == "One.\n\nTwo."
+    if stream:
+        say(api, "<think>One.\n\nTwo.</think>Yes")
+        events = list(api.client.responses.create(**HI, reasoning=reasoning, stream=True))
+        name = "response.reasoning_summary_text"
+        assert "".join(event.delta for event in events if event.type == f"{name}.delta") == "".join(shown)
+        assert [event.text for event in events if event.type == f"{name}.done"] == shown

@@ -33,14 +33,13 @@ HOSTED_ONLY = """
 LABELS_OF_PAST_TURNS = """
     input.id input.status input.phase input.async input.caller input.name input.namespace input.role
     input.encrypted_content input.content.annotations input.content.logprobs messages.content.citations
-    messages.content.content.citations system.citations messages.content.signature messages.content.data
+    messages.content.content.citations system.citations messages.content.data
     messages.content.caller messages.content.toolset_name source.media_type
 """
 HINTS = """
-    text.verbosity reasoning.summary reasoning.generate_summary thinking.budget_tokens thinking.display
     json_schema.name json_schema.description format.description tools.output_schema
 """
-"""The docs list these as ignored. Coding agents send most of them unasked."""
+"""The docs list these as ignored."""
 REFUSED_WHEN_IT_MATTERS = "truncation"
 IGNORED = " ".join([CACHING_AND_BILLING, HOSTED_ONLY, LABELS_OF_PAST_TURNS, HINTS, REFUSED_WHEN_IT_MATTERS])
 
@@ -120,7 +119,6 @@ DOCUMENT = {"type": "document", "source": {"type": "text", "data": "a"}, "citati
 def test_what_would_change_the_answer_is_refused_on_every_route(api, path):
     body = BODIES.get(path, {"messages": HI})
     for name, value in (
-        ("thinking_token_budget", 0),
         ("lora_request", {"lora_name": "a"}),
         ("moderation", {"model": "a"}),
         ("repetition_detection", {"max_pattern_size": 3}),
@@ -136,6 +134,8 @@ def test_what_would_change_the_answer_is_refused_on_every_route(api, path):
     ("path", "fields", "name"),
     [
         ("/v1/chat/completions", {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "audio"),
+        ("/v1/completions", {"thinking_token_budget": 0}, "thinking_token_budget"),
+        ("/v1/completions", {"verbosity": "low"}, "verbosity"),
         ("/v1/completions", {"logprob_token_ids": [1]}, "logprob_token_ids"),
         ("/v1/responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
         ("/v1/responses", {"context_management": [{"type": "compaction"}]}, "context_management"),
