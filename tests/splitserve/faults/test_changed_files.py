@@ -359,6 +359,34 @@ def test_a_replaced_coordinator_whose_branch_has_moved_keeps_only_nodes_of_its_w
 
 
 @pytest.mark.slow
+def test_weights_that_the_launch_cannot_read_are_learnt_from_a_node_that_loads_the_offer(model, tiny_model):
+    port, other = free_port(), shutil.copytree(tiny_model, model.with_name("other"))
+    flip_signs(other)
+    weights, later = model / "model.safetensors", model.with_name("later")
+    weights.unlink()
+    weights.symlink_to(later)
+    node = ("node", "--role=mixed", "--threads=1", f"--coordinator=127.0.0.1:{port}")
+    flags = ("--served-model-name=m", "--port=0", f"--control-port={port}", "--api-server-count=1")
+    with Forked("coordinator", model, *flags, *SMALL) as head:
+        with Forked(*node, other):
+            client = head.wait_until_ready()
+            head.wait_for("its weights cannot be checked")
+        client.wait_for_nodes(0, links=0)
+        shutil.copy(Path(tiny_model, weights.name), later)
+        with Forked(*node):
+            client.wait_for_nodes(1, links=0)
+            before = chat(client)
+        client.wait_for_nodes(0, links=0)
+        edit_small_files(model)
+        with Forked(*node):
+            client.wait_for_nodes(1, links=0)
+            assert chat(client) == before
+        os.kill(client.cluster()["coordinator_pid"], signal.SIGKILL)
+        with Forked(*node, other) as wrong:
+            assert wrong.wait_for(r"refused this node: weights is .* a model of its own")
+
+
+@pytest.mark.slow
 def test_changed_weights_do_not_win_a_restarted_coordinator(model):
     port = free_port()
     node = ("node", "--role=mixed", "--threads=1", f"--coordinator=127.0.0.1:{port}")
