@@ -99,7 +99,7 @@ def _completion_schemas() -> dict[str, Schema]:
 
 def _responses_schemas() -> dict[str, Schema]:
     status = word("in_progress", "completed", "incomplete")
-    part = record(type=word("output_text", "reasoning_text"), text=STRING)
+    part = record(type=word("output_text", "reasoning_text", "summary_text"), text=STRING)
     call = {"id": STRING, "call_id": STRING, "name": STRING}
     item = either(
         record(type=word("message"), id=STRING, status=status, role=word("assistant"), content=array(part)),
@@ -130,7 +130,7 @@ def _responses_schemas() -> dict[str, Schema]:
     )
     event = record(
         {"response": named("Response"), "item": named("OutputItem"), "part": part}
-        | dict.fromkeys(("output_index", "content_index"), INTEGER)
+        | dict.fromkeys(("output_index", "content_index", "summary_index"), INTEGER)
         | dict.fromkeys(("item_id", "delta", "text", "arguments", "input", "message"), STRING),
         type=STRING,
         sequence_number=INTEGER,

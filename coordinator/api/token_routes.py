@@ -5,13 +5,14 @@ from typing import Any
 
 from pydantic import Field, StrictInt
 
-from coordinator.api.chat_template import Conversation, NullIsAbsent
+from coordinator.api.chat_template import NullIsAbsent
 from coordinator.api.chat_turn import MAX_COUNTED_TOKENS, encode_turn
 from coordinator.api.control_tokens import PromptText
 from coordinator.api.errors import RequestError
 from coordinator.api.refused_fields import ON_EVERY_ROUTE, refuse
 from coordinator.api.request_body import json_object, validated
 from coordinator.api.served_model import ServedModel
+from coordinator.api.verbosity import WithVerbosity
 
 MAX_SPELT_BYTES = 8 * 2**20
 """Of the text that `/detokenize` returns."""
@@ -37,7 +38,7 @@ class TokenizePromptRequest(TokenizeFields):
     add_special_tokens: bool = True
 
 
-class TokenizeChatRequest(TokenizeFields, Conversation):
+class TokenizeChatRequest(TokenizeFields, WithVerbosity):
     pass
 
 
@@ -55,7 +56,7 @@ def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, A
     request: TokenizeFields
     if fields.get("prompt") is None:
         request = chat = validated(TokenizeChatRequest, fields)
-        ids = encode_turn(chat, model)
+        ids = encode_turn(chat.told_to(model.template), model)
     else:
         request = plain = validated(TokenizePromptRequest, fields)
         ids = []
