@@ -41,6 +41,9 @@ _NEAR_PACE = 0.75
 _SPARE_SHARE = 0.6
 """Of a node's pace, pool and batch, the most that background sequences fill."""
 
+_TOKENS_AT_ONCE = 2**16
+"""Of the prompts that one call places. Hashing and sending them holds up every stream's tokens."""
+
 _LONGEST_RETRY_S = 60
 
 _EXPLANATIONS: dict[RefusalCause, str] = {
@@ -75,6 +78,7 @@ class Admission:
         self._demand = demand
         self._effects = effects
         self._credit_tokens = 0.0
+        self._placed_tokens = 0
         self._weighed: tuple[Request, list[Forecast]] | None = None
         """The request just admitted, for the `dispatch` that follows: it holds until anything is placed."""
 
@@ -127,9 +131,12 @@ class Admission:
             deferred = background and request.first_token_at is None
             (self._waiting.defer if deferred else self._waiting.put_back)(request)
 
-    def dispatch(self, now: float) -> None:
-        """Place waiting requests in order, passing any that fit no node or that wait for their own pace."""
-        waiting = self._waiting
+    def dispatch(self, now: float) -> bool:
+        """Place waiting requests in order, passing any that fit no node or that wait for their own pace.
+
+        Returns whether it stopped only because it had placed enough for one call.
+        """
+        waiting, self._placed_tokens = self._waiting, 0
         ready = self._ready() if waiting else []
         if not waiting.background:
             self._credit_tokens = 0
@@ -139,6 +146,7 @@ class Admission:
         if ready and self._place_line(waiting.queue, ready, now):
             self._place_line(waiting.background, ready, now)
         self._weighed = None
+        return self._placed_tokens >= _TOKENS_AT_ONCE
 
     def expire(self, now: float) -> None:
         longest = max((node.info.max_model_len for node in self._ready()), default=0)
@@ -281,6 +289,9 @@ class Admission:
             request.forecast_ttft_s = now - request.arrived_at + choice.ttft_s
             self._router.prepare_next(request, choice.placement, now)
             self._dispatcher.begin(request, choice.placement, now)
+            self._placed_tokens += len(request.tokens)
+            if self._placed_tokens >= _TOKENS_AT_ONCE:
+                return False
         return True
 
     def _choose(self, request: Request, options: list[Forecast], now: float) -> Forecast | None:

@@ -124,13 +124,17 @@ class Cluster:
         self.dispatcher.cancel(request, reason, now)
         self._unsettled = True
 
-    def dispatch(self, now: float) -> None:
-        """Place what can be placed. It costs nothing if only tokens of running streams have come."""
+    def dispatch(self, now: float) -> bool:
+        """Place what can be placed, or some of it, and say whether to call again.
+
+        It costs nothing if only tokens of running streams have come.
+        """
         self.now = now
         if self._unsettled or self.dispatcher.loads_changed:
-            self.fleets.dispatch(now)
+            self._unsettled = self.fleets.dispatch(now)
             self._cores.share()
-            self._unsettled = self.dispatcher.loads_changed = False
+            self.dispatcher.loads_changed = False
+        return self._unsettled
 
     def receive(self, envelope: Envelope, now: float) -> None:
         sender, message = envelope.sender, envelope.message

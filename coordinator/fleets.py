@@ -96,12 +96,12 @@ class Fleets(dict[str, Fleet]):
             )
         return longest - prompt_tokens if longest else None
 
-    def dispatch(self, now: float) -> None:
+    def dispatch(self, now: float) -> bool:
+        """Returns whether there may be more to place."""
         for fleet in list(self.values()) if len(self) > 1 else ():
             if fleet.waiting and not fleet.ready():
                 self._pass_on(fleet)
-        for fleet in self.values():
-            fleet.admission.dispatch(now)
+        return sum(fleet.admission.dispatch(now) for fleet in self.values()) > 0
 
     def tick(self, now: float) -> None:
         self.retire()

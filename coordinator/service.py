@@ -1,8 +1,10 @@
 """Drives the coordinator's decisions from an event loop, and is the API's `Backend`."""
 
 import asyncio
+import math
 import os
 import random
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
@@ -21,6 +23,9 @@ from kv_transfer.protocol.messages import NodeInfo, Role
 from kv_transfer.protocol.session import HEARTBEAT_S
 from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.sequence import Token
+
+_RECEIVING_S = 0.01
+"""Then a turn passes on the tokens that it has, however many more are waiting."""
 
 _PROBES = 3
 _PROBE_EVERY_S = 0.01
@@ -222,8 +227,8 @@ class CoordinatorService:
         if not self._running:
             return
         cluster, now = self._cluster, self._clock.now()
-        self._receive(now)
-        cluster.dispatch(now)
+        self._receive(now, _RECEIVING_S)
+        more = cluster.dispatch(now)
         self._send(now)
         self._deliver()
         self._observe(now)
@@ -232,12 +237,15 @@ class CoordinatorService:
         if self._api_processes:
             self._api_processes.flush()
         # ZeroMQ signals its descriptor only on a change, and a send can swallow that signal.
-        if self._channel.readable:
+        if more or self._channel.readable:
             self._schedule_turn()
 
-    def _receive(self, now: float) -> None:
+    def _receive(self, now: float, within_s: float = math.inf) -> None:
+        until = time.monotonic() + within_s
         for envelope in self._channel.receive():
             self._cluster.receive(envelope, now)
+            if time.monotonic() > until:
+                break
 
     def _send(self, now: float) -> None:
         if unreachable := self._send_all():

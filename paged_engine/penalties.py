@@ -49,47 +49,60 @@ class History:
     """
 
     def __init__(self, sequence: Sequence, prompt_ids: Ids, biases: Biases, vocabulary: int) -> None:
-        params = self._params = sequence.params
+        params = sequence.params
         self.biases = biases
         self.held_back = _holds_back(sequence)
+        self._penalties = (
+            int(params.repetition_penalty != 1),
+            params.frequency_penalty,
+            params.presence_penalty,
+        )
         self._read = len(sequence.tokens)
         output = np.array(sequence.tokens[sequence.prompt_len :] if _penalises(params) else (), np.int32)
-        output = output[output < vocabulary]
-        ids = self._sorted_ids = np.union1d(prompt_ids, output) if len(output) else prompt_ids
+        written, counts = np.unique(output[output < vocabulary], return_counts=True)
+        ids = _union(prompt_ids, written)
+        self._sorted_ids, self._size = ids.data, len(ids)
         self._later: dict[int, int] = {}
-        counts = np.bincount(ids.searchsorted(output), minlength=len(ids))
-        edits = np.zeros(len(ids), EDIT)
-        edits["token_id"], edits["repeated"] = ids, params.repetition_penalty != 1
-        edits["offset"] = self._penalty(counts) + biases.of(ids)
-        self._use(edits.view(np.int32), counts.astype(np.int32))
+        self._allocate()
+        edits, at = self._words.view(EDIT)[: len(ids)], ids.searchsorted(written)
+        edits["token_id"], edits["repeated"], edits["offset"] = ids, self._penalties[0], biases.of(ids)
+        edits["offset"][at] = (
+            -params.frequency_penalty * counts - params.presence_penalty + biases.of(written)
+        )
+        np.asarray(self._counts)[at] = counts
 
     def edits(self, tokens: list[int], vocabulary: int) -> Edits:
-        if _penalises(self._params):
-            for token_id in tokens[self._read :]:
-                if token_id < vocabulary:
-                    self._count(token_id)
-            self._read = len(tokens)
-        return self._words[: (len(self._sorted_ids) + len(self._later)) * EDIT_WORDS]
+        """It runs for every row of every step, so it works on memoryviews, which cost less than numpy."""
+        repeated, frequency, presence = self._penalties
+        ids, bias = self._sorted_ids, self.biases.by_id
+        for token_id in tokens[self._read :] if repeated or frequency or presence else ():
+            if token_id >= vocabulary:
+                continue
+            index = bisect_left(ids, token_id)
+            if index == len(ids) or ids[index] != token_id:
+                index = self._later.setdefault(token_id, self._size)
+            at = index * EDIT_WORDS
+            if index == self._size:
+                if at == len(self._ints):
+                    self._grow()
+                self._ints[at], self._ints[at + 1] = token_id, repeated
+                self._size += 1
+            if frequency or presence or bias:
+                count = self._counts[index] = self._counts[index] + 1
+                self._floats[at + 2] = -frequency * count - presence + bias.get(token_id, 0.0)
+        self._read = len(tokens)
+        return self._words[: self._size * EDIT_WORDS]
 
-    def _penalty(self, count: Any) -> Any:
-        return -self._params.frequency_penalty * count - self._params.presence_penalty * (count > 0)
+    def _grow(self) -> None:
+        words, counts = self._ints, self._counts
+        self._allocate()
+        self._ints[: len(words)], self._counts[: len(counts)] = words, counts
 
-    def _count(self, token_id: int) -> None:
-        index = bisect_left(self._sorted_ids.data, token_id)
-        if index == len(self._sorted_ids) or self._sorted_ids.item(index) != token_id:
-            index = self._later.setdefault(token_id, len(self._sorted_ids) + len(self._later))
-        if index == len(self._counts):
-            self._use(self._words, self._counts)
-        count = self._counts[index] = self._counts.item(index) + 1
-        offset = self._penalty(count) + self.biases.by_id.get(token_id, 0.0)
-        self._records[index] = token_id, self._params.repetition_penalty != 1, offset
-
-    def _use(self, words: Edits, counts: Ids) -> None:
-        """With room for more."""
-        spare = len(counts) // 4 + 64
-        self._words = np.concatenate([words, np.zeros(spare * EDIT_WORDS, np.int32)])
-        self._counts = np.concatenate([counts, np.zeros(spare, np.int32)])
-        self._records = self._words.view(EDIT)
+    def _allocate(self) -> None:
+        room = self._size * 5 // 4 + 64
+        self._words, self._counts = np.zeros(room * EDIT_WORDS, np.int32), np.zeros(room, np.int32).data
+        self._ints = self._words.data
+        self._floats: Any = self._words.view(np.float32).data
 
 
 class Penalties:
@@ -97,20 +110,27 @@ class Penalties:
         self.vocabulary = vocabulary
         self._histories: WeakKeyDictionary[Sequence, History] = WeakKeyDictionary()
         self._biases: WeakValueDictionary[tuple[int, tuple[int, ...]], Biases] = WeakValueDictionary()
+        self._joined = np.empty(0, np.int32)
         self._last_prompt: list[int] = []
         self._last_ids = np.empty(0, np.int32)
 
     def edits(self, sequence: Sequence) -> tuple[Biases, Edits] | None:
         """Those that it shares, and its own, which overrule them. Its tokens may only ever have grown."""
-        params, held_back = sequence.params, _holds_back(sequence)
-        if not (_penalises(params) or params.logit_bias or held_back):
-            return None
         history = self._histories.get(sequence)
-        if history is None or history.held_back != held_back:
+        if history is None or (history.held_back and not _holds_back(sequence)):
+            params, held_back = sequence.params, _holds_back(sequence)
+            if not (_penalises(params) or params.logit_bias or held_back):
+                return None
             biases = self._biases_of(params.logit_bias, params.stop_token_ids if held_back else ())
             history = History(sequence, self._prompt_ids(sequence), biases, self.vocabulary)
             self._histories[sequence] = history
         return history.biases, history.edits(sequence.tokens, self.vocabulary)
+
+    def joined(self, parts: list[Edits], words: int) -> Edits:
+        """It holds until the next call. Fresh megabytes for each step would cost more than filling them."""
+        if words > len(self._joined):
+            self._joined = np.empty(words * 5 // 4, np.int32)
+        return np.concatenate(parts, out=self._joined[:words])
 
     def _biases_of(self, logit_bias: dict[int, float], banned: tuple[int, ...]) -> Biases:
         key = id(logit_bias) if logit_bias else 0, banned
@@ -126,6 +146,12 @@ class Penalties:
             ids = np.unique(np.array(prompt, np.int32))
             self._last_prompt, self._last_ids = prompt, ids[ids < self.vocabulary]
         return self._last_ids
+
+
+def _union(ids: Ids, more: Ids) -> Ids:
+    """Both are sorted."""
+    more = more[~np.isin(more, ids, kind="table")] if len(more) else more
+    return np.insert(ids, ids.searchsorted(more), more) if len(more) else ids
 
 
 def _penalises(params: SamplingParams) -> bool:

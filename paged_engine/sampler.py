@@ -50,14 +50,14 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[Sequence]) -> list[
 class _EditList:
     def __init__(self) -> None:
         self.parts: list[Edits] = [np.empty(0, np.int32)]
-        self._count = 0
+        self.count = 0
         self._shared: dict[Biases, tuple[int, int]] = {}
 
     def add(self, edits: Edits) -> tuple[int, int]:
         """Returns the index of the first, and their number."""
-        first, count = self._count, len(edits) // EDIT_WORDS
+        first, count = self.count, len(edits) // EDIT_WORDS
         self.parts.append(edits)
-        self._count += count
+        self.count += count
         return first, count
 
     def share(self, biases: Biases) -> tuple[int, int]:
@@ -77,9 +77,12 @@ def sampling_batch(rows: list[Row], penalties: Penalties) -> SamplingBatch:
         else:
             fields = _settings(row, vocabulary)
             if found := penalties.edits(row):
-                shared, own = edits.share(found[0]), edits.add(found[1])
+                biases, own_edits = found
+                shared, own = edits.share(biases) if biases.by_id else shared, edits.add(own_edits)
         settings.append((*fields, *own, *shared))
-    return SamplingBatch(np.array(settings, SETTINGS), np.concatenate(edits.parts).view(EDIT))
+    return SamplingBatch(
+        np.array(settings, SETTINGS), penalties.joined(edits.parts, edits.count * EDIT_WORDS).view(EDIT)
+    )
 
 
 def to_tokens(batch: SamplingBatch, samples: Samples) -> list[Token]:

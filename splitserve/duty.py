@@ -10,6 +10,7 @@ from paged_engine.core.cost_model import CostModel, Work, cost_at
 from paged_engine.core.policy import Policy
 from paged_engine.core.sequence import Sequence
 from paged_engine.core.step import Chunk
+from paged_engine.core.step_shares import SHARE_S
 from prefill_node.policy import PrefillPolicy
 
 
@@ -24,6 +25,8 @@ class Duty:
         use_threads: Callable[[int], None] = lambda _: None,
     ) -> None:
         self._learners = {threads: CostLearner(cost) for threads, cost in costs.items()}
+        self._overrun = 1.0
+        """Of the last step, if it was long. A request's sampling may cost more than the model has learnt."""
         self._block_size = block_size
         self._use_threads = use_threads
         self.own_threads, self.max_threads = min(costs), max(costs)
@@ -42,13 +45,15 @@ class Duty:
         return {threads: copy.copy(learner.cost) for threads, learner in self._learners.items()}
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
-        self._learners[self.threads].observe(Work.of(chunks), seconds)
+        work = Work.of(chunks)
+        self._overrun = max(seconds / self.cost.seconds(work), 1) if seconds > SHARE_S / 4 else 1
+        self._learners[self.threads].observe(work, seconds)
 
     def headroom(self, decoding: int) -> int:
         return self._policy.headroom(decoding)
 
     def seconds(self, chunks: list[Chunk]) -> float:
-        return self._policy.seconds(chunks)
+        return self._overrun * self._policy.seconds(chunks)
 
     def prompt_chunks(
         self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None

@@ -17,6 +17,8 @@ _SCHEMA_KEYWORDS = {"type", "properties", "items", "enum", "anyOf", "oneOf", "al
 Stops = Annotated[list[str], Field(max_length=MAX_STOPS, fail_fast=True)]
 StopIds = Annotated[list[int], Field(max_length=MAX_STOP_TOKEN_IDS, fail_fast=True)]
 
+MAX_BIASES = 2**18
+
 
 class StreamOptions(NullIsAbsent):
     include_usage: bool = False
@@ -48,8 +50,10 @@ class SamplingFields(NullIsAbsent):
 
     @field_validator("logit_bias", mode="before")
     @classmethod
-    def _has_short_keys(cls, bias: Any) -> Any:
+    def _is_quick_to_read(cls, bias: Any) -> Any:
         """Before they become integers: long ones can be chosen to share a hash, at a quadratic cost."""
+        if isinstance(bias, dict) and len(bias) > MAX_BIASES:
+            raise ValueError(f"it has more than the limit of {MAX_BIASES} entries")
         if isinstance(bias, dict) and any(len(str(key)) > 10 for key in bias):
             raise ValueError("its keys are token ids, which have at most 10 digits")
         return bias

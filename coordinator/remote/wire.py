@@ -5,6 +5,7 @@ import logging
 import secrets
 import socket
 import struct
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -16,6 +17,8 @@ log = logging.getLogger(__name__)
 
 MOST_UNSENT_BYTES = 64 << 20
 
+_RECEIVING_S = 0.01
+"""Then the event loop turns to what the messages so far have woken."""
 _LENGTH = struct.Struct("<I")
 
 
@@ -87,9 +90,13 @@ class Wire(asyncio.Protocol):
             self.peer_pid = pid
 
     def data_received(self, data: bytes) -> None:
-        unread, start = self._unread, 0
+        unread, start, until = self._unread, 0, time.monotonic() + _RECEIVING_S
         unread += data
         while len(unread) - start >= _LENGTH.size and not self._transport.is_closing():
+            if time.monotonic() > until:
+                self._transport.pause_reading()
+                asyncio.get_running_loop().call_soon(self._go_on)
+                break
             (length,) = _LENGTH.unpack_from(unread, start)
             stop = start + _LENGTH.size + length
             if length > LONGEST_MESSAGE_BYTES:
@@ -114,6 +121,11 @@ class Wire(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._has_room.set()
         self._on_lost(self)
+
+    def _go_on(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+            self.data_received(b"")
 
     def _hang_up(self, flaw: str) -> None:
         log.warning("hung up on pid %d, for a malformed message: %s", self.peer_pid, flaw)

@@ -137,6 +137,7 @@ class Scheduler:
             scores = () if sequence.scored is None else [next(tokens) for _ in chunk.scores]
             if not sequence.block_table:
                 continue  # removed while the step was in flight
+            sequence.stepped = True
             if token is NO_TOKEN:  # no logits are kept, so it computes the position again
                 token, stop, sequence.launched = None, stop - 1, 0
             if start < sequence.prompt_len:

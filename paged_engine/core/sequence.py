@@ -63,6 +63,8 @@ class Sequence:
     """Its client asked for that, and not the operator."""
     group: int | None = None
     """Equal for the sequences of a request that has several."""
+    stepped: bool = False
+    """It has been in a step on this node."""
 
     @property
     def output_len(self) -> int:

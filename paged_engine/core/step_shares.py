@@ -13,6 +13,9 @@ SHARE_S = 0.06
 _LONE_STEPS = 4
 """Or as long as this many steps of one of its sequences, so that reading the weights stays a small part."""
 
+_NEWCOMERS = 32
+"""That may join a step which others wait for. What they cost is known only once they have run."""
+
 
 def within_shares(
     decodes: list[Chunk], everyone: list[Sequence], seconds: Callable[[list[Chunk]], float]
@@ -23,10 +26,15 @@ def within_shares(
             groups.setdefault(chunk.sequence.group, []).append(chunk)
     resting: set[Sequence] = set()
     for group, chunks in groups.items():
-        if seconds(chunks) > SHARE_S:
-            share_s = LONGEST_STEP_S if all(each.group == group for each in everyone) else SHARE_S
-            chunks.sort(key=lambda chunk: chunk.start - chunk.sequence.prompt_len)
-            resting.update(chunk.sequence for chunk in chunks[_fitting(chunks, share_s, seconds) :])
+        newcomers = [chunk.sequence for chunk in chunks if not chunk.sequence.stepped]
+        if len(newcomers) <= _NEWCOMERS and seconds(chunks) <= SHARE_S:
+            continue
+        alone = all(each.group == group for each in everyone)
+        resting.update(() if alone else newcomers[_NEWCOMERS:])
+        turns = [chunk for chunk in chunks if chunk.sequence not in resting]
+        turns.sort(key=lambda chunk: chunk.start - chunk.sequence.prompt_len)
+        fitting = _fitting(turns, LONGEST_STEP_S if alone else SHARE_S, seconds)
+        resting.update(chunk.sequence for chunk in turns[fitting:])
     return [chunk for chunk in decodes if chunk.sequence not in resting] if resting else decodes
 
 

@@ -117,18 +117,23 @@ def scheduler_scaling(model: str) -> dict[str, Any]:
 
 def penalties(model: str) -> dict[str, Any]:
     """Milliseconds to prepare a step's sampling for 256 sequences of 1,024 distinct tokens. No model runs."""
-    vocabulary, figures = 151_936, {}
+    vocabulary = 151_936
+    state, batches = Penalties(vocabulary), {}
     for name, penalty in (("none", 1.0), ("repetition", 1.05)):
-        params, state, seconds = SamplingParams(repetition_penalty=penalty), Penalties(vocabulary), []
-        rows = [Sequence(0, 0, params, random.sample(range(vocabulary), 1024), 512) for _ in range(256)]
-        for _ in range(100):
+        params = SamplingParams(repetition_penalty=penalty)
+        batches[name] = [
+            Sequence(0, 0, params, random.sample(range(vocabulary), 1024), 512) for _ in range(256)
+        ]
+    times: dict[str, list[float]] = {name: [] for name in batches}
+    for _ in range(200):
+        for name, rows in batches.items():
             started = time.perf_counter()
             sampling_batch([*rows], state)
-            seconds.append(time.perf_counter() - started)
+            times[name].append(time.perf_counter() - started)
             for row in rows:
                 row.tokens.append(random.randrange(vocabulary))
-        figures[name] = 1e3 * statistics.median(seconds)
-    return figures
+    figures = {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+    return figures | {"penalty": figures["repetition"] - figures["none"]}
 
 
 def targets(model: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from paged_engine.core.sampling_params import SamplingParams
 from paged_engine.core.scheduler import Scheduler
 from paged_engine.core.sequence import Sequence, Token
 from paged_engine.core.step_shares import SHARE_S
+from splitserve.duty import Duty
 from tests.support.simulator.world import World
 
 
@@ -56,3 +57,29 @@ def test_a_stream_that_waits_for_its_mask_still_keeps_the_step_short(count, leng
     for number in range(1, count + 1):
         scheduler.add(Sequence(number, number, params, [1] * length, length, group=7))
     assert SHARE_S / 2 < policy.seconds(scheduler.plan().chunks) <= MIXED_STEP_S
+
+
+def test_a_request_whose_sampling_is_dear_joins_by_degrees_and_is_held_to_what_it_took():
+    duty, params = Duty("mixed", {1: CostModel(0.001, 0.0001, 0)}, 16), SamplingParams(max_tokens=50)
+    scheduler = Scheduler(BlockPool(1024, 16), duty, max_num_seqs=256, max_tokens=512)
+    for number in range(256):
+        scheduler.add(Sequence(number, number, params, [1], 1, group=7 if number else None))
+    for _ in range(12):
+        chunks = scheduler.plan().chunks
+        seconds = 0.001 * len(chunks)  # ten times what the model says
+        assert SHARE_S / 2 < seconds < 1.5 * SHARE_S
+        duty.observe(chunks, seconds)
+        scheduler.complete(chunks, [Token(1)] * len(chunks))
+
+
+def test_a_queue_of_long_prompts_is_placed_in_parts(monkeypatch):
+    monkeypatch.setattr("coordinator.admission._TOKENS_AT_ONCE", 6)
+    world = crowded()
+    clients = [world.submit([first, 1, 2], max_tokens=20) for first in range(4)]
+    world.wait(lambda: all(client.output for client in clients))
+    dispatcher = world.cluster.dispatcher
+    dispatcher.on_node_lost(*world.cluster.registry.members.values(), world.clock.now, crashed=False)
+    assert world.cluster.dispatch(world.clock.now)
+    assert len(world.cluster.waiting) >= 2
+    world.settle()
+    assert {client.ending for client in clients} == {"length"}
