@@ -1,4 +1,4 @@
-"""A process that computes the masks of one request, and the fork server that starts such processes.
+"""A process that computes the masks of one grammar, and the fork server that starts such processes.
 
 llguidance cannot be interrupted, holds the interpreter's lock in places and bounds neither time nor memory.
 In a process, the kernel enforces the budget, and nothing but the request is lost when it does.
@@ -33,7 +33,7 @@ _LEAN_BYTES = 32 << 20
 class _Worker:
     """It answers `(grammar, stop ids, ended, asked)` with `(masks, seconds, whether it is worth keeping)`.
 
-    A request's first batch has its stop ids, and the worker's first has the grammar. Each of `asked` is a
+    The first batch after it was idle has stop ids, and its very first the grammar. Each of `asked` is a
     sequence's number and the output that the worker has not seen.
     """
 

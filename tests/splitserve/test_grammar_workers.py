@@ -95,6 +95,20 @@ def test_a_grammar_over_its_budget_ends_only_its_own_request(thrifty, grammar):
     assert (len(outputs[neighbour]), outputs[neighbour][-1].finish_reason) == (41, "stop")
 
 
+def test_requests_of_one_grammar_share_a_worker_and_only_the_one_at_fault_ends(thrifty):
+    grammar = 'start: "X" s | "Y" /[a-c]{400}/\ns: s s | /[a-z ]/'
+    x, y = (ord(letter) - ord("!") + 3 for letter in "XY")
+    heavy, light = (
+        thrifty.add(PROMPT, guided(grammar, max_tokens=900, logit_bias={first: 100, EOS_ID: -100}))
+        for first in (x, y)
+    )
+    outputs = run(thrifty, {}, lambda: heavy.output_len)
+    assert len({state.worker for state in thrifty.runner.grammars._states.values()}) == 1
+    run(thrifty, outputs)
+    assert outputs[heavy][-1] == OVER_BUDGET
+    assert (len(outputs[light]), outputs[light][-1].finish_reason) == (402, "stop")
+
+
 def test_a_dead_end_is_told_from_a_budget(thrifty):
     sequence = thrifty.add(PROMPT, guided('start: "a"', stop_token_ids=[]))
     assert run(thrifty, {})[sequence][1:] == [DEAD_END]

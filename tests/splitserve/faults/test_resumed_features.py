@@ -125,7 +125,9 @@ def test_a_matcher_that_fails_ends_only_its_request(tiny_model, alone, monkeypat
             {"structured_outputs": StructuredOutputsParams(grammar='start: "never"')},
         )
         monkeypatch.setattr(
-            grammars, "_start", lambda params: replace(start(params.model_copy(update=never)), params=params)
+            grammars,
+            "_start",
+            lambda key, params: replace(start(key, params.model_copy(update=never)), params=params),
         )
         with pytest.raises(openai.BadRequestError, match="grammar could not go on at token 2"):
             client.answer(PROMPT, **GUIDED)
