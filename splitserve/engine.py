@@ -93,13 +93,13 @@ class Engine:
                 self.duty = Duty(role, self._calibrate(checkpoint), options.block_size, runner.use_threads)
             on_failure.pop_all()
         tokenizer_file = checkpoint.tokenizer_folder / "tokenizer.json"
-        self._grammars = self.runner.grammars = GrammarMasks(tokenizer_file, checkpoint.tokenizer_size)
+        self.grammars = self.runner.grammars = GrammarMasks(tokenizer_file, checkpoint.tokenizer_size)
         self.scheduler = Scheduler(
             BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
             self.duty,
             max_num_seqs=options.max_num_seqs,
             max_tokens=options.max_num_batched_tokens,
-            readiness=self._grammars,
+            readiness=self.grammars,
         )
         self.draft_counts = DraftCounts()
         self._stepper = self._new_stepper(checkpoint)
@@ -107,7 +107,7 @@ class Engine:
 
     @property
     def in_flight(self) -> bool:
-        return self._stepper.in_flight or self._grammars.busy
+        return self._stepper.in_flight or self.grammars.busy
 
     def advance(self, chunks: list[Chunk], complete: Complete) -> None:
         """As `Stepper.advance`, and each step's time corrects the cost model."""
@@ -117,19 +117,19 @@ class Engine:
             self.duty.observe(done, self._step_began - began)
             complete(done, sampled)
 
-        self._grammars.exchange(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
+        self.grammars.exchange(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
         if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
             self._step_began = time.perf_counter()
         times_itself = self.options.speculative_config is not None
         with self.followers.explaining():
             self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
-        self._grammars.exchange()
+        self.grammars.exchange()
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         self.runner.copy_blocks(copies)
 
     def close(self) -> None:
-        self._grammars.close()
+        self.grammars.close()
         self.followers.close()
         self.runner.close()
 

@@ -95,6 +95,10 @@ class GrammarMasks:
     def busy(self) -> bool:
         return bool(self._wanting or self._asking)
 
+    def warm_up(self) -> None:
+        """Or the first guided request waits for the vocabulary to be read."""
+        self._server.warm_up()
+
     def is_ready(self, sequence: Sequence) -> bool:
         if sequence.params.structured_outputs is None:
             return True

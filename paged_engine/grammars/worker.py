@@ -131,7 +131,12 @@ def _main() -> None:
         signal.signal(number, signal.SIG_IGN)
     control = socket.socket(fileno=int(sys.argv[1]))
     definition, vocabulary, budget = msgpack.unpackb(sys.stdin.buffer.read())
-    _serve_forks(control, load_tokenizer(definition, vocabulary), Budget(*budget))
+    try:
+        tokenizer = load_tokenizer(definition, vocabulary)
+    except ValueError as error:
+        sys.exit(f"guided decoding is off, since llguidance cannot read the tokenizer: {error}")
+    control.shutdown(socket.SHUT_WR)  # which says that it is ready
+    _serve_forks(control, tokenizer, Budget(*budget))
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class WorkerLink:
 
 
 class ForkServer:
-    """Started with the first grammar, and again if it has died. It reads the vocabulary once for all."""
+    """Started when it is first needed, and again if it has died. It reads the vocabulary once for all."""
 
     def __init__(self, tokenizer_definition: bytes, vocabulary: int, budget: Budget) -> None:
         self._setup = tokenizer_definition, vocabulary, budget
@@ -75,14 +75,16 @@ class ForkServer:
     def is_running(self) -> bool:
         return self._running is not None and self._running[0].poll() is None
 
+    def warm_up(self) -> None:
+        """Wait until it has started, or has failed to."""
+        if self._setup[0]:
+            self._control().recv(1)
+
     def new_worker(self) -> WorkerLink:
         """Raises `OSError`."""
-        if self._running is None or not self.is_running:
-            self.close()
-            self._running = self._start()
-        ours, theirs = socket.socketpair()
+        control, (ours, theirs) = self._control(), socket.socketpair()
         with theirs:
-            socket.send_fds(self._running[1], [b"\0"], [theirs.fileno()])
+            socket.send_fds(control, [b"\0"], [theirs.fileno()])
         return WorkerLink(ours)
 
     def close(self) -> None:
@@ -91,6 +93,12 @@ class ForkServer:
             control.close()
             process.kill()
             process.wait()
+
+    def _control(self) -> socket.socket:
+        if self._running is None or not self.is_running:
+            self.close()
+            self._running = self._start()
+        return self._running[1]
 
     def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         ours, theirs = socket.socketpair()

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import statistics
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ def guided(model: str) -> dict[str, Any]:
     """
     batches = {"one_at_a_time": range(1), "nine_at_once": range(1, SAMPLES)}
     totals: dict[str, Counter[str]] = {name: Counter() for name in batches}
+    ratios: dict[str, list[float]] = {name: [] for name in batches}
     invalid = []
     with running("serve", model, *SPLIT) as server:
         for subject, schema in SCHEMAS.items():
@@ -39,6 +41,7 @@ def guided(model: str) -> dict[str, Any]:
                 lengths = [reply["usage"]["completion_tokens"] for reply in replies]
                 _, free_s = _ask(server, [body | {"max_tokens": n, "ignore_eos": True} for n in lengths])
                 totals[name].update({"tokens": sum(lengths), "guided_s": guided_s, "unguided_s": free_s})
+                ratios[name].append(guided_s / free_s)
                 invalid += [subject for reply in replies if not _is_valid(reply["choices"][0], schema)]
     count = len(SCHEMAS) * SAMPLES
     return {"answers": count, "valid": count - len(invalid), "invalid": invalid} | {
@@ -47,6 +50,7 @@ def guided(model: str) -> dict[str, Any]:
             "guided_ms_a_token": 1e3 * total["guided_s"] / total["tokens"],
             "unguided_ms_a_token": 1e3 * total["unguided_s"] / total["tokens"],
             "ratio": total["guided_s"] / total["unguided_s"],
+            "median_ratio": statistics.median(ratios[name]),
         }
         for name, total in totals.items()
     }

@@ -62,6 +62,7 @@ def run_node(
             pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
             weights = [f"--weights-at-launch={each}" for each in fingerprints(node.checkpoint)]
             launcher.tell("restart_with", pool + weights)
+        node.engine.grammars.warm_up()
         _on_signals([node.loop.drain, node.loop.stop])
         gc.freeze()  # or a full collection would walk all of torch between two tokens
         node.loop.run()

@@ -29,8 +29,8 @@ class _Costs(NamedTuple):
     node_second: float
 
 
-_COORDINATOR = _Costs(request=1520, prompt_token=0.49, output_token=4.4, step=183, node_second=1690)
-_API = _Costs(request=1760, prompt_token=1.5, output_token=29, step=114, node_second=190)
+_COORDINATOR = _Costs(request=1800, prompt_token=0.49, output_token=6.6, step=253, node_second=2310)
+_API = _Costs(request=2580, prompt_token=1.6, output_token=40, step=166, node_second=250)
 
 
 class Traffic(NamedTuple):
