@@ -61,7 +61,9 @@ def overload(model: str) -> dict[str, Any]:
     with running("serve", model, "--num-gpu-blocks-override=1024", *SLO_FLAGS) as server:
         for name, share in (("0.8x", 0.8), ("1.2x", 1.2), ("3x", 3), ("10x", 10), ("10x_again", 10)):
             result = _replay(server, _offered([CHAT], share, 40))
-            memory = sum(process.memory_full_info().pss for process in server.process.children())
+            memory = sum(
+                process.memory_full_info().pss for process in server.process.children(recursive=True)
+            )
             figures[name] = result | {"memory_mib": memory / 2**20}
     return figures
 

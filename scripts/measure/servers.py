@@ -59,7 +59,7 @@ def memory(model: str) -> dict[str, Any]:
         totals = []
         for _ in range(5):
             list(pool.map(lambda _: server.token_times(fresh_prompt(8), 10), range(400)))
-            processes = [server.process, *server.process.children()]
+            processes = [server.process, *server.process.children(recursive=True)]
             totals.append(sum(process.memory_full_info().pss for process in processes) / MIB)
         return {"weights_mib": _weights(server), "total_pss_mib": totals}
 

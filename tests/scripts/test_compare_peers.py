@@ -67,6 +67,7 @@ def test_time_that_the_host_steals_disturbs_a_turn(script, monkeypatch):
     assert bystanders["outside_cores"] > script.results.OUTSIDE_CORES
 
 
+@pytest.mark.slow
 def test_a_run_sends_the_workloads_keeps_going_past_a_failure_and_leaves_no_process(script, peer, tmp_path):
     good, short, output = tmp_path / "f16", tmp_path / "short", tmp_path / "out.json"
     good.touch()

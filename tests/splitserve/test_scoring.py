@@ -18,7 +18,7 @@ def scores(llm, prompt):
     return [by_id[token].logprob for token, by_id in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)]
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "triton"])
+@pytest.mark.parametrize("kernels", ["cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def test_scores_match_transformers(tiny_model, kernels, device):
     prompt = random_prompt(40, 0)
     model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)

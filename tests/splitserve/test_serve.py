@@ -78,7 +78,9 @@ def test_no_signal_at_any_stage_leaves_a_process_or_the_port_behind(tiny_model):
     assert set(os.listdir("/dev/shm")) <= shared_before
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "frozen"]
+)
 def test_a_lost_node_is_restarted_and_its_stream_is_the_same(tmp_path, number):
     # Large enough that the stream is still running when the signal comes.
     model = write_tiny_llama(tmp_path, hidden_size=256, intermediate_size=1024, num_hidden_layers=16)
@@ -99,6 +101,7 @@ def test_a_lost_node_is_restarted_and_its_stream_is_the_same(tmp_path, number):
         client.wait_until_clean()
 
 
+@pytest.mark.slow
 def test_a_node_does_not_rejoin_a_coordinator_of_another_model(tiny_model, tmp_path):
     port, other = free_port(), write_tiny_llama(tmp_path, seed=1)
     flags = ("--port=0", f"--control-port={port}", "--num-gpu-blocks-override=64")

@@ -37,6 +37,7 @@ def coordinator(model, *flags):
     return command, f"127.0.0.1:{port}"
 
 
+@pytest.mark.slow
 def test_sigterm_to_serve_finishes_live_requests_even_if_their_node_dies(tiny_model, alone):
     flags = [
         "--mixed-nodes=1",

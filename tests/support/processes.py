@@ -31,6 +31,11 @@ def is_running(process):
         return False
 
 
+def other_ranks(node):
+    """A node's children, without the parent of its grammar workers."""
+    return [child for child in node.children() if "splitserve.ranks" in child.cmdline()]
+
+
 class Command:
     """`splitserve ARGUMENTS` for the length of a `with` block."""
 

@@ -45,6 +45,7 @@ def test_every_kernel_compiles_for_every_target_and_fits():
     assert products >= {("sm_80", "HMMA"), ("sm_90", "HGMMA"), ("sm_100", "UTCHMMA"), ("gfx942", "v_mfma")}
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_is_reported():
     result = run("-c", SPOILED, "--target", "sm_90")
     assert result.returncode == 1

@@ -11,7 +11,9 @@ _CAUGHT_TOO_RARELY = "1-transfers-are-never-evicted"
 """About one seed in a thousand. `test_circular_wait` sets its deadlock up directly."""
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 500) for start in range(0, 1000, 500)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(500), pytest.param(range(500, 1000), marks=pytest.mark.slow)], ids=str
+)
 def test_random_faults_break_no_promise(seeds):
     tally = Counter()
     for seed in seeds:

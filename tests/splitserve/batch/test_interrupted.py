@@ -35,7 +35,7 @@ def test_an_interrupted_batch_resumes_to_the_same_answers_and_leaves_no_process(
         with Command(*command, "--mixed-nodes=1", "--max-concurrency=1") as run:
             eventually(lambda had=kept: output.read_bytes().count(b"\n") > len(had), START_S)
             children = run.process.children(recursive=True)
-            assert len(children) == 4  # serve, its API process, the coordinator and the node
+            assert len(children) == 5  # serve, the API, the coordinator, the node and its fork server
             run.process.send_signal(number)
             assert run.process.wait(30) == code
             eventually(lambda children=children: not any(map(is_running, children)), seconds=5)

@@ -90,8 +90,16 @@ def replay_a_transfer(commands, block_bytes):
 
 @pytest.mark.parametrize(
     ("role", "transport", "restarts"),
-    # A ucx link takes several times as long to open.
-    [("prefill", "shm", RESTARTS), ("decode", "zmq", RESTARTS), ("prefill", "ucx", 4), ("decode", "ucx", 4)],
+    [
+        ("prefill", "shm", 4),
+        ("decode", "zmq", 4),
+        ("prefill", "ucx", 4),
+        pytest.param("prefill", "shm", RESTARTS, marks=pytest.mark.slow),
+        pytest.param("decode", "zmq", RESTARTS, marks=pytest.mark.slow),
+        pytest.param(
+            "decode", "ucx", 4, marks=pytest.mark.slow
+        ),  # its links take several times as long to open
+    ],
 )
 def test_stale_peer_node(tiny_model, alone, monkeypatch, role, transport, restarts):
     sent, executed = record(monkeypatch, NodeChannel, "send"), record(monkeypatch, DataPlane, "execute")
@@ -125,6 +133,7 @@ def test_stale_peer_node(tiny_model, alone, monkeypatch, role, transport, restar
         eventually(lambda: descriptors() <= max(counts[:2]))
 
 
+@pytest.mark.slow
 def test_stale_peer_coordinator(tiny_model, alone, monkeypatch):
     sent, port = record(monkeypatch, CoordinatorChannel, "send"), lasting_port()
     old_envelopes, counts, nodes = [], [], []

@@ -8,6 +8,7 @@ from paged_engine.core.errors import SetupError
 from paged_engine.options import DEFAULT_MODEL
 from splitserve.command.app import app
 from splitserve.command.flags import to_flags
+from splitserve.server_access import export_keys, load_access
 
 CLEAN = """version: 1
 model: café/model
@@ -119,6 +120,7 @@ def test_children_get_every_list_and_keys_only_in_the_environment(serve):
     assert server.served_model_name == ("[a]", "b,c")
     assert server.allowed_hosts == ("a.example", "*.b.example", "[::1]")
     assert "secret" not in f"{to_flags(server)} {server!r}"
+    export_keys(load_access(server))  # as the launcher does
     assert os.environ["SPLITSERVE_ADMIN_KEY"] == "secret-1 secret-2"
     assert serve("#", "o/m", *to_flags(server))[1].model_dump() == server.model_dump()
 

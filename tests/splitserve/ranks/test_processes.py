@@ -16,7 +16,7 @@ from splitserve import LLM
 from splitserve.ranks.followers import RankLostError
 from tests.support.answers import answer_alone, join_chunks, random_prompt
 from tests.support.forked import after_ten_tokens, forked_node
-from tests.support.processes import is_running, serve
+from tests.support.processes import is_running, other_ranks, serve
 from tests.support.threaded_cluster import ThreadedCoordinator
 from tests.support.waiting import eventually
 
@@ -76,7 +76,7 @@ def test_a_node_of_two_stages_takes_over_and_fails_over_when_a_rank_dies(tiny_mo
         stream = client.create(prompt, stream=True, max_tokens=40)
         chunks = [next(stream)]
         decode.wait_until_frozen()
-        (rank,) = decode.process.children()
+        (rank,) = other_ranks(decode.process)
         rank.kill()
         decode.process.resume()
         assert join_chunks([*chunks, *stream]) == answer_alone(alone, prompt, max_tokens=40)
@@ -89,7 +89,7 @@ def test_a_frozen_rank_is_killed_with_its_node_and_both_are_restarted(tiny_model
     prompt = random_prompt(50, 0)
     with serve(tiny_model, "--decode-pipeline-parallel-size=2", "--node-timeout-s=4") as server:
         client = server.wait_until_ready()
-        (rank,) = psutil.Process(client.node("decode")["pid"]).children()
+        (rank,) = other_ranks(psutil.Process(client.node("decode")["pid"]))
         rank.suspend()
         assert client.answer(prompt) == answer_alone(alone, prompt)
         eventually(lambda: not is_running(rank))

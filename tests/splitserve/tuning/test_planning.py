@@ -260,6 +260,7 @@ def test_bad_settings_are_refused_by_name(model, settings, cause):
         splitserve.simulate(model, **LOAD | {"hardware": "h100"} | settings)
 
 
+@pytest.mark.slow
 def test_a_profile_of_a_running_server_gives_a_plan_that_starts(tiny_model, tmp_path):
     with Command("serve", tiny_model, "--port=0", "--num-gpu-blocks-override=256") as server:
         url = server.wait_for(r"ready at (\S+)/v1")[1]
