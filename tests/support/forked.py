@@ -24,7 +24,8 @@ class Forked(Command):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        self._child = context.Process(target=_run, args=(arguments, self._log.name, freeze_at), daemon=True)
+        given = arguments, self._log.name, freeze_at, dict(os.environ)
+        self._child = context.Process(target=_run, args=given, daemon=True)
         self._child.start()
         self.process = psutil.Process(self._child.pid)
         self.process.poll = lambda: self._child.exitcode
@@ -60,7 +61,9 @@ def after_a_first_piece(connection, write):
     return write.start > 0
 
 
-def _run(arguments, log, freeze_at):
+def _run(arguments, log, freeze_at, environment):
+    os.environ.clear()  # the fork server has that of whichever test started it
+    os.environ.update(environment)
     with open(log, "a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
