@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, Protocol
 
-from coordinator.terms import Terms
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Token
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Token
 
 
 class ServingError(Exception):

@@ -9,24 +9,25 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
-from coordinator.backend import LastNodeError, UnknownNodeError
-from coordinator.cores import Cores
-from coordinator.dispatcher import Dispatcher
-from coordinator.drains import Drains
-from coordinator.effects import Effects
-from coordinator.fleets import Fleets
-from coordinator.intake import Intake
-from coordinator.links import Link, Links
-from coordinator.registry import Member, Registry
-from coordinator.request import Request
-from coordinator.resumption import Resumption
-from coordinator.revisions import name_of
-from coordinator.roles import Roles
-from coordinator.settings import ClusterOptions
-from coordinator.terms import Terms
-from coordinator.timeline import Timeline
-from coordinator.waiting import Queues
-from kv_transfer.protocol.messages import (
+from splitserve.coordinator.backend import LastNodeError, UnknownNodeError
+from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.membership.cores import Cores
+from splitserve.coordinator.membership.drains import Drains
+from splitserve.coordinator.membership.links import Link, Links
+from splitserve.coordinator.membership.registry import Member, Registry
+from splitserve.coordinator.membership.revisions import name_of
+from splitserve.coordinator.membership.roles import Roles
+from splitserve.coordinator.requests.dispatcher import Dispatcher
+from splitserve.coordinator.requests.intake import Intake
+from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.coordinator.requests.timeline import Timeline
+from splitserve.coordinator.routing.fleets import Fleets
+from splitserve.coordinator.routing.waiting import Queues
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.protocol.messages import (
     PROTOCOL_VERSION,
     CloseLink,
     Control,
@@ -49,8 +50,7 @@ from kv_transfer.protocol.messages import (
     Role,
     Tokens,
 )
-from kv_transfer.protocol.session import HEARTBEAT_S, SessionBrokenError
-from paged_engine.core.sampling_params import SamplingParams
+from splitserve.protocol.session import HEARTBEAT_S, SessionBrokenError
 
 log = logging.getLogger(__name__)
 

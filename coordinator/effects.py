@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coordinator.observations import Observation
-from kv_transfer.protocol.messages import Envelope, NodeInfo
-from paged_engine.core.sequence import Token
+from splitserve.coordinator.metrics.observations import Observation
+from splitserve.core.sequence import Token
+from splitserve.protocol.messages import Envelope, NodeInfo
 
 
 class Delivery(NamedTuple):

@@ -9,20 +9,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
-from coordinator.awake_clock import AwakeClock
-from coordinator.backend import Generation, ServingError, UnavailableError
-from coordinator.cluster import Cluster
-from coordinator.description import describe_cluster
-from coordinator.resumption import Resumption
-from coordinator.settings import ClusterOptions
-from coordinator.terms import Terms
-from coordinator.token_stream import TokenStream
-from coordinator.watch.watcher import Watcher
-from kv_transfer.channel import CoordinatorChannel
-from kv_transfer.protocol.messages import NodeInfo, Role
-from kv_transfer.protocol.session import HEARTBEAT_S
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Token
+from splitserve.coordinator.awake_clock import AwakeClock
+from splitserve.coordinator.backend import Generation, ServingError, UnavailableError
+from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.metrics.description import describe_cluster
+from splitserve.coordinator.metrics.watcher import Watcher
+from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.coordinator.requests.token_stream import TokenStream
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Token
+from splitserve.protocol.channel import CoordinatorChannel
+from splitserve.protocol.messages import NodeInfo, Role
+from splitserve.protocol.session import HEARTBEAT_S
 
 _RECEIVING_S = 0.01
 """Then a turn passes on the tokens that it has, however many more are waiting."""

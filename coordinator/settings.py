@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from coordinator.terms import Slo
-from kv_transfer.protocol.messages import TransportChoice
+from splitserve.coordinator.requests.terms import Slo
+from splitserve.protocol.messages import TransportChoice
 
 
 class SloOptions(BaseModel):

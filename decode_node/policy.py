@@ -2,10 +2,10 @@
 
 from typing import Self
 
-from paged_engine.core.cost_model import CostModel, Work
-from paged_engine.core.policy import LONGEST_STEP_S, MIXED_STEP_S, fill_step, step_limit_s
-from paged_engine.core.sequence import Sequence
-from paged_engine.core.step import Chunk
+from splitserve.core.cost_model import CostModel, Work
+from splitserve.core.policy import LONGEST_STEP_S, MIXED_STEP_S, fill_step, step_limit_s
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
 
 
 class DecodePolicy:

@@ -9,10 +9,8 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from kv_transfer.gates import Gates
-from kv_transfer.network import Network
-from kv_transfer.pool_memory import PoolMemory
-from kv_transfer.protocol.effects import (
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.effects import (
     Closed,
     CloseGate,
     Disconnect,
@@ -25,13 +23,15 @@ from kv_transfer.protocol.effects import (
     Write,
     Written,
 )
-from kv_transfer.protocol.messages import CloseLink, OpenLink, TransportChoice, TransportName
-from kv_transfer.transports.interface import Connection, Post, Transport, require_inside
-from kv_transfer.transports.shm import ShmTransport
-from kv_transfer.transports.ucx import UcxTransport
-from kv_transfer.transports.ucx_agent import installed_nixl
-from kv_transfer.transports.zmq import ZmqTransport
-from paged_engine.core.errors import SetupError
+from splitserve.kv_transfer.gates import Gates
+from splitserve.kv_transfer.pool_memory import PoolMemory
+from splitserve.kv_transfer.transports.interface import Connection, Post, Transport, require_inside
+from splitserve.kv_transfer.transports.shm import ShmTransport
+from splitserve.kv_transfer.transports.ucx import UcxTransport
+from splitserve.kv_transfer.transports.ucx_agent import installed_nixl
+from splitserve.kv_transfer.transports.zmq import ZmqTransport
+from splitserve.protocol.messages import CloseLink, OpenLink, TransportChoice, TransportName
+from splitserve.protocol.network import Network
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing import reductions
 
-from kv_transfer.pool_memory import PoolHandle, Region, end_to_end, neighbour_runs
-from kv_transfer.protocol.resharding import Piece, Stripes
+from splitserve.kv_transfer.pool_memory import PoolHandle, Region, end_to_end, neighbour_runs
+from splitserve.kv_transfer.resharding import Piece, Stripes
 
 CopyBlocks = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 """`target[target_ids] = source[source_ids]` in one launch. Takes source, source_ids, target, target_ids."""

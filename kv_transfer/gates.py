@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kv_transfer.protocol.effects import OpenGate
+from splitserve.kv_transfer.effects import OpenGate
 
 
 @dataclass(slots=True)

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kv_transfer.pool_memory import PoolHandle, Region, end_to_end, neighbour_runs
-from kv_transfer.protocol.resharding import Piece, Stripes
+from splitserve.kv_transfer.pool_memory import PoolHandle, Region, end_to_end, neighbour_runs
+from splitserve.kv_transfer.resharding import Piece, Stripes
 
 
 class HostPool:

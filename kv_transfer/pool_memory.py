@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
-from kv_transfer.protocol.resharding import Piece, Stripes
+from splitserve.kv_transfer.resharding import Piece, Stripes
 
 
 class PoolHandle(NamedTuple):

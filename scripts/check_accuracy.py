@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Sequence, Token
-from paged_engine.core.step import Chunk
-from paged_engine.loader import load_runner
-from paged_engine.options import DEFAULT_MODEL, Dtype, EngineOptions
-from paged_engine.runner import ModelRunner
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Sequence, Token
+from splitserve.core.step import Chunk
+from splitserve.engine.loader import load_runner
+from splitserve.engine.runner import ModelRunner
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import DEFAULT_MODEL, Dtype, EngineOptions
 
 TOLERANCE = 1e-3
 TOP_LOGPROBS = 5

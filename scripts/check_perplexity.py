@@ -15,13 +15,13 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Sequence
-from paged_engine.core.step import Chunk
-from paged_engine.loader import load_runner
-from paged_engine.options import DEFAULT_MODEL, EngineOptions
-from paged_engine.runner import ModelRunner
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
+from splitserve.engine.loader import load_runner
+from splitserve.engine.runner import ModelRunner
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import DEFAULT_MODEL, EngineOptions
 
 TOLERANCE = 0.01
 _CERTAIN = 1e9  # a logit_bias that forces a token, and leaves its log-probability as it was

@@ -20,11 +20,11 @@ from peers.contestants import CONTESTANTS, Arena, Setup, enters
 from peers.roofline import ModelShape
 from peers.workloads import WORKLOADS, load_corpus
 
-from paged_engine.options import DEFAULT_MODEL
 from splitserve import SetupError
+from splitserve.benchmark.prompts import load_tokenizer
+from splitserve.benchmark.result_file import check_writable
 from splitserve.launch.layout import usable_cores
-from splitserve.tuning.prompts import load_tokenizer
-from splitserve.tuning.result_file import check_writable
+from splitserve.options import DEFAULT_MODEL
 
 Turn = tuple[int, str, str]
 """A round, a workload and a contestant."""

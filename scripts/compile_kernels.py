@@ -30,19 +30,19 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-import paged_kernels.gpu
-from paged_engine.config import ModelConfig, RopeConfig
-from paged_engine.models.decoder import Decoder
-from paged_engine.models.layers import Workspace
-from paged_kernels.gpu import attention, sampling
-from paged_kernels.gpu.attention_kernels import attend
-from paged_kernels.gpu.attention_tiles import HEIGHTS
-from paged_kernels.gpu.backend import TritonKernels
-from paged_kernels.gpu.blocks import copy_blocks
-from paged_kernels.gpu.launch import Card, Launch
-from paged_kernels.interface import Batch, Heads, Matrix, StepShape
-from paged_kernels.quantization import GROUP, Quantized
-from paged_kernels.sampling import EDIT, SAMPLE, SETTINGS
+import splitserve.kernels.gpu
+from splitserve.kernels.gpu import attention, sampling
+from splitserve.kernels.gpu.attention_kernels import attend
+from splitserve.kernels.gpu.attention_tiles import HEIGHTS
+from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.gpu.blocks import copy_blocks
+from splitserve.kernels.gpu.launch import Card, Launch
+from splitserve.kernels.interface import Batch, Heads, Matrix, StepShape
+from splitserve.kernels.quantization import GROUP, Quantized
+from splitserve.kernels.sampling import EDIT, SAMPLE, SETTINGS
+from splitserve.models.config import ModelConfig, RopeConfig
+from splitserve.models.decoder import Decoder
+from splitserve.models.layers import Workspace
 
 CARDS = {
     "sm_80": Card("sm_80", 108, 163 << 10),  # A100
@@ -149,7 +149,7 @@ def _dump_cubin(cubin: bytes, disassemble: bool) -> str:
 def entry_kernels() -> set[tuple[str, str]]:
     """The module and name of each of the package's kernels that no other kernel calls."""
     kernels, called = set(), set()
-    for found in pkgutil.iter_modules(paged_kernels.gpu.__path__, "paged_kernels.gpu."):
+    for found in pkgutil.iter_modules(splitserve.kernels.gpu.__path__, "splitserve.kernels.gpu."):
         module = importlib.import_module(found.name)
         for _, kernel in inspect.getmembers(module, lambda member: isinstance(member, JITFunction)):
             if kernel.fn.__module__ == found.name:

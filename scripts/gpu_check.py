@@ -46,7 +46,7 @@ def run_here(name: str, smoke: bool, output: Path) -> None:
 def run_apart(name: str, smoke: bool, seconds: float) -> dict[str, Any]:
     if missing := [package for package in PARTS[name] if not importlib.util.find_spec(package)]:
         return {"skipped": f"needs {', '.join(missing)}"}
-    paths = filter(None, (ROOT, ROOT / "kernels", os.environ.get("PYTHONPATH")))
+    paths = filter(None, (ROOT, ROOT / "src", os.environ.get("PYTHONPATH")))
     env = (
         os.environ
         | {"PYTHONPATH": os.pathsep.join(map(str, paths))}

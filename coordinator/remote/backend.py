@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 import msgpack
 
-from coordinator.backend import Generation, OverloadedError, ServingError, UnavailableError
-from coordinator.remote.failures import as_error
-from coordinator.remote.journal import Entry, resumptions
-from coordinator.remote.messages import (
+from splitserve.coordinator.backend import Generation, OverloadedError, ServingError, UnavailableError
+from splitserve.coordinator.remote.failures import as_error
+from splitserve.coordinator.remote.journal import Entry, resumptions
+from splitserve.coordinator.remote.messages import (
     Admitted,
     Answer,
     Broken,
@@ -34,11 +34,11 @@ from coordinator.remote.messages import (
     ToApi,
     Tokens,
 )
-from coordinator.remote.wire import Wire, dial, wire_codec
-from coordinator.terms import Terms
-from coordinator.token_stream import TokenStream
-from kv_transfer.protocol.shared_params import ParamsSender, identity_of
-from paged_engine.core.sampling_params import SamplingParams
+from splitserve.coordinator.remote.wire import Wire, dial, wire_codec
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.coordinator.requests.token_stream import TokenStream
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.protocol.shared_params import ParamsSender, identity_of
 
 log = logging.getLogger(__name__)
 

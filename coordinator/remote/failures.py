@@ -2,7 +2,7 @@
 
 import logging
 
-from coordinator.backend import (
+from splitserve.coordinator.backend import (
     LastNodeError,
     OverloadedError,
     ServingError,
@@ -10,7 +10,7 @@ from coordinator.backend import (
     UnavailableError,
     UnknownNodeError,
 )
-from coordinator.remote.messages import Failed
+from splitserve.coordinator.remote.messages import Failed
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from coordinator.backend import ServingError
-from coordinator.remote.failures import as_message
-from coordinator.remote.messages import (
+from splitserve.coordinator.backend import ServingError
+from splitserve.coordinator.remote.failures import as_message
+from splitserve.coordinator.remote.messages import (
     Admitted,
     Answer,
     Broken,
@@ -30,11 +30,11 @@ from coordinator.remote.messages import (
     ToApi,
     Tokens,
 )
-from coordinator.remote.wire import Wire, wire_codec
-from coordinator.service import CoordinatorService
-from kv_transfer.protocol.messages import Share, Unshare
-from kv_transfer.protocol.shared_params import ParamsReceiver
-from paged_engine.core.sequence import Token
+from splitserve.coordinator.remote.wire import Wire, wire_codec
+from splitserve.coordinator.service import CoordinatorService
+from splitserve.core.sequence import Token
+from splitserve.protocol.messages import Share, Unshare
+from splitserve.protocol.shared_params import ParamsReceiver
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field, replace
 
-from coordinator.remote.messages import Resume, Submit
-from coordinator.resumption import Progress, Resumption
-from coordinator.token_stream import TokenStream
-from paged_engine.core.sequence import Token
+from splitserve.coordinator.remote.messages import Resume, Submit
+from splitserve.coordinator.requests.resumption import Progress, Resumption
+from splitserve.coordinator.requests.token_stream import TokenStream
+from splitserve.core.sequence import Token
 
 
 @dataclass(slots=True, eq=False)

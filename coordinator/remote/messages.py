@@ -9,11 +9,11 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from coordinator.resumption import Resumption
-from coordinator.terms import Terms
-from kv_transfer.protocol.messages import Share, Unshare
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Token
+from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Token
+from splitserve.protocol.messages import Share, Unshare
 
 # From an API process.
 

@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from coordinator.remote.messages import FromApi, ToApi
-from kv_transfer.peer_user import own_users_pid
-from kv_transfer.protocol.codec import LONGEST_MESSAGE_BYTES, Codec, MalformedMessageError
+from splitserve.coordinator.remote.messages import FromApi, ToApi
+from splitserve.protocol.codec import LONGEST_MESSAGE_BYTES, Codec, MalformedMessageError
+from splitserve.protocol.peer_user import own_users_pid
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from decode_node.speculation.drafter import Drafts
-from paged_engine.core.sequence import Sequence
-from paged_engine.core.step import Chunk, Runner
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk, Runner
+from splitserve.decode_node.speculation.drafter import Drafts
 
 
 class DraftLimits(NamedTuple):

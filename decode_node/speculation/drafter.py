@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from paged_engine.core.sequence import Sequence
-from paged_engine.core.step import Chunk
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
 
 Drafts = dict[Sequence, list[int]]
 

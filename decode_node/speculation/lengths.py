@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
-from paged_engine.core.cost_model import CostModel, Work
-from paged_engine.core.sequence import Sequence
+from splitserve.core.cost_model import CostModel, Work
+from splitserve.core.sequence import Sequence
 
 _MEMORY = 0.93
 """What each guess leaves of the weight of earlier ones."""

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
-from decode_node.speculation.drafter import Drafts
-from paged_engine.core.sequence import Sequence
-from paged_engine.core.step import Chunk
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
+from splitserve.decode_node.speculation.drafter import Drafts
 
 _MOST_CANDIDATES = 32
 _INDEXED_IN_A_STEP = 4096

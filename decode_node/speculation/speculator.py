@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
-from decode_node.speculation.drafter import Drafter, Drafts
-from decode_node.speculation.lengths import Acceptance, Budget, Prospect
-from paged_engine.core.cost_model import CostModel, Work
-from paged_engine.core.policy import LONGEST_STEP_S, step_limit_s
-from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.sequence import Sequence, Token
-from paged_engine.core.step import Chunk, DraftCounts
-from paged_engine.core.stepping import Complete
+from splitserve.core.cost_model import CostModel, Work
+from splitserve.core.policy import LONGEST_STEP_S, step_limit_s
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Sequence, Token
+from splitserve.core.step import Chunk, DraftCounts
+from splitserve.core.stepping import Complete
+from splitserve.decode_node.speculation.drafter import Drafter, Drafts
+from splitserve.decode_node.speculation.lengths import Acceptance, Budget, Prospect
 
 
 class Timing(Protocol):

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from decode_node.speculation.speculator import Speculator, Timing
-from paged_engine.core.cost_model import Work
-from paged_engine.core.step import BlockCopy, Chunk, Verifier
-from paged_engine.core.stepping import Complete
+from splitserve.core.cost_model import Work
+from splitserve.core.step import BlockCopy, Chunk, Verifier
+from splitserve.core.stepping import Complete
+from splitserve.decode_node.speculation.speculator import Speculator, Timing
 
 _LEARNING = 0.15
 _FORGETTING = 0.002

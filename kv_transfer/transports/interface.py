@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from kv_transfer.protocol.effects import Route, TransportEvent, Write
-from kv_transfer.protocol.messages import Notice
+from splitserve.kv_transfer.effects import Route, TransportEvent, Write
+from splitserve.protocol.messages import Notice
 
 LINK_TIMEOUT_S = 5.0
 """A link fails when its peer takes nothing for this long."""

@@ -14,12 +14,12 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from kv_transfer.peer_user import own_users_pid
-from kv_transfer.pool_memory import PoolHandle, PoolMemory, require_fit
-from kv_transfer.protocol.codec import Codec, MalformedMessageError
-from kv_transfer.protocol.effects import Accepted, Arrived, Drained, Route, Write
-from kv_transfer.protocol.messages import Landed, Notice
-from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post, require_inside
+from splitserve.kv_transfer.effects import Accepted, Arrived, Drained, Route, Write
+from splitserve.kv_transfer.pool_memory import PoolHandle, PoolMemory, require_fit
+from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, Post, require_inside
+from splitserve.protocol.codec import Codec, MalformedMessageError
+from splitserve.protocol.messages import Landed, Notice
+from splitserve.protocol.peer_user import own_users_pid
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ import logging
 import socket
 import threading
 
-from kv_transfer.cluster_key import stretch
-from kv_transfer.complaints import Complaints
-from kv_transfer.network import Network
-from kv_transfer.pool_memory import PoolMemory
-from kv_transfer.protocol.effects import Route
-from kv_transfer.transports.interface import Post
-from kv_transfer.transports.ucx_agent import Agent, warn_if_exposed
-from kv_transfer.transports.ucx_incoming import IncomingLink
-from kv_transfer.transports.ucx_outgoing import UcxConnection
+from splitserve.kv_transfer.effects import Route
+from splitserve.kv_transfer.pool_memory import PoolMemory
+from splitserve.kv_transfer.transports.interface import Post
+from splitserve.kv_transfer.transports.ucx_agent import Agent, warn_if_exposed
+from splitserve.kv_transfer.transports.ucx_incoming import IncomingLink
+from splitserve.kv_transfer.transports.ucx_outgoing import UcxConnection
+from splitserve.protocol.cluster_key import stretch
+from splitserve.protocol.network import Network
+from splitserve.throttled_log import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class UcxTransport:
         self._network = dataclasses.replace(
             network, key=network.key and stretch(network.key, b"splitserve ucx")
         )
-        self._complaints = Complaints(log)
+        self._warnings = ThrottledLog(log)
         self._closing = threading.Event()
         self._incoming: list[IncomingLink] = []
         warn_if_exposed(network)
@@ -71,13 +71,13 @@ class UcxTransport:
                 self._admit(self._listener.accept()[0])
             except (OSError, RuntimeError) as error:
                 if not self._closing.wait(0.1):  # with no descriptor or thread left, do not spin
-                    self._complaints.add(f"cannot accept a ucx link: {error}")
+                    self._warnings.add(f"cannot accept a ucx link: {error}")
 
     def _admit(self, peer: socket.socket) -> None:
         alive = [incoming for incoming in self._incoming if incoming.is_alive()]
         if sum(not incoming.trusted for incoming in alive) >= _MOST_STRANGERS:
             peer.close()
             return
-        incoming = IncomingLink(peer, self._memory, self._network, self._post, self._complaints)
+        incoming = IncomingLink(peer, self._memory, self._network, self._post, self._warnings)
         self._incoming = [*alive, incoming]  # a new list, since the node's loop may be reading the old one
         incoming.start()

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from kv_transfer.network import Network
-from kv_transfer.pool_memory import Region
+from splitserve.kv_transfer.pool_memory import Region
+from splitserve.protocol.network import Network
 
 log = logging.getLogger(__name__)
 

@@ -16,14 +16,11 @@ import socket
 import threading
 import time
 
-from kv_transfer.complaints import Complaints
-from kv_transfer.network import Network
-from kv_transfer.pool_memory import PoolMemory
-from kv_transfer.protocol.effects import Accepted, Arrived, Drained
-from kv_transfer.protocol.messages import Notice
-from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
-from kv_transfer.transports.ucx_agent import Agent
-from kv_transfer.transports.ucx_side_channel import (
+from splitserve.kv_transfer.effects import Accepted, Arrived, Drained
+from splitserve.kv_transfer.pool_memory import PoolMemory
+from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
+from splitserve.kv_transfer.transports.ucx_agent import Agent
+from splitserve.kv_transfer.transports.ucx_side_channel import (
     Caller,
     Challenge,
     Farewell,
@@ -37,6 +34,9 @@ from kv_transfer.transports.ucx_side_channel import (
     proves,
     readable,
 )
+from splitserve.protocol.messages import Notice
+from splitserve.protocol.network import Network
+from splitserve.throttled_log import ThrottledLog
 
 _OPENING_TIMEOUT_S = 4 * LINK_TIMEOUT_S
 """For a sender to time its link and announce it."""
@@ -44,7 +44,7 @@ _OPENING_TIMEOUT_S = 4 * LINK_TIMEOUT_S
 
 class IncomingLink(threading.Thread):
     def __init__(
-        self, peer: socket.socket, memory: PoolMemory, network: Network, post: Post, complaints: Complaints
+        self, peer: socket.socket, memory: PoolMemory, network: Network, post: Post, warnings: ThrottledLog
     ) -> None:
         super().__init__(name="ucx-incoming", daemon=True)
         self.link: int | None = None
@@ -53,7 +53,7 @@ class IncomingLink(threading.Thread):
         self._memory = memory
         self._network = network
         self._post = post
-        self._complaints = complaints
+        self._warnings = warnings
         self._writes_by_itself = False
         self._sender_exit: int | None = None
         """Readable once every thread of the sender has gone."""
@@ -83,7 +83,7 @@ class IncomingLink(threading.Thread):
         try:
             with contextlib.ExitStack() as stack:
                 stack.callback(self._close_descriptors)
-                channel = SideChannel(self._socket, self._complaints)
+                channel = SideChannel(self._socket, self._warnings)
                 caller, wake = self._greet(channel)
                 agent = self._invite(channel, caller, stack)
                 self._relay(channel, agent, wake)
@@ -91,7 +91,7 @@ class IncomingLink(threading.Thread):
                 self._post(Drained(self.link))
         except OSError as error:
             if not self._closing and not isinstance(error, HungUpError):
-                self._complaints.add(f"refused a ucx link: {error}")
+                self._warnings.add(f"refused a ucx link: {error}")
         finally:
             del self._memory  # the transport keeps this object until its next link
             self._released.set()
@@ -178,7 +178,7 @@ class IncomingLink(threading.Thread):
             elif isinstance(message, Notice) and self.link is not None:
                 self._post(Arrived(self.link, message))
             else:
-                self._complaints.add(f"dropped a message out of turn: {type(message).__name__}")
+                self._warnings.add(f"dropped a message out of turn: {type(message).__name__}")
         return False
 
     def _hang_up(self) -> None:

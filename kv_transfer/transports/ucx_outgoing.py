@@ -8,13 +8,11 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from kv_transfer.network import Network, split_address
-from kv_transfer.pool_memory import PoolMemory, Region, neighbour_runs, require_fit
-from kv_transfer.protocol.effects import Accepted, Route, Write
-from kv_transfer.protocol.messages import Landed, Notice
-from kv_transfer.transports.interface import LINK_TIMEOUT_S, require_inside
-from kv_transfer.transports.ucx_agent import Agent, Span, has_rdma
-from kv_transfer.transports.ucx_side_channel import (
+from splitserve.kv_transfer.effects import Accepted, Route, Write
+from splitserve.kv_transfer.pool_memory import PoolMemory, Region, neighbour_runs, require_fit
+from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, require_inside
+from splitserve.kv_transfer.transports.ucx_agent import Agent, Span, has_rdma
+from splitserve.kv_transfer.transports.ucx_side_channel import (
     Caller,
     Challenge,
     Farewell,
@@ -26,6 +24,8 @@ from kv_transfer.transports.ucx_side_channel import (
     proves,
     readable,
 )
+from splitserve.protocol.messages import Landed, Notice
+from splitserve.protocol.network import Network, split_address
 
 _BATCH_BYTES = 16 << 20
 """NIXL reports only whole requests, so this is the least progress that keeps a link alive."""

@@ -16,11 +16,11 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from kv_transfer.complaints import Complaints
-from kv_transfer.protocol.codec import Codec, MalformedMessageError
-from kv_transfer.protocol.effects import Accepted
-from kv_transfer.protocol.messages import Notice
-from kv_transfer.transports.interface import LINK_TIMEOUT_S
+from splitserve.kv_transfer.effects import Accepted
+from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S
+from splitserve.protocol.codec import Codec, MalformedMessageError
+from splitserve.protocol.messages import Notice
+from splitserve.throttled_log import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +97,9 @@ def readable(descriptors: list[int], timeout_s: float | None) -> set[int]:
 class SideChannel:
     """Messages behind their length. One that is malformed or too long is dropped."""
 
-    def __init__(self, connected: socket.socket, complaints: Complaints | None = None) -> None:
+    def __init__(self, connected: socket.socket, warnings: ThrottledLog | None = None) -> None:
         self.socket = connected
-        self.complaints = complaints or Complaints(log)
+        self.warnings = warnings or ThrottledLog(log)
         self._codec = Codec(Message)
         self._buffer = bytearray()
         self._to_skip = 0
@@ -123,7 +123,7 @@ class SideChannel:
                 message: Message = self._codec.decode(data)[0]
                 return message
             except MalformedMessageError as error:
-                self.complaints.add(f"dropped a malformed message: {error}")
+                self.warnings.add(f"dropped a malformed message: {error}")
         return None
 
     def expect(self, kind: type[Expected]) -> Expected:
@@ -154,7 +154,7 @@ class SideChannel:
             size = int.from_bytes(self._buffer[:_HEADER_BYTES])
             if size <= LONGEST_MESSAGE_BYTES:
                 break
-            self.complaints.add(f"dropped a message of {size:,} bytes")
+            self.warnings.add(f"dropped a message of {size:,} bytes")
             self._to_skip = _HEADER_BYTES + size
         if len(self._buffer) < (end := _HEADER_BYTES + size):
             return None

@@ -13,18 +13,18 @@ from dataclasses import dataclass, field
 
 import zmq
 
-from kv_transfer.cluster_key import Curve, key_needed
-from kv_transfer.complaints import Complaints
-from kv_transfer.gates import Gates
-from kv_transfer.network import Network, join_address
-from kv_transfer.pool_memory import PoolMemory
-from kv_transfer.protocol.codec import Codec, MalformedMessageError
-from kv_transfer.protocol.effects import Accepted, Arrived, Route, Write
-from kv_transfer.protocol.messages import Landed, Notice
-from kv_transfer.protocol.resharding import Stripes
-from kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
-from kv_transfer.zmq_sockets import HANDSHAKE_FAILED, Monitor, dial, drop_dead_connections
-from paged_engine.core.errors import SetupError
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.effects import Accepted, Arrived, Route, Write
+from splitserve.kv_transfer.gates import Gates
+from splitserve.kv_transfer.pool_memory import PoolMemory
+from splitserve.kv_transfer.resharding import Stripes
+from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
+from splitserve.protocol.cluster_key import Curve, key_needed
+from splitserve.protocol.codec import Codec, MalformedMessageError
+from splitserve.protocol.messages import Landed, Notice
+from splitserve.protocol.network import Network, join_address
+from splitserve.protocol.zmq_sockets import HANDSHAKE_FAILED, Monitor, dial, drop_dead_connections
+from splitserve.throttled_log import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class ZmqTransport:
             raise key_needed(f"The KV address {network.host}")
         _keep_freed_frames()
         self._curve = Curve(network.key)
-        self._malformed = Complaints(log)
+        self._malformed = ThrottledLog(log)
         self._memory = memory
         self._gates = gates
         self._post = post

@@ -6,10 +6,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from paged_kernels.gpu.backend import TritonKernels
-from paged_kernels.interface import Heads
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import Setting
+from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.interface import Heads
 
 DECODE_SHARE_OF_BANDWIDTH = 0.85
 PREFILL_SPEED_OVER_SDPA = 0.9

@@ -8,11 +8,11 @@ import tempfile
 import time
 from typing import Any
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.options import EngineOptions
 from scripts.gpu_checks.setting import STEP_OVER_FLOOR, Setting
-from splitserve.offline_engine import OfflineEngine
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
 
 
 def engine_options(setting: Setting, folder: str, **more: Any) -> EngineOptions:

@@ -8,14 +8,14 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.options import EngineOptions
 from scripts.gpu_checks.engine import engine_options
 from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import Server, fresh_prompt, running
-from splitserve.command.flags import to_flags
-from splitserve.offline_engine import OfflineEngine
+from splitserve.cli.flags import to_flags
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
 
 Answer = list[tuple[int, float | None]]
 

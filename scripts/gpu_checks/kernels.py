@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paged_kernels.gpu.backend import TritonKernels
-from paged_kernels.gpu.blocks import copy_blocks
-from paged_kernels.interface import HeadNorms, Heads, Kernels, Norm, Update
-from paged_kernels.quantization import quantize
-from paged_kernels.reference import ReferenceKernels
-from paged_kernels.sampling import EDIT, SETTINGS, Masks, SamplingBatch
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import Setting
+from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.gpu.blocks import copy_blocks
+from splitserve.kernels.interface import HeadNorms, Heads, Kernels, Norm, Update
+from splitserve.kernels.quantization import quantize
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.sampling import EDIT, SETTINGS, Masks, SamplingBatch
 
 Case = Callable[[Kernels], Tensor]
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paged_engine.models.decoder import Decoder
-from paged_engine.models.layers import Workspace
-from paged_engine.models.llama import LLAMA
-from paged_kernels.gpu.backend import TritonKernels
-from paged_kernels.interface import Heads, Matrix
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import STEP_OVER_FLOOR, Setting
+from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.interface import Heads, Matrix
+from splitserve.models.decoder import Decoder
+from splitserve.models.families.llama import LLAMA
+from splitserve.models.layers import Workspace
 
 
 class _RandomWeights:

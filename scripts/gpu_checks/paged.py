@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from paged_kernels.interface import Batch, StepShape
+from splitserve.kernels.interface import Batch, StepShape
 
 
 def paged_step(

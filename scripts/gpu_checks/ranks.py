@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Token
 from scripts.gpu_checks.engine import engine_options
 from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import fresh_prompt
-from splitserve.offline_engine import OfflineEngine
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Token
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 
 _LAYOUTS: dict[str, dict[str, Any]] = {
     "tensor 2": {"tensor_parallel_size": 2},

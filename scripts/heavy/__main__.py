@@ -21,12 +21,12 @@ from pathlib import Path
 
 import psutil
 
-from paged_engine.options import DEFAULT_MODEL
 from scripts.heavy import cases
 from scripts.heavy.cases import CONTEXT, VOCABULARY, Case
 from scripts.heavy.connections import stalled_bodies
 from scripts.heavy.watch import GUIDED, PLAIN, Memory, Neighbour
 from scripts.measure.running import Server, running
+from splitserve.options import DEFAULT_MODEL
 
 LONGEST_PAUSE_S = 0.25
 MOST_GROWTH_BYTES = 500_000_000

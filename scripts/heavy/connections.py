@@ -6,8 +6,8 @@ import ssl
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from kv_transfer.network import is_loopback, resolve
-from splitserve.client.open_files import allow_connections
+from splitserve.process.open_files import allow_connections
+from splitserve.protocol.network import is_loopback, resolve
 
 _WAIT_S = 30
 

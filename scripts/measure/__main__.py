@@ -6,7 +6,6 @@ Run it from the root of the checkout, on a quiet machine. Each measurement print
 import argparse
 import json
 
-from paged_engine.options import DEFAULT_MODEL
 from scripts.measure import (
     capacity,
     failover,
@@ -25,6 +24,7 @@ from scripts.measure import (
     turns,
     upgrades,
 )
+from splitserve.options import DEFAULT_MODEL
 
 MEASUREMENTS = {
     "handoff": servers.handoff,

@@ -12,7 +12,7 @@ import splitserve
 from scripts.measure.loads import LIMITS
 from scripts.measure.placement import SLO_FLAGS
 from scripts.measure.running import running
-from splitserve.command.flags import flag_of
+from splitserve.cli.flags import flag_of
 
 _SETUPS: dict[str, dict[str, Any]] = {
     "one mixed": {"mixed_nodes": 1},

@@ -3,9 +3,9 @@
 import random
 from typing import NamedTuple
 
-from coordinator.settings import ClusterOptions
-from paged_engine.core.cost_model import CostModel, Work, pairs_of
-from splitserve.tuning.simulation.cluster import Arrival
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.core.cost_model import CostModel, Work, pairs_of
+from splitserve.simulation.cluster import Arrival
 
 LIMITS = {"slo_ttft_ms": 3000, "slo_tpot_ms": 100, "slo_itl_ms": 250}
 SLO = ClusterOptions(**LIMITS).slo

@@ -11,17 +11,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from coordinator.cache_index import CacheIndex
-from coordinator.cluster import Cluster
-from coordinator.description import describe_cluster
-from coordinator.links import Links
-from coordinator.settings import ClusterOptions
-from kv_transfer.protocol.codec import EnvelopeCodec
-from kv_transfer.protocol.messages import Envelope, Heartbeat, Tokens
-from kv_transfer.protocol.session import HEARTBEAT_S
-from paged_engine.core.cost_model import CostModel
-from splitserve.tuning.simulation.cluster import Arrival, VirtualCluster
-from splitserve.tuning.simulation.node import NodeSpec
+from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.membership.links import Links
+from splitserve.coordinator.metrics.description import describe_cluster
+from splitserve.coordinator.routing.cache_index import CacheIndex
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.core.cost_model import CostModel
+from splitserve.protocol.codec import EnvelopeCodec
+from splitserve.protocol.messages import Envelope, Heartbeat, Tokens
+from splitserve.protocol.session import HEARTBEAT_S
+from splitserve.simulation.cluster import Arrival, VirtualCluster
+from splitserve.simulation.node import NodeSpec
 
 COST = CostModel(step_s=0.007, token_s=2.4e-5, pair_s=1e-9, sequence_s=2e-6, read_s=5e-8)
 """About an 8B model on an H100."""

@@ -16,7 +16,7 @@ import psutil
 
 from scripts.measure.running import free_port, fresh_prompt, running
 from scripts.measure.scripted_node import MOST_SEQUENCES, revision_of, run_scripted_node, scripted_token
-from splitserve.client.open_files import allow_connections
+from splitserve.process.open_files import allow_connections
 
 _PATIENCE_S = 240
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from scripts.measure.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 from scripts.measure.running import Server, fresh_prompt, request_body, running
-from splitserve.command.flags import flag_of
+from splitserve.cli.flags import flag_of
 from splitserve.launch.layout import usable_cores
-from splitserve.tuning.simulation.cluster import Arrival
+from splitserve.simulation.cluster import Arrival
 
 SLO_FLAGS = [f"{flag_of(name)}={value}" for name, value in LIMITS.items()]
 SETUPS = {

@@ -56,7 +56,7 @@ def _one_node(flags: list[str]) -> list[str]:
 
 def _ranks(server: Server) -> list[psutil.Process]:
     leader = psutil.Process(server.cluster()["nodes"][0]["pid"])
-    return [leader, *(child for child in leader.children() if "splitserve.ranks" in child.cmdline())]
+    return [leader, *(child for child in leader.children() if "splitserve.engine.ranks" in child.cmdline())]
 
 
 def _memory_of(rank: psutil.Process) -> dict[str, float]:

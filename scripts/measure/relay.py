@@ -9,22 +9,22 @@ import statistics
 import time
 from typing import Any
 
-from kv_transfer.channel import NodeChannel
-from kv_transfer.data_plane import DataPlane
-from kv_transfer.host_pool import HostPool
-from kv_transfer.network import Network
-from kv_transfer.protocol.messages import NodeInfo, Role
-from kv_transfer.protocol.node_machine import NodeMachine
-from paged_engine.core.block_pool import BlockPool
-from paged_engine.core.cost_model import CostModel
-from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.sequence import Token
-from paged_engine.core.step import Chunk
-from paged_engine.core.stepping import PlainStepper
 from scripts.measure.running import Server, free_port, fresh_prompt, request_body, running
 from scripts.measure.scripted_node import revision_of
-from splitserve.duty import Duty
+from splitserve.core.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Token
+from splitserve.core.step import Chunk
+from splitserve.core.stepping import PlainStepper
+from splitserve.engine.role_policy import RolePolicy
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.host_pool import HostPool
 from splitserve.node.loop import NodeLoop
+from splitserve.node.machine import NodeMachine
+from splitserve.protocol.channel import NodeChannel
+from splitserve.protocol.messages import NodeInfo, Role
+from splitserve.protocol.network import Network
 
 STREAMS, TOKENS, BLOCKS = 256, 400, 16384
 STEP_S = 0.008
@@ -112,7 +112,7 @@ def _scripted_node(role: Role, coordinator: str, revision: dict[str, str], cores
         max_num_seqs=STREAMS,
         max_num_batched_tokens=4096,
     )
-    policy = Duty("mixed", {1: CostModel(STEP_S, 1e-9, 1e-12)}, 16)
+    policy = RolePolicy("mixed", {1: CostModel(STEP_S, 1e-9, 1e-12)}, 16)
     scheduler = Scheduler(BlockPool(BLOCKS, 16), policy, max_num_seqs=STREAMS, max_tokens=4096)
     NodeLoop(
         NodeMachine(channel.process, info, scheduler, policy), PlainStepper(ScriptedRunner()), channel, data

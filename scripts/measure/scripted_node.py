@@ -3,23 +3,23 @@
 import os
 import time
 
-from kv_transfer.channel import NodeChannel
-from kv_transfer.data_plane import DataPlane
-from kv_transfer.host_pool import HostPool
-from kv_transfer.network import Network
-from kv_transfer.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
-from kv_transfer.protocol.node_machine import NodeMachine
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.block_pool import BlockPool
-from paged_engine.core.cost_model import CostModel
-from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.sequence import Token
-from paged_engine.core.step import Chunk
-from paged_engine.core.stepping import PlainStepper
-from paged_engine.options import EngineOptions
-from splitserve.duty import Duty
+from splitserve.core.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Token
+from splitserve.core.step import Chunk
+from splitserve.core.stepping import PlainStepper
+from splitserve.engine.role_policy import RolePolicy
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.host_pool import HostPool
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.node.loop import NodeLoop
-from splitserve.offer import offered_options, served_revision
+from splitserve.node.machine import NodeMachine
+from splitserve.options import EngineOptions
+from splitserve.process.offer import offered_options, served_revision
+from splitserve.protocol.channel import NodeChannel
+from splitserve.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
+from splitserve.protocol.network import Network
 
 MOST_SEQUENCES = 512
 _BLOCKS, _BLOCK_SIZE, _STEP_TOKENS = 32768, 16, 4096
@@ -65,8 +65,8 @@ def run_scripted_node(role: Role, coordinator: str, revision: dict[str, str], st
         max_num_seqs=MOST_SEQUENCES,
         max_num_batched_tokens=_STEP_TOKENS,
     )
-    duty = Duty(role, {1: CostModel(step_s, 1e-9, 1e-12)}, _BLOCK_SIZE)
+    role_policy = RolePolicy(role, {1: CostModel(step_s, 1e-9, 1e-12)}, _BLOCK_SIZE)
     pool = BlockPool(_BLOCKS, _BLOCK_SIZE)
-    scheduler = Scheduler(pool, duty, max_num_seqs=MOST_SEQUENCES, max_tokens=_STEP_TOKENS)
-    machine = NodeMachine(channel.process, info, scheduler, duty)
+    scheduler = Scheduler(pool, role_policy, max_num_seqs=MOST_SEQUENCES, max_tokens=_STEP_TOKENS)
+    machine = NodeMachine(channel.process, info, scheduler, role_policy)
     NodeLoop(machine, PlainStepper(_Runner(step_s)), channel, data).run()

@@ -13,12 +13,12 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.options import EngineOptions
 from scripts.measure.running import Server, running
 from scripts.peers.workloads import BATCH, SHORT_PROMPT, SHORT_REPLY, load_corpus
-from splitserve.offline_engine import OfflineEngine
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
 
 _TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ROUNDS = 3

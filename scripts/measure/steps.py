@@ -14,24 +14,24 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from decode_node.policy import DecodePolicy
-from kv_transfer.channel import NodeChannel
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.block_pool import BlockPool
-from paged_engine.core.cost_model import CostModel
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.sequence import Sequence, Token
-from paged_engine.core.step import Chunk
-from paged_engine.options import EngineOptions
-from paged_engine.penalties import Penalties
-from paged_engine.runner import ModelRunner
-from paged_engine.sampler import sampling_batch
-from paged_kernels.cpu.team import Team
 from scripts.measure.running import free_port, fresh_prompt, running
+from splitserve.core.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Sequence, Token
+from splitserve.core.step import Chunk
+from splitserve.decode_node.policy import DecodePolicy
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.engine.runner import ModelRunner
+from splitserve.engine.sampling.penalties import Penalties
+from splitserve.engine.sampling.sampler import sampling_batch
+from splitserve.kernels.cpu.team import Team
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.node.assembly import assemble_node
-from splitserve.offer import offered_options, served_revision
-from splitserve.offline_engine import OfflineEngine
+from splitserve.options import EngineOptions
+from splitserve.process.offer import offered_options, served_revision
+from splitserve.protocol.channel import NodeChannel
 
 GREEDY = SamplingParams(temperature=0, seed=0, max_tokens=None)
 

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from kv_transfer.data_plane import DataPlane
-from kv_transfer.host_pool import HostPool
-from kv_transfer.network import Network
-from kv_transfer.pool_memory import neighbour_runs
-from kv_transfer.protocol.effects import Closed, OpenGate, Write
-from kv_transfer.protocol.messages import OpenLink, TransportName
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.options import EngineOptions
 from scripts.measure.running import fresh_prompt, running
 from scripts.measure.servers import SPLIT
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.effects import Closed, OpenGate, Write
+from splitserve.kv_transfer.host_pool import HostPool
+from splitserve.kv_transfer.pool_memory import neighbour_runs
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+from splitserve.protocol.messages import OpenLink, TransportName
+from splitserve.protocol.network import Network
 
 PROMPT_TOKENS, PROMPTS_IN_POOL, ROUNDS, IDLE_S, LINK = 2000, 2, 31, 5, 1
 

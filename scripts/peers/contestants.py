@@ -12,8 +12,8 @@ import psutil
 
 from peers.servers import Server
 from peers.workloads import Figures, Prompts, Send, Workload, over_http, warm_up
-from splitserve.tuning.client import Client
-from splitserve.tuning.options import BenchOptions
+from splitserve.benchmark.client import Client
+from splitserve.benchmark.options import BenchOptions
 
 Command = tuple[str, ...]
 

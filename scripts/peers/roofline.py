@@ -3,9 +3,9 @@
 import json
 from typing import NamedTuple
 
-from paged_engine.hub import Source
 from peers.ceilings import Ceilings
 from peers.workloads import BATCH, LONG_PROMPT, SHORT_PROMPT, SHORT_REPLY
+from splitserve.models.checkpoint.hub import Source
 
 _KV_BYTES = 2
 

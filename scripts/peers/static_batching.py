@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.generation.streamers import BaseStreamer
 from transformers.utils import logging
 
-from splitserve.tuning.records import Reply, Request
+from splitserve.benchmark.records import Reply, Request
 
 
 class _Clock(BaseStreamer):

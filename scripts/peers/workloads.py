@@ -11,9 +11,9 @@ from types import MappingProxyType
 from tokenizers import Tokenizer
 
 from splitserve import SetupError
-from splitserve.tuning.client import Client
-from splitserve.tuning.load import run_load
-from splitserve.tuning.records import Reply, Request
+from splitserve.benchmark.client import Client
+from splitserve.benchmark.load import run_load
+from splitserve.benchmark.records import Reply, Request
 
 Figures = dict[str, float]
 Send = Callable[[Sequence[Request], int], Awaitable[list[Reply]]]

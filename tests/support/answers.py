@@ -9,8 +9,9 @@ from typing import NamedTuple
 from openai import OpenAI
 
 from splitserve import SamplingParams
-from tests.support.tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
-from tests.support.waiting import eventually
+
+from .tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
+from .waiting import eventually
 
 USUAL = {"max_tokens": 12, "temperature": 0.9, "seed": 7, "ignore_eos": True, "logprobs": 0}
 

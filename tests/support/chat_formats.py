@@ -4,7 +4,7 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from coordinator.api.served_model import ServedModel
+from splitserve.text.served_model import ServedModel
 
 MARKERS = (
     *("<think>", "</think>", "<tool_call>", "</tool_call>"),

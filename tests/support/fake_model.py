@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from paged_engine.core.sequence import NO_TOKEN, Token
+from splitserve.core.sequence import NO_TOKEN, Token
 
 VOCABULARY = 4
 _UNWRITTEN = -1

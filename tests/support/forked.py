@@ -9,10 +9,16 @@ import tempfile
 import psutil
 
 from splitserve.__main__ import main
-from tests.support.processes import START_S, Command
-from tests.support.waiting import eventually
 
-_PRELOADED = ["splitserve.node.process", "splitserve.coordinator_process", "splitserve.api_process", __name__]
+from .processes import START_S, Command
+from .waiting import eventually
+
+_PRELOADED = [
+    "splitserve.node.process",
+    "splitserve.launch.coordinator_process",
+    "splitserve.launch.api_process",
+    __name__,
+]
 
 
 class Forked(Command):

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import pytest
 
-from coordinator.api.server import serve_http
-from splitserve.server_access import load_access
-from splitserve.server_options import ServerOptions
-from tests.support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
+from splitserve.api.server import serve_http
+from splitserve.launch.settings.server_access import load_access
+from splitserve.launch.settings.server_options import ServerOptions
+
+from .scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
 
 _model = functools.cache(load_served_model)
 

@@ -8,10 +8,11 @@ import signal
 import numpy as np
 import psutil
 
-from kv_transfer.data_plane import DataPlane
-from kv_transfer.host_pool import HostPool
-from kv_transfer.network import Network
-from tests.support.waiting import eventually
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.host_pool import HostPool
+from splitserve.protocol.network import Network
+
+from .waiting import eventually
 
 BLOCKS, BLOCK_BYTES = 100, 1 << 17
 

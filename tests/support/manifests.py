@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from tests.support.prometheus import DEPLOY
+from .prometheus import DEPLOY
 
 KUBERNETES = DEPLOY / "kubernetes"
 COMPONENTS = ("gpu", "rdma", "autoscaling")

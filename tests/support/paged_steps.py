@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from paged_kernels.interface import Batch, StepShape
+from splitserve.kernels.interface import Batch, StepShape
 
 SPARE = 3
 """How many stale chunks, and stale rows, follow the live ones."""

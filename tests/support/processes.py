@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.answers import Client
-from tests.support.waiting import eventually
+from .answers import Client
+from .waiting import eventually
 
 START_S = 180
 """Long enough to compile the kernels on a slow machine."""
@@ -33,7 +33,7 @@ def is_running(process):
 
 def other_ranks(node):
     """A node's children, without the parent of its grammar workers."""
-    return [child for child in node.children() if "splitserve.ranks" in child.cmdline()]
+    return [child for child in node.children() if "splitserve.engine.ranks" in child.cmdline()]
 
 
 class Command:

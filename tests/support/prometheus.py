@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.processes import free_port
+from .processes import free_port
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 _VARIABLES = {"$model_name": "m", "$instance": ".*", "$quantile": "0.95", "$__rate_interval": "1m"}

@@ -14,9 +14,10 @@ from pathlib import Path
 
 import pytest
 
-from paged_kernels.disk_cache import cache_folder
-from tests.support.namespaces import Hosts
-from tests.support.processes import START_S, Command
+from splitserve.kernels.disk_cache import cache_folder
+
+from .namespaces import Hosts
+from .processes import START_S, Command
 
 
 class RayHosts(Hosts):

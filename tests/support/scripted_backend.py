@@ -9,13 +9,14 @@ from collections.abc import Iterable
 
 import uvloop
 
-from coordinator.api.served_model import ServedModel
-from coordinator.api.server import serve_http
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.core.sampling_params import SamplingParams
-from paged_engine.core.sequence import Sequence, Token
-from paged_engine.options import EngineOptions
-from tests.support.descriptions import described
+from splitserve.api.server import serve_http
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Sequence, Token
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+from splitserve.text.served_model import ServedModel
+
+from .descriptions import described
 
 WAIT_S = 20
 """How long a test waits for something that should happen at once."""

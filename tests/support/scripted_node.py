@@ -8,9 +8,9 @@ import sys
 import threading
 from pathlib import Path
 
-from paged_engine.core.errors import SetupError
-from splitserve.launch.launcher_link import launcher_link
+from splitserve.errors import SetupError
 from splitserve.node.probes import answering
+from splitserve.process.launcher_link import launcher_link
 
 
 def main():

@@ -6,18 +6,19 @@ import secrets
 import socket
 import threading
 
-from coordinator.cluster import Cluster
-from coordinator.service import CoordinatorService
-from coordinator.settings import ClusterOptions
-from kv_transfer.channel import CoordinatorChannel, NodeChannel
-from kv_transfer.protocol.messages import Offer
-from paged_engine.core.errors import SetupError
-from paged_engine.options import EngineOptions
+from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.service import CoordinatorService
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.errors import SetupError
 from splitserve.node.assembly import assemble_node
-from splitserve.offer import served_revision
-from tests.support.answers import Client
-from tests.support.scripted_backend import ApiServer, load_served_model
-from tests.support.waiting import eventually
+from splitserve.options import EngineOptions
+from splitserve.process.offer import served_revision
+from splitserve.protocol.channel import CoordinatorChannel, NodeChannel
+from splitserve.protocol.messages import Offer
+
+from .answers import Client
+from .scripted_backend import ApiServer, load_served_model
+from .waiting import eventually
 
 
 class Hold:

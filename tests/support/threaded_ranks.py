@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from paged_engine.checkpoint import Checkpoint
-from paged_engine.loader import load_runner
-from paged_engine.parallel.orders import Run
+from splitserve.engine.loader import load_runner
+from splitserve.engine.ranks.orders import Run
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 
 
 class _Followers:

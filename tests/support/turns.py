@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from coordinator.api.chat_turn import ChatRequest, prepare_turn
-from coordinator.api.pieces import CallStart, Content, Reasoning
-from coordinator.api.text_stream import TextStream
-from paged_engine.core.sequence import Sequence, Token
-from paged_engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
+from splitserve.api.chat_turn import ChatRequest, prepare_turn
+from splitserve.core.sequence import Sequence, Token
+from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
+from splitserve.text.stream import TextStream
+from splitserve.text.turns.pieces import CallStart, Content, Reasoning
 
 
 class Said(NamedTuple):
@@ -64,7 +64,7 @@ def ids_of(model, text):
     return [*model.tokenizer.encode(text, add_special_tokens=False), model.eos_ids[0]]
 
 
-class Guides:
+class InProcessMasks:
     """What a node's grammar workers compute, in this process."""
 
     def __init__(self, tokenizer_file, vocabulary):

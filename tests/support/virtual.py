@@ -2,10 +2,10 @@
 
 import random
 
-from coordinator.settings import ClusterOptions
 from scripts.measure.loads import LIMITS, ONE_CORE, arrivals
-from splitserve.tuning.simulation.cluster import Arrival, VirtualCluster
-from splitserve.tuning.simulation.node import NodeSpec
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.simulation.cluster import Arrival, VirtualCluster
+from splitserve.simulation.node import NodeSpec
 
 
 def virtual(*roles, slo=LIMITS, node=None, **options):

@@ -8,7 +8,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from coordinator.api.openapi import openapi_document
+from splitserve.api.openapi.document import openapi_document
 
 _SDK_TYPES = {
     "/v1/messages": (Message, RawMessageStreamEvent),

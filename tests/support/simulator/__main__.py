@@ -7,8 +7,8 @@ from collections import Counter
 
 from tqdm import tqdm
 
-from tests.support.simulator.mutations import MUTATIONS
-from tests.support.simulator.scenario import run_scenario
+from .mutations import MUTATIONS
+from .scenario import run_scenario
 
 
 def main():

@@ -5,9 +5,10 @@
 
 from functools import partial
 
-from kv_transfer.protocol.effects import Accepted, Arrived, Closed, Drained, Write, Written
-from kv_transfer.protocol.messages import Landed
-from tests.support.simulator.clock import Pipe
+from splitserve.kv_transfer.effects import Accepted, Arrived, Closed, Drained, Write, Written
+from splitserve.protocol.messages import Landed
+
+from .clock import Pipe
 
 
 class SimulatedLink:

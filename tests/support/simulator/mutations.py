@@ -2,10 +2,10 @@
 
 from unittest import mock
 
-from coordinator.dispatcher import Dispatcher
-from kv_transfer.protocol.receiver import Receiver
-from kv_transfer.protocol.sender import Sender
-from paged_engine.core.scheduler import Scheduler
+from splitserve.coordinator.requests.dispatcher import Dispatcher
+from splitserve.core.scheduler import Scheduler
+from splitserve.decode_node.receiver import Receiver
+from splitserve.prefill_node.sender import Sender
 
 
 def _instead(owner, name):

@@ -4,24 +4,25 @@ from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
-from coordinator.revisions import declared_name
-from decode_node.speculation.ngram import NgramDrafter
-from decode_node.speculation.speculator import SpeculationLimits, Speculator
-from decode_node.speculation.stepper import SpeculativeStepper
-from kv_transfer.gates import Gates
-from kv_transfer.protocol.effects import CloseGate, Disconnect, OpenGate
-from kv_transfer.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
-from kv_transfer.protocol.node_machine import NodeMachine
-from paged_engine.core.block_pool import BlockPool
-from paged_engine.core.cost_model import CostModel, Work
-from paged_engine.core.errors import SetupError
-from paged_engine.core.scheduler import Scheduler
-from paged_engine.core.step import DraftCounts
-from paged_engine.core.stepping import OverlappedStepper, PlainStepper
-from splitserve.duty import Duty
-from tests.support.fake_model import VOCABULARY, FakeRunner, LateMasks
-from tests.support.simulator.clock import Pipe, Process
-from tests.support.simulator.link import SimulatedLink
+from splitserve.coordinator.membership.revisions import declared_name
+from splitserve.core.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel, Work
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.step import DraftCounts
+from splitserve.core.stepping import OverlappedStepper, PlainStepper
+from splitserve.decode_node.speculation.ngram import NgramDrafter
+from splitserve.decode_node.speculation.speculator import SpeculationLimits, Speculator
+from splitserve.decode_node.speculation.stepper import SpeculativeStepper
+from splitserve.engine.role_policy import RolePolicy
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.effects import CloseGate, Disconnect, OpenGate
+from splitserve.kv_transfer.gates import Gates
+from splitserve.node.machine import NodeMachine
+from splitserve.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
+
+from ..fake_model import VOCABULARY, FakeRunner, LateMasks
+from .clock import Pipe, Process
+from .link import SimulatedLink
 
 BLOCK_SIZE = 2
 
@@ -80,14 +81,18 @@ class SimulatedNode(Process):
             max_threads=max_threads,
         )
         costs = {count: CostModel(0.01 / count, 0.002 / count, 1e-5) for count in (1, max_threads)}
-        self.duty = Duty(role, costs, BLOCK_SIZE)
+        self.role_policy = RolePolicy(role, costs, BLOCK_SIZE)
         self.cost = costs[1]
         self.pool = BlockPool(blocks, BLOCK_SIZE, caching=caching)
         self.masks = LateMasks(world.random)
         self.scheduler = Scheduler(
-            self.pool, self.duty, max_num_seqs=max_num_seqs, max_tokens=step_tokens, readiness=self.masks
+            self.pool,
+            self.role_policy,
+            max_num_seqs=max_num_seqs,
+            max_tokens=step_tokens,
+            readiness=self.masks,
         )
-        self.machine = NodeMachine(self.name, self.info, self.scheduler, self.duty)
+        self.machine = NodeMachine(self.name, self.info, self.scheduler, self.role_policy)
         self.runner = FakeRunner(
             blocks, BLOCK_SIZE, weights_of(declared_name(self.info.revision)), self.masks
         )
@@ -179,7 +184,7 @@ class SimulatedNode(Process):
         if machine.left_because:
             self.world.on_exit(self)
         elif chunks or self.stepper.in_flight:
-            self.after(self.duty.cost.seconds(Work.of(chunks)), partial(self._complete, chunks))
+            self.after(self.role_policy.cost.seconds(Work.of(chunks)), partial(self._complete, chunks))
         else:
             self._busy = False
             if self._pulse_at != machine.next_pulse_at:

@@ -3,14 +3,15 @@
 import contextlib
 from functools import partial
 
-from coordinator.backend import LastNodeError, OverloadedError
-from coordinator.dispatcher import MOST_CRASHES
-from coordinator.terms import Slo, Terms
-from kv_transfer.protocol.node_machine import QUARANTINE_LIMIT_S
-from paged_engine.core.sampling_params import StructuredOutputsParams
-from tests.support.fake_model import VOCABULARY
-from tests.support.simulator.node import BLOCK_SIZE
-from tests.support.simulator.world import World
+from splitserve.coordinator.backend import LastNodeError, OverloadedError
+from splitserve.coordinator.requests.dispatcher import MOST_CRASHES
+from splitserve.coordinator.requests.terms import Slo, Terms
+from splitserve.core.sampling_params import StructuredOutputsParams
+from splitserve.node.machine import QUARANTINE_LIMIT_S
+
+from ..fake_model import VOCABULARY
+from .node import BLOCK_SIZE
+from .world import World
 
 _LAYOUTS = (
     ("prefill", "decode"),

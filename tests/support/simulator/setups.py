@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.simulator.world import World
+from .world import World
 
 PROMPT = [1, 2, 3, 0, 1, 2, 3, 1, 1]
 OTHER = [3, 3, 2, 1, 0, 0, 1, 2, 2]

@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from operator import attrgetter
 
-from coordinator.cluster import Cluster
-from coordinator.observations import Ended, Refusal
-from coordinator.resumption import Progress, Resumption
-from coordinator.revisions import name_of
-from coordinator.settings import ClusterOptions
-from coordinator.terms import Terms
-from kv_transfer.protocol.messages import Offer
-from kv_transfer.protocol.session import HEARTBEAT_S, process_of
-from paged_engine.core.block_pool import short_key
-from paged_engine.core.sampling_params import SamplingParams
-from splitserve.tuning.simulation.clock import Clock
-from tests.support.fake_model import expected_output, expected_scores
-from tests.support.simulator.node import SimulatedNode, weights_of
+from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.membership.revisions import name_of
+from splitserve.coordinator.metrics.observations import Ended, Refusal
+from splitserve.coordinator.requests.resumption import Progress, Resumption
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.core.block_pool import short_key
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.protocol.messages import Offer
+from splitserve.protocol.session import HEARTBEAT_S, process_of
+from splitserve.simulation.clock import Clock
+
+from ..fake_model import expected_output, expected_scores
+from .node import SimulatedNode, weights_of
 
 NODE_TIMEOUT_S = 1.0
 NO_TERMS = Terms()
@@ -188,7 +189,7 @@ class World:
             if member.ready and node.alive and not node.uplink.busy and not node.downlink.busy:
                 index = self.cluster.fleets[member.revision].index
                 assert index.keys_of(member) == set(map(short_key, node.pool._block_of))
-                assert (member.role, member.threads) == (node.duty.role, node.duty.threads)
+                assert (member.role, member.threads) == (node.role_policy.role, node.role_policy.threads)
                 assert not node.machine._shared, "parameters outlived their request"
 
     def tally(self):

@@ -1,0 +1,1 @@
+"""The nodes of a cluster: their revisions, links, roles and cores."""

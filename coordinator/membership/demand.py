@@ -1,0 +1,61 @@
+"""The work that is being offered, refused or not, in nodes of each role."""
+
+import bisect
+import math
+
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.requests.request import Request
+from splitserve.core.cost_model import CostModel, Work, cost_at, pairs_of
+from splitserve.core.policy import MIXED_STEP_S
+
+WINDOW_S = 15.0
+_TARGET_UTILIZATION = 0.8
+
+
+class Demand:
+    def __init__(self, pace_s: float | None) -> None:
+        self._pace_s = pace_s
+        self._at = 0.0
+        self._rates = [0.0] * 4
+        """Each second: prompt tokens, their pairs, output tokens, and their contexts."""
+
+    def offer(self, request: Request, cached_tokens: int, now: float) -> None:
+        self.fade(now)
+        length, output = len(request.tokens), request.sequences * (request.expected_tokens - 1)
+        context = output * (length + request.expected_tokens / 2)
+        amounts = length - cached_tokens, pairs_of(cached_tokens, length), output, context
+        self._rates = [rate + amount / WINDOW_S for rate, amount in zip(self._rates, amounts, strict=True)]
+
+    def fade(self, now: float) -> None:
+        kept, self._at = math.exp(min(self._at - now, 0) / WINDOW_S), now
+        self._rates = [rate * kept for rate in self._rates]
+
+    def nodes(self, ready: list[Member]) -> dict[str, float]:
+        """How many nodes like the present ones, each on its own cores, the work would keep busy."""
+        if not ready:
+            return {"prefill": 0.0, "decode": 0.0}
+        prompt_tokens, pairs, output_tokens, context = self._rates
+        reader = next((node for node in ready if node.role == "prefill"), ready[0])
+        writer = next((node for node in ready if node.role == "decode"), ready[0])
+        decode = output_tokens / self._tokens_per_s(writer, context / output_tokens) if output_tokens else 0.0
+        return {"prefill": _own_cost(reader).reading_seconds(prompt_tokens, pairs), "decode": decode}
+
+    def _tokens_per_s(self, node: Member, context: float) -> float:
+        """In the largest batch that keeps the pace and fits."""
+        cost, info = _own_cost(node), node.info
+
+        def step_s(sequences: int) -> float:
+            return cost.seconds(Work.decoding(sequences, sequences * context))
+
+        most = int(min(info.max_num_seqs, info.blocks * info.block_size / max(context, 1)))
+        pace_s = self._pace_s or max(MIXED_STEP_S, 2 * cost.step_s)
+        sequences = max(bisect.bisect_right(range(1, most + 1), pace_s, key=step_s), 1)
+        return sequences / step_s(sequences)
+
+
+def nodes_wanted(demand: dict[str, float]) -> dict[str, int]:
+    return {role: max(math.ceil(nodes / _TARGET_UTILIZATION), 1) for role, nodes in demand.items()}
+
+
+def _own_cost(node: Member) -> CostModel:
+    return cost_at(node.costs, node.info.threads)

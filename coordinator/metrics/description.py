@@ -1,0 +1,111 @@
+"""The cluster as `GET /cluster` shows it."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any, get_args
+
+from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.membership.demand import nodes_wanted
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.membership.revisions import name_of
+from splitserve.coordinator.routing.fleets import NO_REVISION
+from splitserve.coordinator.routing.forecast import Outlook
+from splitserve.protocol.messages import Role
+
+_PHASES = ("prefill", "decode")
+
+
+def describe_cluster(cluster: Cluster) -> dict[str, Any]:
+    members = sorted(cluster.registry.members.values(), key=lambda m: (len(m.id), m.id))
+    nodes = [_describe_node(member, cluster.now) for member in members if member.costs]
+    links = [
+        {
+            "from": link.source.id,
+            "to": link.target.id,
+            "transport": link.transport,
+            "state": link.state,
+            "gigabytes_per_s": link.gigabytes_per_s and round(link.gigabytes_per_s, 3),
+            "medium": link.medium or None,
+            "warning": link.failure if link.state == "down" else link.warning,
+        }
+        for link in cluster.links.by_id.values()
+    ]
+    dispatcher, options = cluster.dispatcher, cluster.options
+    offered = [fleet.demand.nodes(fleet.ready()) for fleet in cluster.fleets.values()]
+    demand = {role: sum((each[role] for each in offered), 0.0) for role in _PHASES}
+    limits = {
+        name: getattr(options, f"slo_{name}") for name in ("ttft_ms", "tpot_ms", "itl_ms", "percentile")
+    }
+    return {
+        "nodes": nodes,
+        "links": links,
+        "revisions": _describe_revisions(cluster),
+        "text": cluster.offer.snapshot.get("text", {}),
+        "requests": dispatcher.requests,
+        "queued": len(cluster.waiting.queue),
+        "queued_background": len(cluster.waiting.background),
+        "failed_transfers": dispatcher.failed_transfers,
+        "failovers": dispatcher.failovers,
+        "resumed": cluster.resumed,
+        "moved": dispatcher.moved,
+        "history_fetches": dispatcher.history_fetches,
+        "role_switches": cluster.roles.switches,
+        "placement": "adaptive" if options.adaptive else "split",
+        "slo": limits if options.slo else None,
+        "demand": {role: round(count, 3) for role, count in demand.items()},
+        "nodes_wanted": nodes_wanted(demand),
+    }
+
+
+def _describe_revisions(cluster: Cluster) -> list[dict[str, Any]]:
+    """Those that have a node, a request or a weight."""
+    registry, traffic = cluster.registry, cluster.fleets.traffic
+    shares, weights = traffic.shares(registry.ready_counts()), traffic.weights.by_name
+    # Of two that have one name, the one with nodes is kept.
+    present = sorted(set(cluster.fleets) - {NO_REVISION}, key=lambda each: len(registry.members_of(each)))
+    described = []
+    for name, revision in sorted(
+        ({name: name for name in weights} | {name_of(r): r for r in present}).items()
+    ):
+        fleet, ready = cluster.fleets.get(revision), registry.ready(revision)
+        roles = Counter(member.role for member in ready)
+        demand = fleet.demand.nodes(ready) if fleet else dict.fromkeys(_PHASES, 0.0)
+        described.append(
+            {
+                "name": name,
+                "weight": weights.get(name),
+                "share": shares.get(revision, 0.0),
+                "ready_nodes": {role: roles[role] for role in get_args(Role)},
+                "sequences": sum(member.load.sequences for member in registry.members_of(revision)),
+                "queued": len(fleet.waiting) if fleet else 0,
+                "nodes_wanted": nodes_wanted(demand),
+                "fields": registry.fields_of(revision),
+            }
+        )
+    return described
+
+
+def _describe_node(member: Member, now: float) -> dict[str, Any]:
+    assert member.stats is not None
+    outlook = Outlook(member, now)
+    return {
+        "id": member.id,
+        "role": member.role,
+        "role_pinned": member.pinned,
+        "revision": name_of(member.revision),
+        "state": member.state,
+        "pid": member.info.pid,
+        **asdict(member.stats),
+        "block_size": member.info.block_size,
+        "threads": member.threads,
+        "tensor_parallel_size": member.info.sharding.tensor,
+        "pipeline_parallel_size": member.info.sharding.pipeline,
+        "max_num_seqs": member.info.max_num_seqs,
+        "block_bytes": member.info.block_bytes,
+        "kernels": member.info.revision.get("kernels"),
+        "cost_model": asdict(member.cost),
+        "own_threads": member.info.threads,
+        "spare": member.spare,
+        "backlog_s": round(outlook.reading_ends_s(0, member.load.pace_s), 3),
+        "decode_step_s": round(outlook.decode_s(max(member.load.decoding, 1)), 5),
+    }

@@ -1,0 +1,77 @@
+"""What happened to requests, for whoever keeps the figures. Each choice of a request counts as one."""
+
+from typing import Literal, NamedTuple
+
+from splitserve.coordinator.membership.revisions import DEFAULT_NAME
+from splitserve.coordinator.requests.terms import Limit
+
+Route = Literal["remote", "local", "kept"]
+"""The prompt was read for another node; by the node that decodes; or by a prefill node that kept it."""
+
+RefusalCause = Literal["ttft", "tpot", "memory", "queue"]
+"""Prompts are queued too deep; steps are too long; no node has room; or the queue is at its bound."""
+
+Ending = Literal["stop", "length", "abort", "error"]
+
+
+class FirstToken(NamedTuple):
+    ttft_s: float
+    queue_s: float
+    """Until a node began to read the prompt."""
+    prefill_s: float
+    prompt_tokens: int
+    """0 for a later choice, whose prompt the first accounts for."""
+    cached_tokens: int
+    route: Route
+    background: bool
+    generated: bool = True
+    """If not, the prompt was only scored."""
+
+
+class Handoff(NamedTuple):
+    transfer_s: float
+    """From the first token until the receiver had every block. The rest hid behind prefill."""
+
+
+class SecondToken(NamedTuple):
+    gap_s: float
+
+
+class Ended(NamedTuple):
+    reason: Ending
+    prompt_tokens: int
+    output_tokens: int
+    e2e_s: float
+    ttft_s: float | None
+    """None if it ended before its first token."""
+    decode_s: float
+    """From its first token to its last."""
+    longest_gap_s: float
+    missed: tuple[Limit, ...] | None
+    """The limits that it broke. None if it was held to none, as background traffic is."""
+    background: bool
+    revision: str = DEFAULT_NAME
+
+
+class Refusal(NamedTuple):
+    cause: RefusalCause
+    background: bool
+    revision: str = DEFAULT_NAME
+
+
+class OutOfReach(NamedTuple):
+    """Even an idle node would break a limit. The request is also counted as refused, or as a miss."""
+
+    limit: Limit
+    own: bool
+    """The limit came in the request's headers."""
+
+
+class Recompute(NamedTuple):
+    """A sequence has lost its node or its transfer, and is computed again where no cache has it."""
+
+    cause: Literal["failover", "failed_transfer", "evicted"]
+    tokens: int
+
+
+Observation = FirstToken | Handoff | SecondToken | Ended | Refusal | OutOfReach | Recompute

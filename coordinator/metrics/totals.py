@@ -1,0 +1,151 @@
+"""Everything that is counted from the coordinator's start."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.metrics.histogram import GAP_BOUNDS_S, TOKEN_BOUNDS, WAIT_BOUNDS_S, Histogram
+from splitserve.coordinator.metrics.observations import (
+    Ended,
+    FirstToken,
+    Handoff,
+    Observation,
+    Recompute,
+    Refusal,
+    SecondToken,
+)
+from splitserve.coordinator.metrics.outcomes import outcome_of, tpot_s
+from splitserve.coordinator.requests.terms import Slo
+from splitserve.protocol.messages import NodeStats
+
+_NODE_COUNTERS = (
+    "prompt_tokens_computed",
+    "preemptions",
+    "kv_bytes_sent",
+    "drafts",
+    "draft_tokens",
+    "accepted_tokens",
+)
+
+
+MOST_REVISIONS = 16
+"""Whose figures are kept. Those of a revision that has gone stay, since they may say why it went."""
+
+
+class RevisionTotals:
+    """What a canary is judged by. It is all taken when a request ends."""
+
+    def __init__(self, slo: Slo) -> None:
+        self.ttft, self.tpot = Histogram(WAIT_BOUNDS_S, slo.ttft_s), Histogram(GAP_BOUNDS_S, slo.tpot_s)
+        self.output_tokens = 0
+        self.endings: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()
+
+    def add(self, observation: Ended | Refusal) -> None:
+        if isinstance(observation, Refusal):
+            self.outcomes["refused"] += not observation.background
+            return
+        self.endings[observation.reason] += 1
+        self.output_tokens += observation.output_tokens
+        if outcome := outcome_of(observation):
+            self.outcomes[outcome] += 1
+        if not observation.background and observation.ttft_s is not None:
+            self.ttft.add(observation.ttft_s)
+            if (tpot := tpot_s(observation)) is not None:
+                self.tpot.add(tpot)
+
+
+class RequestTotals:
+    """Background traffic counts as work, but stays out of the histograms of a request's latency."""
+
+    def __init__(self, slo: Slo) -> None:
+        self.ttft, self.queue, self.prefill = (Histogram(WAIT_BOUNDS_S, slo.ttft_s) for _ in range(3))
+        self.gap, self.tpot, self.longest_gap, self.transfer, self.second_token = (
+            Histogram(GAP_BOUNDS_S, slo.tpot_s, slo.itl_s) for _ in range(5)
+        )
+        self.e2e, self.decode = Histogram(WAIT_BOUNDS_S), Histogram(WAIT_BOUNDS_S)
+        self.prompt_length, self.output_length = Histogram(TOKEN_BOUNDS), Histogram(TOKEN_BOUNDS)
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.routes: Counter[str] = Counter()
+        self.endings: Counter[str] = Counter()
+        self.outcomes: Counter[str] = Counter()
+        self.missed_limits: Counter[str] = Counter()
+        self.refusals: Counter[tuple[str, bool]] = Counter()
+        self.recomputes: Counter[str] = Counter()
+        self.recomputed_tokens: Counter[str] = Counter()
+        self._slo = slo
+        self.revisions: dict[str, RevisionTotals] = {}
+
+    def of_revision(self, name: str) -> RevisionTotals:
+        """The one that was last asked for longest ago makes way."""
+        earlier = self.revisions.pop(name, None)
+        totals = self.revisions[name] = earlier or RevisionTotals(self._slo)
+        if len(self.revisions) > MOST_REVISIONS:
+            del self.revisions[next(iter(self.revisions))]
+        return totals
+
+    def add_gaps(self, gaps_s: list[float]) -> None:
+        self.gap.add_all(gaps_s)
+        self.output_tokens += len(gaps_s)
+
+    def add(self, observation: Observation) -> None:
+        if isinstance(observation, Ended | Refusal):
+            self.of_revision(observation.revision).add(observation)
+        match observation:
+            case FirstToken():
+                self._add_first_token(observation)
+            case Handoff():
+                self.transfer.add(observation.transfer_s)
+            case SecondToken():
+                self.second_token.add(observation.gap_s)
+            case Ended():
+                self._add_ending(observation)
+            case Refusal():
+                self.refusals[observation.cause, observation.background] += 1
+                self.outcomes["refused"] += not observation.background
+            case Recompute():
+                self.recomputes[observation.cause] += 1
+                self.recomputed_tokens[observation.cause] += observation.tokens
+
+    def _add_first_token(self, first: FirstToken) -> None:
+        self.output_tokens += first.generated
+        if first.prompt_tokens:
+            self.prompt_tokens += first.prompt_tokens
+            self.cached_tokens += first.cached_tokens
+            self.routes[first.route] += 1
+        if not first.background:
+            self.ttft.add(first.ttft_s)
+            self.queue.add(first.queue_s)
+            self.prefill.add(first.prefill_s)
+
+    def _add_ending(self, ended: Ended) -> None:
+        self.endings[ended.reason] += 1
+        self.prompt_length.add(ended.prompt_tokens)
+        self.output_length.add(ended.output_tokens)
+        if outcome := outcome_of(ended):
+            self.outcomes[outcome] += 1
+            self.missed_limits.update(ended.missed or ())
+        if ended.background or ended.ttft_s is None:
+            return
+        self.e2e.add(ended.e2e_s)
+        self.decode.add(ended.decode_s)
+        if (tpot := tpot_s(ended)) is not None:
+            self.tpot.add(tpot)
+            self.longest_gap.add(ended.longest_gap_s)
+
+
+class NodeTotals:
+    """The sums of the nodes' own counters, which outlive the nodes."""
+
+    def __init__(self) -> None:
+        self.sums: Counter[str] = Counter()
+        self._last: dict[Member, NodeStats] = {}
+
+    def update(self, members: Iterable[Member]) -> None:
+        present = {member: member.stats for member in members if member.stats is not None}
+        for member, stats in present.items():
+            # A process that rejoins brings counts that were added before, here or by another coordinator.
+            last = self._last.get(member, stats if member.rejoined else None)
+            for name in _NODE_COUNTERS:
+                self.sums[name] += max(getattr(stats, name) - (getattr(last, name) if last else 0), 0)
+        self._last = present

@@ -1,0 +1,1 @@
+"""A request inside the coordinator, across any number of attempts."""

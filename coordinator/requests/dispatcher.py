@@ -1,0 +1,339 @@
+"""A request's attempts: placed, handed off, forked or moved, and given back to wait if they fail."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Literal
+
+from splitserve.coordinator.effects import Delivery, Effects, Failure
+from splitserve.coordinator.membership.links import Link
+from splitserve.coordinator.membership.registry import Member, Registry
+from splitserve.coordinator.metrics.observations import Handoff, Recompute, Route
+from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.timeline import Timeline
+from splitserve.coordinator.routing.forecast import Placement
+from splitserve.coordinator.routing.load import PrefillWork
+from splitserve.coordinator.routing.placement import has_room
+from splitserve.coordinator.routing.waiting import Queues
+from splitserve.core.cost_model import pairs_of
+from splitserve.core.sequence import Token
+from splitserve.protocol.messages import (
+    Branch,
+    Cancel,
+    Continue,
+    Emitted,
+    Fork,
+    Granted,
+    Park,
+    Push,
+    SequenceSpec,
+)
+from splitserve.protocol.shared_params import ParamsSender, identity_of
+
+MOST_CRASHES = 3
+"""A request may be what kills its nodes, so it is failed once this many have died under it, whatever it wrote
+in between. Of several that reach this count together, all but the newest get one node more."""
+
+
+@dataclass(slots=True, eq=False)
+class _Attempt:
+    id: int
+    request: Request
+    target: Member
+    link: Link | None
+    """None once the target has the sequence to itself."""
+    reader: Member
+    route: Route
+    read_from: float
+    """The earliest that its reader can have begun."""
+    reading: PrefillWork | None = None
+    """None once the prompt has been read."""
+    shared_tokens: int = 0
+    """Those whose blocks another choice accounts for."""
+    moving: bool = False
+    then: Placement | None = None
+    """If set, this attempt only brings the request's history to the reader of that placement."""
+
+    def involves(self, node: Member) -> bool:
+        return node is self.target or (self.link is not None and node is self.link.source)
+
+    def spec(self) -> SequenceSpec:
+        return self.request.history_spec(self.then.cached_tokens) if self.then else self.request.spec()
+
+
+class Dispatcher:
+    def __init__(
+        self, registry: Registry, waiting: Queues, timeline: Timeline, ids: Iterator[int], effects: Effects
+    ) -> None:
+        self._registry = registry
+        self._waiting = waiting
+        self._timeline = timeline
+        self._ids = ids
+        self._effects = effects
+        self._attempts: dict[int, _Attempt] = {}
+        self._attempt_of: dict[int, _Attempt] = {}  # by the request's id
+        self._stem_of: dict[int, Request] = {}  # likewise, for choices that have not yet forked
+        self._shared: defaultdict[Member, ParamsSender] = defaultdict(ParamsSender)
+        self.loads_changed = False
+        """Set when a sequence or a reading comes or goes. Its reader clears it."""
+        self.failed_transfers = 0
+        self.failovers = 0
+        self.moved = 0
+        self.history_fetches = 0
+
+    @property
+    def requests(self) -> int:
+        return len(self._waiting) + len(self._attempts)
+
+    def adopt(self, request: Request) -> None:
+        """Answer for a request that has been admitted, wherever it waits."""
+        self._stem_of |= {choice.id: request for choice in request.choices}
+
+    def begin(self, request: Request, placement: Placement, now: float) -> None:
+        if placement.history:
+            request.fetched = True
+            first_leg = Placement(placement.reader, placement.history, placement.cached_tokens)
+            attempt = self._open(request, first_leg, now)
+            attempt.reader, attempt.then = placement.reader, placement._replace(history=None)
+        else:
+            attempt = self._open(request, placement, now)
+        start, stop = placement.cached_tokens, len(request.tokens)
+        attempt.reading = PrefillWork(
+            stop - start, int(pairs_of(start, stop)), request.yielding, request.urgent
+        )
+        attempt.reader.load.add_reading(attempt.reading, request.due_at, now)
+        attempt.reader.load.turn = attempt.target.load.turn = attempt.id
+        link = attempt.link.id if attempt.link else None
+        spec = self._shrunk(attempt.spec(), attempt.target)
+        self._registry.send(attempt.target, Continue(attempt.id, spec, link))
+
+    def cancel(self, request_id: int, reason: Literal["stop", "abort"], now: float) -> None:
+        if stem := self._stem_of.pop(request_id, None):
+            (choice,) = (choice for choice in stem.choices if choice.id == request_id)
+            self._timeline.on_end(choice, reason, now)
+            stem.choices.remove(choice)
+            if stem.choices:
+                return
+            request_id = stem.id
+        if attempt := self._attempt_of.get(request_id):
+            self._withdraw(attempt)
+        request = attempt.request if attempt else self._waiting.remove(request_id)
+        if request and not stem:
+            self._timeline.on_end(request, reason, now)
+
+    def fail(self, request: Request, reason: str, now: float) -> None:
+        """The request must be neither waiting nor placed."""
+        for failed in request.choices or [request]:
+            self._stem_of.pop(failed.id, None)
+            self._timeline.on_end(failed, "error", now)
+            self._effects.failures.append(Failure(failed.id, reason))
+
+    def depends_on(self, node: Member) -> bool:
+        return any(attempt.involves(node) for attempt in self._attempts.values())
+
+    def running_on(self, node: Member) -> list[Request]:
+        """The requests that the node has to itself, oldest first."""
+        requests = (a.request for a in self._attempts.values() if a.target is node and a.link is None)
+        return sorted(requests, key=attrgetter("admission"))
+
+    def move(self, request: Request, link: Link, now: float) -> None:
+        """Hand a sequence over from the link's source, as if that node had just read it as a prompt."""
+        old = self._attempt_of[request.id]
+        self._end(old)
+        self.begin(request, Placement(link.target, link, len(request.tokens) - 1), now)
+        new = self._attempt_of[request.id]
+        self._registry.send(link.source, Park(old.id, new.id, len(request.tokens)))
+        new.moving = True
+
+    def on_granted(self, node: Member, grant: Granted) -> None:
+        attempt = self._attempts.get(grant.attempt)
+        if attempt and attempt.target is node and attempt.link:
+            spec = self._shrunk(attempt.spec(), attempt.link.source)
+            self._registry.send(attempt.link.source, Push(spec, attempt.link.id, grant))
+
+    def on_tokens(self, node: Member, rows: list[Emitted], now: float) -> None:
+        for attempt_id, position, token, cached_tokens in rows:
+            attempt = self._attempts.get(attempt_id)
+            if attempt is None or not attempt.involves(node):
+                continue
+            request = attempt.request
+            if attempt.link and node is attempt.target:
+                self._on_landed(attempt, now)
+            if attempt.then or request.choices:
+                if node is attempt.target:
+                    go_on: Callable[[_Attempt, float], None] = (
+                        self._after_fetch if attempt.then else self._fork
+                    )
+                    go_on(attempt, now)
+            elif position == request.next_position:  # both ends of a handoff report its token
+                self._deliver(attempt, token, cached_tokens, now)
+
+    def skip(self, attempt_id: int, tokens: list[int], longest_gap_s: float, last_at: float) -> int | None:
+        """For a simulation: take many tokens from the middle of an output at once. Gives the request's id."""
+        if (attempt := self._attempts.get(attempt_id)) is None:
+            return None
+        request, load = attempt.request, attempt.target.load
+        request.tokens += tokens
+        request.longest_gap_s, request.last_token_at = max(request.longest_gap_s, longest_gap_s), last_at
+        load.tokens += len(tokens)
+        load.output_tokens += len(tokens)
+        return request.id
+
+    def on_held(self, node: Member, attempts: list[int]) -> None:
+        for attempt in attempts:
+            if attempt not in self._attempts:
+                self._registry.send(node, Cancel(attempt))
+
+    def link_of(self, attempt_id: int) -> Link | None:
+        attempt = self._attempts.get(attempt_id)
+        return attempt.link if attempt else None
+
+    def on_evicted_grant(self, attempt_id: int) -> None:
+        if attempt := self._attempts.get(attempt_id):
+            self._requeue(attempt, "evicted")
+
+    def on_link_failed(self, link: Link) -> None:
+        for attempt in [attempt for attempt in self._attempts.values() if attempt.link is link]:
+            self.failed_transfers += 1
+            attempt.request.recompute_on = None if attempt.then else attempt.target
+            self._requeue(attempt, "failed_transfer")
+
+    def on_node_lost(self, node: Member, now: float, *, crashed: bool) -> None:
+        self._shared.pop(node, None)
+        lost = [attempt for attempt in self._attempts.values() if attempt.involves(node)]
+        for attempt in lost:
+            attempt.request.crashes += crashed
+        suspects = [each.request for each in lost if crashed and each.request.crashes >= MOST_CRASHES]
+        newest = max(suspects, key=attrgetter("arrived_at"), default=None)
+        for attempt in lost:
+            request = attempt.request
+            blamed = request is newest or (newest and newest.group and request.group == newest.group)
+            if request.crashes + bool(blamed) <= MOST_CRASHES:
+                self.failovers += 1
+                self._requeue(attempt, "failover")
+            else:
+                self._withdraw(attempt)
+                self.fail(request, f"{request.crashes} nodes in a row failed while serving the request.", now)
+
+    def release_params(self) -> None:
+        """Have the nodes forget the parameters of requests that have ended."""
+        if not any(self._shared.values()):
+            return
+        placed = [attempt.request for attempt in self._attempts.values()]
+        requests = placed + self._waiting.queue + self._waiting.background
+        live = {identity_of((request.choices or [request])[0].params) for request in requests}
+        for node, sender in self._shared.items():
+            for message in sender.release(live):
+                self._registry.send(node, message)
+
+    def _shrunk(self, spec: SequenceSpec, node: Member) -> SequenceSpec:
+        shares, spec = self._shared[node].shrink(spec)
+        for share in shares:
+            self._registry.send(node, share)
+        return spec
+
+    def _deliver(self, attempt: _Attempt, token: Token, cached_tokens: int, now: float) -> None:
+        request = attempt.request
+        self._effects.deliveries.append(Delivery(request.id, token, cached_tokens))
+        if request.scored is None:
+            request.tokens.append(token.id)
+            attempt.target.load.tokens += 1
+            attempt.target.load.output_tokens += 1
+        else:
+            request.scored += 1
+            if not token.finish_reason:
+                return
+        if attempt.reading:
+            self._finish_reading(attempt, now)
+        if request.first_token_at is None:
+            self._timeline.on_first_token(request, attempt.read_from, cached_tokens, attempt.route, now)
+        else:
+            self._timeline.on_later_token(request, now)
+        if token.finish_reason:
+            self._end(attempt)
+            self._timeline.on_end(request, token.finish_reason, now)
+
+    def _on_landed(self, attempt: _Attempt, now: float) -> None:
+        if not (attempt.then or attempt.moving or attempt.request.choices):
+            waited_s = 0.0 if attempt.reading else now - attempt.request.last_token_at
+            self._effects.observations.append(Handoff(waited_s))
+        self.moved += attempt.moving
+        attempt.link, attempt.moving = None, False
+
+    def _after_fetch(self, attempt: _Attempt, now: float) -> None:
+        """The history is in the reader's cache, as its newest entry."""
+        assert attempt.then is not None
+        self._withdraw(attempt)
+        self.history_fetches += 1
+        target, link = attempt.then.target, attempt.then.link
+        if (
+            target.ready
+            and has_room(target, attempt.request)
+            and (not link or (link.state == "up" and link.source.ready))
+        ):
+            self.begin(attempt.request, attempt.then, now)
+        else:
+            self._waiting.put_back(attempt.request)
+
+    def _fork(self, stem: _Attempt, now: float) -> None:
+        self._finish_reading(stem, now)
+        self._end(stem)
+        choices, branches = stem.request.choices, []
+        full = stem.request.prompt_len - stem.request.prompt_len % stem.target.info.block_size
+        for choice in choices:
+            del self._stem_of[choice.id]
+            choice.tokens, choice.crashes = list(choice.tokens), stem.request.crashes
+            attempt = self._open(choice, Placement(stem.target), now, full if choice is not choices[0] else 0)
+            attempt.route, attempt.read_from = stem.route, stem.read_from
+            attempt.target.load.decoding += 1
+            branches.append(Branch(attempt.id, choice.admission, choice.choice))
+        self._registry.send(
+            stem.target, Fork(stem.id, self._shrunk(choices[0].spec(), stem.target), branches)
+        )
+
+    def _open(self, request: Request, placement: Placement, now: float, shared: int = 0) -> _Attempt:
+        target, link = placement.target, placement.link
+        route: Route = (
+            "remote" if link else "kept" if target.role == "prefill" and request.decodes else "local"
+        )
+        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, route, now, None, shared)
+        self._attempts[attempt.id] = self._attempt_of[request.id] = attempt
+        request.recompute_on = None
+        target.load.add_sequence(request, shared)
+        self.loads_changed = True
+        return attempt
+
+    def _finish_reading(self, attempt: _Attempt, now: float) -> None:
+        assert attempt.reading is not None
+        load = attempt.reader.load
+        if not attempt.reading.background:
+            if load.reading_since < now:  # else it shared its last step with the prompt before it
+                load.read_from, load.reading_since = load.reading_since, now
+            attempt.read_from = max(attempt.read_from, load.read_from)
+        load.remove_reading(attempt.reading)
+        attempt.reading = None
+        attempt.target.load.decoding += 1
+        self.loads_changed = True
+
+    def _end(self, attempt: _Attempt) -> None:
+        request, load = attempt.request, attempt.target.load
+        del self._attempts[attempt.id], self._attempt_of[request.id]
+        if attempt.reading:
+            attempt.reader.load.remove_reading(attempt.reading)
+        else:
+            load.decoding -= 1
+        load.remove_sequence(request, attempt.shared_tokens)
+        self.loads_changed = True
+
+    def _withdraw(self, attempt: _Attempt) -> None:
+        self._end(attempt)
+        self._registry.send(attempt.target, Cancel(attempt.id))
+        if attempt.link:
+            self._registry.send(attempt.link.source, Cancel(attempt.id))
+
+    def _requeue(self, attempt: _Attempt, cause: Literal["failover", "failed_transfer", "evicted"]) -> None:
+        self._withdraw(attempt)
+        self._waiting.put_back(attempt.request)
+        if not attempt.then:
+            self._effects.observations.append(Recompute(cause, len(attempt.request.tokens)))

@@ -1,0 +1,101 @@
+"""A request as the coordinator holds it, across any number of attempts."""
+
+from dataclasses import dataclass, field
+
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.forking import stem_params
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.protocol.messages import SequenceSpec
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    params: SamplingParams
+    tokens: list[int]
+    """The prompt, then every token that has gone to the client. Choices share one list until they fork."""
+    prompt_len: int
+    max_len: int
+    choice: int = 0
+    choices: list["Request"] = field(default_factory=list)
+    """If there are any, this is their stem, which no client reads."""
+    scored: int | None = None
+    """If set, it reports its prompt's tokens, and this is the index of the next."""
+    group: int | None = None
+    """As in `Terms`."""
+
+    revision: str = ""
+    """Only nodes of this revision serve it."""
+    tied: bool = False
+    """It asked for that revision, or shares it with other sequences of the same answer."""
+    admission: int = 0
+    """Its place in the order: lower goes first, here and on nodes. It is fixed before the first attempt."""
+    slo: Slo = field(default_factory=Slo)
+    """The limits that decide where and when it runs."""
+    judged_by: Slo = field(default_factory=Slo)
+    """The same, or those that were out of its reach: it is served without them, but counts as a miss."""
+    own_ttft: bool = False
+    """Its limit on the first token is not the server's."""
+    pace_s: float | None = None
+    own_pace: bool = False
+    """That follows from its own limits. It binds the request itself, and others only as far as is fair."""
+    background: bool = False
+    """It asked for spare capacity only, so its latency is not reported."""
+    yielding: bool = False
+    """Requests that come after it go before it."""
+    urgent: bool = False
+    """It goes before requests that came earlier."""
+    expected_tokens: int = 1
+    """A guess at the length of its output."""
+    block_hashes: list[bytes] = field(default_factory=list)
+
+    crashes: int = 0
+    """Nodes that were lost while they held it, or its stem."""
+    recompute_on: Member | None = None
+    """The receiver of its failed transfer."""
+    unservable_since: float | None = None
+    fetched: bool = False
+    """Its history has been sent for, which happens at most once."""
+
+    arrived_at: float = 0.0
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    longest_gap_s: float = 0.0
+    forecast_ttft_s: float = 0.0
+
+    @property
+    def next_position(self) -> int:
+        return len(self.tokens) - self.prompt_len if self.scored is None else self.scored - 1
+
+    @property
+    def unbound(self) -> bool:
+        """Whether another revision could still serve it."""
+        return not self.tied and self.first_token_at is None and self.params.n == 1
+
+    @property
+    def sequences(self) -> int:
+        """That it will decode as."""
+        return len(self.choices) or 1
+
+    @property
+    def decodes(self) -> bool:
+        """Whether a token can follow its next."""
+        return self.max_len - len(self.tokens) > 1
+
+    @property
+    def due_at(self) -> float | None:
+        """For its first token, while that has yet to come."""
+        return self.arrived_at + self.slo.ttft_s if self.slo.ttft_s and self.first_token_at is None else None
+
+    def spec(self) -> SequenceSpec:
+        kind = self.choice, bool(self.choices), self.scored
+        pace = self.pace_s, self.own_pace
+        return SequenceSpec(
+            self.admission, self.params, list(self.tokens), self.prompt_len, *kind, *pace, self.group
+        )
+
+    def history_spec(self, length: int) -> SequenceSpec:
+        """A stem that carries the first `length` positions: a hit stops one token short of its prompt."""
+        tokens = self.tokens[: length + 1]
+        return SequenceSpec(self.admission, stem_params(self.params), tokens, len(tokens), stem=True)

@@ -1,0 +1,88 @@
+"""Follows each request's tokens in time, reports what it sees, and learns from it."""
+
+from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.membership.revisions import name_of
+from splitserve.coordinator.metrics.observations import Ended, Ending, FirstToken, Route, SecondToken
+from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.routing.margins import Margin
+from splitserve.core.sampling_params import SamplingParams
+
+_NEAR = 0.6
+"""A request that comes within this share of a limit says something of the margin."""
+_OUTPUTS_REMEMBERED = 100
+
+
+class Timeline:
+    def __init__(self, effects: Effects, percentile: float) -> None:
+        self._effects = effects
+        # By whether the limit is a client's own, whose misses must not make the server refuse others.
+        self._ttft_margins = {own: Margin(1.1, 2.0, percentile) for own in (False, True)}
+        self._pace_margins = {own: Margin(1.0, 1.3, percentile) for own in (False, True)}
+        self._mean_output = 128.0
+        self._outputs = 1
+
+    def expected_tokens(self, params: SamplingParams) -> int:
+        assert params.max_tokens is not None
+        if not _may_stop(params):
+            return params.max_tokens
+        return min(params.max_tokens, max(round(self._mean_output), params.min_tokens, 1))
+
+    def ttft_margin(self, *, own: bool) -> Margin:
+        return self._ttft_margins[own]
+
+    def pace_margin(self, *, own: bool) -> Margin:
+        return self._pace_margins[own]
+
+    def fade(self, seconds: float) -> None:
+        for margin in (*self._ttft_margins.values(), *self._pace_margins.values()):
+            margin.fade(seconds)
+
+    def on_first_token(
+        self, request: Request, read_from: float, cached_tokens: int, route: Route, now: float
+    ) -> None:
+        request.first_token_at = request.last_token_at = now
+        ttft_s, limit_s = now - request.arrived_at, request.slo.ttft_s
+        prompt = (0, 0) if request.choice else (request.prompt_len, cached_tokens)
+        times = ttft_s, read_from - request.arrived_at, now - read_from
+        self._effects.observations.append(
+            FirstToken(*times, *prompt, route, request.background, request.scored is None)
+        )
+        margin = self.ttft_margin(own=request.own_ttft)
+        feared_s = request.forecast_ttft_s * margin.factor
+        if limit_s and not request.choice and max(ttft_s, feared_s) > _NEAR * limit_s:
+            margin.observe(missed=ttft_s > limit_s)
+
+    def on_later_token(self, request: Request, now: float) -> None:
+        gap_s, request.last_token_at = now - request.last_token_at, now
+        self._effects.gaps_s.append(gap_s)
+        if gap_s > request.longest_gap_s:
+            request.longest_gap_s = gap_s
+        if len(request.tokens) - request.prompt_len == 2:
+            self._effects.observations.append(SecondToken(gap_s))
+
+    def on_end(self, request: Request, reason: Ending, now: float) -> None:
+        output, first_at, slo = (
+            len(request.tokens) - request.prompt_len,
+            request.first_token_at,
+            request.judged_by,
+        )
+        e2e_s = now - request.arrived_at
+        ttft_s = None if first_at is None else first_at - request.arrived_at
+        decode_s = 0.0 if first_at is None else request.last_token_at - first_at
+        tpot_s = decode_s / max(output - 1, 1)
+        missed = (
+            slo.missed_by(e2e_s if ttft_s is None else ttft_s, tpot_s, request.longest_gap_s) if slo else None
+        )
+        lengths, gap_s = (request.prompt_len, output), request.longest_gap_s
+        kind = request.background, name_of(request.revision)
+        ended = Ended(reason, *lengths, e2e_s, ttft_s, decode_s, gap_s, missed, *kind)
+        self._effects.observations.append(ended)
+        if missed is not None and request.pace_s and tpot_s > _NEAR * request.pace_s:
+            self.pace_margin(own=request.own_pace).observe(missed="tpot" in missed or "itl" in missed)
+        if reason in ("stop", "length") and output > 1 and _may_stop(request.params):
+            self._outputs = min(self._outputs + 1, _OUTPUTS_REMEMBERED)
+            self._mean_output += (output - self._mean_output) / self._outputs
+
+
+def _may_stop(params: SamplingParams) -> bool:
+    return bool(params.stop_token_ids or params.stop)

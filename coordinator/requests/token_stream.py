@@ -1,0 +1,52 @@
+"""Where a request's tokens wait for the API to read them."""
+
+import asyncio
+from collections.abc import Callable
+
+from splitserve.coordinator.backend import ServingError
+from splitserve.core.sequence import Token
+
+MOST_UNREAD_TOKENS = 8192
+
+
+class TokenStream:
+    def __init__(self, cancel: Callable[[bool], None], revision: str = "") -> None:
+        self.revision = revision
+        self._cancel = cancel
+        self._unread: list[Token] = []
+        self._error: ServingError | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._started = False
+        self.cached_tokens = 0
+
+    def put(self, token: Token, cached_tokens: int) -> None:
+        if not self._started:
+            self._started, self.cached_tokens = True, cached_tokens
+        self._unread.append(token)
+        if len(self._unread) > MOST_UNREAD_TOKENS:
+            self.fail(ServingError(f"The client fell more than {MOST_UNREAD_TOKENS} tokens behind."))
+        self._wake()
+
+    def reassign(self, revision: str) -> None:
+        self.revision = revision
+
+    def fail(self, error: ServingError) -> None:
+        self._error = error
+        self._wake()
+        self.close()
+
+    async def read(self) -> list[Token]:
+        while not self._unread:
+            if self._error:
+                raise self._error
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        tokens, self._unread = self._unread, []
+        return tokens
+
+    def close(self, *, finished: bool = False) -> None:
+        self._cancel(finished)
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

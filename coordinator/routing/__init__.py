@@ -1,0 +1,1 @@
+"""Whether a request is taken, when it is placed, and where."""

@@ -1,0 +1,373 @@
+"""Whether a request is taken, and when one that waits is placed."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn
+
+from splitserve.coordinator.backend import OverloadedError
+from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.membership.demand import Demand
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.membership.revisions import DEFAULT_NAME
+from splitserve.coordinator.metrics.observations import OutOfReach, Refusal, RefusalCause
+from splitserve.coordinator.requests.dispatcher import Dispatcher
+from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.terms import Limit, Slo, Terms
+from splitserve.coordinator.requests.timeline import Timeline
+from splitserve.coordinator.routing.forecast import Forecast, ends_within, shortest
+from splitserve.coordinator.routing.placement import Router, fits, has_room
+from splitserve.coordinator.routing.waiting import Waiting
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.core.cost_model import Work
+from splitserve.core.policy import MIXED_STEP_S
+
+UNSERVABLE_S = 30.0
+"""How long a request waits while no node could take it: long enough for one to restart."""
+
+BACKGROUND_SHARE = 0.05
+"""Of the tokens admitted, what background requests get even when nothing is spare."""
+
+_BACKLOG_STEPS = 2
+"""Prompt work that is queued on a node with no deadline, in full steps: enough that it never idles."""
+
+_ENDS_FOR_EACH = 2
+"""Sequences end at random, so this many must be expected in time for each request that waits."""
+
+_NEAR_PACE = 0.75
+"""Of the pace that a node keeps. A tighter one would have to wait for the node to empty."""
+
+_SPARE_SHARE = 0.6
+"""Of a node's pace, pool and batch, the most that background sequences fill."""
+
+_TOKENS_AT_ONCE = 2**16
+"""Of the prompts that one call places. Hashing and sending them holds up every stream's tokens."""
+
+_LONGEST_RETRY_S = 60
+
+_EXPLANATIONS: dict[RefusalCause, str] = {
+    "ttft": "Too many prompts are ahead of this one for its first token to come within the limit.",
+    "tpot": "The nodes are too busy to keep the gaps between this request's tokens within the limit.",
+    "memory": "No node will have room for this request in time for its first token.",
+    "queue": "Too many requests are already waiting.",
+}
+
+
+class Admission:
+    def __init__(
+        self,
+        options: ClusterOptions,
+        revision_name: str,
+        ready: Callable[[], list[Member]],
+        router: Router,
+        dispatcher: Dispatcher,
+        waiting: Waiting,
+        timeline: Timeline,
+        demand: Demand,
+        effects: Effects,
+    ) -> None:
+        self._options = options
+        self._slo = options.slo
+        self._revision_name = revision_name
+        self._ready = ready
+        self._router = router
+        self._dispatcher = dispatcher
+        self._waiting = waiting
+        self._timeline = timeline
+        self._demand = demand
+        self._effects = effects
+        self._credit_tokens = 0.0
+        self._placed_tokens = 0
+        self._weighed: tuple[Request, list[Forecast]] | None = None
+        """The request just admitted, for the `dispatch` that follows: it holds until anything is placed."""
+
+    def admit(self, requests: list[Request], terms: Terms, now: float) -> None:
+        """Take all of a prompt's requests, or raise `OverloadedError` and take none."""
+        first, ready, waiting = requests[0], self._ready(), self._waiting
+        priority, slo, background = self._standing(terms)
+        beyond = None if background else self._out_of_reach(first, slo, ready)
+        if beyond and (own := self._out_of_reach(first, terms.slo, ready)):
+            self._refuse_for_good(own)
+        deferred = background or bool(beyond)  # no retry would fare better
+        for request in requests:
+            self._prepare(request, Slo() if deferred else slo, now - terms.waited_s)
+            for each in (request, *request.choices):
+                each.judged_by, each.background = Slo() if background else slo, background
+                each.yielding, each.urgent = deferred, priority < 0 and not deferred
+            waiting.number(request, priority, now)
+        if (
+            len(waiting.background) if deferred else waiting.rivals(first)
+        ) >= self._options.max_queued_requests:
+            if ready and not deferred:
+                self._demand.offer(first, self._router.most_cached(first, ready[0]), now)
+            self._refuse("queue", 1, background=background)
+        if beyond:
+            self._effects.observations += [OutOfReach(beyond, own=False)] * len(requests) * first.sequences
+        if not deferred:
+            options = self._router.weigh(first, ready, now)
+            self._judge(first, options, ready, now)
+            if deferred := self._outstays(first, options, ready, now):
+                self._demote(requests)
+            else:
+                self._weighed = first, options
+        for request in requests:
+            self._dispatcher.adopt(request)
+            (waiting.defer if deferred else waiting.put_back)(request)
+            if waiting.background and not deferred:
+                self._credit_tokens += BACKGROUND_SHARE * _size(request)
+
+    def readmit(self, requests: list[Request], terms: Terms, now: float) -> None:
+        """Take requests that an earlier coordinator admitted. They keep their places, and none is refused."""
+        priority, slo, background = self._standing(terms)
+        slo, arrived_at = Slo() if background else slo, now - terms.waited_s
+        for request in requests:
+            self._prepare(request, replace(slo, ttft_s=None), arrived_at)  # the pause has spent that time
+            for each in (request, *request.choices):
+                each.judged_by, each.background, each.yielding = slo, background, background
+                each.urgent = priority < 0
+            self._waiting.number(request, priority, arrived_at)
+            self._dispatcher.adopt(request)
+            deferred = background and request.first_token_at is None
+            (self._waiting.defer if deferred else self._waiting.put_back)(request)
+
+    def dispatch(self, now: float) -> bool:
+        """Place waiting requests in order, passing any that fit no node or that wait for their own pace.
+
+        Returns whether it stopped only because it had placed enough for one call.
+        """
+        waiting, self._placed_tokens = self._waiting, 0
+        ready = self._ready() if waiting else []
+        if not waiting.background:
+            self._credit_tokens = 0
+        elif self._credit_tokens >= _size(waiting.background[0]):
+            self._credit_tokens -= _size(waiting.background[0])
+            self._release(waiting.background[0], now)
+        if ready and self._place_line(waiting.queue, ready, now):
+            self._place_line(waiting.background, ready, now)
+        self._weighed = None
+        return self._placed_tokens >= _TOKENS_AT_ONCE
+
+    def expire(self, now: float) -> None:
+        longest = max((node.info.max_model_len for node in self._ready()), default=0)
+        for request in [*self._waiting.queue, *self._waiting.background]:
+            if request.max_len <= longest:
+                request.unservable_since = None
+            elif request.unservable_since is None:
+                request.unservable_since = now
+            elif now - request.unservable_since > UNSERVABLE_S:
+                self._waiting.remove(request.id)
+                name = self._revision_name
+                of = "" if name in ("", DEFAULT_NAME) else f" of the revision {name}"
+                reason = f"No node{of} could take the request for {UNSERVABLE_S:g} s."
+                self._dispatcher.fail(request, reason, now)
+
+    def _standing(self, terms: Terms) -> tuple[int, Slo, bool]:
+        """A request's priority, its limits, and whether it is background traffic."""
+        priority = terms.priority if self._options.scheduling_policy == "priority" else 0
+        slo = self._slo | terms.slo
+        return priority, slo, priority > 0 or (terms.bulk and bool(slo) and priority == 0)
+
+    def _out_of_reach(self, request: Request, slo: Slo, ready: list[Member]) -> Limit | None:
+        """The limit that the request would break even on an idle node."""
+        if not (slo and ready):
+            return None
+        if (
+            self._out_of_reach_on(ready[0], request, slo) is None
+        ):  # as for most, so the others are not compared
+            return None
+        return self._out_of_reach_on(min(ready, key=lambda node: node.cost.token_s), request, slo)
+
+    def _out_of_reach_on(self, node: Member, request: Request, slo: Slo) -> Limit | None:
+        alone = Work.decoding(request.sequences, request.sequences * request.prompt_len)
+        gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
+        if request.decodes and node.cost.seconds(alone) > gap_limit_s:
+            return "tpot" if gap_limit_s == slo.tpot_s else "itl"
+        left_s = (slo.ttft_s or math.inf) / self._timeline.ttft_margin(
+            own=slo.ttft_s != self._slo.ttft_s
+        ).factor
+        if _alone_s(request, node) <= left_s:
+            return None
+        return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
+
+    def _prepare(self, request: Request, slo: Slo, arrived_at: float) -> None:
+        expected = self._timeline.expected_tokens((request.choices or [request])[0].params)
+        own_pace = slo.pace_s not in (None, self._slo.pace_s)
+        # A longer pace than the server's would let it fill a node until no other request could join.
+        pace_s = slo.pace_s and shortest(slo.pace_s, self._slo.pace_s)
+        # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
+        pace_s = (
+            pace_s and pace_s * expected / (expected + 1) / self._timeline.pace_margin(own=own_pace).factor
+        )
+        for each in (request, *request.choices):
+            each.slo, each.pace_s = slo, pace_s if request.decodes else None
+            each.own_ttft, each.own_pace = slo.ttft_s not in (None, self._slo.ttft_s), own_pace
+            each.arrived_at, each.expected_tokens = arrived_at, expected
+
+    def _judge(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> None:
+        """Refuse it unless its first token would come in time, after any wait for a place to decode."""
+        self._demand.offer(
+            request, max((option.placement.cached_tokens for option in options), default=0), now
+        )
+        if request.due_at is not None and (
+            late := self._lateness(request, self._left_s(request, now), options, ready)
+        ):
+            self._refuse(*late)
+
+    def _outstays(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> bool:
+        """Whether only its own, longer limit admits it. In the queue, it would get later ones refused."""
+        limit_s = self._slo.ttft_s
+        if limit_s is None or (request.slo.ttft_s or 0) <= limit_s:
+            return False
+        left_s = (request.arrived_at + limit_s - now) / self._timeline.ttft_margin(own=False).factor
+        too_long = self._out_of_reach(request, Slo(ttft_s=limit_s), ready)
+        return bool(too_long or self._lateness(request, left_s, options, ready))
+
+    def _demote(self, requests: list[Request]) -> None:
+        if len(self._waiting.background) >= self._options.max_queued_requests:
+            self._refuse("queue", 1)
+        for request in requests:
+            self._prepare(request, Slo(), request.arrived_at)
+            for each in (request, *request.choices):
+                each.yielding, each.urgent = True, False
+
+    def _left_s(self, request: Request, now: float) -> float:
+        """Until its first token is due, less the margin."""
+        assert request.due_at is not None
+        return (request.due_at - now) / self._timeline.ttft_margin(own=request.own_ttft).factor
+
+    def _lateness(
+        self, request: Request, left_s: float, options: list[Forecast], ready: list[Member]
+    ) -> tuple[RefusalCause, float] | None:
+        """Why its first token would not come within that time, and by how many seconds."""
+        ahead = self._waiting.ahead_of(request)
+        if not ahead and any(option.breach is None and option.ttft_s <= left_s for option in options):
+            return None
+        if not (busy := [node for node in ready if node.load.sequences or node.load.backlog_tokens]):
+            return None
+        if options and all(_is_too_demanding(request, option) for option in options):
+            return "tpot", 1
+        soonest_s = min((option.ttft_s for option in options), default=_alone_s(request, busy[0]))
+        queued_s = sum(_alone_s(other, busy[0]) for other in ahead) / len(busy)
+        ends = itertools.accumulate(ends_within(node, left_s - soonest_s) for node in busy)
+        if queued_s + soonest_s > left_s or all(
+            so_far < _ENDS_FOR_EACH * (len(ahead) + 1) for so_far in ends
+        ):
+            causes = [option.breach for option in options if option.breach and option.ttft_s <= left_s]
+            return causes[0] if causes else "ttft" if options else "memory", queued_s + soonest_s - left_s
+        return None
+
+    def _place_line(self, line: list[Request], ready: list[Member], now: float) -> bool:
+        """Whether all were placed that can be."""
+        aside, index = self._waiting.aside, 0
+        # Weighing is dear, so of those set aside it is only for the oldest that waits, and one more in turn.
+        in_turn, oldest = next(iter(aside.values()), None), True
+        while index < len(line):
+            request = line[index]
+            rests = request.id in aside and not oldest and request is not in_turn
+            if rests or not any(fits(request, node) for node in ready):
+                if request is in_turn:
+                    aside.move_to_end(request.id)
+                index += 1
+                continue
+            weighed, self._weighed = self._weighed, None
+            options = (
+                weighed[1] if weighed and weighed[0] is request else self._router.weigh(request, ready, now)
+            )
+            spare_only = line is self._waiting.background
+            choice = self._spare(options, ready) if spare_only else self._choose(request, options, now)
+            if choice is None and _waits_for_own_pace(request, options, ready):
+                aside[request.id], oldest = request, False
+                aside.move_to_end(request.id)
+                index += 1
+                continue
+            if choice is None:
+                return False
+            self._waiting.remove(request.id)
+            if spare_only:
+                self._waiting.number(request, 1, now)
+            request.forecast_ttft_s = now - request.arrived_at + choice.ttft_s
+            self._router.prepare_next(request, choice.placement, now)
+            self._dispatcher.begin(request, choice.placement, now)
+            self._placed_tokens += len(request.tokens)
+            if self._placed_tokens >= _TOKENS_AT_ONCE:
+                return False
+        return True
+
+    def _choose(self, request: Request, options: list[Forecast], now: float) -> Forecast | None:
+        harmless = [option for option in options if option.breach is None]
+        if request.first_token_at is not None:  # a stream that has stalled, and must go on whatever it costs
+            return next(iter(harmless or options), None)
+        if request.due_at is None:
+            readers = (option.placement.reader for option in harmless)
+            has_time = any(_within_backlog(node, node.load.foreground_tokens) for node in readers)
+            return harmless[0] if has_time or (harmless and request.urgent) else None
+        left_s = self._left_s(request, now)
+        if timely := [option for option in options if option.ttft_s <= left_s]:
+            return next((option for option in timely if option.breach is None), None)  # or it waits for one
+        return min(harmless, key=lambda option: option.ttft_s, default=None)
+
+    def _spare(self, options: list[Forecast], ready: list[Member]) -> Forecast | None:
+        """A decoding sequence does not make way, so it gets only the time that other traffic has not used."""
+        free = _SPARE_SHARE * max(1 - sum(self._demand.nodes(ready).values()) / len(ready), 0)
+        for option in options:
+            target, reader = option.placement.target, option.placement.reader
+            info, load, weights_s = target.info, target.load, target.cost.step_s
+            pace_s = self._slo.pace_s or 0
+            if pace_s < weights_s:  # none was asked for, or none that the node could keep
+                pace_s = max(MIXED_STEP_S, 4 * weights_s)
+            full = max(load.sequences / info.max_num_seqs, load.tokens / info.blocks / info.block_size)
+            calm = not load.sequences or (option.step_s <= free * pace_s and full < _SPARE_SHARE)
+            idle = not reader.load.foreground_tokens and _within_backlog(reader, reader.load.backlog_tokens)
+            if option.breach is None and calm and idle:
+                return option
+        return None
+
+    def _release(self, request: Request, now: float) -> None:
+        """Let a background request join the queue as if it had just come."""
+        self._waiting.remove(request.id)
+        self._waiting.number(request, 0, now)
+        for each in (request, *request.choices):
+            each.yielding = False
+        self._waiting.put_back(request)
+
+    def _refuse(self, cause: RefusalCause, retry_after_s: float, *, background: bool = False) -> NoReturn:
+        self._effects.observations.append(Refusal(cause, background, self._revision_name))
+        seconds = min(max(math.ceil(retry_after_s), 1), _LONGEST_RETRY_S)
+        raise OverloadedError(f"{_EXPLANATIONS[cause]} Try again in {seconds} s.", seconds)
+
+    def _refuse_for_good(self, limit: Limit) -> NoReturn:
+        cause: RefusalCause = "ttft" if limit == "ttft" else "tpot"
+        self._effects.observations += [
+            Refusal(cause, False, self._revision_name),
+            OutOfReach(limit, own=True),
+        ]
+        message = f"Even an idle node could not meet this request's x-llm-d-slo-{limit}-ms."
+        raise OverloadedError(message, _LONGEST_RETRY_S, worth_retrying=False)
+
+
+def _is_too_demanding(request: Request, option: Forecast) -> bool:
+    load = option.placement.target.load
+    kept_s = shortest(load.pace_s, load.own_pace_s) or math.inf
+    return option.breach == "tpot" and (request.pace_s or math.inf) < _NEAR_PACE * kept_s
+
+
+def _waits_for_own_pace(request: Request, options: list[Forecast], ready: list[Member]) -> bool:
+    """And not for memory or for its turn to be read, which it needs its place in the queue to get."""
+    if not request.own_pace:
+        return False
+    if options:
+        return all(option.breach for option in options)
+    return any(fits(request, node) and has_room(node, request, for_own_pace=False) for node in ready)
+
+
+def _within_backlog(reader: Member, tokens: int) -> bool:
+    return tokens < _BACKLOG_STEPS * reader.info.max_num_batched_tokens
+
+
+def _size(request: Request) -> int:
+    return request.prompt_len + request.sequences * request.expected_tokens
+
+
+def _alone_s(request: Request, node: Member, cached_tokens: int = 0) -> float:
+    return node.cost.seconds(Work().with_chunk(cached_tokens, len(request.tokens)))

@@ -1,0 +1,97 @@
+"""Which nodes have which prefixes cached.
+
+Heartbeats bring the changes. A lost one ends its session, and the first of the next lists the whole cache,
+so no gap lasts. The index may lag by a heartbeat, which can cost time but never changes an answer.
+"""
+
+from collections.abc import Iterator
+
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.requests.request import Request
+from splitserve.core.block_pool import first_parent, hash_block, short_key
+
+
+class Held:
+    """How much of one request each node has cached. It costs no more for a prefix that every node has."""
+
+    def __init__(
+        self, levels: list[tuple[int, int]], bit_of: dict[Member, int], member_at: dict[int, Member]
+    ) -> None:
+        """Each level is some tokens, and the bits of those that have exactly so many. The most is first."""
+        self._levels = levels
+        self._bit_of = bit_of
+        self._member_at = member_at
+        self.most = levels[0][0] if levels else 0
+
+    def __getitem__(self, member: Member) -> int:
+        for tokens, bits in self._levels:
+            if bits & self._bit_of.get(member, 0):
+                return tokens
+        return 0
+
+    def holders(self) -> Iterator[Member]:
+        """Those that have any, from the most."""
+        for _, bits in self._levels:
+            while length := bits.bit_length():
+                yield self._member_at[length]
+                bits ^= 1 << (length - 1)
+
+
+class CacheIndex:
+    def __init__(self) -> None:
+        self._holders: dict[int, int] = {}  # a bit for each member
+        self._keys: dict[Member, set[int]] = {}
+        self._bit_of: dict[Member, int] = {}
+        self._member_at: dict[int, Member] = {}  # by the length of its bit
+        self._everyone = 0
+
+    def keys_of(self, member: Member) -> set[int]:
+        return self._keys.get(member, set())
+
+    def update(self, member: Member, gained: list[int], lost: list[int]) -> None:
+        if member not in self._keys:
+            free = (self._everyone + 1) & ~self._everyone
+            self._keys[member], self._bit_of[member] = set(), free
+            self._member_at[free.bit_length()] = member
+            self._everyone |= free
+        keys, bit, holders = self._keys[member], self._bit_of[member], self._holders
+        for key in keys.intersection(lost):
+            keys.remove(key)
+            holders[key] ^= bit
+            if not holders[key]:
+                del holders[key]
+        for key in gained[: member.info.blocks - len(keys)]:
+            keys.add(key)
+            # Most keys have one holder, and share its integer, which is long in a large cluster.
+            holders[key] = holders[key] | bit if key in holders else bit
+
+    def remove(self, member: Member) -> None:
+        if member in self._keys:
+            self.update(member, [], list(self._keys[member]))
+            bit = self._bit_of.pop(member)
+            del self._keys[member], self._member_at[bit.bit_length()]
+            self._everyone ^= bit
+
+    def held(self, request: Request, block_size: int) -> Held:
+        levels: list[tuple[int, int]] = []
+        still, tokens = self._everyone, 0
+        for key in _keys(request, block_size):
+            holders = self._holders.get(key, 0) & still
+            if tokens and holders != still:
+                levels.append((tokens, still ^ holders))
+            still, tokens = holders, tokens + block_size
+            if not still:
+                break
+        if tokens and still:
+            levels.append((tokens, still))
+        return Held(levels[::-1], self._bit_of, self._member_at)
+
+
+def _keys(request: Request, block_size: int) -> Iterator[int]:
+    """Hashed only as far as they are read, and only once."""
+    hashes = request.block_hashes
+    for index in range(((request.scored or len(request.tokens)) - 1) // block_size):
+        if index == len(hashes):
+            parent = hashes[-1] if hashes else first_parent(request.params.cache_salt)
+            hashes.append(hash_block(parent, request.tokens[index * block_size : (index + 1) * block_size]))
+        yield short_key(hashes[index])

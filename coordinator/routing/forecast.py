@@ -1,0 +1,211 @@
+"""What a placement would mean for a request's latency, and for that of the others."""
+
+import math
+from typing import NamedTuple
+
+from splitserve.coordinator.membership.links import Link
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.metrics.observations import RefusalCause
+from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.routing.cache_index import Held
+from splitserve.coordinator.routing.load import Load
+from splitserve.core.cost_model import Work, pairs_of
+from splitserve.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, fair_pace_s, step_limit_s
+
+_LINK_LATENCY_S = 0.001
+_USUAL_STEP_S = {"prefill": LONGEST_STEP_S, "mixed": MIXED_STEP_S, "decode": 0.0}
+_FARTHEST_LIVES = 0.5
+"""Ends are counted on only this far ahead, in lifetimes of a sequence."""
+_PROMISE_MARGIN = 1.25
+"""A node that reads only in the slack of its steps slows steeply as sequences join it."""
+_COURTESY = 1.25
+"""A request takes a placement that is this much worse, rather than break a pace that another asked for."""
+
+
+class Placement(NamedTuple):
+    target: Member
+    link: Link | None = None
+    """Its source reads the prompt. With None, the target does."""
+    cached_tokens: int = 0
+    """What the reader is expected not to compute."""
+    history: Link | None = None
+    """Brings those tokens to the reader first."""
+
+    @property
+    def reader(self) -> Member:
+        return self.link.source if self.link else self.target
+
+
+class Forecast(NamedTuple):
+    placement: Placement
+    ttft_s: float
+    """From now."""
+    step_s: float
+    """The target's decoding step once the request has joined it."""
+    cost_s: float
+    """The request's latency, plus what it adds to that of others."""
+    breach: RefusalCause | None
+    """What would break the server's limits for others, or its own on gaps. Its first token is left out."""
+    stalls: bool = False
+    """Its handoff would break its limits on gaps even on an idle target. `breach` leaves that out."""
+
+
+class Outlook:
+    """One node's near future, worked out once for all the placements that it is part of."""
+
+    def __init__(
+        self, node: Member, now: float, *, urgent: bool = False, pace_s: float | None = None
+    ) -> None:
+        self._newcomer_pace_s = pace_s or math.inf
+        self.node, self.now, self.cost = node, now, node.cost
+        load = node.load
+        self._context = _mean_context(load)
+        self._speeds: dict[tuple[float, float | None], float] = {}
+        self.step_s = self.decode_s(load.decoding)
+        self._lifetime_s, self._first_end = _lives(node)
+        self.backlog_s = 0.0
+        """Arithmetic that a new prompt would wait behind."""
+        if load.foreground_tokens:
+            done_s = (now - load.reading_since) * self._speed(load.decoding, load.pace_s)
+            whole_s = self.cost.reading_seconds(load.foreground_tokens, load.foreground_pairs)
+            self.backlog_s = max(whole_s - done_s, 0)
+            if urgent:
+                self.backlog_s = min(self.backlog_s, whole_s * load.urgent_tokens / load.foreground_tokens)
+
+    def decoding_after(self, seconds: float) -> float:
+        """Those placed here arrive over that time. Sequences leave at a steady rate, or later if young."""
+        load, lives = self.node.load, min(seconds / self._lifetime_s, _FARTHEST_LIVES)
+        staying = min(max((1 - lives) / max(1 - self._first_end, 1e-9), 0), 1)
+        return load.decoding * staying + load.sequences - load.decoding
+
+    def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
+        return self.cost.seconds(Work.decoding(sequences + added, sequences * self._context + added_context))
+
+    def reading_ends_s(self, work_s: float, pace_s: float | None, added: float = 0) -> float:
+        """How long the backlog and then `work_s` would take, between the steps of those that decode."""
+        decoding, total_s = self.node.load.decoding + added, self.backlog_s + work_s
+        if not self.node.load.sequences + added:
+            return total_s / self._speed(0, None)
+        first_guess_s = total_s / self._speed(decoding, pace_s)
+        return total_s / self._speed((decoding + added + self.decoding_after(first_guess_s)) / 2, pace_s)
+
+    def pause_s(self) -> float:
+        """The mean wait for the step under way to end."""
+        load = self.node.load
+        if load.backlog_tokens:
+            return self._limit_s(self.step_s, load.sequences, load.pace_s) / 2
+        return self.step_s / 2 if load.decoding else 0.0
+
+    def _limit_s(self, decode_s: float, sequences: float, pace_s: float | None) -> float:
+        usual_s = _USUAL_STEP_S[self.node.role]
+        if not sequences:
+            usual_s, pace_s = LONGEST_STEP_S, None
+        elif own_pace_s := self.node.load.own_pace_s:
+            pace_s = shortest(pace_s, fair_pace_s(own_pace_s, decode_s, self._newcomer_pace_s))
+        return step_limit_s(decode_s, usual_s, pace_s)
+
+    def _speed(self, decoding: float, pace_s: float | None) -> float:
+        """The share of the node's time that goes into reading."""
+        if known := self._speeds.get((decoding, pace_s)):
+            return known
+        cost, context = self.cost, decoding * self._context
+        work = Work.decoding(decoding, context)
+        spare_s = cost.spare_seconds(work, self._limit_s(cost.seconds(work), decoding, pace_s))
+        tokens = min(max(spare_s / cost.token_s, FEWEST_TOKENS), self.node.info.max_num_batched_tokens)
+        speed = tokens * cost.token_s / cost.seconds(Work(decoding + tokens, decoding, context, context))
+        self._speeds[decoding, pace_s] = speed
+        return speed
+
+
+def ends_within(node: Member, seconds: float) -> float:
+    """How many of the node's sequences are expected to end."""
+    lifetime_s, first_end = _lives(node)
+    return node.load.sequences * max(seconds / lifetime_s - first_end, 0)
+
+
+def _lives(node: Member) -> tuple[float, float]:
+    """The lifetime of a sequence here, and how many lifetimes away the first end is."""
+    load = node.load
+    mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
+    full_s = node.cost.seconds(Work.decoding(load.sequences, load.sequences * _mean_context(load)))
+    if load.backlog_tokens and (pace_s := shortest(load.pace_s, load.own_pace_s)):
+        full_s = max(full_s, pace_s)
+    # Ages spread evenly from zero, so the oldest sequence is twice the mean.
+    return mean_output * full_s, max(1 - 2 * load.output_tokens / max(load.decoding, 1) / mean_output, 0)
+
+
+def _mean_context(load: Load) -> float:
+    return (load.tokens + load.expected_tokens / 4) / max(load.sequences, 1)
+
+
+def transfer_s(link: Link, tokens: int) -> float:
+    info = link.source.info
+    return (
+        _LINK_LATENCY_S
+        + tokens * info.block_bytes / info.block_size / max(link.gigabytes_per_s or 0, 1e-6) / 1e9
+    )
+
+
+def forecast(request: Request, placement: Placement, outlooks: dict[Member, Outlook], held: Held) -> Forecast:
+    target, link, cached, history = placement
+    writer, reader, length = outlooks[target], outlooks[placement.reader], len(request.tokens)
+    pace_s = shortest(request.pace_s, target.load.pace_s)
+    work_s = reader.cost.reading_seconds(length - cached, pairs_of(cached, length))
+    ttft_s = reader.reading_ends_s(work_s, reader.node.load.pace_s) + reader.pause_s()
+    ttft_s = max(ttft_s, reader.step_s)
+    # Later prompts wait behind this one, and so does every stream of its reader.
+    harm_s = work_s * (1 + reader.node.load.decoding)
+    if history:
+        fetch_s = transfer_s(history, cached - held[reader.node])
+        ttft_s += fetch_s + 3 * outlooks[history.source].pause_s() + outlooks[history.source].step_s
+        ttft_s += reader.pause_s()
+    tail_s = 0.0
+    if link:
+        ttft_s += writer.pause_s()
+        # All but the last chunk crosses while the next is computed, if the link keeps up.
+        missing = length - held[target]
+        last_chunk = min(
+            link.source.info.max_num_batched_tokens, LONGEST_STEP_S / reader.cost.token_s, missing
+        )
+        tail_s = max(transfer_s(link, int(last_chunk)), transfer_s(link, missing) - work_s)
+        harm_s += writer.backlog_s
+    if not request.decodes:
+        return Forecast(placement, ttft_s, 0.0, ttft_s + harm_s, None)
+    context = request.sequences * (length + request.expected_tokens / 2)
+    step_s = writer.decode_s(writer.decoding_after(ttft_s), request.sequences, context)
+    cost_s = ttft_s + tail_s + request.expected_tokens * step_s + harm_s
+    # A step reads a little whatever the pace, so a node that has prompts to read needs room for that too.
+    reads = link is None or target.load.backlog_tokens
+    longest_s = step_s + (FEWEST_TOKENS * writer.cost.token_s / 2 if reads else 0)
+    if target.load.own_pace_s and longest_s > target.load.own_pace_s:
+        cost_s *= _COURTESY
+    stalls = _handoff_is_late(request, writer.decode_s(0, request.sequences, context), tail_s)
+    if not stalls and _handoff_is_late(request, longest_s, tail_s):
+        return Forecast(placement, ttft_s, step_s, cost_s, "tpot")
+    breach = _breach(request, writer, longest_s, tail_s, pace_s)
+    return Forecast(placement, ttft_s, step_s, cost_s, breach, stalls)
+
+
+def _handoff_is_late(request: Request, step_s: float, tail_s: float) -> bool:
+    slo = request.slo
+    if tail_s and slo.itl_s and tail_s + 2 * step_s > slo.itl_s:  # it may land just as a step begins
+        return True
+    return bool(tail_s and slo.tpot_s and step_s + tail_s / request.expected_tokens > slo.tpot_s)
+
+
+def _breach(
+    request: Request, writer: Outlook, step_s: float, tail_s: float, pace_s: float | None
+) -> RefusalCause | None:
+    load = writer.node.load
+    if pace_s and step_s > pace_s and load.sequences:
+        return "tpot"
+    if (
+        load.foreground_tokens and load.read_by and (tail_s or pace_s not in (load.pace_s, load.own_pace_s))
+    ):  # it slows their reading
+        reading_s = _PROMISE_MARGIN * writer.reading_ends_s(0, pace_s, request.sequences)
+        return "ttft" if writer.now + reading_s > load.read_by else None
+    return None
+
+
+def shortest(one: float | None, other: float | None) -> float | None:
+    return min(one, other) if one and other else one or other

@@ -1,0 +1,249 @@
+"""Where a request goes: the few placements worth weighing, and the best of them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from splitserve.coordinator.membership.links import READERS_FOR, Link, Links
+from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.routing.cache_index import CacheIndex, Held
+from splitserve.coordinator.routing.forecast import Forecast, Outlook, Placement, forecast
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.protocol.messages import Role
+
+_SHORTLIST = 2
+"""How many nodes are weighed for each reason to choose one, however many the cluster has."""
+_LARGE, _SAMPLE = 64, 16
+"""Among more nodes than the first, so many of each role are looked at, and the rest only if none will do."""
+_PREFILL: tuple[Role, ...] = ("prefill",)
+_WRITERS: tuple[Role, ...] = ("mixed", "decode")
+_ANY = _PREFILL + _WRITERS
+
+
+class _Outlooks(dict[Member, Outlook]):
+    def __init__(self, now: float, request: Request) -> None:
+        super().__init__()
+        self._now = now
+        self._request = request
+
+    def __missing__(self, node: Member) -> Outlook:
+        outlook = self[node] = Outlook(
+            node, self._now, urgent=self._request.urgent, pace_s=self._request.pace_s
+        )
+        return outlook
+
+
+class _Ranks:
+    """Some nodes, from the least loaded. Only the first few are ever checked for room and for links."""
+
+    def __init__(self, nodes: list[Member], holders: list[Member], held: Held, *, in_turn: bool) -> None:
+        self._holders = [node for node in holders if node in nodes]
+        self._held = held
+        decoding, reading = ([node.load.turn for node in nodes],) * 2 if in_turn else _loads(nodes)
+        self.to_decode, self.to_read = (
+            [nodes[index] for index in sorted(range(len(nodes)), key=loads.__getitem__)]
+            for loads in (decoding, reading)
+        )
+
+    def shortlist(
+        self, roles: tuple[Role, ...], suits: Callable[[Member], object], *orders: list[Member]
+    ) -> list[Member]:
+        """The first few in each order that suit, and any that have more of the request's prefix."""
+        chosen: list[Member] = []
+        for order in orders:
+            chosen += islice((node for node in order if node.role in roles and suits(node)), _SHORTLIST)
+        if chosen and self._holders:
+            least = min(self._held[node] for node in chosen)
+            chosen += (n for n in self._holders if n.role in roles and self._held[n] > least and suits(n))
+        return list(dict.fromkeys(chosen))
+
+
+class Router:
+    def __init__(self, links: Links, index: CacheIndex, options: ClusterOptions) -> None:
+        self._links = links
+        self._index = index
+        self._adaptive = options.adaptive
+        self._in_turn = options.router_mode == "round-robin"
+        self._samples = 0
+
+    def weigh(self, request: Request, ready: list[Member], now: float) -> list[Forecast]:
+        """The placements that have room for it, best first."""
+        if not ready:
+            return []
+        held = self._index.held(request, ready[0].info.block_size)
+        holders = list(
+            islice((node for node in held.holders() if node.ready and fits(request, node)), _SHORTLIST)
+        )
+        if len(ready) > _LARGE and not (self._in_turn or request.recompute_on):
+            forecasts = self._weigh(request, self._sample(ready, holders), holders, held, now)
+            if forecasts and self._will_do(request, forecasts[0], now):
+                return forecasts
+        return self._weigh(request, ready, holders, held, now)
+
+    def _sample(self, ready: list[Member], holders: list[Member]) -> list[Member]:
+        """Each role's nodes take turns to be in it."""
+        start, sample = self._samples * _SAMPLE, list(holders)
+        self._samples += 1
+        for role in _ANY:
+            nodes = [node for node in ready if node.role == role]
+            sample += (nodes[(start + step) % len(nodes)] for step in range(min(_SAMPLE, len(nodes))))
+        return list(dict.fromkeys(sample))
+
+    def _will_do(self, request: Request, best: Forecast, now: float) -> bool:
+        """Whether it keeps to the roles and to every limit, with time to spare."""
+        target, link = best.placement.target, best.placement.link
+        usual = link or target.role == "mixed" or self._adaptive or not request.decodes
+        soon = request.due_at is None or 2 * best.ttft_s <= request.due_at - now
+        return bool(usual and soon and not (best.breach or best.stalls or target.spare))
+
+    def _weigh(
+        self, request: Request, among: list[Member], holders: list[Member], held: Held, now: float
+    ) -> list[Forecast]:
+        max_len = request.max_len
+        nodes = [node for node in among if max_len <= node.info.max_model_len]
+        if not any(has_room(node, request) for node in nodes):  # a full cluster is not sorted at each turn
+            return []
+        outlooks = _Outlooks(now, request)
+        forecasts: list[Forecast] = []
+        for rank, placements in enumerate(
+            self._tiers(request, nodes, [] if self._in_turn else holders, held)
+        ):
+            tier = [
+                forecast(request, variant, outlooks, held)
+                for placement in placements
+                for variant in self._with_history(request, placement, held, holders)
+            ]
+            forecasts += sorted(tier, key=_turn if self._in_turn else _cost)
+            if rank and forecasts:
+                break
+        if all(option.stalls for option in forecasts):  # no wait would bring a better one
+            return forecasts
+        return [option._replace(breach="tpot") if option.stalls else option for option in forecasts]
+
+    def most_cached(self, request: Request, any_node: Member) -> int:
+        return self._index.held(request, any_node.info.block_size).most
+
+    def prepare_next(self, request: Request, placement: Placement, now: float) -> None:
+        """If only a link was missing to fetch this request's history, open it for those that follow."""
+        reader = placement.reader
+        if self._in_turn or placement.history or request.scored:
+            return
+        held = self._index.held(request, reader.info.block_size)
+        holder = next((node for node in held.holders() if node.ready), None)
+        if holder and (held[holder] - placement.cached_tokens) * reader.cost.token_s > 2 * holder.cost.step_s:
+            self._links.open(holder, reader, now)
+
+    def _tiers(
+        self, request: Request, nodes: list[Member], holders: list[Member], held: Held
+    ) -> Iterator[list[Placement]]:
+        """Those that keep to the roles; those that are taken if none of these will do; the last resorts."""
+        rank = partial(_Ranks, held=held, in_turn=self._in_turn)
+        if request.recompute_on and request.recompute_on in nodes:
+            yield _local(request, rank([request.recompute_on], []), _ANY)
+            return
+        active = [node for node in nodes if not node.spare]
+        ranks, present = rank(active, holders), {node.role for node in active}
+        writers = tuple(role for role in _WRITERS if role in present)
+        prefills = _PREFILL if "prefill" in present else ()
+        hosts = tuple(role for role in writers if self._adaptive or role == "mixed")
+        if not request.decodes:  # its first token is its last: nothing to hand over
+            yield _local(request, ranks, prefills + hosts or writers)
+            yield []
+        else:
+            served = tuple(role for role in writers if present.intersection(READERS_FOR[role]))
+            usual = self._remote(request, ranks, served) + _local(request, ranks, hosts)
+            if usual or hosts or any(self._has_reader(ranks, node) for node in active if node.role in served):
+                yield usual
+            else:
+                yield _local(request, ranks, writers or prefills)
+            yield _local(request, ranks, prefills if self._adaptive and writers else ())
+        yield _local(request, rank([node for node in nodes if node.spare], []), _ANY)
+
+    def _remote(self, request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
+        def can_write(node: Member) -> bool:
+            return has_room(node, request) and self._has_reader(ranks, node)
+
+        usable = self._links.usable
+        return [
+            Placement(writer, usable(reader, writer))
+            for writer in (ranks.shortlist(roles, can_write, ranks.to_decode) if roles else ())
+            for reader in ranks.shortlist(
+                READERS_FOR[writer.role], partial(usable, target=writer), ranks.to_read
+            )
+        ]
+
+    def _has_reader(self, ranks: _Ranks, writer: Member) -> bool:
+        roles = READERS_FOR[writer.role]
+        return any(node.role in roles and self._links.usable(node, writer) for node in ranks.to_read)
+
+    def _with_history(
+        self, request: Request, placement: Placement, held: Held, holders: list[Member]
+    ) -> Iterator[Placement]:
+        reader = placement.reader
+        yield Placement(placement.target, placement.link, held[reader])
+        if request.fetched or request.scored or self._in_turn:
+            return
+        for holder in holders:
+            if held[holder] > held[reader] and (link := self._links.usable(holder, reader)):
+                yield placement._replace(cached_tokens=held[holder], history=link)
+                return
+
+
+def fits(request: Request, node: Member) -> bool:
+    return request.max_len <= node.info.max_model_len
+
+
+def has_room(node: Member, request: Request, *, for_own_pace: bool = True) -> bool:
+    """Room for the sequences as they are now. If they outgrow the pool, the node preempts the youngest.
+
+    That would break a pace, so sequences that have one are given room to grow. A client's own pace needs no
+    such room of those that come later, since they are the younger.
+    """
+    info, load, tokens = node.info, node.load, len(request.tokens)
+    if load.sequences >= info.max_num_seqs or load.tokens + tokens > info.blocks * info.block_size:
+        return False
+    blocks = info.blocks - (node.stats.blocks.quarantined if node.stats else 0)
+    if load.sequences == 0:
+        return tokens < blocks * info.block_size
+    wanted = load.tokens + tokens + (load.sequences + 1) * info.block_size
+    if load.pace_s or (request.pace_s and (for_own_pace or not request.own_pace)):
+        wanted += load.expected_tokens // 4 + request.sequences * request.expected_tokens // 2
+    return wanted <= blocks * info.block_size
+
+
+def way_out(request: Request, links: list[Link]) -> Link | None:
+    """Which of a draining node's links a running sequence should take. None means that it should stay."""
+    if not request.decodes:
+        return None
+    links = [link for link in links if link.state != "down" and link.target.ready]
+    links = [link for link in links if fits(request, link.target)]
+    links = [link for link in links if link.target.role != "prefill"] or links
+    usable = (link for link in links if link.state == "up" and has_room(link.target, request))
+    return min(usable, key=lambda link: link.target.load.sequences, default=None)
+
+
+def _local(request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
+    if not roles:
+        return []
+    nodes = ranks.shortlist(roles, lambda node: has_room(node, request), ranks.to_decode, ranks.to_read)
+    return [Placement(node) for node in nodes]
+
+
+def _loads(nodes: list[Member]) -> tuple[list[float], list[float]]:
+    """Roughly how slowly each would decode, and would read. This is a decision's one costly pass over all."""
+    decoding, reading = [], []
+    for node in nodes:
+        cost, load = node.cost, node.load
+        arithmetic_s = (load.sequences + 1) * cost.token_s
+        decoding.append(arithmetic_s + load.tokens * (cost.pair_s + cost.read_s))
+        reading.append((load.foreground_tokens + 1) * arithmetic_s)
+    return decoding, reading
+
+
+def _turn(option: Forecast) -> tuple[float, ...]:
+    return option.placement.target.load.turn, option.placement.reader.load.turn
+
+
+def _cost(option: Forecast) -> tuple[float, ...]:
+    return option.cost_s, *_turn(option)

@@ -1,0 +1,104 @@
+"""The requests that no node holds, in the order in which they will be placed."""
+
+import bisect
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from operator import attrgetter
+
+from splitserve.coordinator.requests.request import Request
+
+PRIORITY_S = 30.0
+"""One level of priority is worth this much waiting, so the lowest is not passed over for ever."""
+
+_LEVELS = 100
+_SERIAL_BITS = 20
+_order = attrgetter("admission")
+
+
+def _handicap_s(priority: int) -> float:
+    """Urgent levels keep their order, but none gains as much as twice what the first does."""
+    levels = min(abs(priority), _LEVELS)
+    return PRIORITY_S * (levels if priority >= 0 else -2 * levels / (levels + 1))
+
+
+class Waiting:
+    def __init__(self, serials: Iterator[int]) -> None:
+        self.queue: list[Request] = []
+        self.background: list[Request] = []
+        """They wait for spare capacity. None has been placed before."""
+        self.aside: OrderedDict[int, Request] = OrderedDict()
+        """By id, those of the queue that wait for their own pace. Others pass them."""
+        self._by_id: dict[int, Request] = {}
+        self._serials = serials
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def number(self, request: Request, priority: int, now: float) -> None:
+        """Give a request and its choices their places. No two are equal, which rule 1 relies on."""
+        counts_from = now + _handicap_s(priority)
+        for each in (request, *request.choices):
+            serial = next(self._serials) % (1 << _SERIAL_BITS)
+            each.admission = (int(counts_from * 1000) << _SERIAL_BITS) + serial
+
+    def ahead_of(self, request: Request) -> list[Request]:
+        """Of those set aside, only any with the same limits would take the place that it needs."""
+        ahead = self.queue[: bisect.bisect_left(self.queue, request.admission, key=_order)]
+        return [other for other in ahead if other.id not in self.aside or other.slo == request.slo]
+
+    def rivals(self, request: Request) -> int:
+        """How many of the queue count towards its limit, for such a request."""
+        return len(self.queue) - (0 if request.own_pace else len(self.aside))
+
+    def put_back(self, request: Request) -> None:
+        self._put(self.queue, request)
+
+    def defer(self, request: Request) -> None:
+        self._put(self.background, request)
+
+    def remove(self, request_id: int) -> Request | None:
+        request = self._by_id.pop(request_id, None)
+        self.aside.pop(request_id, None)
+        for line in (self.queue, self.background) if request else ():
+            assert request is not None
+            index = bisect.bisect_left(line, request.admission, key=_order)
+            if index < len(line) and line[index] is request:
+                del line[index]
+        return request
+
+    def _put(self, line: list[Request], request: Request) -> None:
+        bisect.insort(line, request, key=_order)
+        self._by_id[request.id] = request
+
+
+class Queues:
+    """One `Waiting` for each revision. They share serials, so that a request can go from one to another."""
+
+    def __init__(self) -> None:
+        self._serials = itertools.count()
+        self._of: dict[str, Waiting] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._of.values()))
+
+    @property
+    def queue(self) -> list[Request]:
+        return [request for waiting in self._of.values() for request in waiting.queue]
+
+    @property
+    def background(self) -> list[Request]:
+        return [request for waiting in self._of.values() for request in waiting.background]
+
+    def open(self, revision: str) -> Waiting:
+        waiting = self._of[revision] = Waiting(self._serials)
+        return waiting
+
+    def close(self, revision: str) -> None:
+        del self._of[revision]
+
+    def put_back(self, request: Request) -> None:
+        self._of[request.revision].put_back(request)
+
+    def remove(self, request_id: int) -> Request | None:
+        return next(filter(None, (waiting.remove(request_id) for waiting in self._of.values())), None)

@@ -1,0 +1,279 @@
+"""The kernel interface on the CPU: each call becomes an `Operation`, which is run at once or recorded."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from splitserve.kernels.cpu import packing, records
+from splitserve.kernels.cpu.compiler import Library
+from splitserve.kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
+from splitserve.kernels.cpu.target import Target, Tiling
+from splitserve.kernels.cpu.team import Operation, Panels, Program, Team
+from splitserve.kernels.interface import (
+    Batch,
+    HeadNorms,
+    Heads,
+    Matrix,
+    Norm,
+    Replay,
+    Sampling,
+    StepShape,
+    Update,
+)
+from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.sampling import SAMPLE, Masks, Samples, SamplingBatch
+
+_BLOCK_BYTES = 256 << 10
+"""A product takes this much of its input at a time, so that it stays in the L2 cache while panels go by."""
+_LEAST_BLOCK_ROWS = 8 * TILE_ROWS
+"""With fewer rows than this to a block, fetching the weights again costs more than the cache saves."""
+_ATTENTION_QUERIES = 8 * TILE_ROWS
+"""Queries that share one pass over the keys and values."""
+_LIGHT_ROWS = 8
+"""Rows in a task of the operations that do little to each."""
+
+
+class CpuKernels:
+    """See `interface.Kernels`. A token's results depend on nothing but its own sequence, bit for bit."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    queued = False
+    layout = f"[tile of {LANES} tokens, keys [dim, token] then values [dim / {LANES}, token, dim % {LANES}]]"
+    # Three more bits of precision than bfloat16, and one instruction widens it.
+    default_kv_dtype = torch.float16
+
+    def __init__(
+        self, threads: int, report: Callable[[str], None] = lambda _: None, tiling: Tiling | None = None
+    ) -> None:
+        target = Target.host()
+        self._tiling = tiling or target.tiling
+        self._library = Library(target, report)
+        self._team = Team(self._library, threads)
+        self._recorded: list[Operation] | None = None
+        self._calls: list[Callable[[], object]] = []
+        """Of the pass that is being captured: its programs, and whatever is interjected between them."""
+        self.version = self._library.version
+        self.packed_layout: str | None = packing.layout_name(self._tiling)
+
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
+        # Rows begin on cache lines, an odd number apart so that the rows of a tile fall in different sets.
+        return torch.empty(rows, (math.ceil(width / LANES) | 1) * LANES, dtype=torch.float32)[:, :width]
+
+    def head_elements(self, heads: Heads) -> int:
+        if heads.block_size % LANES:
+            raise ValueError(f"the block size must be a multiple of {LANES}")
+        return heads.block_size * (heads.head_dim + round_up(heads.head_dim, LANES))
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        return packing.pack(weight, bias, gated, self._tiling)
+
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+        kernel = self._library.address("linear.embed", _dtype_name(table.data), self._tiling)
+        fields = {"table": table.data, "token_ids": token_ids, "width": table.inputs}
+        fields["strip_bytes"] = table.data[0, 0].nbytes
+        self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
+
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        width = x.shape[1]
+        fields = _rows_of("x", x, width) | _rows_of("out", out, width)
+        fields |= {"select": select, "width": width, "add": add}
+        self._submit(self._library.address("norm.gather"), records.GATHER, fields, rows, _LIGHT_ROWS)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        width = len(norm.weight)
+        fields = _rows_of("x", x, width) | _rows_of("out", out, width)
+        fields |= {**norm._asdict(), "width": width}
+        kernel = self._library.address("norm.rms_norm" if norm.bias is None else "norm.layer_norm")
+        self._submit(kernel, records.NORM, fields, rows, _LIGHT_ROWS)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False, add: bool = False
+    ) -> None:
+        kernel = self._library.address("linear.linear", _dtype_name(matrix.data), self._tiling)
+        fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
+        fields |= {
+            "panels": matrix.data,
+            "bias": matrix.bias,
+            "gated": matrix.gated,
+            "gelu": gelu,
+            "add": add,
+        }
+        fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs, "panel_bytes": matrix.data[0].nbytes}
+        fields |= {"columns": len(matrix.data), "threads": self._team.threads}
+        fields |= {"next_panels": 0, "next_panel_bytes": 0, "next_columns": 0}
+        block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (4 * matrix.inputs))
+        sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
+        self._submit(kernel, records.LINEAR, fields, rows, block_rows, len(matrix.data), sums_bytes)
+
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        self.linear(*update, residual, rows, add=True)
+        self.norm(residual, norm, out, rows)
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        kernel = self._library.address("attention.rope_and_cache", _dtype_name(cache))
+        fields = self._paged_fields(qkv, cache, heads, batch) | {"rotations": rotations}
+        fields |= norms._asdict() if norms else dict.fromkeys(HeadNorms._fields)
+        self._submit(kernel, records.ROPE_AND_CACHE, fields, batch.num_tokens, _LIGHT_ROWS)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        out: Tensor,
+        *,
+        samples_only: bool = False,
+    ) -> None:
+        kernel = self._library.address("attention.attention", _dtype_name(cache), self._tiling)
+        group = heads.query_heads // heads.kv_heads
+        tile_tokens = max(1, _ATTENTION_QUERIES // group)
+        fields = self._paged_fields(qkv, cache, heads, batch) | _rows_of("out", out, heads.query_width)
+        fields |= {"chunk_starts": batch.chunk_starts, "tile_tokens": tile_tokens}
+        fields["scale"] = math.log2(math.e) / math.sqrt(heads.head_dim)  # the softmax is in base 2
+        scratch_bytes = attention_scratch_bytes(tile_tokens * group, heads.head_dim)
+        fields["select"] = batch.sample_rows if samples_only else None
+        rows = batch.num_samples if samples_only else batch.num_tokens
+        self._submit(kernel, records.ATTENTION, fields, rows, 1, heads.kv_heads, scratch_bytes)
+
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        if self._recorded is None:
+            action(int(rows))
+        else:
+            self._end_program()
+            live = rows.numpy()
+            self._calls.append(lambda: action(int(live[0])))
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
+        count, vocabulary = len(batch.settings), logits.shape[1]
+        samples, rows = np.zeros(count, SAMPLE), np.array(count, np.int32)
+        addresses = (array.ctypes.data for array in (batch.settings, batch.edits, samples))
+        masks = None if batch.masks is None else _mask_addresses(batch.masks, count, vocabulary)
+        fields = (logits.data_ptr(), 4 * logits.stride(0), vocabulary, *addresses)
+        arguments = np.array((*fields, 0 if masks is None else masks.ctypes.data), records.SAMPLING)
+        kernel = self._library.address("sampling.sample")
+        scratch_bytes = 3 * 4 * (vocabulary + 2 * LANES)  # gaps, ids and weights
+        operation = Operation(kernel, arguments, rows.ctypes.data, 1, 1, scratch_bytes, None)
+        self._team.run(Program([operation]), most_tasks=count)
+        return samples
+
+    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
+        return Sampling.finished(self.sample(logits, batch), self.device)
+
+    def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
+        self._recorded, calls = [], self._calls
+        try:
+            forward()
+            self._end_program()
+        finally:
+            self._recorded, self._calls = None, []
+
+        def replay(_: StepShape) -> None:
+            for call in calls:
+                call()
+
+        return replay
+
+    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
+        return []
+
+    def use_threads(self, count: int) -> None:
+        self._team.awake = min(count, self._team.threads)
+
+    def close(self) -> None:
+        self._team.close()
+
+    def _end_program(self) -> None:
+        if self._recorded:
+            self._calls.append(partial(self._team.run, Program(_with_lookahead(self._recorded))))
+            self._recorded = []
+
+    def _paged_fields(self, qkv: Tensor, cache: Tensor, heads: Heads, batch: Batch) -> dict[str, object]:
+        elements = self.head_elements(heads)
+        if cache.shape[1:] != (heads.kv_heads, elements) or cache.stride(2) != 1:
+            raise ValueError(f"a cache of shape {tuple(cache.shape)} does not suit {heads}")
+        return {
+            **_rows_of("qkv", qkv, heads.qkv_width),
+            **vars(heads),
+            "positions": batch.positions,
+            "chunk_of_token": batch.chunk_of_token,
+            "cache": cache,
+            "block_stride": cache.stride(0) * cache.itemsize,
+            "head_stride": cache.stride(1) * cache.itemsize,
+            "tile_bytes": elements * LANES // heads.block_size * cache.itemsize,
+            "block_tables": batch.block_tables,
+            "table_stride": 4 * batch.block_tables.stride(0),
+        }
+
+    def _submit(
+        self,
+        kernel: int,
+        record: np.dtype[np.void],
+        fields: dict[str, object],
+        rows: Tensor,
+        block_rows: int,
+        columns: int = 1,
+        scratch_bytes: int = 0,
+    ) -> None:
+        values = (fields[name] for name in record.names or ())
+        arguments = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), record)
+        operation = Operation(
+            kernel, arguments, rows.data_ptr(), block_rows, columns, scratch_bytes, (fields, rows)
+        )
+        if self._recorded is None:
+            self._team.run(Program([operation]))
+        else:
+            self._recorded.append(operation)
+
+
+def _with_lookahead(operations: list[Operation]) -> list[Operation]:
+    """Tell each operation which matrix comes after it, so that memory is kept busy between products."""
+    linked, upcoming = [], Panels()
+    for operation in reversed(operations):
+        linked.append(operation._replace(upcoming=upcoming))
+        if operation.arguments.dtype == records.LINEAR:
+            fields = operation.arguments
+            fields["next_panels"], fields["next_panel_bytes"], fields["next_columns"] = upcoming
+            upcoming = Panels(int(fields["panels"]), int(fields["panel_bytes"]), operation.columns)
+    return linked[::-1]
+
+
+def _mask_addresses(masks: Masks, count: int, vocabulary: int) -> NDArray[np.int64]:
+    masks.words(vocabulary)
+    addresses = np.zeros(count, np.int64)
+    addresses[masks.rows] = masks.bits.ctypes.data + 4 * masks.bits.shape[1] * np.arange(len(masks.rows))
+    return addresses
+
+
+def attention_scratch_bytes(queries: int, head_dim: int) -> int:
+    """Two lists of tiles, the scores and sums of one register tile, and a running state for each query."""
+    width = round_up(head_dim, LANES)
+    return (
+        16 * SPAN // LANES
+        + 4 * TILE_ROWS * (SPAN + width + 3 * LANES)
+        + 4 * queries * (3 * LANES + 2 * width)
+    )
+
+
+def _rows_of(name: str, buffer: Tensor, width: int) -> dict[str, object]:
+    if buffer.dtype != torch.float32 or buffer.shape[1] != width or buffer.stride(1) != 1:
+        raise ValueError(f"{name} must have contiguous rows of {width} float32 numbers")
+    return {name: buffer, f"{name}_stride": 4 * buffer.stride(0)}
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

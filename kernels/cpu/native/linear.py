@@ -1,0 +1,97 @@
+"""The kernels that read packed matrices; `packing.py` describes the layout."""
+
+import math
+from typing import Any
+
+from splitserve.kernels.cpu import records
+from splitserve.kernels.cpu.native.elementary import LOG2_E, exp2
+from splitserve.kernels.cpu.native.elements import element_reader
+from splitserve.kernels.cpu.native.executor import first_task
+from splitserve.kernels.cpu.native.language import Record, floats_at, helper, ints_at, kernel
+from splitserve.kernels.cpu.native.tiles import panel_product, quantized_panel_product
+from splitserve.kernels.cpu.native.vectors import Vector, fma, load, load_first, minimum, splat, store_first
+from splitserve.kernels.cpu.records import ITEM_BYTES, LANES, TILE_ROWS
+from splitserve.kernels.cpu.target import Tiling
+from splitserve.kernels.quantization import GROUP
+
+_FEW_TILES = 3
+"""With more tiles than this, arithmetic hides the wait for a matrix's first panel."""
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # doubled, since (1 + tanh(u)) / 2 is the logistic function of 2u
+_GELU_CUBIC = 0.044715 * _GELU_SLOPE
+
+
+@helper
+def _times_logistic(x: Vector, of: Vector) -> Vector:
+    return x / (exp2(minimum(of * -LOG2_E, splat(128.0))) + 1.0)
+
+
+@helper
+def _following_panel(op: Record, column: int) -> Any:
+    """The panel that the thread dealt this one reads next. After its last, that is in the next matrix."""
+    owner = column * op.threads // op.columns
+    if op.next_columns and column + 1 == first_task(op.columns, owner + 1, op.threads):
+        return op.next_panels + first_task(op.next_columns, owner, op.threads) * op.next_panel_bytes
+    return op.panels + (column + 1) * op.panel_bytes
+
+
+def linear(dtype: str, tiling: Tiling) -> Any:
+    """A task is one panel for one block of rows."""
+    product = quantized_panel_product(tiling) if dtype == "int8" else panel_product(dtype, tiling)
+    strip = tiling.strip
+
+    def task(op: Record, first_row: int, end_row: int, column: int, sums: int) -> None:
+        panel_bytes = op.panel_bytes
+        panel = op.panels + column * panel_bytes
+        width = strip if op.gated else 2 * strip
+        live = min(width, op.outputs - column * width)
+        tiles = (end_row - first_row + TILE_ROWS - 1) // TILE_ROWS
+        # Each tile fetches its share of the next panel, so that memory is busy for as long as arithmetic is.
+        share = (panel_bytes + tiles * op.inputs - 1) // (tiles * op.inputs)
+        following = _following_panel(op, column) if tiles <= _FEW_TILES else panel + panel_bytes
+        row = first_row
+        for tile in range(tiles):
+            rows = (end_row - row) // (tiles - tile)  # even tiles, because a tile of few rows is slow
+            ahead = following + tile * share * op.inputs
+            product(rows, op.x + row * op.x_stride, op.x_stride, panel, op.inputs, sums, ahead, share)
+            for index in range(rows):
+                for offset in range(0, live, LANES):
+                    source = sums + 4 * (index * 2 * strip + offset)
+                    bias = op.bias + 4 * (column * 2 * strip + offset)
+                    y = load(source) + load(bias) if op.bias else load(source)
+                    if op.gated:
+                        up = load(source + 4 * strip)
+                        up = up + load(bias + 4 * strip) if op.bias else up
+                        y = _times_logistic(y, y) * up
+                    elif op.gelu:
+                        y = _times_logistic(y, y * fma(y * y, splat(_GELU_CUBIC), splat(_GELU_SLOPE)))
+                    out = op.out + (row + index) * op.out_stride + 4 * (column * width + offset)
+                    if op.add:
+                        y = y + load_first(out, live - offset)
+                    store_first(out, y, live - offset)
+            row += rows
+
+    return kernel(records.LINEAR, task)
+
+
+def embed(dtype: str, tiling: Tiling) -> Any:
+    read, size = element_reader(dtype), ITEM_BYTES[dtype]
+    strip, lanes, paired = tiling.strip, tiling.lanes, dtype == "bfloat16"
+    read_scale, quantized = element_reader("bfloat16"), dtype == "int8"
+
+    def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
+        for row in range(first_row, end_row):
+            token_id = ints_at(op.token_ids)[row]
+            place = token_id % strip
+            if paired:
+                place = place % lanes * 2 + place // lanes
+            source = op.table + token_id // strip * op.strip_bytes
+            out = floats_at(op.out + row * op.out_stride)
+            for index in range(op.width):
+                if quantized:
+                    group = source + index // GROUP * (2 + GROUP) * strip
+                    value = read(group + (2 + index % GROUP) * strip + place)
+                    out[index] = value * read_scale(group + 2 * place)
+                else:
+                    out[index] = read(source + (index * strip + place) * size)
+
+    return kernel(records.EMBED, task)

@@ -1,0 +1,247 @@
+"""The kernel interface on a GPU: each call becomes Triton launches, or a product by the vendor's library."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from splitserve.kernels.gpu import attention, matmul, rope, rowwise
+from splitserve.kernels.gpu.card import find_card
+from splitserve.kernels.gpu.launch import Card, Launch
+from splitserve.kernels.gpu.sampling_queue import SamplingQueue
+from splitserve.kernels.interface import (
+    Batch,
+    HeadNorms,
+    Heads,
+    Matrix,
+    Norm,
+    Replay,
+    Sampling,
+    StepShape,
+    Update,
+)
+from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.sampling import Samples, SamplingBatch
+
+_ROW_ALIGNMENT = 16
+"""In elements. Triton and cuBLAS use their widest loads only on rows that are aligned so."""
+
+
+class Product(NamedTuple):
+    """out = x @ weight.T + bias by the vendor's library, as a value like a `Launch`."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    out: Tensor
+
+    def run(self) -> None:
+        if self.bias is None:
+            torch.mm(self.x, self.weight.T, out=self.out)
+        else:
+            torch.addmm(self.bias, self.x, self.weight.T, out=self.out)
+
+
+class _Step(NamedTuple):
+    batch: Batch
+    shape: StepShape
+
+
+class TritonKernels:
+    """See `interface.Kernels`. Weights and activations are in `dtype`, and sums in float32.
+
+    A replay sizes its grids by its `StepShape`; a call outside one, by its buffers. The vendor's products
+    cannot read a live count, so they compute every row up to that bound. Nothing reads the extra rows.
+
+    All work goes through `execute` and `multiply`, so a caller that passes its own can record what would run.
+    """
+
+    name = "triton"
+    queued = True
+    layout = attention.LAYOUT
+    packed_layout: str | None = None
+
+    def __init__(
+        self,
+        device: torch.device | str,
+        dtype: torch.dtype,
+        *,
+        deterministic: bool = False,
+        card: Card | None = None,
+        execute: Callable[[Launch], None] = Launch.run,
+        multiply: Callable[[Product], None] = Product.run,
+    ) -> None:
+        self.device = torch.empty(0, device=device).device  # with its index, as tensors give it
+        self.card = card or find_card(self.device)
+        self.default_kv_dtype = self._dtype = dtype
+        self.version = _source_digest()
+        if deterministic:
+            # The tiles follow the card's size too, and the order of a sum follows the compiler.
+            self.version += (
+                f", deterministic on {self.card.architecture} with {self.card.multiprocessors} "
+                f"multiprocessors and Triton {triton.__version__}"
+            )
+        self._deterministic = deterministic
+        self._compiles = card is not None or self.device.type == "cuda"
+        self._execute = execute
+        self._multiply = multiply
+        self._step: _Step | None = None
+        # Made at first use and never replaced, because graphs hold their addresses.
+        self._products: dict[tuple[int, int], Tensor] = {}
+        self._splits: dict[Heads, Tensor] = {}
+        self._queues: dict[torch.Size, SamplingQueue] = {}
+
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
+        dtype = torch.float32 if wide else self._dtype
+        return torch.empty(rows, width + -width % _ROW_ALIGNMENT, dtype=dtype, device=self.device)[:, :width]
+
+    def head_elements(self, heads: Heads) -> int:
+        return attention.head_elements(heads)
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if isinstance(weight, Quantized):
+            data, scales = (part.to(self.device).contiguous() for part in weight)
+        else:
+            data, scales = weight.to(self.device, self._dtype).contiguous(), None
+        bias = None if bias is None else bias.to(self.device, self._dtype)
+        return Matrix(data, bias, len(data) // 2 if gated else len(data), data.shape[1], gated, scales)
+
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+        if most := self._most(rows, out):
+            self._execute(rowwise.gather_rows(table.data, token_ids, out, rows, most, table.scales))
+
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        if most := self._most(rows, out):
+            self._execute(rowwise.gather_rows(x, select, out, rows, most, add=add))
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        if most := self._most(rows, out):
+            self._execute(rowwise.norm(x, norm, out, rows, most))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False) -> None:
+        if most := self._most(rows, out):
+            self._linear(x, matrix, out, rows, most)
+            if gelu:
+                self._execute(rowwise.gelu(out, rows, most))
+
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        if most := self._most(rows, residual):
+            addend = self._product_buffer(update.x, update.matrix.outputs)
+            self._linear(*update, addend, rows, most)
+            self._execute(rowwise.norm(residual, norm, out, rows, most, addend))
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        shape = self._shape(heads, batch)
+        self._execute(rope.rope_and_cache(qkv, rotations, cache, heads, batch, shape, norms))
+
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        out: Tensor,
+        *,
+        samples_only: bool = False,
+    ) -> None:
+        if not self._deterministic and heads not in self._splits:
+            self._splits[heads] = attention.split_scratch(heads, self.card, self.device)
+        shape, scratch = self._shape(heads, batch), self._splits.get(heads)
+        for launch in attention.attention(
+            qkv, cache, heads, batch, out, shape, self.card, scratch=scratch, samples_only=samples_only
+        ):
+            self._execute(launch)
+
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        action(int(rows) if self._step is None else self._most(rows, rows))
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
+        return self.start_sampling(logits, batch).read()
+
+    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
+        if logits.shape not in self._queues:
+            self._queues[logits.shape] = SamplingQueue(len(logits), logits.shape[1], self.device)
+        with self._on_device():
+            return self._queues[logits.shape].start(logits, batch, self._execute)
+
+    def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
+        def replay(shape: StepShape) -> None:
+            self._step = _Step(batch, shape)
+            try:
+                with self._on_device():
+                    forward()
+            finally:
+                self._step = None
+
+        return replay
+
+    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
+        if not self._compiles:
+            return []
+        shapes = attention.shapes_to_warm(heads, self.card, limits, self._deterministic)
+        # The vendor's library, too, loads a kernel when a count of rows first calls for it.
+        doublings = (1 << power for power in range(limits.tokens.bit_length()))
+        for rows in sorted({*matmul.rows_to_warm(limits.tokens, self._deterministic), *doublings}):
+            chunks = min(rows, limits.chunks)
+            longest = min(rows - chunks + 1, limits.longest_chunk)
+            shapes.append(StepShape(rows, chunks, min(rows, limits.samples), longest, longest))
+        return shapes
+
+    def use_threads(self, count: int) -> None:
+        """It starts none."""
+
+    def close(self) -> None:
+        """There are no threads to stop."""
+
+    def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, most: int) -> None:
+        product = self._product_buffer(x, 2 * matrix.outputs) if matrix.gated else out
+        bias, scales, fixed = matrix.bias, matrix.scales, self._deterministic
+        if scales is None and not fixed:
+            self._multiply(Product(x[:most], matrix.data, bias, product[:most]))
+        else:
+            operands = (x, matrix.data, product, rows, most, self.card)
+            self._execute(matmul.matmul(*operands, bias=bias, scales=scales, deterministic=fixed))
+        if matrix.gated:
+            self._execute(rowwise.gated_activation(product, out, rows, most))
+
+    def _product_buffer(self, x: Tensor, width: int) -> Tensor:
+        """Holds a product until the next launch has read it, so all layers can share it."""
+        key = (x.shape[0], width)
+        if key not in self._products:
+            self._products[key] = self.buffer(*key)
+        return self._products[key]
+
+    def _most(self, rows: Tensor, buffer: Tensor) -> int:
+        """The host's bound on the live count that `rows` holds."""
+        if self._step is None:
+            return buffer.shape[0]
+        batch, shape = self._step
+        return shape.samples if rows is batch.num_samples else shape.tokens
+
+    def _shape(self, heads: Heads, batch: Batch) -> StepShape:
+        if self._step is not None:
+            return self._step.shape
+        tokens, (chunks, blocks) = len(batch.token_ids), batch.block_tables.shape
+        return StepShape(tokens, chunks, len(batch.sample_rows), tokens, blocks * heads.block_size)
+
+    def _on_device(self) -> contextlib.AbstractContextManager[object]:
+        """Triton launches on the current card, which in a new thread is the first."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+
+
+def _source_digest() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

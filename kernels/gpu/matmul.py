@@ -1,0 +1,185 @@
+"""The matrix products that the vendor's library lacks: bits that ignore the batch, and int8 weights.
+
+Programs compute the transpose, weight @ x.T. Tensor cores take their left operand from registers, where int8
+is widened, and let only their right operand be narrow, as a small batch is. Each group of int8 weights is
+multiplied as whole numbers, which every float type holds exactly, and its scale is applied in float32.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.kernels.gpu.launch import Card, Launch
+from splitserve.kernels.quantization import GROUP
+
+_BAND = 8  # tiles of rows that cross the weights together, sharing them in the L2 cache
+_ROW_TILES = (16, 32, 64, 128)
+
+
+class _Tile(NamedTuple):
+    outputs: int
+    rows: int
+    warps: int
+    stages: int
+    splits: int = 1
+    """How many groups of inputs are multiplied side by side, each by a warp of its own."""
+
+
+@triton.jit
+def _load_inputs(pointers, wanted, inside, WHOLE: tl.constexpr):
+    if not WHOLE:
+        wanted = wanted & inside
+    return tl.load(pointers, wanted, 0)
+
+
+@triton.jit
+def _widen(integers, dtype: tl.constexpr):
+    if dtype == tl.float16:
+        # The conversion instruction is slow. 0x6600 is 1536, around which the last bit is worth one.
+        widened = (integers.to(tl.int16) + 0x6600).to(tl.float16, bitcast=True) - 1536.0
+    else:
+        widened = integers.to(dtype)
+    return widened
+
+
+@triton.jit
+def _store(totals, bias, out, out_stride, output_ids, outputs, row_ids, live):
+    if bias is not None:
+        totals += tl.load(bias + output_ids, output_ids < outputs).to(tl.float32)[:, None]
+    inside = (output_ids < outputs)[:, None] & (row_ids < live)[None, :]
+    tl.store(out + row_ids.to(tl.int64)[None, :] * out_stride + output_ids[:, None], totals, inside)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _matmul(
+    x, weight, scales, bias, out, rows, x_stride, weight_stride, scales_stride, out_stride, outputs, inputs,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, WHOLE: tl.constexpr,
+):  # fmt: skip
+    first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
+    live = tl.load(rows)
+    if first_row >= live:
+        return
+    row_ids = first_row + tl.arange(0, ROWS)
+    output_ids = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    real = output_ids < outputs
+    depth = tl.arange(0, GROUP)
+    x += row_ids.to(tl.int64)[None, :] * x_stride + depth[:, None]
+    weight += output_ids.to(tl.int64)[:, None] * weight_stride + depth[None, :]
+    if scales is not None:
+        scales += output_ids.to(tl.int64) * scales_stride
+        scale = tl.load(scales, real, 0.0)
+
+    totals = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for start in range(0, inputs, GROUP):
+        inside = depth < inputs - start
+        left = _load_inputs(weight + start, real[:, None], inside[None, :], WHOLE)
+        right = _load_inputs(x + start, (row_ids < live)[None, :], inside[:, None], WHOLE)
+        if scales is None:
+            totals = tl.dot(left, right, totals, input_precision="ieee")
+        else:
+            # Triton does not fetch loads this narrow ahead of time by itself.
+            next_scale = tl.load(scales + (start // GROUP + 1), real & (start + GROUP < inputs), 0.0)
+            products = tl.dot(_widen(left, right.dtype), right, input_precision="ieee")
+            totals += products * scale.to(tl.float32)[:, None]
+            scale = next_scale
+    _store(totals, bias, out, out_stride, output_ids, outputs, row_ids, live)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _split_matmul(
+    x, weight, scales, bias, out, rows, x_stride, weight_stride, scales_stride, out_stride, outputs, inputs,
+    OUTPUTS: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, WHOLE: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    """For one tile of rows and int8 weights. Outputs alone would give too few warps to keep memory busy."""
+    live = tl.load(rows)
+    row_ids = tl.arange(0, ROWS)
+    output_ids = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    real = (output_ids < outputs)[None, :]
+    groups = tl.arange(0, SPLITS)[:, None]
+    depth = groups * GROUP + tl.arange(0, GROUP)[None, :]
+    x += row_ids.to(tl.int64)[None, None, :] * x_stride + depth[:, :, None]
+    weight += output_ids.to(tl.int64)[None, :, None] * weight_stride + depth[:, None, :]
+    scales += output_ids.to(tl.int64)[None, :] * scales_stride + groups
+    scale = tl.load(scales, real & (groups * GROUP < inputs), 0.0)
+
+    totals = tl.zeros((SPLITS, OUTPUTS, ROWS), tl.float32)
+    for start in range(0, inputs, SPLITS * GROUP):
+        inside = depth < inputs - start
+        left = _load_inputs(weight + start, real[:, :, None], inside[:, None, :], WHOLE)
+        right = _load_inputs(x + start, (row_ids < live)[None, None, :], inside[:, :, None], WHOLE)
+        more = (groups + SPLITS) * GROUP < inputs - start
+        next_scale = tl.load(scales + (start // GROUP + SPLITS), real & more, 0.0)
+        products = tl.dot(_widen(left, right.dtype), right, input_precision="ieee")
+        totals += products * scale.to(tl.float32)[:, :, None]
+        scale = next_scale
+    _store(tl.sum(totals, 0), bias, out, out_stride, output_ids, outputs, row_ids, live)
+
+
+def _tile(x: Tensor, weight: Tensor, rows: int, card: Card, *, may_split: bool) -> _Tile:
+    if x.dtype == torch.float32:  # no tensor cores, so the operands too must fit in registers
+        tile = _Tile(outputs=32, rows=32, warps=8, stages=2)
+    elif may_split and rows <= 32:
+        splits = 128 // rows
+        tile = _Tile(outputs=32, rows=rows, warps=splits, stages=4, splits=splits)
+    elif rows == 128 and len(weight) >= 128 * card.multiprocessors:
+        tile = _Tile(outputs=128, rows=rows, warps=8, stages=4)
+    else:
+        tile = _Tile(outputs=64, rows=rows, warps=4, stages=4)
+    stage_bytes = tile.splits * GROUP * (tile.outputs * weight.element_size() + tile.rows * x.element_size())
+    # AMD's compiler fetches ahead through registers, so deeper pipelines cost it occupancy.
+    most_stages = 2 if card.architecture.startswith("gfx") else card.shared_memory_bytes // stage_bytes
+    return tile._replace(stages=max(1, min(tile.stages, most_stages)))
+
+
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    rows: Tensor,
+    most_rows: int,
+    card: Card,
+    *,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    deterministic: bool,
+) -> Launch:
+    """out = x @ weight.T + bias. `weight` is in x's type, or int8 with the `scales` of a `Quantized`.
+
+    With `deterministic` the tile follows only the weights and the card, so a row has the same bits in any
+    batch.
+    """
+    outputs, inputs = weight.shape
+    adapts = scales is not None and not deterministic
+    tile_rows = next((size for size in _ROW_TILES if adapts and most_rows <= size), _ROW_TILES[-1])
+    tile = _tile(x, weight, tile_rows, card, may_split=adapts)
+    arguments = {
+        "x": x,
+        "weight": weight,
+        "scales": scales,
+        "bias": bias,
+        "out": out,
+        "rows": rows,
+        "x_stride": x.stride(0),
+        "weight_stride": weight.stride(0),
+        "scales_stride": 0 if scales is None else scales.stride(0),
+        "out_stride": out.stride(0),
+        "outputs": outputs,
+        "inputs": inputs,
+        "OUTPUTS": tile.outputs,
+        "ROWS": tile.rows,
+        "GROUP": GROUP,
+        "WHOLE": inputs % (tile.splits * GROUP) == 0,
+    }
+    row_tiles = triton.cdiv(most_rows, tile.rows)
+    grid = (min(row_tiles, _BAND), triton.cdiv(outputs, tile.outputs), triton.cdiv(row_tiles, _BAND))
+    if tile.splits > 1:
+        return Launch(_split_matmul, grid, arguments | {"SPLITS": tile.splits}, tile.warps, tile.stages)
+    return Launch(_matmul, grid, arguments, tile.warps, tile.stages)
+
+
+def rows_to_warm(limit: int, deterministic: bool) -> list[int]:
+    """Values of `most_rows` that between them launch every variant that any value up to `limit` can."""
+    return [1] if deterministic else [1, *(size + 1 for size in _ROW_TILES[:-1] if size < limit)]

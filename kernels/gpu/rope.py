@@ -1,0 +1,134 @@
+"""Rotary positions, fused with the norms of heads and with the write to the cache."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.kernels.gpu.launch import Launch
+from splitserve.kernels.interface import Batch, HeadNorms, Heads, StepShape
+
+_QUERY_ELEMENTS = 2048
+"""What one program rotates: with four warps, a 16-byte load of each half for each thread."""
+
+
+@triton.jit
+def _rotated(source, mask, weight, eps, rotations, rotation_offset, dims, HALF: tl.constexpr):
+    """Both halves of some heads, normed if there is a weight, and rotated if there are rotations."""
+    low = tl.load(source, mask, 0.0).to(tl.float32)
+    high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
+        low = low * scale * tl.load(weight + dims, dims < HALF, 0.0)
+        high = high * scale * tl.load(weight + HALF + dims, dims < HALF, 0.0)
+    if rotations is not None:
+        angles = rotations + rotation_offset + dims
+        cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+        low, high = low * cos - high * sin, high * cos + low * sin
+    return low, high
+
+
+@triton.jit
+def _store_saturated(target, x, mask, LIMIT: tl.constexpr):
+    tl.store(target, tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL), mask)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def rotate_and_cache(
+    qkv,
+    rotations,
+    query_weight,
+    key_weight,
+    eps,
+    cache,
+    num_tokens,
+    positions,
+    chunk_of_token,
+    block_tables,
+    qkv_stride,
+    rotation_stride,
+    block_stride,
+    head_stride,
+    table_stride,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TILE_QUERY_HEADS: tl.constexpr,
+    TILE_KV_HEADS: tl.constexpr,
+    TILE_HALF: tl.constexpr,
+):
+    """Program (row, part) takes one token's share of the query heads, and of the KV heads."""
+    row, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if row >= tl.load(num_tokens):
+        return
+    HALF: tl.constexpr = DIM // 2
+    position = tl.load(positions + row)
+    table = block_tables + tl.load(chunk_of_token + row).to(tl.int64) * table_stride
+    block = tl.load(table + position // BLOCK_SIZE).to(tl.int64)
+
+    dims = tl.arange(0, TILE_HALF)[None, :]
+    offset = position.to(tl.int64) * rotation_stride
+
+    query_heads = part * TILE_QUERY_HEADS + tl.arange(0, TILE_QUERY_HEADS)[:, None]
+    kv_heads = part * TILE_KV_HEADS + tl.arange(0, TILE_KV_HEADS)[:, None]
+    is_query = (query_heads < QUERY_HEADS) & (dims < HALF)
+    is_kv = (kv_heads < KV_HEADS) & (dims < HALF)
+    queries = qkv + row * qkv_stride + query_heads * DIM + dims
+    keys = qkv + row * qkv_stride + (QUERY_HEADS + kv_heads) * DIM + dims
+    values = keys + KV_HEADS * DIM
+
+    # Every load comes before the first store, which the compiler would not move a load across.
+    query_low, query_high = _rotated(queries, is_query, query_weight, eps, rotations, offset, dims, HALF)
+    key_low, key_high = _rotated(keys, is_kv, key_weight, eps, rotations, offset, dims, HALF)
+    value_low = tl.load(values, is_kv, 0.0).to(tl.float32)
+    value_high = tl.load(values + HALF, is_kv, 0.0).to(tl.float32)
+
+    tl.store(queries, query_low, is_query)
+    tl.store(queries + HALF, query_high, is_query)
+    slots = cache + block * block_stride + kv_heads.to(tl.int64) * head_stride
+    slots += position % BLOCK_SIZE * DIM + dims
+    _store_saturated(slots, key_low, is_kv, LIMIT)
+    _store_saturated(slots + HALF, key_high, is_kv, LIMIT)
+    _store_saturated(slots + BLOCK_SIZE * DIM, value_low, is_kv, LIMIT)
+    _store_saturated(slots + BLOCK_SIZE * DIM + HALF, value_high, is_kv, LIMIT)
+
+
+def rope_and_cache(
+    qkv: Tensor,
+    rotations: Tensor | None,
+    cache: Tensor,
+    heads: Heads,
+    batch: Batch,
+    shape: StepShape,
+    norms: HeadNorms | None = None,
+) -> Launch:
+    """Rotate the queries in place, and write the rotated keys and the values to the cache."""
+    tile_half = triton.next_power_of_2(heads.head_dim // 2)
+    tile_heads = min(triton.next_power_of_2(heads.query_heads), _QUERY_ELEMENTS // (2 * tile_half))
+    parts = triton.cdiv(heads.query_heads, tile_heads)
+    arguments = {
+        "qkv": qkv,
+        "rotations": rotations,
+        **(norms._asdict() if norms else dict.fromkeys(HeadNorms._fields)),
+        "cache": cache,
+        "num_tokens": batch.num_tokens,
+        "positions": batch.positions,
+        "chunk_of_token": batch.chunk_of_token,
+        "block_tables": batch.block_tables,
+        "qkv_stride": qkv.stride(0),
+        "rotation_stride": 0 if rotations is None else rotations.stride(0),
+        "block_stride": cache.stride(0),
+        "head_stride": cache.stride(1),
+        "table_stride": batch.block_tables.stride(0),
+        "QUERY_HEADS": heads.query_heads,
+        "KV_HEADS": heads.kv_heads,
+        "DIM": heads.head_dim,
+        "BLOCK_SIZE": heads.block_size,
+        "LIMIT": torch.finfo(cache.dtype).max,
+        "TILE_QUERY_HEADS": tile_heads,
+        "TILE_KV_HEADS": triton.next_power_of_2(triton.cdiv(heads.kv_heads, parts)),
+        "TILE_HALF": tile_half,
+    }
+    return Launch(rotate_and_cache, (shape.tokens, parts), arguments, num_warps=4, num_stages=1)

@@ -1,0 +1,155 @@
+"""Operations on one row at a time. A program whose row is not live leaves before it touches memory."""
+
+import math
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.kernels.gpu.launch import Launch
+from splitserve.kernels.interface import Norm
+from splitserve.kernels.quantization import GROUP
+
+_COLUMNS = 1024  # one 16-byte load of 16-bit elements for each thread of four warps
+_GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(u)) / 2 is the logistic function of 2u
+
+
+@triton.jit(do_not_specialize_on_alignment=["select", "rows"])
+def _gather_rows(
+    x, scales, select, out, rows, x_stride, scales_stride, out_stride, width,
+    ADD: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    source = tl.load(select + row).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    values = tl.load(x + source * x_stride + columns, inside).to(tl.float32)
+    if scales is not None:
+        values *= tl.load(scales + source * scales_stride + columns // GROUP, inside).to(tl.float32)
+    if ADD:
+        values += tl.load(out + row * out_stride + columns, inside).to(tl.float32)
+    tl.store(out + row * out_stride + columns, values, inside)
+
+
+def gather_rows(
+    x: Tensor,
+    select: Tensor,
+    out: Tensor,
+    rows: Tensor,
+    most_rows: int,
+    scales: Tensor | None = None,
+    *,
+    add: bool = False,
+) -> Launch:
+    """out = x[select], or with `add`, out += x[select]. With `scales`, x is int8 and is dequantised."""
+    width = x.shape[1]
+    arguments = {
+        "x": x,
+        "scales": scales,
+        "select": select,
+        "out": out,
+        "rows": rows,
+        "x_stride": x.stride(0),
+        "scales_stride": 0 if scales is None else scales.stride(0),
+        "out_stride": out.stride(0),
+        "width": width,
+        "ADD": add,
+        "GROUP": GROUP,
+        "COLUMNS": _COLUMNS,
+    }
+    return Launch(_gather_rows, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _norm(
+    x, add, weight, bias, out, rows, x_stride, add_stride, out_stride, width, eps, COLUMNS: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    columns = tl.arange(0, COLUMNS)
+    inside = columns < width
+    gains = tl.load(weight + columns, inside).to(tl.float32)
+    values = tl.load(x + row * x_stride + columns, inside, 0.0)
+    if add is not None:
+        addend = tl.load(add + row * add_stride + columns, inside, 0.0)
+        # The norm sees the sum as it is stored, so that fusing the two changes nothing.
+        values = (values.to(tl.float32) + addend.to(tl.float32)).to(x.dtype.element_ty)
+        tl.store(x + row * x_stride + columns, values, inside)
+    values = values.to(tl.float32)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / width + eps) * gains
+    if bias is not None:
+        values += tl.load(bias + columns, inside)
+    tl.store(out + row * out_stride + columns, values, inside)
+
+
+def norm(
+    x: Tensor, norm: Norm, out: Tensor, rows: Tensor, most_rows: int, add: Tensor | None = None
+) -> Launch:
+    """out = norm(x). With `add`, first x += add, in place."""
+    columns = triton.next_power_of_2(x.shape[1])
+    arguments = {
+        "x": x,
+        "add": add,
+        "weight": norm.weight,
+        "bias": norm.bias,
+        "out": out,
+        "rows": rows,
+        "x_stride": x.stride(0),
+        "add_stride": 0 if add is None else add.stride(0),
+        "out_stride": out.stride(0),
+        "width": x.shape[1],
+        "eps": float(norm.eps),
+        "COLUMNS": columns,
+    }
+    return Launch(_norm, (most_rows,), arguments, num_warps=min(max(columns // 512, 1), 16))
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _gated_activation(gate_up, out, rows, gate_up_stride, out_stride, width, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < width
+    gates = gate_up + row * gate_up_stride + columns
+    gate = tl.load(gates, inside).to(tl.float32)
+    up = tl.load(gates + width, inside).to(tl.float32)
+    tl.store(out + row * out_stride + columns, gate / (1.0 + tl.exp(-gate)) * up, inside)
+
+
+def gated_activation(gate_up: Tensor, out: Tensor, rows: Tensor, most_rows: int) -> Launch:
+    """out = silu(the first half of each row) * the second half"""
+    width = gate_up.shape[1] // 2
+    arguments = {
+        "gate_up": gate_up,
+        "out": out,
+        "rows": rows,
+        "gate_up_stride": gate_up.stride(0),
+        "out_stride": out.stride(0),
+        "width": width,
+        "COLUMNS": _COLUMNS,
+    }
+    return Launch(_gated_activation, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
+
+
+@triton.jit(do_not_specialize_on_alignment=["rows"])
+def _gelu(x, rows, x_stride, width, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    if row >= tl.load(rows):
+        return
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    places, inside = x + row * x_stride + columns, columns < width
+    values = tl.load(places, inside).to(tl.float32)
+    cubic = values * (1.0 + 0.044715 * values * values)
+    tl.store(places, values / (1.0 + tl.exp(-cubic * _GELU_SLOPE)), inside)
+
+
+def gelu(x: Tensor, rows: Tensor, most_rows: int) -> Launch:
+    """The tanh form of GELU, in place."""
+    arguments = {"x": x, "rows": rows, "x_stride": x.stride(0), "width": x.shape[1], "COLUMNS": _COLUMNS}
+    return Launch(_gelu, (most_rows, triton.cdiv(x.shape[1], _COLUMNS)), arguments)

@@ -1,0 +1,237 @@
+"""What a model may ask of a back end.
+
+Operations write into buffers that outlive the step, and learn how many rows are live from a tensor, never
+from a Python number. A forward pass is therefore the same list of calls at every step, which a back end can
+capture once and replay.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.sampling import Samples, SamplingBatch
+
+
+class UnsupportedMachineError(Exception):
+    """This back end cannot run here. The message says what is missing."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The step's tokens, one chunk after another. All int32, at full capacity, and refilled in place."""
+
+    num_tokens: Tensor  # [1]
+    num_chunks: Tensor  # [1]
+    num_samples: Tensor  # [1]
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens], consecutive within a chunk
+    chunk_of_token: Tensor  # [tokens]
+    chunk_starts: Tensor  # [chunks + 1]: chunk c has rows chunk_starts[c] to chunk_starts[c + 1]
+    block_tables: Tensor  # [chunks, blocks]
+    sample_rows: Tensor  # [samples]: the rows whose logits are wanted, any number to a chunk
+
+    @staticmethod
+    def allocate(
+        max_tokens: int, max_chunks: int, max_blocks: int, device: torch.device | str = "cpu"
+    ) -> "Batch":
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        return Batch(
+            num_tokens=zeros(1),
+            num_chunks=zeros(1),
+            num_samples=zeros(1),
+            token_ids=zeros(max_tokens),
+            positions=zeros(max_tokens),
+            chunk_of_token=zeros(max_tokens),
+            chunk_starts=zeros(max_chunks + 1),
+            block_tables=zeros(max_chunks, max_blocks),
+            sample_rows=zeros(max_chunks),
+        )
+
+
+class StepShape(NamedTuple):
+    """Bounds that the host knows for a step, which size a GPU's grids. The batch holds the live counts."""
+
+    tokens: int
+    chunks: int
+    samples: int
+    longest_chunk: int
+    longest_context: int
+
+
+Replay = Callable[[StepShape], None]
+"""Runs a captured forward pass on whatever its batch holds, which must lie within the shape."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of attention. A row of `qkv` is the query heads, then the keys, then the values."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    window: int | None = None
+    """If set, a query sees only this many positions, its own included."""
+
+    @property
+    def query_width(self) -> int:
+        return self.query_heads * self.head_dim
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.query_heads + 2 * self.kv_heads) * self.head_dim
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, in the layout of the back end that packed them."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    gated: bool
+    scales: Tensor | None = None
+    """Those of quantised weights, unless the back end keeps them within `data`."""
+
+
+class Norm(NamedTuple):
+    """RMSNorm, or with a bias LayerNorm, which first takes the mean away. The tensors are float32."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+
+
+class HeadNorms(NamedTuple):
+    """An RMSNorm of each query head and each key head. The weights are float32 [head_dim]."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+class Update(NamedTuple):
+    """What a sublayer adds to the residual, with its last product still to be taken."""
+
+    x: Tensor
+    matrix: Matrix
+
+
+class Sampling(NamedTuple):
+    """Sampling that may still be running. Both members hold until the next one is started."""
+
+    token_ids: Callable[[], Tensor]
+    """The picks, as int32 on the device, for work that is queued behind the sampling. It does not wait."""
+    read: Callable[[], Samples]
+    """Waits for the sampling, and so for all that was queued before it."""
+
+    @staticmethod
+    def finished(samples: Samples, device: torch.device) -> "Sampling":
+        return Sampling(lambda: torch.from_numpy(samples["token_id"].copy()).to(device), lambda: samples)
+
+
+class Kernels(Protocol):
+    """`rows` is a one-element int32 tensor: only that many leading rows of the buffers mean anything.
+
+    `cache` is one layer's view of the pool: [block, kv head, `head_elements`].
+    """
+
+    name: str
+    device: torch.device
+    queued: bool
+    """Whether calls may return before their work is done, so that inputs must be sent through the queue."""
+    version: str
+    """Differs between any two releases that could give different bits."""
+    layout: str
+    """Names the order of the elements within one head of one block."""
+    packed_layout: str | None
+    """Names all that `pack` does, so that its results can be mapped from disk. None if they cannot be."""
+    default_kv_dtype: torch.dtype
+
+    def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
+        """Allocate room for activations. A `wide` buffer is float32, whatever the others are."""
+
+    def head_elements(self, heads: Heads) -> int:
+        """How many elements the keys and values of one head take in one block."""
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Prepare a [outputs, inputs] matrix. If `gated`, it is a gate matrix on top of an up matrix."""
+
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+        """out = table[token_ids]. The table is packed, so that a tied head can share it."""
+
+    def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
+        """out = x[select], or with `add`, out += x[select]."""
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        """out = x / sqrt(mean(x^2) + eps) * weight + bias, with x centred first if there is a bias."""
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False) -> None:
+        """out = x @ matrix.T + bias, or silu(gate) * up for a gated matrix. `gelu` is the tanh form."""
+
+    def add_and_norm(self, residual: Tensor, update: Update, norm: Norm, out: Tensor, rows: Tensor) -> None:
+        """residual += linear(update), then out = norm(residual). The add can join either neighbour."""
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        rotations: Tensor | None,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to the cache.
+
+        `rotations` is float32 [position, head_dim]: cosines, then sines. Without it nothing is rotated.
+        `norms` apply before the rotation. Values too large for the cache's type saturate.
+        """
+
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        heads: Heads,
+        batch: Batch,
+        out: Tensor,
+        *,
+        samples_only: bool = False,
+    ) -> None:
+        """Causal attention of each query over the cache. Slots after its position may hold NaN.
+
+        With `samples_only`, row i of `out` is that of `batch.sample_rows[i]`, and no others are written.
+        """
+
+    def interject(self, action: Callable[[int], object], rows: Tensor) -> None:
+        """Run the caller's own torch code at this point, given a count that is at least the live one.
+
+        The count depends only on the step's shape, so it is the same on every rank.
+        """
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Samples:
+        """Pick a token from each leading row of `logits`, as `splitserve.kernels.sampling` defines it.
+
+        It may overwrite the logits. It cannot be captured, because its inputs have no fixed size.
+        """
+
+    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
+        """`sample`, without waiting for the device."""
+
+    def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
+        """`forward` must do nothing but call the operations above, with the row counts of `batch`."""
+
+    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
+        """Shapes whose replays compile every kernel that a step within `limits` can need."""
+
+    def use_threads(self, count: int) -> None:
+        """Run on no more than this many of the CPU threads that the back end started, if it started any."""
+
+    def close(self) -> None:
+        """Stop any threads."""

@@ -1,1 +1,0 @@
-"""Kernels for paged inference behind one interface."""

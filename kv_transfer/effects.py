@@ -1,0 +1,125 @@
+"""What passes between a node's state machines and its transports: commands out, events in."""
+
+from dataclasses import dataclass, field
+
+from splitserve.core.sharding import Sharding
+from splitserve.kv_transfer.resharding import Piece
+from splitserve.protocol.messages import CloseLink, Notice, OpenLink
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """Tells a receiver which link a lane belongs to, and so which other lanes to expect."""
+
+    link: int
+    sharding: Sharding
+    """The sender's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    pieces: list[Piece] = field(default_factory=list)
+    """What moves of each block. With none, all of it does."""
+    origin: Origin | None = None
+
+    def bytes_of(self, block_bytes: int) -> int:
+        return sum(piece.source.total for piece in self.pieces) or block_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class OpenLane(OpenLink):
+    """Open a link between two ranks, as one of those that make up a link between their nodes."""
+
+    route: Route = field(default_factory=Route)
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    """Copy local `sources` into the peer's `targets`, which are the grant's blocks from `start` on.
+
+    The transport follows the data with `Landed`, and then reports `Written`.
+    """
+
+    link: int
+    attempt: int
+    start: int
+    sources: list[int]
+    targets: list[int]
+    upcoming: list[int] = field(default_factory=list)
+    """The peer's blocks that the next write will probably fill, for a transport that can prepare them."""
+
+
+@dataclass(frozen=True, slots=True)
+class Notify:
+    """Send a notice behind everything written to the link so far."""
+
+    link: int
+    notice: Notice
+
+
+@dataclass(frozen=True, slots=True)
+class OpenGate:
+    """Let a link's data into these blocks. For transports in which the receiver does the copying."""
+
+    link: int
+    attempt: int
+    blocks: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class CloseGate:
+    """Once this is carried out, no more data enters the attempt's blocks."""
+
+    attempt: int
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnect:
+    """This node no longer relies on a link to it. A transport that can shut the sender out does so."""
+
+    link: int
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """A peer has opened a link to this node, and its test block has crossed."""
+
+    link: int
+    gigabytes_per_s: float
+    one_sided: bool
+    """The peer writes into the pool by itself, so only the peer can say that it has stopped."""
+    medium: str = ""
+    """What carries the bytes, where a transport has a choice. "tcp" counts as a fall-back."""
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Arrived:
+    link: int
+    notice: Notice
+
+
+@dataclass(frozen=True, slots=True)
+class Drained:
+    """A link to this node has ended, and nothing more can come from it."""
+
+    link: int
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """The link's oldest unfinished `Write` no longer reads its sources."""
+
+    link: int
+
+
+@dataclass(frozen=True, slots=True)
+class Closed:
+    """A link from this node has ended, and reads no more blocks."""
+
+    link: int
+    reason: str
+
+
+TransportCommand = OpenLink | CloseLink | Write | Notify | OpenGate | CloseGate | Disconnect
+TransportEvent = Accepted | Arrived | Drained | Written | Closed

@@ -1,0 +1,155 @@
+"""The sending end of a handoff: push blocks as they fill, then the next token."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Sequence, Token
+from splitserve.kv_transfer.effects import Notify, Write
+from splitserve.kv_transfer.outbox import Outbox
+from splitserve.protocol.messages import (
+    CloseLink,
+    Done,
+    Granted,
+    LinkDown,
+    OpenLink,
+    Park,
+    Push,
+    Revoke,
+    Stopped,
+    Working,
+)
+
+_REFUSALS_KEPT = 4096
+
+
+@dataclass(slots=True)
+class _Link:
+    writes: deque[list[int]] = field(default_factory=deque)
+    """The blocks of each unfinished write. A write holds its own reference to them."""
+    closing: bool = False
+
+
+@dataclass(slots=True)
+class _Transfer:
+    sequence: Sequence
+    link: int
+    grant: Granted
+    pushed: int = 0
+    """Blocks of the grant. It outlasts a preemption, since computing again gives the same KV."""
+
+
+class Sender:
+    def __init__(self, scheduler: Scheduler, outbox: Outbox) -> None:
+        self._scheduler = scheduler
+        self._pool = scheduler.pool
+        self._outbox = outbox
+        self._links: dict[int, _Link] = {}
+        self._transfers: dict[int, _Transfer] = {}
+        self._refused: deque[int] = deque(maxlen=_REFUSALS_KEPT)
+        self.blocks_sent = 0
+
+    def open_link(self, command: OpenLink) -> None:
+        self._links[command.link] = _Link()
+        self._outbox.commands.append(command)
+
+    def close_link(self, link: int) -> None:
+        if self._is_open(link):
+            self._abandon(link)
+            self._outbox.commands.append(CloseLink(link))
+
+    def close_links(self) -> None:
+        for link in self._links:
+            self.close_link(link)
+
+    def on_closed(self, link: int, reason: str) -> None:
+        if self._is_open(link):
+            self._abandon(link)
+            self._outbox.messages.append(LinkDown(link, reason))
+        for blocks in self._links.pop(link).writes:
+            self._pool.release(blocks)
+
+    def on_written(self, link: int) -> None:
+        blocks = self._links[link].writes.popleft()
+        self.blocks_sent += len(blocks)
+        self._pool.release(blocks)
+
+    def park(self, park: Park) -> None:
+        """Tokens that the coordinator had not seen when it decided this are dropped, and sampled again."""
+        if old := self._scheduler.find(park.attempt):
+            tokens = old.tokens[: park.length]
+            heir = Sequence(park.successor, old.admission, old.params, tokens, old.prompt_len, old.choice)
+            heir.parked, heir.stem = True, old.stem
+            self._scheduler.inherit(heir, old)
+            self._scheduler.remove(old)
+            self._scheduler.add(heir)
+
+    def start(self, push: Push) -> None:
+        grant, attempt = push.grant, push.grant.attempt
+        if attempt in self._refused or not self._is_open(push.link):
+            return  # the receiver has its `Stopped`, or the coordinator its `LinkDown`
+        if grant.first_block + len(grant.blocks) != self._pool.blocks_for(len(push.spec.tokens) + 1):
+            self.on_revoke(Revoke(push.link, attempt))
+            return
+        sequence = self._scheduler.find(attempt)
+        if sequence is None:
+            sequence = push.spec.start(attempt)
+            self._scheduler.add(sequence)
+        sequence.parked, sequence.leaving = False, True
+        self._transfers[attempt] = _Transfer(sequence, push.link, grant)
+
+    def cancel(self, attempt: int) -> None:
+        if transfer := self._transfers.get(attempt):
+            self.on_revoke(Revoke(transfer.link, attempt))
+
+    def on_revoke(self, revoke: Revoke) -> None:
+        """Answer even for an unknown attempt: the receiver cannot know whether its grant ever came."""
+        self._refused.append(revoke.attempt)
+        self._forget(revoke.attempt)
+        if self._is_open(revoke.link):
+            self._outbox.commands.append(Notify(revoke.link, Stopped(revoke.attempt)))
+
+    def push_filled(self) -> None:
+        for transfer in self._transfers.values():
+            self._push(transfer, transfer.sequence.computed // self._pool.block_size)
+
+    def on_token(self, sequence: Sequence, token: Token) -> None:
+        """Hand the sequence over, if it is one to be sent. A token that ends it needs no more KV."""
+        transfer = self._transfers.get(sequence.id)
+        if transfer is None:
+            return
+        if not token.finish_reason:
+            self._push(transfer, self._pool.blocks_for(sequence.computed))
+        done = Done(sequence.id, token, sequence.cached_tokens or 0)
+        self._outbox.commands.append(Notify(transfer.link, done))
+        self._forget(sequence.id)
+
+    def pulse(self) -> None:
+        attempts: dict[int, list[int]] = {}
+        for attempt, transfer in self._transfers.items():
+            attempts.setdefault(transfer.link, []).append(attempt)
+        self._outbox.commands += [Notify(link, Working(held)) for link, held in attempts.items()]
+
+    def _push(self, transfer: _Transfer, filled: int) -> None:
+        grant, start = transfer.grant, transfer.pushed
+        sources = transfer.sequence.block_table[grant.first_block + start : filled]
+        if not sources:
+            return
+        transfer.pushed += len(sources)
+        self._pool.retain(sources)
+        self._links[transfer.link].writes.append(sources)
+        targets = grant.blocks[start : transfer.pushed]
+        upcoming = grant.blocks[transfer.pushed :][: len(sources)] if transfer.sequence.pending > 1 else []
+        self._outbox.commands.append(Write(transfer.link, grant.attempt, start, sources, targets, upcoming))
+
+    def _is_open(self, link: int) -> bool:
+        return link in self._links and not self._links[link].closing
+
+    def _abandon(self, link: int) -> None:
+        self._links[link].closing = True
+        for attempt in [attempt for attempt, transfer in self._transfers.items() if transfer.link == link]:
+            self._forget(attempt)
+
+    def _forget(self, attempt: int) -> None:
+        if transfer := self._transfers.pop(attempt, None):
+            self._scheduler.remove(transfer.sequence)

@@ -1,5 +1,0 @@
-"""`splitserve serve --ray`: nodes on the hosts of a Ray cluster.
-
-`nodes` runs in the launcher, which never imports Ray. Its children `survey` and `driver` do, and the driver
-has one `actor` for each node, whose `keeper` runs the node's process. Ray carries neither tokens nor KV.
-"""

@@ -1,0 +1,63 @@
+"""A disaggregated LLM server. The names here are the whole of its public Python interface.
+
+They load on first use, so that the command starts without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from splitserve.benchmark.comparison import compare
+    from splitserve.benchmark.run import bench
+    from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
+    from splitserve.errors import SetupError
+    from splitserve.hardware.profile import profile
+    from splitserve.llm import LLM
+    from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
+    from splitserve.planning.plan import plan
+    from splitserve.simulation.simulate import simulate
+
+    __version__: str
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "SetupError",
+    "StructuredOutputsParams",
+    "__version__",
+    "bench",
+    "compare",
+    "plan",
+    "profile",
+    "simulate",
+]
+
+_HOMES = {
+    "LLM": "splitserve.llm",
+    "CompletionOutput": "splitserve.outputs",
+    "Logprob": "splitserve.outputs",
+    "RequestOutput": "splitserve.outputs",
+    "SamplingParams": "splitserve.core.sampling_params",
+    "SetupError": "splitserve.errors",
+    "StructuredOutputsParams": "splitserve.core.sampling_params",
+    "bench": "splitserve.benchmark.run",
+    "plan": "splitserve.planning.plan",
+    "profile": "splitserve.hardware.profile",
+    "simulate": "splitserve.simulation.simulate",
+    "compare": "splitserve.benchmark.comparison",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("splitserve.version").installed_version()
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

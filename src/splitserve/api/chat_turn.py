@@ -1,0 +1,141 @@
+"""One turn of a chat, for every route that has them: its prompt, and how to read the answer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from splitserve.api.errors import RequestError
+from splitserve.api.fields.verbosity import WithVerbosity
+from splitserve.api.job import Prompt
+from splitserve.api.openai.request import OpenAIRequest
+from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
+from splitserve.text.chat_template import Conversation, NullIsAbsent
+from splitserve.text.served_model import ServedModel
+from splitserve.text.turns.grammar import Calls, budget_grammar, turn_grammar
+from splitserve.text.turns.parser import Expected, TurnParser
+from splitserve.text.turns.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from splitserve.text.turns.tool_formats import END_THINK, THINK, Thinking
+
+__all__ = [
+    "CallArguments",
+    "CallStart",
+    "ChatRequest",
+    "Content",
+    "Piece",
+    "Reasoning",
+    "Turn",
+    "TurnParser",
+    "encode_turn",
+    "prepare_turn",
+]
+
+MAX_COUNTED_TOKENS = 2**21
+
+
+class ChosenFunction(NullIsAbsent):
+    name: str
+
+
+class NamedChoice(NullIsAbsent):
+    type: Literal["function"] = "function"
+    function: ChosenFunction
+
+
+class ChatRequest(OpenAIRequest, WithVerbosity):
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    thinking_token_budget: int = Field(-1, ge=-1)
+
+
+@dataclass(frozen=True)
+class Turn:
+    prompt: Prompt
+    expected: Expected
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether all of the answer is content, so that it needs no parser."""
+        return self.expected.thinking == "never" and self.expected.tool_format is None
+
+    def parser(self) -> TurnParser:
+        """A new one, for one choice."""
+        return TurnParser(self.expected)
+
+
+def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -> Turn:
+    chosen = request.chosen_sampling()
+    if request.logprobs:
+        chosen["logprobs"] = request.top_logprobs
+    elif request.top_logprobs:
+        raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
+    wanted = chosen.pop("structured_outputs", None)
+    calls = _possible_calls(request, model)
+    text, ids = model.encode_chat(
+        request.told_to(model.template),
+        max_model_len,
+        keep=request.truncate_prompt_tokens,
+        side=request.truncation_side,
+    )
+    thinking = model.template.thinking_after(text, request)
+    params = model.complete_params(chosen, room=max_model_len - len(ids), default_max_tokens=None)
+    budget = _binding_budget(request.thinking_token_budget, thinking, params)
+    if wanted is not None or (calls and (calls.required or any(f.strict for f in calls.functions))):
+        params = model.guided(params, turn_grammar(model, thinking, budget, wanted, calls))
+    elif budget is not None:
+        bound = StructuredOutputsParams(grammar=budget_grammar(model, thinking, budget, calls))
+        params = params.model_copy(update={"structured_outputs": bound})
+    markers = [THINK, END_THINK] if thinking != "never" else []
+    markers += [calls.tool_format.opener, *calls.tool_format.other_markers] if calls else []
+    expected = Expected(
+        thinking,
+        calls.tool_format if calls else None,
+        {function.name for function in calls.functions} if calls else (),
+        request.parallel_tool_calls,
+        request.include_reasoning,
+        _hidden(markers, model) if params.skip_special_tokens else {},
+    )
+    return Turn(Prompt(ids, params), expected)
+
+
+def encode_turn(conversation: Conversation, model: ServedModel) -> list[int]:
+    """The prompt's ids, for counting: they need not fit the model's context."""
+    return model.encode_chat(conversation, MAX_COUNTED_TOKENS)[1]
+
+
+def _binding_budget(budget: int, thinking: Thinking, params: SamplingParams) -> int | None:
+    """None if the thoughts cannot pass it anyway, which spares the turn a grammar."""
+    assert params.max_tokens is not None
+    longest = {"never": 0, "maybe": params.max_tokens - 1, "begun": params.max_tokens}[thinking]
+    return budget if 0 <= budget < longest else None
+
+
+def _possible_calls(request: ChatRequest, model: ServedModel) -> Calls | None:
+    choice, functions = request.tool_choice, [tool.function for tool in request.tools]
+    required = choice not in ("none", "auto")
+    if isinstance(choice, NamedChoice):
+        functions = [function for function in functions if function.name == choice.function.name]
+        if not functions:
+            raise RequestError(
+                f"'tool_choice' names `{choice.function.name:.256}`, which is not in 'tools'.",
+                param="tool_choice",
+            )
+    if required and not functions:
+        raise RequestError("'tool_choice' requires a call, but there are no 'tools'.", param="tool_choice")
+    if required and not model.template.parses_calls:
+        raise RequestError(
+            "'tool_choice' cannot require a call, since the server has --tool-call-parser none.",
+            param="tool_choice",
+        )
+    if choice == "none" or not functions or not model.template.parses_calls:
+        return None
+    parallel = request.parallel_tool_calls and not isinstance(choice, NamedChoice)
+    return Calls(model.template.tool_format, functions, required, parallel)
+
+
+def _hidden(markers: list[str], model: ServedModel) -> dict[int, str]:
+    by_id = {model.tokenizer.id_of(marker): marker for marker in markers}
+    return {i: marker for i, marker in by_id.items() if i is not None and i in model.tokenizer.special_ids}

@@ -1,0 +1,1 @@
+"""Request fields and headers that several dialects share."""

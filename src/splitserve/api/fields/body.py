@@ -1,0 +1,29 @@
+"""Reading the fields of a request's body."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from splitserve.api.errors import RequestError, invalid_field
+from splitserve.api.http.json_body import parse_json
+from splitserve.text.served_model import ServedModel
+
+Fields = TypeVar("Fields", bound=BaseModel)
+
+
+def json_object(body: bytes, model: ServedModel) -> dict[str, Any]:
+    """The body's fields, unless it asks for another model."""
+    fields = parse_json(body)
+    if not isinstance(fields, dict):
+        raise RequestError("The request's body must be a JSON object.")
+    name = fields.get("model")
+    if name and isinstance(name, str):
+        model.check_name(name)
+    return fields
+
+
+def validated(kind: type[Fields], fields: dict[str, Any]) -> Fields:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise invalid_field(error) from None

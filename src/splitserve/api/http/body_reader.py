@@ -1,0 +1,34 @@
+"""Takes a request's body off its connection."""
+
+from starlette.requests import Request
+
+from splitserve.api.errors import ApiError
+from splitserve.api.http.upload import upload_of
+
+MAX_BODY_BYTES = 8 * 2**20
+
+
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    """It counts against the process's budget until the route returns, or until `Upload.release`."""
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    upload, body = upload_of(request.scope), bytearray()
+    try:
+        more = True
+        while more:
+            message = await request.receive()  # a refusal wakes it with no bytes, which `stream` would skip
+            upload.check()
+            if message["type"] == "http.disconnect":
+                raise ApiError("The request's body was cut short.")
+            body += message.pop("body")
+            more = message["more_body"]
+            _check_size(len(body), limit)
+        upload.take_connection()
+        return bytes(body)
+    finally:
+        body.clear()  # or an error's traceback would keep it until the next collection
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The request's body is larger than the limit of {limit} bytes."
+        raise ApiError(message, status=413, code="request_too_large")

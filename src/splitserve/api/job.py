@@ -1,0 +1,56 @@
+"""What a route makes of a request's body: prompts to run, and a way to write their answer."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from splitserve.api.errors import ApiError
+from splitserve.api.http.json_pieces import Written
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Token
+from splitserve.text.served_model import ServedModel
+from splitserve.text.stream import Delta
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    params: SamplingParams
+    generates: bool = True
+    """If not, it is only echoed or scored, and its choices have no deltas."""
+
+
+class Usage(NamedTuple):
+    """Summed over a job. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Reply(Protocol):
+    """One request's answer in a route's wire format. Choices are numbered across prompts, in order."""
+
+    def take_scores(self, prompt: int, scores: Iterable[Token]) -> None:
+        """A prompt's tokens from the second on, if it has `prompt_logprobs`. It comes before all else."""
+
+    def whole(self, choices: Sequence[Iterable[Delta]], usage: Usage) -> Written:
+        """The JSON body of an answer that is not streamed."""
+
+    def event(self, choice: int, delta: Delta) -> Written:
+        """The server-sent events for one token, if any. Read them before the next call. The hot path."""
+
+    def last_events(self, usage: Usage) -> Written:
+        """What follows the last token's event."""
+
+    def error_events(self, error: ApiError) -> bytes:
+        """What ends a stream that failed after its headers were sent."""
+
+
+class Job(NamedTuple):
+    prompts: list[Prompt]
+    stream: bool
+    reply: Reply
+    priority: int
+
+
+Adapter = Callable[[bytes, ServedModel, int], Job]
+"""Takes the body, the model and the context limit, or raises `ApiError`. It runs off the event loop."""

@@ -1,0 +1,189 @@
+"""Runs a job on the back end, and reads the tokens of all its choices as text."""
+
+import asyncio
+from collections import deque
+from dataclasses import replace
+
+from splitserve.api.job import Job, Usage
+from splitserve.coordinator.backend import Backend, Generation, ServingError
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.sequence import Token
+from splitserve.text.served_model import ServedModel
+from splitserve.text.stream import Delta, TextStream
+from splitserve.text.token_log import TokenLog, pack, score_log, unpack_tokens
+
+MAX_UNREAD_BYTES = 64 << 20
+"""Of packed tokens that wait to be read, over all of a request's choices."""
+_ENTRY_BYTES = 100
+
+_AT_ONCE = 32
+"""Tokens that one request may handle before the event loop turns to the others."""
+
+Read = tuple[int, list[Delta]]
+"""A choice's index, and its next deltas."""
+
+
+class _Choice:
+    def __init__(self, index: int, generation: Generation, text: TextStream) -> None:
+        self.index = index
+        self.generation = generation
+        self.text = text
+        self.pump: asyncio.Task[None] | None = None
+        self.finished = False
+
+    def spell(self, tokens: list[Token]) -> list[Delta]:
+        deltas = []
+        for token in () if self.finished else tokens:
+            deltas.append(self.text.push(token))
+            if deltas[-1].finish_reason is not None:
+                self.close(finished=True)  # nodes know nothing of stop strings
+                break
+        return deltas
+
+    def close(self, *, finished: bool = False) -> None:
+        self.finished = True
+        self.generation.close(finished=finished)
+        if self.pump:
+            self.pump.cancel()
+
+
+class JobReader:
+    """Call `admit`, then `read` until `finished`, and `close` whatever happens."""
+
+    def __init__(self, job: Job, model: ServedModel, backend: Backend, terms: Terms) -> None:
+        self._terms = terms
+        self._job = job
+        self._model = model
+        self._backend = backend
+        self._generations: list[Generation] = []
+        self._choices: list[_Choice] = []
+        self._cache_reports: list[Generation] = []
+        """For each prompt, the first sequence that read it."""
+        self._unfinished = 0
+        self._unread: deque[tuple[_Choice, list[Token] | bytes]] = deque()
+        self._unread_bytes = 0
+        self._arrived = asyncio.Event()
+        self._failure: Exception | None = None
+
+    @property
+    def choice_count(self) -> int:
+        return sum(prompt.params.n for prompt in self._job.prompts)
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    @property
+    def revision(self) -> str | None:
+        """Once admitted, unless the job needs no node."""
+        return self._generations[0].revision if self._generations else None
+
+    async def admit(self) -> None:
+        """Scoring ends first, so that generating finds the prompt in the cache."""
+        scored, several = await self._score(), self.choice_count > 1
+        index = 0
+        for number, (ids, params, generates) in enumerate(self._job.prompts):
+            generations = await self._backend.submit(ids, params, self._terms) if generates else []
+            self._keep(generations)
+            self._cache_reports += [] if number in scored else generations[:1]
+            for choice, generation in enumerate(generations, index):
+                self._choices.append(_Choice(choice, generation, TextStream(self._model, params)))
+                if several:
+                    self._choices[-1].pump = asyncio.create_task(self._pump(self._choices[-1]))
+            index += params.n
+            if several:
+                await asyncio.sleep(0)  # a back end in this process never waits
+            if self._failure:
+                raise self._failure
+        self._unfinished = len(self._choices)
+
+    async def read(self) -> list[Read]:
+        """A few tokens at most, and perhaps none."""
+        if self._unread:
+            await asyncio.sleep(0)
+        elif self._choices[0].pump is None:
+            choice = self._choices[0]
+            self._unread += ((choice, part) for part in _parts(await choice.generation.read()))
+        elif self._failure is None:
+            self._arrived.clear()
+            await self._arrived.wait()
+        if self._failure:
+            raise self._failure
+        reads, count = [], 0
+        while self._unread and count < _AT_ONCE:
+            choice, tokens = self._unread.popleft()
+            if isinstance(tokens, bytes):
+                self._unread_bytes -= len(tokens) + _ENTRY_BYTES
+                tokens = unpack_tokens(tokens)
+            count += len(tokens)
+            if deltas := choice.spell(tokens):
+                reads.append((choice.index, deltas))
+                self._unfinished -= choice.finished
+        return reads
+
+    def usage(self) -> Usage:
+        return Usage(
+            sum(len(prompt.ids) for prompt in self._job.prompts),
+            sum(generation.cached_tokens for generation in self._cache_reports),
+            sum(choice.text.token_count for choice in self._choices),
+        )
+
+    def close(self) -> None:
+        for choice in self._choices:
+            choice.close()
+        for generation in self._generations:
+            generation.close()
+        self._unread.clear()
+
+    def _keep(self, generations: list[Generation]) -> None:
+        """The rest of the job follows its first sequence to that revision."""
+        if generations and not self._generations:
+            self._terms = replace(self._terms, revision=generations[0].revision)
+        self._generations += generations
+
+    async def _pump(self, choice: _Choice) -> None:
+        try:
+            ended = False
+            while not ended:
+                tokens = await choice.generation.read()
+                for packed in map(pack, _parts(tokens)):
+                    self._unread.append((choice, packed))
+                    self._unread_bytes += len(packed) + _ENTRY_BYTES
+                self._arrived.set()
+                if self._unread_bytes > MAX_UNREAD_BYTES:
+                    raise ServingError(f"The answer's reader fell {MAX_UNREAD_BYTES} bytes of tokens behind.")
+                ended = tokens[-1].finish_reason is not None
+        except Exception as error:
+            self._failure = error
+            self._arrived.set()
+            self.close()
+
+    async def _score(self) -> set[int]:
+        reading = {}
+        for number, (ids, params, _) in enumerate(self._job.prompts):
+            if params.prompt_logprobs is None:
+                continue
+            if len(ids) == 1:
+                self._job.reply.take_scores(number, [])
+                continue
+            self._keep([await self._backend.score(ids, params, self._terms)])
+            reading[number] = self._generations[-1]
+            await asyncio.sleep(0)
+        if reading:
+            all_scores = await asyncio.gather(*map(_read_to_end, reading.values()), return_exceptions=True)
+            for number, scores in zip(reading, all_scores, strict=True):
+                if isinstance(scores, BaseException):
+                    raise scores
+                self._job.reply.take_scores(number, scores)
+        return set(reading)
+
+
+def _parts(tokens: list[Token]) -> list[list[Token]]:
+    return [tokens[at : at + _AT_ONCE] for at in range(0, len(tokens), _AT_ONCE)]
+
+
+async def _read_to_end(generation: Generation) -> TokenLog[Token]:
+    scores = score_log()
+    while scores.last is None or scores.last.finish_reason is None:
+        scores.extend(await generation.read())
+    return scores

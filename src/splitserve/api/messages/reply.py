@@ -1,0 +1,95 @@
+"""An answer as one of Anthropic's messages, or as its events."""
+
+import uuid
+from typing import Any
+
+from splitserve.api.block_reply import Block, BlockReply, Event
+from splitserve.api.chat_turn import Turn
+from splitserve.api.errors import ApiError
+from splitserve.api.job import Usage
+from splitserve.api.messages.signatures import signature_of
+from splitserve.text.turns.call_arguments import decoded
+
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesReply(BlockReply):
+    def __init__(self, turn: Turn, model_name: str, *, stream: bool, omits_thinking: bool) -> None:
+        super().__init__(turn, stream=stream)
+        self._omits_thinking = omits_thinking
+        self._header = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": model_name,
+        }
+
+    def error_events(self, error: ApiError) -> bytes:
+        return self._write([error.anthropic_body()])
+
+    def _holds_back(self, call: Block) -> bool:
+        return True  # The SDKs make an `input` of whatever has come.
+
+    def _first_events(self) -> list[Event]:
+        # What the cache held is told at the end, where the counts replace these.
+        usage = _usage_fields(Usage(len(self._prompt.ids), 0, 0))
+        empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": self._header | empty}]
+
+    def _opened(self, block: Block) -> list[Event]:
+        content = self._content(block, signature="")
+        return [{"type": "content_block_start", "index": block.index, "content_block": content}]
+
+    def _grown(self, block: Block, text: str) -> list[Event]:
+        if block.kind == "reasoning" and self._omits_thinking:
+            return []
+        kind, field = _DELTAS[block.kind]
+        return [{"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}]
+
+    def _closed(self, block: Block) -> list[Event]:
+        stop = {"type": "content_block_stop", "index": block.index}
+        if block.kind != "reasoning":
+            return [stop]
+        signature = {"type": "signature_delta", "signature": self._signature(block)}
+        return [{"type": "content_block_delta", "index": block.index, "delta": signature}, stop]
+
+    def _last_events(self, usage: Usage) -> list[Event]:
+        ending = {"type": "message_delta", "delta": self._ending(), "usage": _usage_fields(usage)}
+        return [ending, {"type": "message_stop"}]
+
+    def _body(self, usage: Usage) -> dict[str, Any]:
+        content = [self._content(block, signature=self._signature(block)) for block in self._blocks]
+        return {**self._header, "content": content, **self._ending(), "usage": _usage_fields(usage)}
+
+    def _ending(self) -> dict[str, Any]:
+        if self._parser.finish_reason != "stop":
+            reason = "max_tokens" if self._parser.finish_reason == "length" else "tool_use"
+            return {"stop_reason": reason, "stop_sequence": None}
+        reason = "end_turn" if self._stop_string is None else "stop_sequence"
+        return {"stop_reason": reason, "stop_sequence": self._stop_string}
+
+    def _signature(self, block: Block) -> str:
+        """Clients drop thinking that has none. Ours proves nothing."""
+        return signature_of(block.text) if block.kind == "reasoning" and self._omits_thinking else block.id
+
+    def _content(self, block: Block, *, signature: str) -> dict[str, Any]:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            shown = "" if self._omits_thinking else block.text
+            return {"type": "thinking", "thinking": shown, "signature": signature}
+        arguments = decoded(block.text or "{}")
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _usage_fields(usage: Usage) -> dict[str, int]:
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "output_tokens": usage.completion_tokens,
+    }

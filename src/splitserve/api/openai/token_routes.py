@@ -1,0 +1,99 @@
+"""The answers of vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`. They block."""
+
+import functools
+from typing import Any
+
+from pydantic import Field, StrictInt
+
+from splitserve.api.chat_turn import MAX_COUNTED_TOKENS, encode_turn
+from splitserve.api.errors import RequestError
+from splitserve.api.fields.body import json_object, validated
+from splitserve.api.fields.refused_fields import ON_EVERY_ROUTE, refuse
+from splitserve.api.fields.verbosity import WithVerbosity
+from splitserve.text.chat_template import NullIsAbsent
+from splitserve.text.control_tokens import PromptText
+from splitserve.text.served_model import ServedModel
+
+MAX_SPELT_BYTES = 8 * 2**20
+"""Of the text that `/detokenize` returns."""
+
+_SETTINGS = (
+    "add_bos_token",
+    "add_eos_token",
+    "add_prefix_space",
+    "clean_up_tokenization_spaces",
+    "model_max_length",
+    "padding_side",
+)
+"""Of the tokenizer's configuration. The rest can hold paths on this host."""
+
+
+class TokenizeFields(NullIsAbsent):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class TokenizePromptRequest(TokenizeFields):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChatRequest(TokenizeFields, WithVerbosity):
+    pass
+
+
+class DetokenizeRequest(NullIsAbsent):
+    model: str | None = None
+    tokens: list[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)
+
+
+def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
+    """Text that is too long for the model is counted too: that is how clients find where to cut it."""
+    fields = json_object(body, model)
+    if (fields.get("prompt") is None) == (fields.get("messages") is None):
+        raise RequestError("Give exactly one of 'prompt' and 'messages'.", param="prompt")
+    refuse(fields, ON_EVERY_ROUTE, TokenizeFields)
+    request: TokenizeFields
+    if fields.get("prompt") is None:
+        request = chat = validated(TokenizeChatRequest, fields)
+        ids = encode_turn(chat.told_to(model.template), model)
+    else:
+        request = plain = validated(TokenizePromptRequest, fields)
+        ids = []
+        for window in model.tokenizer.windows_of_ids(
+            PromptText(plain.prompt), add_special_tokens=plain.add_special_tokens
+        ):
+            ids += window
+            if len(ids) > MAX_COUNTED_TOKENS:
+                raise RequestError(
+                    f"'prompt' has more than the limit of {MAX_COUNTED_TOKENS} tokens.", param="prompt"
+                )
+    spelling = functools.cache(_pretrained(model).backend_tokenizer.id_to_token)
+    spellings = [spelling(token_id) for token_id in ids] if request.return_token_strs else None
+    return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": spellings}
+
+
+def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
+    ids = validated(DetokenizeRequest, json_object(body, model)).tokens
+    limit = max(model.vocab_size, model.tokenizer.id_limit)
+    if ids and not 0 <= min(ids) <= max(ids) < limit:
+        raise RequestError(f"'tokens' must hold ids from 0 to {limit - 1}.", param="tokens")
+    if sum(len(model.tokenizer.piece(token_id)) for token_id in ids) > MAX_SPELT_BYTES:
+        raise RequestError(f"'tokens' spell more than the limit of {MAX_SPELT_BYTES} bytes.", param="tokens")
+    # The batch call releases the GIL.
+    (text,) = _pretrained(model).backend_tokenizer.decode_batch([ids], skip_special_tokens=False)
+    return {"prompt": text}
+
+
+def tokenizer_info(model: ServedModel) -> dict[str, Any]:
+    pretrained = _pretrained(model)
+    settings = pretrained.init_kwargs | {"model_max_length": pretrained.model_max_length}
+    info = {name: settings[name] for name in _SETTINGS if name in settings}
+    info |= {name: str(token) for name, token in pretrained.special_tokens_map.items()}
+    if template := model.template._source:
+        info["chat_template"] = template
+    return info | {"tokenizer_class": type(pretrained).__name__}
+
+
+def _pretrained(model: ServedModel) -> Any:
+    return model.template._pretrained

@@ -1,0 +1,216 @@
+"""The body of `POST /v1/responses`, and the chat request that it stands for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from splitserve.api.chat_translation import History, SharedFields, refuse_chat_guides
+from splitserve.api.errors import RequestError, unsupported
+from splitserve.api.fields.refused_fields import ON_RESPONSES, refuse
+from splitserve.api.fields.typed_objects import ByType, OrString
+from splitserve.api.fields.verbosity import Verbosity
+from splitserve.api.openai.request import Stops
+from splitserve.api.responses import tools as tool_types
+from splitserve.api.responses.tools import Choice, ChoiceMode, Offer, Tools
+from splitserve.text.chat_template import MAX_MESSAGES, NullIsAbsent
+
+CHAT_FIELD_NAMES = {
+    "messages": "input",
+    "tools": "tools",
+    "max_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+    "structured_outputs": "text.format",
+}
+
+MAX_LABELS = 1024
+"""In `metadata`, and in `include`."""
+
+_NEED_STORAGE = ("previous_response_id", "conversation", "background", "prompt")
+
+
+class TextPart(NullIsAbsent):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+
+
+class RefusalPart(NullIsAbsent):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Parts = Annotated[
+    list[Annotated[TextPart | RefusalPart, ByType("a part")]],
+    Field(max_length=MAX_MESSAGES, fail_fast=True),
+    OrString(lambda text: [{"type": "input_text", "text": text}]),
+]
+
+
+def _text(parts: Parts) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+class MessageItem(NullIsAbsent):
+    type: Literal["message"] = "message"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Parts
+    status: str = "completed"
+
+    def add_to(self, history: History) -> None:
+        history.say("system" if self.role == "developer" else self.role, _text(self.content))
+
+
+class ReasoningItem(NullIsAbsent):
+    type: Literal["reasoning"]
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
+
+    def add_to(self, history: History) -> None:
+        if text := _text(self.content or self.summary):
+            history.think(text)
+
+
+class FunctionCallItem(NullIsAbsent):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    arguments: str
+
+    def add_to(self, history: History) -> None:
+        history.call(self.call_id, tool_types.function_name(self.namespace, self.name), self.arguments)
+
+
+class CustomCallItem(NullIsAbsent):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def add_to(self, history: History) -> None:
+        name = tool_types.function_name(self.namespace, self.name)
+        history.call(self.call_id, name, tool_types.custom_arguments(self.input))
+
+
+class CallOutputItem(NullIsAbsent):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Parts
+
+    def add_to(self, history: History) -> None:
+        history.result(self.call_id, _text(self.output))
+
+
+class AdditionalToolsItem(NullIsAbsent):
+    type: Literal["additional_tools"]
+    tools: Tools
+
+
+Item = Annotated[
+    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem | AdditionalToolsItem,
+    ByType("an item", default="message"),
+]
+
+
+class PlainFormat(NullIsAbsent):
+    type: Literal["text", "json_object"]
+
+    def response_format(self) -> dict[str, Any]:
+        return {"type": self.type}
+
+
+class SchemaFormat(NullIsAbsent):
+    type: Literal["json_schema"]
+    name: str = "output"
+    json_schema: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None
+
+    def response_format(self) -> dict[str, Any]:
+        return {"type": self.type, "json_schema": {"schema": self.json_schema, "strict": self.strict}}
+
+
+class TextOptions(NullIsAbsent):
+    format: Annotated[PlainFormat | SchemaFormat, ByType("a format")] = PlainFormat(type="text")
+    verbosity: Verbosity | None = None
+
+
+Summary = Literal["auto", "concise", "detailed"]
+
+
+class ReasoningOptions(NullIsAbsent):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    summary: Summary | None = None
+    generate_summary: Summary | None = None
+    """The older name of `summary`."""
+
+
+class ResponsesRequest(SharedFields):
+    input: Annotated[
+        list[Item],
+        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
+        OrString(lambda text: [{"role": "user", "content": text}]),
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    stop: Stops | str | None = None
+    tools: Tools = Field(default_factory=list)
+    tool_choice: Choice = ChoiceMode(type="auto")
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: Annotated[list[str], Field(max_length=MAX_LABELS, fail_fast=True)] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("metadata", mode="before")
+    @classmethod
+    def _is_short(cls, metadata: Any) -> Any:
+        if isinstance(metadata, dict) and len(metadata) > MAX_LABELS:
+            raise ValueError(f"it takes at most {MAX_LABELS} keys")
+        return metadata
+
+    def offers(self) -> dict[str, Offer]:
+        added = [tool for item in self.input if isinstance(item, AdditionalToolsItem) for tool in item.tools]
+        return tool_types.offers(self.tools + added)
+
+    def chat_fields(self) -> dict[str, Any]:
+        if "message.output_text.logprobs" in self.include:
+            raise unsupported("include", "'message.output_text.logprobs' in 'include'")
+        history = History()
+        if self.instructions:
+            history.say("system", self.instructions)
+        asked = [
+            at for at, item in enumerate(self.input) if isinstance(item, MessageItem) and item.role == "user"
+        ]
+        forgotten = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
+        for at, item in enumerate(self.input):
+            if not (
+                isinstance(item, AdditionalToolsItem) or (isinstance(item, ReasoningItem) and at < forgotten)
+            ):
+                item.add_to(history)
+        last = self.input[-1]
+        return {
+            **self.shared_fields(),
+            **history.chat_fields(prefill=isinstance(last, MessageItem) and last.status != "completed"),
+            **tool_types.chat_tool_fields(self.offers(), self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": self.text.format.response_format(),
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.effort,
+            "verbosity": self.text.verbosity,
+            "stop": self.stop,
+        }
+
+
+def refuse_hosted_features(fields: dict[str, Any]) -> None:
+    for name in _NEED_STORAGE:
+        if fields.get(name):
+            raise RequestError(
+                f"'{name}' is not supported: this server stores nothing. Send the whole conversation in "
+                "'input', and wait for the answer.",
+                param=name,
+                code="unsupported_parameter",
+            )
+    refuse(fields, ON_RESPONSES, ResponsesRequest)
+    refuse_chat_guides(fields, "text.format")

@@ -1,0 +1,139 @@
+"""The subcommands and their flags."""
+
+from typing import Annotated, Literal
+
+import typer
+
+import splitserve
+from splitserve.cli.api_server import api_server
+from splitserve.cli.bench import BenchCommand, bench
+from splitserve.cli.client_options import ClientOptions, OperatorOptions
+from splitserve.cli.compare import compare
+from splitserve.cli.configured import ConfiguredCommand
+from splitserve.cli.coordinator import coordinator
+from splitserve.cli.flags import flags_from
+from splitserve.cli.node import node
+from splitserve.cli.planning import plan, profile, simulate
+from splitserve.cli.run_batch import run_batch
+from splitserve.cli.serve import serve
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "max_content_width": 110,
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda flag: flag.replace("_", "-"),
+    },
+)
+
+Url = Annotated[str, typer.Option(help="The server's address.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(splitserve.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _splitserve(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """An LLM server that reads prompts and writes tokens on separate nodes."""
+
+
+for command in (serve, coordinator, node):
+    app.command(cls=ConfiguredCommand)(command)
+app.command(hidden=True)(api_server)
+
+
+@app.command()
+@flags_from(client=OperatorOptions)
+def status(
+    client: OperatorOptions,
+    url: Url = DEFAULT_URL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print /cluster as it is.")] = False,
+) -> None:
+    """Show a running server's bottleneck, latency, nodes and links."""
+    from splitserve.client.status import show_status
+
+    show_status(url, as_json, client.credentials)
+
+
+@app.command()
+@flags_from(client=OperatorOptions)
+def drain(
+    client: OperatorOptions,
+    node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
+    url: Url = DEFAULT_URL,
+    force: Annotated[bool, typer.Option("--force", help="Even if no other node is ready.")] = False,
+    wait: Annotated[bool, typer.Option(help="Wait until it has left the cluster.")] = True,
+) -> None:
+    """Have a node pass its sequences to the others, with their KV, and exit."""
+    from splitserve.client.drain import drain_node
+
+    drain_node(url, node, force=force, wait=wait, credentials=client.credentials)
+
+
+@app.command()
+@flags_from(client=OperatorOptions)
+def role(
+    client: OperatorOptions,
+    node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
+    role: Annotated[
+        Literal["prefill", "decode", "mixed", "auto"], typer.Argument(help="auto unpins the node.")
+    ],
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Pin a node to a role. It finishes the sequences that it has."""
+    from splitserve.client.role import set_role
+
+    set_role(url, node, role, client.credentials)
+
+
+@app.command()
+@flags_from(client=OperatorOptions)
+def traffic(
+    client: OperatorOptions,
+    weights: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME=WEIGHT]...", help="As in default=95 v2=5. auto splits by ready nodes."),
+    ] = None,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Show or set how new requests are split between revisions."""
+    from splitserve.client.traffic import split_traffic
+
+    split_traffic(url, weights or [], client.credentials)
+
+
+@app.command()
+@flags_from(client=ClientOptions)
+def chat(
+    client: ClientOptions,
+    url: Url = DEFAULT_URL,
+    model_name: Annotated[str | None, typer.Option(help="Default: the first that the server lists.")] = None,
+    system_prompt: Annotated[str | None, typer.Option(help="A system message to begin with.")] = None,
+    quick: Annotated[
+        str | None, typer.Option("--quick", "-q", help="Send this one message and exit.")
+    ] = None,
+) -> None:
+    """Chat with a running server in the terminal."""
+    from splitserve.client.chat import run_chat
+
+    run_chat(url, model_name, system_prompt, quick, client.credentials)
+
+
+app.command(cls=ConfiguredCommand)(run_batch)
+app.command(cls=BenchCommand)(bench)
+app.command()(profile)
+app.command()(simulate)
+app.command()(plan)
+app.command()(compare)

@@ -1,0 +1,37 @@
+"""The flags that every client of a running server takes."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from splitserve.client.credentials import Credentials
+from splitserve.launch.settings.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, KEY_VARIABLE, client_key
+
+
+class ClientOptions(BaseModel):
+    """Each field is a flag of the command; its description is the flag's help."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    api_key: str | None = Field(
+        default=None, repr=False, description=f"The server's key. Default: ${KEY_VARIABLE}."
+    )
+    ssl_ca_certs: str | None = Field(
+        default=None, description="Trust these PEM certificates, in place of the system's."
+    )
+    ssl_certfile: str | None = Field(default=None, description="A certificate, for a server that asks.")
+    ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(**self.model_dump())
+
+
+class OperatorOptions(ClientOptions):
+    admin_key: str | None = Field(
+        default=None, repr=False, description=f"The server's admin key. Default: ${ADMIN_KEY_VARIABLE}."
+    )
+
+    @property
+    def credentials(self) -> Credentials:
+        """An operator who has only the admin key can look with it too."""
+        fallback = client_key(self.api_key) or client_key(None, ADMIN_KEY)
+        return Credentials(**self.model_dump() | {"api_key": fallback})

@@ -1,0 +1,144 @@
+"""Turns the fields of an options class into flags, and options back into a command line."""
+
+import difflib
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from splitserve.errors import SetupError
+
+_COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
+
+Command = Callable[..., None]
+NodeCount = Annotated[int | None, typer.Option(min=0, max=1024, metavar="N", help="How many to start.")]
+
+
+class FlagError(SetupError):
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+def flag_of(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def flags_from(**groups: type[BaseModel]) -> Callable[[Command], Command]:
+    """Replace each named parameter of a command by the flags of an options class.
+
+    The command is called with an instance in which only the flags given count as set. A field that is also
+    a parameter of the command, such as the positional MODEL, is filled from that parameter.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = {name: p for name, p in inspect.signature(command).parameters.items() if name not in groups}
+        added = [
+            _parameter(name, field)
+            for options in groups.values()
+            for name, field in options.model_fields.items()
+            if name not in own
+        ]
+
+        @functools.wraps(command)
+        def call(**given: Any) -> None:
+            built = {name: _build(options, given) for name, options in groups.items()}
+            command(**built, **{name: given[name] for name in own})
+
+        parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in own.values()] + added
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {p.name: p.annotation for p in parameters}
+        return call
+
+    return decorate
+
+
+def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str]:
+    flags = []
+    for name, value in options.model_dump(exclude_unset=True, exclude_none=True, exclude=exclude).items():
+        if isinstance(value, bool):
+            flags.append(flag_of(name if value else f"no_{name}"))
+        elif isinstance(value, tuple) and value:
+            flags += [f"{flag_of(name)}={item}" for item in value]
+        elif isinstance(value, tuple | dict):
+            flags.append(f"{flag_of(name)}={json.dumps(value)}")
+        else:
+            flags.append(f"{flag_of(name)}={value}")
+    return flags
+
+
+def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind, flag = _kind(field), flag_of(name)
+    choices = _choices(field)
+    usual = ",".join(map(str, field.default)) if isinstance(field.default, tuple) else field.default
+    default = "" if usual in (None, "") else f" Default: {usual}."
+    text = "FILE" if name.endswith(("file", "_certs")) else "TEXT"
+    metavars = {int: "N", float: "X", str: text, tuple: "TEXT", bool: None}
+    option = typer.Option(
+        None,
+        f"{flag}/{flag_of(f'no_{name}')}" if kind is bool else flag,
+        *_SHORT_FLAGS.get(name, []),
+        help=f"{field.description}{default}",
+        metavar="|".join(map(str, choices)) or metavars.get(kind, "JSON"),
+        show_default=False,
+    )
+    annotation = {bool: bool | None, tuple: list[str] | None}.get(kind, str | None)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation)
+
+
+def _kind(field: FieldInfo) -> Any:
+    """The plain type of a field that may be optional, a choice or a tuple."""
+    if choices := _choices(field):
+        return type(choices[0])
+    if get_origin(field.annotation) is tuple:
+        return tuple
+    first = (get_args(field.annotation) or (field.annotation,))[0]
+    return get_origin(first) or first
+
+
+def _choices(field: FieldInfo) -> tuple[Any, ...]:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
+
+
+def _build(options: type[BaseModel], given: dict[str, Any]) -> BaseModel:
+    values = {
+        name: _count(given[name]) if _kind(field) is int else given[name]
+        for name, field in options.model_fields.items()
+        if given[name] is not None
+    }
+    try:
+        return options(**values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise _refusal(name, options.model_fields[name], given[name], reason) from None
+
+
+def _refusal(name: str, field: FieldInfo, value: Any, reason: str) -> FlagError:
+    if not field.repr:  # a secret
+        return FlagError(name, f"{flag_of(name)}: {reason}.")
+    text = " ".join(value) if isinstance(value, list) else str(value)
+    choices = _choices(field)
+    close = difflib.get_close_matches(text.lower(), [each for each in choices if isinstance(each, str)], 1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return FlagError(name, f"{flag_of(name)} {text}: {reason}.{hint}")
+
+
+def _count(text: str) -> int | str:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192. What is not a number is left for validation to name."""
+    if match := _COUNT.fullmatch(text):
+        number, suffix = match.groups()
+        return int(float(number) * (1024 if suffix.isupper() else 1000) ** ("kmg".index(suffix.lower()) + 1))
+    try:
+        return int(text)
+    except ValueError:
+        return text

@@ -1,0 +1,204 @@
+"""`splitserve status`: the bottleneck, recent latency, and the cluster's nodes and links."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rich import box, filesize
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from splitserve.client.connection import Connection, printable
+from splitserve.client.credentials import Credentials
+from splitserve.coordinator.membership.revisions import DEFAULT_NAME
+
+_COUNTERS = {"moved": "moved by drains", "failovers": "failed over", "failed_transfers": "failed in transfer"}
+_TIMES = {
+    "ttft_ms": "First token",
+    "queue_ms": "  in the queue",
+    "prefill_ms": "  in prefill",
+    "second_token_ms": "Second token",
+    "transfer_ms": "  in transfer",
+    "tpot_ms": "Mean gap",
+    "itl_ms": "Longest gap",
+}
+_BOTTLENECK_STYLES = {"healthy": "green", "idle": ""}
+
+
+def show_status(url: str, as_json: bool, credentials: Credentials | None = None) -> None:
+    connection = Connection(url, credentials)
+    cluster = connection.get("/cluster")
+    try:
+        parts = list(_report(connection.url, cluster))
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise connection.unexpected() from None
+    if as_json:
+        print(json.dumps(cluster, indent=2))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    for part in parts:
+        if isinstance(part, Table):
+            console.print()
+        console.print(part)
+
+
+def _report(url: str, cluster: dict[str, Any]) -> Iterator[Text | Table]:
+    nodes, links, bottleneck = cluster["nodes"], cluster["links"], cluster["bottleneck"]
+    summary = f"{url}: {cluster['requests']:,} requests, {cluster['queued']:,} queued"
+    if cluster["queued_background"]:
+        summary += f", and {cluster['queued_background']:,} in the background"
+    yield _text(summary if nodes else f"{summary}. No node has joined.")
+    if counts := [f"{cluster[name]:,} {words}" for name, words in _COUNTERS.items() if cluster.get(name)]:
+        yield _text(f"Sequences so far: {', '.join(counts)}")
+    if guesses := sum(node["draft_tokens"] for node in nodes):
+        accepted = sum(node["accepted_tokens"] for node in nodes)
+        yield _text(f"Speculation: {accepted:,} of {guesses:,} drafted tokens accepted")
+    yield _text(bottleneck["message"], _BOTTLENECK_STYLES.get(bottleneck["kind"], "bold yellow"))
+    yield from _latency(cluster["latency"])
+    if [each["name"] for each in cluster["revisions"]] not in ([], [DEFAULT_NAME]):
+        yield from _revisions(cluster["revisions"], nodes)
+    if nodes:
+        yield from (_nodes(nodes), _load(nodes), _demand(cluster), _kv_cache(nodes))
+    if links:
+        yield _links(links)
+    for link in links:
+        if link.get("warning"):
+            yield _text(f"Warning: {link['from']} to {link['to']}: {link['warning']}", "yellow")
+
+
+def _latency(latency: dict[str, Any]) -> Iterator[Text | Table]:
+    title = f"Latency, last {latency['window_s']} s"
+    table = _table(title, ["Time, ms"], ["Samples", "Median", f"p{latency['percentile']:g}", "Limit"])
+    for name, words in _TIMES.items():
+        samples, median, tail, limit = (latency[name][key] for key in ("samples", "median", "tail", "limit"))
+        if samples:
+            style = "" if limit is None else "green" if tail <= limit else "red"
+            table.add_row(words, f"{samples:,}", _ms(median), _text(_ms(tail), style), _ms(limit))
+    if table.row_count:
+        yield table
+    counts = ", ".join(f"{latency[n]:,} {n}" for n in ("met", "missed", "refused", "failed") if latency[n])
+    if latency["attainment"] is not None:
+        share = math.floor(latency["attainment"] * 1000 + 1e-9) / 10
+        yield _text(f"Within the SLO: {share:g}%, against a target of {latency['percentile']:g}% ({counts})")
+    elif counts:
+        yield _text(f"Recent requests: {counts}")
+
+
+def _revisions(revisions: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> Iterator[Text | Table]:
+    table = _table("Revisions", ["Revision", "Nodes"], ["Weight", "Traffic", "Running", "Queued"])
+    for each in revisions:
+        table.add_row(
+            _text(each["name"]),
+            _text(", ".join(node["id"] for node in nodes if node["revision"] == each["name"]) or None),
+            "-" if each["weight"] is None else f"{each['weight']:g}",
+            f"{each['share'] * 100:.3g}%",
+            *(f"{each[name]:,}" for name in ("sequences", "queued")),
+        )
+    yield table
+    known = [each["fields"] for each in revisions if each["fields"]]
+    shared = [name for name in known[0] if all(name in each for each in known)] if known else []
+    if differing := [name for name in shared if name != "name" and len({each[name] for each in known}) > 1]:
+        yield _text(f"They differ in: {', '.join(differing)}.")
+    for each in revisions:
+        roles = [role for role, count in each["ready_nodes"].items() if count]
+        if each["share"] and roles in (["prefill"], ["decode"]):
+            yield _text(
+                f"Warning: {each['name']} has only {roles[0]} nodes, which take both phases.", "yellow"
+            )
+
+
+def _nodes(nodes: list[dict[str, Any]]) -> Table:
+    """Three tables describe the nodes, so that each fits in 80 columns."""
+    table = _table("Nodes", ["Node", "Role", "State"], ["PID", "Threads", "Prompt tokens", "Generated"])
+    for node in nodes:
+        table.add_row(
+            _text(node["id"]),
+            _text(node["role"] + ", pinned" * node["role_pinned"] + ", spare" * node["spare"] + _sizes(node)),
+            _state(node["state"]),
+            _text(node["pid"]),
+            *(f"{node[name]:,}" for name in ("threads", "prompt_tokens_computed", "tokens_generated")),
+        )
+    return table
+
+
+def _sizes(node: dict[str, Any]) -> str:
+    sizes = {"TP": node["tensor_parallel_size"], "PP": node["pipeline_parallel_size"]}
+    return "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
+
+
+def _load(nodes: list[dict[str, Any]]) -> Table:
+    table = _table("Load", ["Node"], ["Running", "Waiting", "Backlog, ms", "Step, ms"])
+    for node in nodes:
+        table.add_row(
+            _text(node["id"]),
+            *(f"{node[name]:,}" for name in ("running", "waiting")),
+            *(_ms(node[name] * 1000) for name in ("backlog_s", "decode_step_s")),
+        )
+    return table
+
+
+def _demand(cluster: dict[str, Any]) -> Text:
+    offered = ", ".join(f"{nodes:.2f} {role}" for role, nodes in cluster["demand"].items())
+    wanted = ", ".join(f"{nodes:,} {role}" for role, nodes in cluster["nodes_wanted"].items())
+    return _text(
+        f"Offered work, in nodes: {offered}. Wanted: {wanted}.\n"
+        f"Placement: {cluster['placement']}. Role switches so far: {cluster['role_switches']:,}."
+    )
+
+
+def _kv_cache(nodes: list[dict[str, Any]]) -> Table:
+    table = _table(
+        "KV cache", ["Node"], ["Blocks", "In use", "Cached", "Free", "Quarantined", "Sent", "Received"]
+    )
+    for node in nodes:
+        blocks = (node["blocks"][name] for name in ("total", "in_use", "cached", "free", "quarantined"))
+        table.add_row(
+            _text(node["id"]),
+            *(f"{count:,}" for count in blocks),
+            filesize.decimal(node["kv_bytes_sent"]),
+            filesize.decimal(node["kv_bytes_received"]),
+        )
+    return table
+
+
+def _links(links: list[dict[str, Any]]) -> Table:
+    table = _table("Links", ["From", "To", "Transport", "State"], ["GB/s"])
+    for link in links:
+        speed = link["gigabytes_per_s"]
+        medium = f" ({link['medium']})" if link.get("medium") else ""
+        table.add_row(
+            _text(link["from"]),
+            _text(link["to"]),
+            _text(f"{link['transport']}{medium}"),
+            _state(link["state"]),
+            "-" if speed is None else f"{speed:.2f}",
+        )
+    return table
+
+
+def _table(title: str, words: list[str], numbers: list[str]) -> Table:
+    table = Table(
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+    )
+    for heading in words + numbers:
+        table.add_column(heading, justify="left" if heading in words else "right", overflow="fold")
+    return table
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text("-" if value is None else printable(str(value)), style)
+
+
+def _state(state: str) -> Text:
+    return _text(state, "green" if state in ("ready", "up") else "yellow")
+
+
+def _ms(time_ms: float | None) -> str:
+    return "-" if time_ms is None else f"{time_ms:,.{1 if 0 < time_ms < 10 else 0}f}"

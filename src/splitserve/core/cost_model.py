@@ -1,0 +1,102 @@
+"""How long a step takes, so that a policy can spend time rather than tokens."""
+
+import bisect
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from splitserve.core.step import Chunk
+
+
+class Work(NamedTuple):
+    """All of a step that its time depends on."""
+
+    tokens: float = 0
+    sequences: float = 0
+    pairs: float = 0
+    """Of a query and a key that meet."""
+    context: float = 0
+    """Positions whose KV is read."""
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> Self:
+        tokens = twice_pairs = context = 0
+        for _, start, stop in chunks:
+            tokens += stop - start
+            twice_pairs += stop * stop - start * start
+            context += stop
+        return cls(tokens, len(chunks), twice_pairs / 2, context)
+
+    @classmethod
+    def decoding(cls, sequences: float, context: float) -> Self:
+        """`context` is summed over the sequences."""
+        return cls(sequences, sequences, context, context)
+
+    def with_chunk(self, start: int, stop: int) -> "Work":
+        tokens, sequences, pairs, context = self
+        return Work(tokens + stop - start, sequences + 1, pairs + pairs_of(start, stop), context + stop)
+
+
+def pairs_of(start: int, stop: int) -> float:
+    return (stop * stop - start * start) / 2
+
+
+@dataclass(slots=True)
+class CostModel:
+    """Reading the weights overlaps the arithmetic on them, so the two add as the sides of a right triangle.
+
+    Attention follows, and adds in full.
+    """
+
+    step_s: float
+    """Reading the weights."""
+    token_s: float
+    pair_s: float
+    sequence_s: float = 0.0
+    """The head and the sampler."""
+    read_s: float = 0.0
+    """Reading one position's KV."""
+
+    def __post_init__(self) -> None:
+        if not (all(0 <= term < 1e6 for term in self.terms) and min(self.step_s, self.token_s) > 0):
+            raise ValueError(f"a step cannot cost {self.terms}")
+
+    @property
+    def terms(self) -> tuple[float, float, float, float, float]:
+        return self.step_s, self.token_s, self.pair_s, self.sequence_s, self.read_s
+
+    def seconds(self, work: Work) -> float:
+        tokens, sequences, pairs, context = work
+        arithmetic_s = tokens * self.token_s + sequences * self.sequence_s
+        return math.hypot(self.step_s, arithmetic_s) + pairs * self.pair_s + context * self.read_s
+
+    def reading_seconds(self, tokens: float, pairs: float) -> float:
+        """The arithmetic of some prompt work, however many steps it is spread over."""
+        return tokens * self.token_s + pairs * self.pair_s
+
+    def spare_seconds(self, work: Work, limit_s: float) -> float:
+        """The arithmetic that a step of `work` can take on without passing `limit_s`."""
+        tokens, sequences, pairs, context = work
+        left_s = max(limit_s - pairs * self.pair_s - context * self.read_s, self.step_s)
+        arithmetic_s = tokens * self.token_s + sequences * self.sequence_s
+        return max(math.sqrt(left_s**2 - self.step_s**2) - arithmetic_s, 0.0)
+
+    def tokens_within(self, work: Work, start: int, most: int, limit_s: float) -> int:
+        """How many of `most` tokens from `start` on a step of `work` can add without passing `limit_s`."""
+        if self.seconds(work.with_chunk(start, start + most)) <= limit_s:
+            return most
+        stops = range(start + 1, start + most)
+        return bisect.bisect_right(
+            stops, limit_s, key=lambda stop: self.seconds(work.with_chunk(start, stop))
+        )
+
+
+def cost_at(costs: dict[int, CostModel], threads: int) -> CostModel:
+    """From the models of some thread counts, that of another: times are linear in one over the threads."""
+    fewest, most = min(costs), max(costs)
+    if known := costs.get(min(max(threads, fewest), most)):
+        return known
+    way = (1 / fewest - 1 / threads) / (1 / fewest - 1 / most)
+    return CostModel(
+        *(a + way * (b - a) for a, b in zip(costs[fewest].terms, costs[most].terms, strict=True))
+    )

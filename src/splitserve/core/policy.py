@@ -1,0 +1,62 @@
+"""The part of scheduling that differs between roles."""
+
+from typing import Protocol
+
+from splitserve.core.cost_model import CostModel, Work
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
+
+LONGEST_STEP_S = 0.4
+"""A node hears of cancels and new work only between steps, so even an undisturbed step ends by then."""
+
+MIXED_STEP_S = 0.1
+"""How long a mixed node lets prompts stretch a decoding step, unless its sequences have a pace."""
+
+FEWEST_TOKENS = 8
+"""A step reads this much of a prompt whatever the time, so that no prompt starves."""
+
+
+class Policy(Protocol):
+    def headroom(self, decoding: int) -> int:
+        """Blocks that a newcomer must leave available for that many older, decoding sequences."""
+
+    def seconds(self, chunks: list[Chunk]) -> float:
+        """How long a step of these would take."""
+
+    def prompt_chunks(
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+    ) -> list[Chunk]:
+        """What a step that holds `decodes` also computes of `behind` (oldest first), in at most `tokens`.
+
+        `pace_s` is the longest step that the sequences which decode here, or are about to, can bear.
+        """
+
+
+def fair_pace_s(own_pace_s: float, decode_s: float, others_s: float) -> float:
+    """A client's own pace leaves prompts half of a step, or as much as the pace of the others allows."""
+    return max(own_pace_s, min(2 * decode_s, others_s))
+
+
+def step_limit_s(decode_s: float, usual_s: float, pace_s: float | None) -> float:
+    """Prompt work may stretch a step to twice its decoding or to the role's usual time. A pace overrules."""
+    if pace_s is None:
+        return max(2 * decode_s, usual_s)
+    return min(max(2 * decode_s, LONGEST_STEP_S), pace_s)
+
+
+def fill_step(
+    work: Work, behind: list[Sequence], tokens: int, limit_s: float, cost: CostModel
+) -> list[Chunk]:
+    """Add to a step of `work` from each sequence in turn, until the tokens or the time run out."""
+    chunks: list[Chunk] = []
+    for sequence in behind:
+        start, most = sequence.next_position, min(sequence.pending, tokens)
+        count = max(cost.tokens_within(work, start, most, limit_s), 0 if chunks else min(FEWEST_TOKENS, most))
+        if count <= 0:
+            break
+        chunks.append(Chunk(sequence, start, start + count))
+        if count < sequence.pending:
+            break
+        tokens -= count
+        work = work.with_chunk(start, start + count)
+    return chunks

@@ -1,0 +1,263 @@
+"""The step scheduler: which sequences hold blocks, and what the next step computes.
+
+There are no phases. A sequence has tokens known and tokens computed, and a step spends its budget on the
+difference. Blocks go to the oldest sequence first, which is what keeps nodes from waiting on each other.
+"""
+
+import bisect
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Protocol
+
+from splitserve.core.block_pool import BlockPool, first_parent, hash_block
+from splitserve.core.policy import MIXED_STEP_S, Policy, fair_pace_s
+from splitserve.core.scoring import record_score, within_logits
+from splitserve.core.sequence import NO_TOKEN, Generated, Sequence, Token
+from splitserve.core.step import Chunk
+from splitserve.core.step_shares import within_shares
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    granted: list[Sequence] = field(default_factory=list)
+    """Receiving sequences that now have blocks for a peer to fill."""
+    evicted: list[Sequence] = field(default_factory=list)
+    """Sequences that lost their blocks to an older one. They wait here, and compute again."""
+    postponed: bool = False
+    """An eviction is due, and waits for the steps in flight. Until then there are no chunks."""
+
+
+class Readiness(Protocol):
+    """What sampling needs that is made elsewhere: a grammar's masks."""
+
+    def is_ready(self, sequence: Sequence) -> bool:
+        """Until it is, the sequence is passed over."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+class Scheduler:
+    def __init__(
+        self,
+        pool: BlockPool,
+        policy: Policy,
+        *,
+        max_num_seqs: int,
+        max_tokens: int,
+        readiness: Readiness | None = None,
+    ) -> None:
+        self._readiness = readiness
+        self.pool = pool
+        self.policy = policy
+        self.max_num_seqs = max_num_seqs
+        self.max_tokens = max_tokens
+        self.sequences: list[Sequence] = []  # oldest first
+        self._in_flight: deque[list[list[int]]] = deque()
+        """For each launched step, the block tables of removed sequences that it was the last to use."""
+        self.prompt_tokens_computed = 0
+        self.tokens_generated = 0
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        bisect.insort(self.sequences, sequence, key=attrgetter("admission"))
+
+    def find(self, sequence_id: int) -> Sequence | None:
+        return next((sequence for sequence in self.sequences if sequence.id == sequence_id), None)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence and release its blocks. Safe to repeat."""
+        if sequence in self.sequences:
+            self.sequences.remove(sequence)
+            if self._readiness:
+                self._readiness.forget(sequence)
+        self._release(sequence)
+
+    def inherit(self, heir: Sequence, sequence: Sequence) -> None:
+        """Give a sequence without blocks the KV of one whose tokens begin with its own."""
+        heir.block_table = sequence.block_table[: self.pool.blocks_for(len(heir.tokens))]
+        heir.computed = min(sequence.computed, len(heir.tokens) - 1)
+        heir.cached_tokens = sequence.cached_tokens
+        self.pool.retain(heir.block_table)
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        behind: list[Sequence] = []
+        backlog = 0
+        most_sequences = min(self.max_num_seqs, self.max_tokens)
+        short_of_blocks = False
+        for sequence in self._candidates():
+            if len(plan.chunks) + len(behind) == most_sequences:
+                break
+            if sequence.block_table:
+                placed = self._extend(sequence, plan)
+            elif short_of_blocks or plan.evicted or (backlog >= self.max_tokens and not sequence.receiving):
+                # Taking blocks only when its turn is near lets a prompt reuse those computed just before it.
+                continue
+            else:
+                placed = self._admit(sequence, plan)
+            if not placed:
+                short_of_blocks = True
+            elif sequence.receiving:
+                continue
+            elif (pending := sequence.pending) > 1:
+                behind.append(sequence)
+                backlog += pending
+            elif pending or not sequence.ends_with_next_token:
+                start = sequence.next_position
+                plan.chunks.append(Chunk(sequence, start, start + 1))
+        plan.chunks = (
+            [] if plan.postponed else within_shares(plan.chunks, self.sequences, self.policy.seconds)
+        )
+        if behind and not plan.postponed:
+            tokens = self.max_tokens - len(plan.chunks)
+            pace_s = self.pace_s(self.policy.seconds(plan.chunks))
+            if not plan.chunks and any(map(_sits_out, self.sequences)):
+                pace_s = min(pace_s or MIXED_STEP_S, MIXED_STEP_S)
+            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, pace_s)
+            plan.chunks = list(within_logits(plan.chunks, most_sequences))
+        return plan
+
+    def launch(self, chunks: list[Chunk]) -> None:
+        """Note a step that will be completed only after the next one is planned."""
+        self._in_flight.append([])
+        for sequence, _, stop in chunks:
+            sequence.launched = stop
+
+    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> list[Generated]:
+        """Record a step that has run. Sequences that it finished are removed."""
+        tokens = iter(sampled)
+        generated: list[Generated] = []
+        for chunk in chunks:
+            sequence, start, stop = chunk
+            token = next(tokens) if chunk.samples else None
+            scores = () if sequence.scored is None else [next(tokens) for _ in chunk.scores]
+            if not sequence.block_table:
+                continue  # removed while the step was in flight
+            sequence.stepped = True
+            if token is NO_TOKEN:  # no logits are kept, so it computes the position again
+                token, stop, sequence.launched = None, stop - 1, 0
+            if start < sequence.prompt_len:
+                self.prompt_tokens_computed += min(stop, sequence.prompt_len) - start
+            self.advance(sequence, stop)
+            if token is not None:
+                self.tokens_generated += not sequence.stem
+                generated.append(Generated(sequence, sequence.append(token), sequence.output_len - 1))
+            elif scores:
+                generated += [record_score(sequence, score) for score in scores]
+            else:
+                continue
+            if generated[-1].token.finish_reason:
+                self.remove(sequence)
+        for block_table in self._in_flight.popleft() if self._in_flight else ():
+            self.pool.release(block_table)
+        return generated
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Note that the KV below `computed` is there. This is the only way into the prefix cache."""
+        size = self.pool.block_size
+        if self.pool.caching:
+            for index in range(sequence.computed // size, computed // size):
+                self.pool.publish(sequence.block_table[index], self._hash(sequence, index))
+        sequence.computed = computed
+
+    def pace_s(self, decode_s: float) -> float | None:
+        """A sequence that a peer is filling may land during the step, and then waits for its end."""
+        longest_s = max((s.pace_s or math.inf for s in self.sequences), default=math.inf)
+        waited_for = (s for s in self.sequences if s.receiving or (s.output_len and not s.leaving))
+        paces = (
+            fair_pace_s(s.pace_s, decode_s, longest_s) if s.own_pace else s.pace_s
+            for s in waited_for
+            if s.pace_s
+        )
+        return min(paces, default=None)
+
+    def _candidates(self) -> Iterator[Sequence]:
+        readiness = self._readiness
+        awake = (sequence for sequence in self.sequences if not sequence.parked)
+        return (s for s in awake if readiness.is_ready(s) or s.receiving) if readiness else awake
+
+    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+        """Give a sequence its cached prefix and blocks for the rest, or leave it as it is."""
+        pool = self.pool
+        # The peer of a receiving sequence supplies one more token. The last token is always computed,
+        # because the cache holds no logits.
+        length = len(sequence.tokens) + sequence.receiving
+        prefix = pool.match(self._hashes(sequence, ((sequence.scored or length) - 1) // pool.block_size))
+        fresh = pool.blocks_for(length) - len(prefix)
+        needed = fresh + self.policy.headroom(len(plan.chunks))
+        if not self._make_room(sequence, needed, prefix, plan):
+            return False
+        pool.retain(prefix)
+        sequence.block_table = prefix + pool.allocate(fresh)
+        sequence.computed = len(prefix) * pool.block_size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
+        if sequence.receiving:
+            plan.granted.append(sequence)
+        return True
+
+    def _extend(self, sequence: Sequence, plan: Plan) -> bool:
+        """Cover the newest token. A sequence that cannot get a block keeps its others, and waits."""
+        length = len(sequence.tokens)
+        if sequence.launched == length and not sequence.ends_with_next_token:
+            length += 1  # the token in flight
+        if length <= len(sequence.block_table) * self.pool.block_size:
+            return True
+        if not self._make_room(sequence, 1, [], plan):
+            return False
+        sequence.block_table += self.pool.allocate(1)
+        return True
+
+    def _make_room(self, sequence: Sequence, needed: int, prefix: list[int], plan: Plan) -> bool:
+        """Evict younger holders, youngest first, until `needed` blocks are available beside `prefix`."""
+
+        def shortfall() -> int:
+            return needed + sum(map(self.pool.is_cached, prefix)) - self.pool.available
+
+        if shortfall() <= 0:
+            return True
+        victims = [s for s in self.sequences if s.admission > sequence.admission and s.block_table]
+        theirs = {block for victim in victims for block in victim.block_table}
+        if shortfall() <= len(theirs):
+            others = (s.block_table for s in self.sequences if s.admission <= sequence.admission)
+            theirs.difference_update(prefix, *others)
+        if shortfall() > len(theirs):
+            return False
+        if self._in_flight:
+            plan.postponed = True
+            return False
+        while victims and shortfall() > 0:
+            victim = victims.pop()
+            self._release(victim)
+            plan.evicted.append(victim)
+            self.preemptions += 1
+        return shortfall() <= 0
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.launched > sequence.computed:
+            self._in_flight[-1].append(sequence.block_table)  # a step still writes them
+        else:
+            self.pool.release(sequence.block_table)
+        sequence.block_table = []
+        sequence.computed = sequence.launched = 0
+
+    def _hashes(self, sequence: Sequence, count: int) -> Iterator[bytes]:
+        return (self._hash(sequence, index) for index in range(count if self.pool.caching else 0))
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        hashes, size = sequence.block_hashes, self.pool.block_size
+        while len(hashes) <= index:
+            start = len(hashes) * size
+            parent = hashes[-1] if hashes else first_parent(sequence.params.cache_salt)
+            hashes.append(hash_block(parent, sequence.tokens[start : start + size]))
+        return hashes[index]
+
+
+def _sits_out(sequence: Sequence) -> bool:
+    """Of a sequence that has no part in a step: whether it is a stream that waits for the next."""
+    running = sequence.block_table and not (sequence.parked or sequence.receiving or sequence.leaving)
+    return bool(running and sequence.output_len and sequence.pending == 1)

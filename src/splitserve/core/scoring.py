@@ -1,0 +1,42 @@
+"""Log-probabilities of a prompt's own tokens.
+
+Scoring is a sequence of its own, which reports the prompt's tokens as another reports its output. So it is
+chunked, preempted and resumed like any other, and no step holds more logits than one that only decodes.
+"""
+
+import math
+from collections.abc import Iterator
+
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Generated, Sequence, Token
+from splitserve.core.step import Chunk
+
+
+def scoring_params(params: SamplingParams) -> SamplingParams:
+    return SamplingParams(
+        temperature=0, seed=0, max_tokens=1, logprobs=params.prompt_logprobs, cache_salt=params.cache_salt
+    )
+
+
+def within_logits(chunks: list[Chunk], rows: int) -> Iterator[Chunk]:
+    """Cut a step down until it needs no more than `rows` of logits."""
+    for chunk in chunks:
+        scores = chunk.scores
+        needed = len(scores) + chunk.samples
+        if needed <= rows:
+            rows -= needed
+            yield chunk
+        elif rows:
+            yield chunk._replace(stop=scores.start + rows)
+            rows = 0
+
+
+def record_score(sequence: Sequence, token: Token) -> Generated:
+    assert sequence.scored is not None
+    index = sequence.scored
+    sequence.scored += 1
+    if token.id != sequence.tokens[index]:  # an id in the head's padding, which no tokenizer writes
+        token = token._replace(id=sequence.tokens[index], logprob=-math.inf)
+    if sequence.scored == sequence.prompt_len:
+        token = token._replace(finish_reason="length")
+    return Generated(sequence, token, index - 1)

@@ -1,0 +1,104 @@
+"""A sequence: its parameters, the tokens that are known, and how many of them have KV on this node."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from splitserve.core.sampling_params import SamplingParams
+
+FinishReason = Literal["stop", "length", "error"]
+"""An error is a grammar that could not go on: `DEAD_END`, `OVER_BUDGET` or `NO_WORKER`."""
+
+
+class Token(NamedTuple):
+    """One generated token. The log-probabilities are there only if the request asked for them."""
+
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+    """(id, logprob) pairs, likeliest first."""
+    finish_reason: FinishReason | None = None
+
+
+DEAD_END, OVER_BUDGET, NO_WORKER = (Token(cause, finish_reason="error") for cause in range(3))
+
+NO_TOKEN = Token(-1)
+"""What a sequence samples when it sits a step out. It never leaves the scheduler."""
+
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
+class Sequence:
+    """Everything else about a sequence is rebuilt from `params` and `tokens`, so any node can continue it."""
+
+    id: int
+    admission: int
+    """Its age: lower numbers get blocks first. It survives every retry."""
+    params: SamplingParams
+    tokens: list[int]
+    """The prompt, then the output so far."""
+    prompt_len: int
+    choice: int = 0
+    """Which of a request's choices this is. It selects the sampling noise, with the seed."""
+    computed: int = 0
+    """Positions below this have their KV in `block_table`."""
+    launched: int = 0
+    """Positions from `computed` up to this belong to steps in flight."""
+    block_table: list[int] = field(default_factory=list)
+    """Position p lives in block `block_table[p // block_size]`."""
+    block_hashes: list[bytes] = field(default_factory=list)
+    cached_tokens: int | None = None
+    """Prompt tokens that the prefix cache supplied when the sequence was first given blocks."""
+    receiving: bool = False
+    """A peer is filling its blocks, so no step may run it."""
+    leaving: bool = False
+    """It goes to a peer with its next token."""
+    parked: bool = False
+    """It keeps its blocks, unless an older sequence needs them, and waits to be told where to go."""
+    stem: bool = False
+    """It exists for its KV, which several choices will share, and parks at its first token."""
+    scored: int | None = None
+    """If set, it reports its prompt's own tokens from this index on, and samples nothing."""
+    pace_s: float | None = None
+    """The longest step that it can bear while it decodes."""
+    own_pace: bool = False
+    """Its client asked for that, and not the operator."""
+    group: int | None = None
+    """Equal for the sequences of a request that has several."""
+    stepped: bool = False
+    """It has been in a step on this node."""
+
+    @property
+    def output_len(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+    @property
+    def next_position(self) -> int:
+        return max(self.computed, self.launched)
+
+    @property
+    def pending(self) -> int:
+        """Known tokens that no step has taken: 1 to decode, more of a prompt, 0 with the next in flight."""
+        return len(self.tokens) - self.next_position
+
+    @property
+    def ends_with_next_token(self) -> bool:
+        """On this node, and whatever that token is."""
+        return self.leaving or self.stem or self.output_len + 1 == self.params.max_tokens
+
+    def append(self, token: Token) -> Token:
+        """Add a sampled token, and return it marked with the reason to end, if there is one."""
+        self.tokens.append(token.id)
+        self.parked |= self.stem
+        if token.finish_reason == "error":
+            return token
+        if token.id in self.params.stop_token_ids:
+            return token._replace(finish_reason="stop")
+        if self.output_len == self.params.max_tokens:
+            return token._replace(finish_reason="length")
+        return token
+
+
+class Generated(NamedTuple):
+    sequence: Sequence
+    token: Token
+    position: int
+    """How many tokens the sequence had reported before this one."""

@@ -1,0 +1,63 @@
+"""Two ways to run a scheduler's steps: one at a time, or each launched before the last one is read."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Token
+from splitserve.core.step import AsyncRunner, BlockCopy, Chunk, Copier, Runner
+
+Complete = Callable[[list[Chunk], list[Token]], None]
+"""Records a step that has run. It must end in `Scheduler.complete`."""
+
+
+class Stepper(Copier, Protocol):
+    @property
+    def in_flight(self) -> bool:
+        """Whether a step has still to be completed, so that `advance` has work even with no chunks."""
+
+    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+        """Start the step that was just planned, and complete the oldest one."""
+
+
+class PlainStepper:
+    in_flight = False
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+        if chunks:
+            complete(chunks, self._runner.run(chunks))
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        self._runner.copy_blocks(copies)
+
+
+class OverlappedStepper:
+    """Keeps a device busy while the host reads one step and plans the next.
+
+    A forward pass needs only the ids that the last step sampled, and those are on the device already.
+    Sampling also needs them on the host, for the penalties, so it is launched after the last step is read.
+    """
+
+    def __init__(self, runner: AsyncRunner, scheduler: Scheduler) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._last: tuple[list[Chunk], Callable[[], list[Token]]] | None = None
+
+    @property
+    def in_flight(self) -> bool:
+        return self._last is not None
+
+    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+        if chunks:
+            self._runner.forward(chunks)
+            self._scheduler.launch(chunks)
+        if self._last:
+            last_chunks, read = self._last
+            complete(last_chunks, read())
+        self._last = (chunks, self._runner.sample(chunks)) if chunks else None
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        self._runner.copy_blocks(copies)

@@ -1,0 +1,159 @@
+"""A loaded model, its KV pool and its scheduler: what a node and `LLM` both run."""
+
+import contextlib
+import mmap
+import time
+from collections.abc import Callable
+
+import torch
+
+from splitserve.core.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Token
+from splitserve.core.step import BlockCopy, Chunk, DraftCounts
+from splitserve.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
+from splitserve.engine.back_ends import choose_device, own_threads
+from splitserve.engine.grammars.masks import GrammarMasks
+from splitserve.engine.loader import load_runner
+from splitserve.engine.ranks.followers import Followers
+from splitserve.engine.ranks.pipe import Allocate
+from splitserve.engine.ranks.runner import RankRunner
+from splitserve.engine.role_policy import RolePolicy
+from splitserve.engine.sizing.calibration import calibrate
+from splitserve.engine.sizing.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
+from splitserve.engine.speculation import speculative_stepper
+from splitserve.errors import SetupError
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+from splitserve.protocol.messages import Role
+
+_GPU_STEP_TOKENS = 4096
+"""Steps that read prompts are not graphs, so a GPU needs large ones to hide the time of their launches."""
+
+_GRAMMAR_WAIT_S = 0.005
+"""With nothing to run but a grammar to wait for, a node reads its messages this often."""
+
+_HOST_WORK_S = 0.002
+"""A pause between steps that is no longer than this is planning, and counts towards the next one."""
+
+Allocator = Callable[[int, int, torch.device], memoryview | torch.Tensor]
+"""Given a block count, a block's bytes and the runner's device, the pool's memory."""
+
+
+def private_memory(blocks: int, block_bytes: int, device: torch.device) -> memoryview | torch.Tensor:
+    if device.type != "cpu":
+        return torch.empty(blocks * block_bytes, dtype=torch.uint8, device=device)
+    return memoryview(mmap.mmap(-1, blocks * block_bytes, flags=mmap.MAP_PRIVATE))
+
+
+def _with_device_defaults(options: EngineOptions) -> EngineOptions:
+    if choose_device(options).type == "cpu":
+        return options
+    changes: dict[str, int | None] = {"max_threads": None}
+    if "max_num_batched_tokens" not in options.model_fields_set:
+        changes["max_num_batched_tokens"] = _GPU_STEP_TOKENS
+    return options.model_copy(update=changes)
+
+
+class Engine:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: EngineOptions,
+        report: Callable[[str], None],
+        *,
+        role: Role = "mixed",
+        allocate: Allocator = private_memory,
+        nodes_on_host: int = 1,
+        before_timing: Callable[[], None] = lambda: None,
+    ) -> None:
+        longest = model_len(options, checkpoint.config.max_position_embeddings)
+        self.options = options = _with_device_defaults(options)
+        self.followers = followers = Followers(options, options.sharding_of(role))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(followers.close)
+            with followers.explaining(SetupError):
+                shards = followers.sharding.shards()
+                self.runner = runner = load_runner(checkpoint, options, report, shard=shards[0])
+                on_failure.callback(runner.close)
+                if isinstance(runner, RankRunner):
+                    followers.connect(runner)
+                sizes = [runner.kv_shape.block_bytes(shard) for shard in shards]
+                budget = self._pool_budget(nodes_on_host * len(shards))
+                blocks, self.max_model_len = size_pool(options, longest, max(sizes), budget)
+                followers.tell(Allocate(blocks))
+                runner.attach(allocate(blocks, sizes[0], runner.device))
+                followers.replies()
+                report(
+                    f"KV pool: {blocks * options.block_size:,} tokens in {format_bytes(blocks * sum(sizes))}"
+                )
+                runner.warm_up()
+                before_timing()
+                self.role_policy = RolePolicy(
+                    role, self._calibrate(checkpoint), options.block_size, runner.use_threads
+                )
+            on_failure.pop_all()
+        tokenizer_file = checkpoint.tokenizer_folder / "tokenizer.json"
+        self.grammars = self.runner.grammars = GrammarMasks(tokenizer_file, checkpoint.tokenizer_size)
+        self.scheduler = Scheduler(
+            BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
+            self.role_policy,
+            max_num_seqs=options.max_num_seqs,
+            max_tokens=options.max_num_batched_tokens,
+            readiness=self.grammars,
+        )
+        self.draft_counts = DraftCounts()
+        self._stepper = self._new_stepper(checkpoint)
+        self._step_began = 0.0
+
+    @property
+    def in_flight(self) -> bool:
+        return self._stepper.in_flight or self.grammars.busy
+
+    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+        """As `Stepper.advance`, and each step's time corrects the cost model."""
+
+        def observe_and_complete(done: list[Chunk], sampled: list[Token]) -> None:
+            began, self._step_began = self._step_began, time.perf_counter()
+            self.role_policy.observe(done, self._step_began - began)
+            complete(done, sampled)
+
+        self.grammars.exchange(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
+        if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
+            self._step_began = time.perf_counter()
+        times_itself = self.options.speculative_config is not None
+        with self.followers.explaining():
+            self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
+        self.grammars.exchange()
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        self.runner.copy_blocks(copies)
+
+    def close(self) -> None:
+        self.grammars.close()
+        self.followers.close()
+        self.runner.close()
+
+    def _new_stepper(self, checkpoint: Checkpoint) -> Stepper:
+        options, runner, scheduler = self.options, self.runner, self.scheduler
+        if options.speculative_config:
+            return speculative_stepper(
+                checkpoint, options, runner, scheduler, self.role_policy, self.draft_counts
+            )
+        overlap = options.async_scheduling
+        if overlap is None:
+            overlap = runner.device.type != "cpu" and runner.feeds_unread_tokens
+        return OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
+
+    def _pool_budget(self, pools_on_host: int) -> PoolBudget:
+        if self.runner.device.type == "cpu":
+            return host_budget(self.runner.weight_bytes, pools_on_host)
+        return PoolBudget(*self.runner.device_budget(), raise_with="--gpu-memory-utilization")
+
+    def _calibrate(self, checkpoint: Checkpoint) -> dict[int, CostModel]:
+        options, costs = self.options, {}
+        for threads in sorted({own_threads(options), max(own_threads(options), options.max_threads or 1)}):
+            self.runner.use_threads(threads)
+            costs[threads] = calibrate(self.runner, checkpoint.config, options, self.max_model_len)
+        return costs

@@ -1,0 +1,61 @@
+"""The mask that a grammar gives after some output."""
+
+import logging
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from splitserve.engine.grammars.long_numbers import end_long_number
+
+log = logging.getLogger(__name__)
+
+_JSON_PART = '"json_schema":'
+"""A key of the grammar's own JSON. Within a string, its quotes would be escaped."""
+
+
+def load_tokenizer(definition: bytes, vocabulary: int) -> LLTokenizer:
+    return LLTokenizer(definition.decode("utf-8-sig"), vocabulary, slices=LLTokenizer.json_slices())
+
+
+def token_bits(ids: list[int], vocabulary: int) -> NDArray[np.uint32]:
+    flags = np.zeros(-(-vocabulary // 32) * 32, bool)
+    flags[[token_id for token_id in ids if token_id < vocabulary]] = True
+    return np.packbits(flags, bitorder="little").view(np.uint32)
+
+
+class Grammar:
+    def __init__(self, tokenizer: LLTokenizer, text: str) -> None:
+        self.tokenizer = tokenizer
+        self.has_json = _JSON_PART in text
+        self.start = LLMatcher(tokenizer, text, log_level=0)
+        self.start.compute_bitmask()  # which builds the first of the lexer's states
+
+
+class Matcher:
+    """A function of the grammar and the output, so a sequence that comes from elsewhere gets a new one."""
+
+    def __init__(self, grammar: Grammar, stop_bits: NDArray[np.uint32]) -> None:
+        self._grammar = grammar
+        self._stop_bits = stop_bits
+        self._matcher = grammar.start.deep_copy()
+        self._output: list[int] = []
+
+    def mask_after(self, tokens: list[int]) -> bytes | None:
+        """Take more of the output. None if no token can follow."""
+        matcher, tokenizer = self._matcher, self._grammar.tokenizer
+        self._output += tokens
+        matcher.consume_tokens(tokens)
+        words = np.zeros_like(self._stop_bits)
+        matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
+        if matcher.is_error():
+            log.warning("a grammar failed: %.200r", matcher.get_error().partition("\n")[0])
+            return None
+        # The matcher knows one way to end, and the sequence has its own.
+        words[tokenizer.eos_token // 32] &= ~np.uint32(1 << tokenizer.eos_token % 32)
+        may_stop = matcher.is_accepting()
+        if self._grammar.has_json:
+            end_long_number(tokenizer, self._output, 0, words, may_stop=may_stop)
+        if may_stop:
+            words |= self._stop_bits
+        return words.tobytes() if words.any() else None

@@ -1,0 +1,230 @@
+"""Builds a runner from a checkpoint."""
+
+import contextlib
+import hashlib
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from splitserve.core.sharding import ALL, KvShape, Shard
+from splitserve.engine.back_ends import choose_device, choose_dtype, open_kernels
+from splitserve.engine.graphs import CudaRecorder, Record
+from splitserve.engine.inputs import StepInputs
+from splitserve.engine.ranks.collectives import Collectives
+from splitserve.engine.ranks.residuals import residual_of
+from splitserve.engine.ranks.runner import RankRunner
+from splitserve.engine.runner import ModelRunner
+from splitserve.engine.sizing import gpu_memory
+from splitserve.errors import SetupError
+from splitserve.host_memory import available_bytes
+from splitserve.kernels.interface import Heads, Kernels, StepShape
+from splitserve.kernels.quantization import SCHEME, quantize
+from splitserve.models.checkpoint import dummy_weights
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.models.checkpoint.packed_weights import shared_matrices
+from splitserve.models.checkpoint.weight_files import fingerprint
+from splitserve.models.checkpoint.weight_room import check_room, may_use_gpu
+from splitserve.models.checkpoint.weights import LoadedWeights, Read, Survey, read_stored, take
+from splitserve.models.config import ModelConfig
+from splitserve.models.cuts import Cut, cuts_of, inner_columns
+from splitserve.models.decoder import Decoder
+from splitserve.models.layers import Workspace
+from splitserve.models.rope import rotation_table
+from splitserve.options import EngineOptions
+
+
+def load_runner(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels | None = None,
+    record: Record | None = None,
+    shard: Shard = ALL,
+) -> ModelRunner:
+    """Load the weights, on the kernels that `options` names unless others are given.
+
+    `record` makes the decode graphs, in place of CUDA. One `shard` of several gives a `RankRunner`.
+    """
+    if not checkpoint.tensors:
+        raise ValueError("the checkpoint was opened without its weights")
+    device = kernels.device if kernels else choose_device(options, shard)
+    dtype = choose_dtype(options, checkpoint.stored_dtype, device)
+    remedy = "lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"
+    with gpu_memory.explained(device, f"load {options.model}", remedy), contextlib.ExitStack() as on_failure:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or else pinning memory would open a context on the first card
+            free, _ = torch.cuda.mem_get_info(device)
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            draft_bytes = 0 if shard.rank else checkpoint.draft_bytes(options, dtype)
+            room = free + cached, f"memory on {device}"
+            check_room(checkpoint.config, options, dtype, *room, draft_bytes, shard.sharding.ranks)
+        elif kernels is None and may_use_gpu(options) and not shard.rank:
+            draft_bytes = checkpoint.draft_bytes(options)
+            check_room(checkpoint.config, options, dtype, available_bytes(), "memory", draft_bytes)
+        if kernels is None:
+            kernels = open_kernels(options, device, dtype, report, shard.sharding)
+            on_failure.callback(kernels.close)
+        if record is None and device.type == "cuda" and kernels.name == "triton":
+            record = CudaRecorder(device)
+        record = None if options.enforce_eager else record
+        # The draft goes first, because the cache of packed weights keeps a large entry only as its newest.
+        draft = None if shard.rank else _load_draft(checkpoint, options, report, kernels, dtype, record)
+        runner = _load(checkpoint, options, report, kernels, dtype, record, shard)
+        if draft:
+            runner.carry(draft)
+        checkpoint.require_untouched()
+        on_failure.pop_all()
+    return runner
+
+
+def _load_draft(
+    target: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels,
+    dtype: str,
+    record: Record | None,
+) -> ModelRunner | None:
+    draft, own, config = target.draft, options.of_draft(), options.speculative_config
+    if draft is None or own is None or config is None:
+        return None
+    if kernels.name != "triton":  # which are opened for one type
+        dtype = choose_dtype(own, draft.stored_dtype, kernels.device)
+    reach = config.max_model_len or draft.config.max_position_embeddings
+    longest = min(reach, step_limits(target.config, options).longest_context)
+    own = own.model_copy(update={"max_model_len": longest})
+    runner = _load(draft, own, lambda line: report(f"{line} (draft model)"), kernels, dtype, record)
+    runner.revision["max_model_len"] = str(reach)  # beyond it, a peer would get no KV of the draft's
+    return runner
+
+
+def _load(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels,
+    dtype: str,
+    record: Record | None,
+    shard: Shard = ALL,
+) -> ModelRunner:
+    config, device = checkpoint.config, kernels.device
+    auto_kv = options.kv_cache_dtype == "auto"
+    kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
+    revision = {
+        "weights": _fingerprint(checkpoint, options),
+        **checkpoint.config_fields,
+        "tokenizer": checkpoint.tokenizer_fingerprint,
+        "kernels": kernels.name,
+        "kernel_version": kernels.version,
+        "dtype": dtype,
+        "quantization": SCHEME if options.quantization else "none",
+        "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
+        "block_size": str(options.block_size),
+        "layout": kernels.layout,
+        "draft_model": "none",
+    }
+
+    place = "" if device.type == "cpu" else f" onto {device}"
+    place += f", as one of {shard.sharding.ranks} ranks" if shard != ALL else ""
+    layers = len(shard.layers(config.num_hidden_layers))
+    report(f"Loading {layers} layers of {options.quantization or dtype} weights{place}")
+    # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
+    torch.set_num_threads(1)
+    weights = _weights(checkpoint, options, report, kernels, revision, shard)
+
+    limits = step_limits(config, options)
+    inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
+    work = _workspace(config, options, kernels, inputs, shard)
+    head_bytes = kernels.head_elements(work.heads) * kv_dtype.itemsize
+    peers = Collectives(shard, device, ordered=device.type == "cpu" or options.deterministic)
+    residual = residual_of(work, config, peers, sequence_parallel=options.enable_sequence_parallel)
+    runner = (ModelRunner if shard == ALL else RankRunner)(
+        Decoder(config, weights, shard, residual),
+        work,
+        inputs,
+        kv_shape=KvShape(config.num_hidden_layers, config.num_key_value_heads, head_bytes),
+        layers=layers,
+        kv_dtype=kv_dtype,
+        tokenizer_size=checkpoint.tokenizer_size,
+        revision=revision,
+        weight_bytes=weights.matrix_bytes,
+        gpu_memory_utilization=options.gpu_memory_utilization,
+        record=record,
+    )
+    if isinstance(runner, RankRunner):
+        runner.join(peers)
+    return runner
+
+
+def _weights(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    report: Callable[[str], None],
+    kernels: Kernels,
+    revision: dict[str, str],
+    shard: Shard,
+) -> LoadedWeights:
+    cuts = cuts_of(checkpoint.config, shard)
+    read: Read = partial(read_stored, checkpoint.tensors, cuts, kernels.device)
+    if options.load_format == "dummy":
+        read = partial(_read_dummy, dummy_weights.DummyWeights(checkpoint.tensors, kernels.device), cuts)
+    present = checkpoint.tensors.keys() - {name for name, cut in cuts.items() if cut is None}
+    survey = Survey(present, read, getattr(torch, revision["dtype"]), bool(options.quantization), kernels)
+    Decoder(checkpoint.config, survey, shard)
+    if kernels.packed_layout is None:
+        return LoadedWeights(read, {name: pack() for name, pack in survey.packers.items()})
+    sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
+    key = f"{sources} {cuts} {kernels.packed_layout} {_packing_code()}"
+    check = partial(_check_unchanged, checkpoint, options, revision["weights"])
+    return LoadedWeights(read, shared_matrices(key, survey.packers, report, check))
+
+
+def _read_dummy(whole: Read, cuts: dict[str, Cut | None], name: str) -> Any:
+    return take(whole(name), cuts.get(name))
+
+
+def _workspace(
+    config: ModelConfig, options: EngineOptions, kernels: Kernels, inputs: StepInputs, shard: Shard
+) -> Workspace:
+    counts = (len(shard.heads(count)) for count in (config.num_attention_heads, config.num_key_value_heads))
+    heads = Heads(next(counts), next(counts), config.head_dim, options.block_size)
+    rotations = None
+    if config.rope:
+        table = rotation_table(config.rope, config.head_dim, inputs.limits.longest_context)
+        rotations = torch.from_numpy(table).to(kernels.device)
+    widths = {
+        "intermediate_size": len(inner_columns(config, shard)),
+        "vocab_size": 1 if shard.rank else config.vocab_size,  # only the leader has the logits
+    }
+    return Workspace(kernels, config.model_copy(update=widths), heads, inputs.batch, rotations)
+
+
+def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
+    """The bounds of every step that an engine with these options can run."""
+    tokens, longest = options.max_num_batched_tokens, options.max_model_len or config.max_position_embeddings
+    if config.rope is None:  # the table of learned positions ends there
+        longest = min(longest, config.max_position_embeddings)
+    speculation = options.speculative_config
+    chunks = min(speculation.rows(options.max_num_seqs) if speculation else options.max_num_seqs, tokens)
+    return StepShape(tokens, chunks, chunks, min(tokens, longest), longest)
+
+
+def _fingerprint(checkpoint: Checkpoint, options: EngineOptions) -> str:
+    if options.load_format == "dummy":
+        return f"{dummy_weights.FINGERPRINT} in {checkpoint.stored_dtype}"
+    return fingerprint(checkpoint.weight_files)
+
+
+def _check_unchanged(checkpoint: Checkpoint, options: EngineOptions, expected: str) -> None:
+    if _fingerprint(checkpoint, options) != expected:
+        raise SetupError(f"The weights in {checkpoint.folder} changed while they were read. Start again.")
+
+
+def _packing_code() -> str:
+    """Names the code that decides the packed bytes, apart from the back end's own."""
+    sources = (Path(inspect.getfile(part)).read_bytes() for part in (quantize, Survey, shared_matrices))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

@@ -1,0 +1,80 @@
+"""The data planes of all of a node's ranks, as one. KV goes straight from rank to rank."""
+
+import contextlib
+from collections.abc import Iterator
+
+from splitserve.core.sharding import KvShape
+from splitserve.engine.ranks.followers import Followers
+from splitserve.engine.ranks.pipe import Confirm, Listen
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.effects import CloseGate, OpenGate, TransportCommand, TransportEvent
+from splitserve.kv_transfer.lanes import Errand, Lanes
+from splitserve.kv_transfer.pool_memory import PoolMemory
+from splitserve.protocol.messages import TransportChoice, TransportName
+from splitserve.protocol.network import Network
+
+
+class DataPlanes(DataPlane):
+    """A node of one rank needs it too, for its links with nodes of several."""
+
+    def __init__(
+        self,
+        memory: PoolMemory,
+        network: Network,
+        transport: TransportChoice,
+        shape: KvShape,
+        followers: Followers,
+    ) -> None:
+        others = range(1, followers.sharding.ranks)
+        last = network.of_rank(len(others))
+        if max(last.port, last.advertised_port or 0) > 65534:
+            raise SetupError("Each rank takes two ports from --kv-port on, and those would pass 65535.")
+        super().__init__(memory, network, transport)
+        self._lanes = Lanes(shape, followers.sharding)
+        self._followers = followers
+        with contextlib.ExitStack() as on_failure, followers.explaining(SetupError):
+            on_failure.callback(self.close)
+            followers.on_event = self._post
+            for rank in others:
+                followers.send(rank, Listen(network.of_rank(rank), transport))
+            self._addresses = [super().addresses, *(answer.addresses for answer in followers.replies())]
+            self._confirm(set(others))
+            on_failure.pop_all()
+
+    @property
+    def addresses(self) -> dict[TransportName, str]:
+        """Of the transports that every rank has."""
+        ranks = self._addresses
+        common = [name for name in ranks[0] if all(name in rank for rank in ranks)]
+        return {name: " ".join(rank[name] for rank in ranks) for name in common}
+
+    def execute(self, command: TransportCommand) -> None:
+        errands = self._lanes.split(command)
+        self._hand_out(errands)
+        if isinstance(command, OpenGate | CloseGate):  # the next grant or step relies on it
+            self._confirm({rank for rank, _ in errands if rank})
+
+    def events(self) -> Iterator[TransportEvent]:
+        for event in super().events():
+            merged, errands = self._lanes.merge(event)
+            self._hand_out(errands)
+            if merged:
+                yield merged
+
+    def close(self) -> None:
+        self._followers.close()  # first, so that none posts to a closed descriptor
+        super().close()
+
+    def _hand_out(self, errands: list[Errand]) -> None:
+        for rank, command in errands:
+            if rank:
+                self._followers.send(rank, command)
+            else:
+                super().execute(command)
+
+    def _confirm(self, ranks: set[int]) -> None:
+        for rank in ranks:
+            self._followers.send(rank, Confirm())
+        for rank in ranks:
+            self._followers.reply(rank)

@@ -1,0 +1,96 @@
+"""A rank that is not the first: it holds a shard and its KV, and does as the leader says."""
+
+import contextlib
+import gc
+import os
+import queue
+import select
+import threading
+import time
+from typing import Any
+
+from splitserve.engine.loader import load_runner
+from splitserve.engine.ranks.orders import Run
+from splitserve.engine.ranks.pipe import Allocate, Answer, Confirm, Connect, Failed, Listen, Load, Pipe
+from splitserve.engine.ranks.runner import RankRunner
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.effects import TransportCommand
+from splitserve.kv_transfer.pools import new_pool
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+
+
+class Follower:
+    """Steps run on the main thread. Another reads the pipe and serves the transports meanwhile."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._data: DataPlane | None = None
+
+    def run(self) -> None:
+        threading.Thread(target=self._read, name="leader", daemon=True).start()
+        try:
+            self._pipe.send(self._load(self._orders.get()))
+            while True:
+                order = self._orders.get()
+                answer = self._obey(order)
+                if not isinstance(order, Run):
+                    self._pipe.send(answer)
+        except (SetupError, RuntimeError) as error:
+            if isinstance(error, RuntimeError):
+                # Most likely another rank has died, which the leader should find out first.
+                time.sleep(0.5)
+            self._pipe.send(Failed(str(error)))
+
+    def _load(self, load: Load) -> Answer:
+        options = EngineOptions(**load.options)
+        shard = load.sharding.shards()[load.rank]
+        runner = load_runner(Checkpoint.open(options), options, lambda _: None, shard=shard)
+        assert isinstance(runner, RankRunner)
+        self._runner = runner
+        return Answer([runner.weight_bytes], runner.revision)
+
+    def _obey(self, order: Any) -> Answer:
+        runner = self._runner
+        match order:
+            case Connect():
+                runner.peers.connect(order.store_path)
+            case Allocate():
+                self._pool = new_pool(order.blocks, runner.block_bytes, runner.device)
+                runner.attach(self._pool.for_runner)
+                gc.freeze()  # or a full collection would walk all of torch between two tokens
+            case Listen():
+                self._data = DataPlane(self._pool, order.network, order.transport)
+                return Answer(addresses=self._data.addresses)
+            case _:
+                return Answer(runner.obey(order))
+        return Answer()
+
+    def _read(self) -> None:
+        """The leader follows `Listen` with a `Confirm`, which brings the data plane into the poll."""
+        try:
+            with contextlib.suppress(OSError):
+                while True:
+                    self._serve(self._data)
+        finally:
+            os._exit(1)
+
+    def _serve(self, data: DataPlane | None) -> None:
+        poll = select.poll()
+        for descriptor in (self._pipe.fileno(), *([data.wake_descriptor] if data else [])):
+            poll.register(descriptor, select.POLLIN)
+        ready = dict(poll.poll())
+        if self._pipe.fileno() in ready:
+            message = self._pipe.receive()
+            if isinstance(message, Confirm):
+                self._pipe.send(Answer())
+            elif data and isinstance(message, TransportCommand):
+                data.execute(message)
+            else:
+                self._orders.put(message)
+        if data and data.wake_descriptor in ready:
+            data.clear_wake()
+            for event in data.events():
+                self._pipe.send(event)

@@ -1,0 +1,165 @@
+"""The leader's hold on the other ranks: it starts them, gives them orders, and notices when one dies."""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from splitserve.core.sharding import Sharding
+from splitserve.engine.ranks.pipe import Answer, Connect, Failed, Load, Pipe, ToFollower
+from splitserve.engine.ranks.runner import RankRunner
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.effects import TransportEvent
+from splitserve.options import EngineOptions
+
+_DEATH_SHOWS_S = 2.0
+"""A collective can fail a moment before the process that broke it is seen to end."""
+
+
+class RankLostError(RuntimeError):
+    """A rank has died, and so the model cannot run."""
+
+
+class _Follower(threading.Thread):
+    """It starts the process too, since the process dies with the thread that started it."""
+
+    def __init__(self, rank: int, store: int, owner: "Followers") -> None:
+        super().__init__(name=f"rank-{rank}", daemon=True)
+        self.rank = rank
+        self._store = store
+        self._owner = owner
+        ours, self._theirs = socket.socketpair()
+        self.pipe = Pipe(ours.detach())
+        self.answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        self.process: subprocess.Popen[bytes] | None = None
+        self.spawned = threading.Event()
+
+    def run(self) -> None:
+        try:
+            reason = self._listen(self._spawn())
+        except OSError as error:
+            reason = f"Rank {self.rank} cannot be started: {error}."
+        self._owner.lose(reason)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        try:
+            with self._theirs as theirs:
+                command = [sys.executable, "-P", "-m", "splitserve.engine.ranks", str(theirs.fileno())]
+                self.process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=(theirs.fileno(), self._store),
+                    process_group=0,
+                )
+            return self.process
+        finally:
+            self.spawned.set()
+
+    def _listen(self, process: subprocess.Popen[bytes]) -> str:
+        with contextlib.suppress(OSError):
+            while not isinstance(message := self.pipe.receive(), Failed):
+                if isinstance(message, Answer):
+                    self.answers.put(message)
+                else:
+                    self._owner.on_event(message)
+            return f"Rank {self.rank}: {message.reason}"
+        code = process.wait()
+        if code == -signal.SIGKILL:
+            return f"Rank {self.rank} (pid {process.pid}) was killed (by the system, if memory ran out)."
+        return f"Rank {self.rank} (pid {process.pid}) ended with code {code}."
+
+
+class Followers:
+    """None, for a node of one rank. They begin to load at once."""
+
+    def __init__(self, options: EngineOptions, sharding: Sharding) -> None:
+        self.sharding = sharding
+        self.on_event: Callable[[TransportEvent], None] = lambda _: None
+        self.on_lost: Callable[[str], None] = lambda _: None
+        """Both are called on other threads."""
+        self._lost = threading.Event()
+        self._reason = ""
+        self._losing = threading.Lock()
+        # Ranks find each other through this file, which needs no clean-up and which nobody else can open.
+        self._store = os.memfd_create("splitserve-ranks") if sharding.ranks > 1 else -1
+        self._followers = [_Follower(rank, self._store, self) for rank in range(1, sharding.ranks)]
+        for follower in self._followers:
+            follower.start()
+            self.send(follower.rank, Load(options.model_dump(exclude_unset=True), sharding, follower.rank))
+
+    def connect(self, runner: RankRunner) -> None:
+        """Once the leader has loaded its own shard."""
+        for rank, answer in enumerate(self.replies(), 1):
+            runner.weight_bytes += answer.numbers[0]
+            for name, value in answer.revision.items():
+                if name != "draft_model" and value != runner.revision[name]:
+                    raise SetupError(
+                        f"Rank {rank} has the {name} {value}, and rank 0 {runner.revision[name]}."
+                    )
+        path = f"/proc/self/fd/{self._store}"
+        self.tell(Connect(path))
+        runner.peers.connect(path)
+        self.replies()
+        runner.followers = self
+
+    def tell(self, order: ToFollower) -> None:
+        for follower in self._followers:
+            self.send(follower.rank, order)
+
+    def send(self, rank: int, message: ToFollower) -> None:
+        with contextlib.suppress(OSError):  # its thread reports that it has gone
+            self._followers[rank - 1].pipe.send(message)
+
+    def reply(self, rank: int) -> Answer:
+        answer = None if self._lost.is_set() else self._followers[rank - 1].answers.get()
+        if answer is None:
+            raise RankLostError(self._reason)
+        return answer
+
+    def replies(self) -> list[Answer]:
+        return [self.reply(follower.rank) for follower in self._followers]
+
+    def answers(self) -> list[list[int]]:
+        return [answer.numbers for answer in self.replies()]
+
+    @contextlib.contextmanager
+    def explaining(self, kind: type[Exception] = RankLostError) -> Iterator[None]:
+        """If the body fails because a rank has died, say that instead of what the collective said."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self._followers and self._lost.wait(_DEATH_SHOWS_S):
+                raise kind(self._reason) from error
+            raise
+
+    def lose(self, reason: str) -> None:
+        """Only the first counts: the other ranks then fail for want of it."""
+        with self._losing:
+            if self._lost.is_set():
+                return
+            self._reason = reason
+            self.on_lost(reason)
+            self._lost.set()
+        for follower in self._followers:
+            follower.answers.put(None)
+
+    def close(self) -> None:
+        self.on_lost = lambda _: None
+        self.lose("The ranks have been closed.")
+        followers, self._followers = self._followers, []
+        for follower in followers:
+            follower.spawned.wait()
+            if follower.process:
+                follower.process.kill()  # it holds nothing that outlives it
+        for follower in followers:
+            follower.join()
+            if follower.process:
+                follower.process.wait()
+            follower.pipe.close()
+        if followers:
+            os.close(self._store)

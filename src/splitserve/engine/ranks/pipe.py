@@ -1,0 +1,87 @@
+"""What a leader and one of its followers say to each other, and the socket that carries it."""
+
+import threading
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any
+
+from splitserve.core.sharding import Sharding
+from splitserve.engine.ranks.orders import Order
+from splitserve.kv_transfer.effects import OpenLane, TransportCommand, TransportEvent
+from splitserve.protocol.codec import Codec
+from splitserve.protocol.messages import TransportChoice, TransportName
+from splitserve.protocol.network import Network
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    options: dict[str, Any]
+    sharding: Sharding
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Connect:
+    """Join the collectives. The leader sends it once every rank has loaded, so that none waits in vain."""
+
+    store_path: str
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    blocks: int
+
+
+@dataclass(frozen=True, slots=True)
+class Listen:
+    """Start the transports."""
+
+    network: Network
+    transport: TransportChoice
+
+
+@dataclass(frozen=True, slots=True)
+class Confirm:
+    """Answer once the transport commands before this one have been carried out."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    numbers: list[int] = field(default_factory=list)
+    revision: dict[str, str] = field(default_factory=dict)
+    addresses: dict[TransportName, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    reason: str
+
+
+ToFollower = Load | Connect | Allocate | Listen | Confirm | Order | TransportCommand | OpenLane
+ToLeader = Answer | Failed | TransportEvent
+
+
+class Pipe:
+    """Any thread may send, and one receives. Both raise `OSError` once the other end has gone."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection = Connection(descriptor)
+        self._codec = Codec(ToFollower | ToLeader)
+        self._sending = threading.Lock()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, message: ToFollower | ToLeader) -> None:
+        data = self._codec.encode(message)
+        with self._sending:
+            self._connection.send_bytes(data)
+
+    def receive(self) -> Any:
+        try:
+            return self._codec.decode(self._connection.recv_bytes())[0]
+        except EOFError as error:
+            raise ConnectionResetError("the other rank has gone") from error
+
+    def close(self) -> None:
+        self._connection.close()

@@ -1,0 +1,67 @@
+"""What a node has been told to be: its role, its threads, and so its policy and its cost model."""
+
+import copy
+from collections.abc import Callable
+
+from splitserve.core.cost_learner import CostLearner
+from splitserve.core.cost_model import CostModel, Work, cost_at
+from splitserve.core.policy import Policy
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
+from splitserve.core.step_shares import SHARE_S
+from splitserve.decode_node.policy import DecodePolicy
+from splitserve.prefill_node.policy import PrefillPolicy
+from splitserve.protocol.messages import Role
+
+
+class RolePolicy:
+    """A scheduler's `Policy`, and a node machine's `Assignable`. It begins on its fewest threads."""
+
+    def __init__(
+        self,
+        role: Role,
+        costs: dict[int, CostModel],
+        block_size: int,
+        use_threads: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self._learners = {threads: CostLearner(cost) for threads, cost in costs.items()}
+        self._overrun = 1.0
+        """Of the last step, if it was long. A request's sampling may cost more than the model has learnt."""
+        self._block_size = block_size
+        self._use_threads = use_threads
+        self.own_threads, self.max_threads = min(costs), max(costs)
+        self.assign(role, self.own_threads)
+
+    def assign(self, role: Role, threads: int) -> None:
+        self.role = role
+        self.threads = threads = min(max(threads, self.own_threads), self.max_threads)
+        if threads not in self._learners:
+            self._learners[threads] = CostLearner(cost_at(self.costs(), threads))
+        self.cost = self._learners[threads].cost
+        self._policy = _policy_of(role, self.cost, self._block_size)
+        self._use_threads(threads)
+
+    def costs(self) -> dict[int, CostModel]:
+        return {threads: copy.copy(learner.cost) for threads, learner in self._learners.items()}
+
+    def observe(self, chunks: list[Chunk], seconds: float) -> None:
+        work = Work.of(chunks)
+        self._overrun = max(seconds / self.cost.seconds(work), 1) if seconds > SHARE_S / 4 else 1
+        self._learners[self.threads].observe(work, seconds)
+
+    def headroom(self, decoding: int) -> int:
+        return self._policy.headroom(decoding)
+
+    def seconds(self, chunks: list[Chunk]) -> float:
+        return self._overrun * self._policy.seconds(chunks)
+
+    def prompt_chunks(
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+    ) -> list[Chunk]:
+        return self._policy.prompt_chunks(decodes, behind, tokens, pace_s)
+
+
+def _policy_of(role: Role, cost: CostModel, block_size: int) -> Policy:
+    if role == "prefill":
+        return PrefillPolicy(cost, block_size)
+    return DecodePolicy(cost) if role == "decode" else DecodePolicy.mixed(cost)

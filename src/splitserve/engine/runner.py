@@ -1,0 +1,248 @@
+"""Executes the scheduler's steps: describes the batch, replays the forward pass and samples."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams
+from splitserve.core.sequence import Sequence, Token
+from splitserve.core.sharding import KvShape
+from splitserve.core.step import BlockCopy, Chunk
+from splitserve.engine.graphs import DecodeGraphs, Record
+from splitserve.engine.inputs import StepInputs
+from splitserve.engine.sampling.penalties import Penalties
+from splitserve.engine.sampling.sampler import Row, rows_of, sampling_batch, to_tokens
+from splitserve.engine.sizing import gpu_memory
+from splitserve.kernels.interface import Replay, Sampling
+from splitserve.kernels.staging import mark
+from splitserve.models.layers import Model, Workspace
+
+if TYPE_CHECKING:
+    from splitserve.engine.grammars.masks import GrammarMasks
+
+_SMALLER_STEPS = "lower --max-num-batched-tokens or --max-num-seqs"
+
+
+class ModelRunner:
+    """A loaded model. Call `attach`, then `warm_up`, then `run` for each step, and `close` at the end.
+
+    `forward` and `sample` are `run` in two parts that do not wait for the device.
+    """
+
+    feeds_unread_tokens = True
+    """Whether a step may follow one whose tokens are still on the device."""
+
+    def __init__(
+        self,
+        model: Model,
+        work: Workspace,
+        inputs: StepInputs,
+        *,
+        kv_shape: KvShape,
+        layers: int,
+        kv_dtype: torch.dtype,
+        tokenizer_size: int,
+        revision: dict[str, str],
+        weight_bytes: int,
+        gpu_memory_utilization: float,
+        record: Record | None,
+    ) -> None:
+        self._model = model
+        self._work = work
+        self._inputs = inputs
+        self._kv_dtype = kv_dtype
+        self._utilization = gpu_memory_utilization
+        self._record = record
+        self._block_shape = torch.Size([layers, work.heads.kv_heads, work.kernels.head_elements(work.heads)])
+        self._logits = work.logits[:, :tokenizer_size]  # any further columns are padding, not tokens
+        self._penalties = Penalties(self._logits.shape[1])
+        self._replay: Replay | None = None
+        self._pool: Tensor | None = None
+        self._unsampled = 0
+        """Rows of logits that the last forward pass made."""
+        self._first_guess = 0
+        """The row of logits after those of the last step's own chunks."""
+        self._sampling: Sampling | None = None
+        self._picked: dict[Sequence, int] = {}
+        """Each sequence's row in `_sampling`."""
+        self.grammars: GrammarMasks | None = None
+        """Set it before running any sequence that has a grammar."""
+        self.draft: ModelRunner | None = None
+        self.limits = inputs.limits
+        self.device = work.kernels.device
+        self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
+        self.kv_shape = kv_shape
+        self.weight_bytes = weight_bytes
+        self.revision = revision
+        """Two runners can exchange KV only if these are equal."""
+
+    def carry(self, draft: "ModelRunner") -> None:
+        """Make each block longer by one of `draft`'s, so that its KV goes wherever this model's does."""
+        self.draft = draft
+        self.block_bytes += draft.block_bytes
+        self.kv_shape = self.kv_shape._replace(tail_bytes=draft.block_bytes)
+        self.weight_bytes += draft.weight_bytes
+        own = {name: value for name, value in draft.revision.items() if value != self.revision.get(name)}
+        self.revision["draft_model"] = ", ".join(f"{name} {value}" for name, value in own.items())
+
+    def device_budget(self) -> tuple[int, int]:
+        """A GPU's default bytes of pool, and the most that could be allocated. Call it before `attach`."""
+        if self.device.type != "cuda" or self._replay is not None:
+            raise RuntimeError("only a runner on a GPU, with no pool yet, has a device budget")
+        with gpu_memory.explained(self.device, "run the largest step", _SMALLER_STEPS):
+            return gpu_memory.pool_budget(
+                gpu_memory.measure(self.device, self.try_largest_step), self._utilization
+            )
+
+    def try_largest_step(self) -> None:
+        """Run the step that needs most memory on a pool of one block, and leave the runner with no pool."""
+        if self.draft:  # whose scratch buffers are made at first use, too
+            self.draft.try_largest_step()
+        limits = self._inputs.limits
+        lengths, spare = [], limits.tokens - limits.chunks
+        for _ in range(limits.chunks):
+            lengths.append(1 + min(spare, limits.longest_chunk - 1))
+            spare -= lengths[-1] - 1
+        # Only one chunk is deep: the reference's memory grows with a chunk's context, and all take time.
+        chunks = [self._idle_chunk(limits.longest_context - lengths[0], limits.longest_context)]
+        chunks += [self._idle_chunk(0, length) for length in lengths[1:]]
+        self.attach(torch.zeros(self.block_bytes, dtype=torch.uint8, device=self.device))
+        try:
+            self.run(chunks)
+        finally:
+            self._detach()
+
+    def attach(self, memory: memoryview | Tensor) -> None:
+        """Use `memory`, flat bytes on the runner's device, as the KV pool.
+
+        Block i is its i-th run of `block_bytes`, and may hold anything.
+        """
+        if isinstance(memory, memoryview):
+            memory = torch.frombuffer(memory, dtype=torch.uint8)
+        if (memory.device, memory.dtype, memory.dim()) != (self.device, torch.uint8, 1):
+            raise ValueError(f"the KV pool must be a flat uint8 tensor on {self.device}")
+        blocks = len(memory) // self.block_bytes
+        self._use_blocks(memory[: blocks * self.block_bytes].view(blocks, self.block_bytes))
+
+    def warm_up(self) -> None:
+        """Compile every kernel and record every graph, so that no request waits. It overwrites block 0."""
+        replay, limits = self._attached(), self._inputs.limits
+        with gpu_memory.explained(self.device, "warm up beside the KV pool", "make the pool smaller"):
+            # With no live rows, a replay of any shape launches its kernels and leaves the pool alone.
+            self._inputs.write([], {})
+            for shape in self._work.kernels.shapes_to_warm(self._work.heads, limits):
+                replay(shape)
+            if self._record and not isinstance(replay, DecodeGraphs):
+                self._replay = DecodeGraphs(replay, limits, self._record)
+            first = self._idle_chunk(0, 1)
+            self.run([first])
+            # A GPU loads even torch's own kernels at their first use, as those that feed an unread token.
+            if self._work.kernels.queued and self.feeds_unread_tokens:
+                self.run([Chunk(first.sequence, 1, 2)])
+        if self.draft:
+            self.draft.warm_up()
+
+    def run(self, chunks: list[Chunk]) -> list[Token]:
+        """Write the chunks' KV, and return a token for each chunk that samples and each score, in order."""
+        self.forward(chunks)
+        return self.sample(chunks)()
+
+    def run_ahead(self, chunks: list[Chunk], guesses: list[Chunk]) -> list[Token]:
+        """See `core.step.Verifier`."""
+        self.forward(chunks + guesses)
+        self._first_guess = self._unsampled = self._unsampled - len(guesses)
+        return self.sample(chunks)()
+
+    def sample_guesses(self, sequences: list[Sequence], guesses: list[int]) -> list[Token]:
+        """See `core.step.Verifier`."""
+        self._picked = {}
+        for row, guess in enumerate(guesses):  # over rows that have been sampled
+            self._logits[row] = self._logits[self._first_guess + guess]
+        return self._start_sampling([*sequences])()
+
+    def forward(self, chunks: list[Chunk]) -> None:
+        """See `core.step.AsyncRunner`."""
+        replay = self._attached()
+        self._unsampled = 0
+        if chunks:
+            shape = self._inputs.write(chunks, self._picked)
+            if self._sampling and self._inputs.awaits_picks:
+                self._inputs.feed(self._sampling.token_ids())
+            replay(shape)
+            self._unsampled = shape.samples
+
+    def sample(self, chunks: list[Chunk]) -> Callable[[], list[Token]]:
+        """See `core.step.AsyncRunner`."""
+        rows = rows_of(chunks)
+        if len(rows) != self._unsampled:
+            raise ValueError("these are not the chunks of the last forward pass, or it was sampled already")
+        self._unsampled = 0
+        self._picked = {row: index for index, row in enumerate(rows) if isinstance(row, Sequence)}
+        if not rows:
+            wait = mark(self.device)
+
+            def read_nothing() -> list[Token]:
+                wait()
+                return []
+
+            return read_nothing
+        return self._start_sampling(rows)
+
+    def copy_blocks(self, copies: list[BlockCopy]) -> None:
+        """See `core.step.Copier`."""
+        assert self._pool is not None
+        for source, target in copies:
+            self._pool[target] = self._pool[source]
+        mark(self.device)()
+
+    def use_threads(self, count: int) -> None:
+        self._work.kernels.use_threads(count)
+
+    def close(self) -> None:
+        """Stop the kernels' work and let go of the pool, so that its owner can unmap it."""
+        self._detach()
+        self._work.kernels.close()
+
+    def _use_blocks(self, blocks: Tensor) -> None:
+        own = blocks[:, : self._block_shape.numel() * self._kv_dtype.itemsize]
+        pool = own.view(self._kv_dtype).view(len(blocks), *self._block_shape)
+        self._inputs.use_pool(len(blocks))
+        work, model, self._pool = self._work, self._model, blocks
+        self._replay = work.kernels.capture(lambda: model.forward(work, pool), work.batch)
+        if self.draft:
+            self.draft._use_blocks(blocks[:, own.shape[1] :])
+
+    def _start_sampling(self, rows: list[Row]) -> Callable[[], list[Token]]:
+        batch = sampling_batch(rows, self._penalties)
+        masks, instead = self.grammars.take(rows) if self.grammars else (None, {})
+        batch = batch._replace(masks=masks)
+        self._sampling = sampling = self._work.kernels.start_sampling(self._logits, batch)
+
+        def read() -> list[Token]:
+            tokens = to_tokens(batch, sampling.read())
+            for row, token in instead.items():
+                tokens[row] = token
+            return tokens
+
+        return read
+
+    def _attached(self) -> Replay:
+        if self._replay is None:
+            raise RuntimeError("the runner has no KV pool: it was never attached, or has been closed")
+        return self._replay
+
+    def _detach(self) -> None:
+        replay, self._replay, self._picked = self._replay, None, {}
+        self._pool = None
+        if self.draft:
+            self.draft._detach()
+        if replay is not None:
+            mark(self.device)()  # a step in flight still uses the pool and the graphs
+
+    def _idle_chunk(self, start: int, stop: int) -> Chunk:
+        """A chunk that lies wholly in block 0, and that takes every stage of sampling."""
+        params = SamplingParams(seed=0, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=MAX_LOGPROBS)
+        table = [0] * (stop // self._work.heads.block_size + 1)
+        return Chunk(Sequence(0, 0, params, [0] * stop, stop, block_table=table), start, stop)

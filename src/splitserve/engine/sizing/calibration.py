@@ -1,0 +1,97 @@
+"""A first cost model, from a few timed steps. Real steps correct it from then on."""
+
+import contextlib
+import fcntl
+import math
+import time
+from collections.abc import Callable, Iterator
+
+from splitserve.core.cost_model import CostModel
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
+from splitserve.engine.runner import ModelRunner
+from splitserve.kernels.disk_cache import cache_folder
+from splitserve.models.config import ModelConfig
+from splitserve.options import EngineOptions
+
+_REPEAT_WITHIN_S = 0.1
+_LONGEST_WAIT_S = 20.0
+
+
+def calibrate(
+    runner: ModelRunner, config: ModelConfig, options: EngineOptions, max_model_len: int
+) -> CostModel:
+    """It overwrites block 0."""
+
+    def time_step(start: int, stop: int, sequences: int = 1, *, samples: bool = False) -> float:
+        chunks = [_probe(start, stop, samples, options.block_size) for _ in range(sequences)]
+        times: list[float] = []
+        while len(times) < 3 and sum(times) < _REPEAT_WITHIN_S:
+            started = time.perf_counter()
+            runner.run(chunks)
+            times.append(time.perf_counter() - started)
+        return min(times)
+
+    enough = 32 if runner.device.type == "cpu" else 2048  # for arithmetic to outweigh all else
+    tokens = min(enough, options.max_num_batched_tokens, max_model_len - 1)
+    rows = min(enough // 2, options.max_num_batched_tokens, options.max_num_seqs)
+    context = min(1024, max_model_len - 1 - tokens)
+    one_s, batch_s = time_step(0, 1, samples=True), time_step(0, 1, rows, samples=True)
+    many_s, deep_s = time_step(0, tokens), time_step(context, context + tokens)
+    # The floors keep noise from making a term zero, from where no correction could raise it.
+    token_s = _leg(many_s, one_s) / tokens
+    sequence_s = max(_leg(batch_s, one_s) / rows - token_s, token_s / 20)
+    pair_s = max(deep_s - many_s, deep_s / 20) / (tokens * max(context, 1))
+    pair_s = max(pair_s, token_s * _pair_share(config))  # attention is no faster than a matrix product
+    step_s = _leg(one_s, token_s + sequence_s)
+    # Block 0 stays in the processor's cache, so KV is priced at the rate at which the weights were read.
+    read_s = step_s * runner.kv_shape.block_bytes() / options.block_size / runner.weight_bytes
+    return CostModel(step_s, token_s, pair_s, sequence_s, read_s)
+
+
+@contextlib.contextmanager
+def host_to_itself() -> Iterator[Callable[[], None]]:
+    """Load within this. What it yields waits until no other node of the host loads or times itself.
+
+    A lock that cannot be had costs only accuracy.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((cache_folder() / "calibration.lock").open("a"))
+        except OSError:
+            yield lambda: None
+            return
+        _take(lock.fileno(), fcntl.LOCK_SH)
+        yield lambda: _take(lock.fileno(), fcntl.LOCK_EX)
+
+
+def _take(lock: int, kind: int) -> None:
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    with contextlib.suppress(OSError):
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(lock, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.05)
+            else:
+                return
+
+
+def _pair_share(config: ModelConfig) -> float:
+    """The arithmetic of one query meeting one key, over that of one token passing through the weights."""
+    weights = config.count_parameters()
+    return 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim / weights
+
+
+def _leg(whole_s: float, other_s: float) -> float:
+    return math.sqrt(max(whole_s**2 - other_s**2, whole_s**2 / 4))
+
+
+def _probe(start: int, stop: int, samples: bool, block_size: int) -> Chunk:
+    length = stop if samples else stop + 1
+    sequence = Sequence(0, 0, SamplingParams(temperature=0, seed=0), [0] * length, length)
+    sequence.block_table = [0] * (stop // block_size + 1)
+    return Chunk(sequence, start, stop)

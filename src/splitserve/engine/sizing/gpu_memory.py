@@ -1,0 +1,61 @@
+"""How much of a GPU's memory is left for the KV pool."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from splitserve.errors import SetupError
+
+_CONTEXT_BYTES = 768 << 20
+"""An allowance for what a process holds outside torch. The driver reports only the whole card's use, which
+another node may be changing, so this cannot be measured."""
+_LATER_BYTES = 512 << 20
+"""An allowance for what comes after the pool: graphs, further kernels and the staging of transfers."""
+
+
+class Usage(NamedTuple):
+    total: int
+    free: int
+    """Of the whole card, which others may be using."""
+    held: int
+    """By this process's tensors, between steps."""
+    peak: int
+    """The same, during the largest step."""
+
+
+def measure(device: torch.device, trial: Callable[[], None]) -> Usage:
+    with torch.cuda.device(device):
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        trial()
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_reserved()
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return Usage(total, free, torch.cuda.memory_reserved(), peak)
+
+
+def pool_budget(usage: Usage, utilization: float) -> tuple[int, int]:
+    """The pool's default bytes, and its most.
+
+    The default depends only on this node's own use, so nodes whose shares of a card add up to at most 1 get
+    the same pools in whatever order they start.
+    """
+    most = max(usage.free - (usage.peak - usage.held) - _LATER_BYTES, 0)
+    share = int(usage.total * utilization) - usage.peak - _CONTEXT_BYTES - _LATER_BYTES
+    return max(min(share, most), 0), most
+
+
+@contextlib.contextmanager
+def explained(device: torch.device, doing: str, remedy: str) -> Iterator[None]:
+    """Turn running out of GPU memory into a `SetupError`."""
+    try:
+        yield
+    except RuntimeError as error:
+        # The driver, cuBLAS and Triton each have their own way to say it.
+        signs = ("out of memory", "ALLOC_FAILED")
+        if device.type != "cuda" or not any(sign in str(error) for sign in signs):
+            raise
+        raise SetupError(f"Too little memory on {device} to {doing}. Free some, or {remedy}.") from error

@@ -1,0 +1,74 @@
+"""How many KV blocks an engine gets, and how long a sequence they allow."""
+
+from typing import NamedTuple
+
+from splitserve.errors import SetupError
+from splitserve.host_memory import available_bytes
+from splitserve.options import EngineOptions
+
+_SHARE_OF_FREE_MEMORY = 0.3
+"""Of a host's free memory, for all of its nodes together. Pages are touched only as blocks are used."""
+
+
+class PoolBudget(NamedTuple):
+    default_bytes: int
+    most_bytes: int
+    raise_with: str
+    """The flag that gives a larger pool than the default."""
+
+
+class PoolSize(NamedTuple):
+    blocks: int
+    max_model_len: int
+
+
+def model_len(options: EngineOptions, max_position_embeddings: int) -> int:
+    """The longest sequence before any pool limits it."""
+    if options.max_model_len is None:
+        return max_position_embeddings
+    if options.max_model_len > max_position_embeddings:
+        raise SetupError(
+            f"--max-model-len {options.max_model_len} is more than the {max_position_embeddings} "
+            f"positions that {options.model} has."
+        )
+    return options.max_model_len
+
+
+def host_budget(weight_bytes: int, nodes_on_host: int) -> PoolBudget:
+    # The weights are a mapped file, which the system counts as free.
+    each = max(available_bytes() - weight_bytes, 0) // nodes_on_host
+    return PoolBudget(int(each * _SHARE_OF_FREE_MEMORY), each, "--kv-cache-memory-bytes")
+
+
+def size_pool(options: EngineOptions, longest: int, block_bytes: int, budget: PoolBudget) -> PoolSize:
+    if options.num_gpu_blocks_override is not None:
+        flag, blocks = "--num-gpu-blocks-override", options.num_gpu_blocks_override
+    elif options.kv_cache_memory_bytes is not None:
+        flag, blocks = "--kv-cache-memory-bytes", options.kv_cache_memory_bytes // block_bytes
+    else:
+        flag, share = budget.raise_with, max(budget.default_bytes, 0) // block_bytes
+        blocks = min(share, options.max_num_seqs * -(-longest // options.block_size))
+    if blocks * block_bytes > budget.most_bytes:
+        raise SetupError(
+            f"Too little memory: a KV pool of {format_bytes(blocks * block_bytes)} cannot fit in the "
+            f"{format_bytes(budget.most_bytes)} that are free for each node. Lower {flag}."
+        )
+    if blocks == 0:
+        raise SetupError(
+            f"Too little memory: the KV pool has no room for one block of {format_bytes(block_bytes)}. "
+            f"Free some memory, or raise {flag}."
+        )
+    tokens = blocks * options.block_size
+    if options.max_model_len is not None and tokens < longest:
+        raise SetupError(
+            f"The KV pool holds {tokens:,} tokens, fewer than --max-model-len {longest}. "
+            f"Lower that, or raise {flag}."
+        )
+    return PoolSize(blocks, min(longest, tokens))
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1024:.1f} KiB"

@@ -1,0 +1,80 @@
+"""The two kinds of hardware file, and the data sheets that come with the package."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from splitserve.core.cost_model import CostModel
+from splitserve.core.sharding import MOST_RANKS
+from splitserve.protocol.messages import Role
+
+HARDWARE_VERSION = 1
+
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class DataSheet(_Strict):
+    version: Literal[1] = 1
+    name: str = Field(min_length=1, max_length=100)
+    teraflops: float = Field(ge=0.01, le=1e6)
+    """Dense, at 16 bits."""
+    memory_gigabytes: float = Field(ge=0.1, le=1e5)
+    memory_gigabytes_per_s: float = Field(ge=1, le=1e7)
+    link_gigabytes_per_s: PositiveFloat = 32
+    """One way, between two cards of a host."""
+    network_gigabytes_per_s: PositiveFloat = 12.5
+    """One way, for each card."""
+    cards_per_host: PositiveInt = 8
+    price_per_hour: PositiveFloat = 1.0
+    arithmetic_efficiency: Share = 0.6
+    memory_efficiency: Share = 0.75
+
+
+class MeasuredNode(_Strict):
+    role: Role
+    threads: PositiveInt
+    cost_model: CostModel
+
+
+class MeasuredProfile(_Strict):
+    version: Literal[1] = 1
+    name: str = Field(min_length=1, max_length=100)
+    model: str
+    device: Literal["cpu", "gpu"]
+    nodes: list[MeasuredNode] = Field(min_length=1)
+    tensor_parallel_size: int = Field(default=1, ge=1, le=MOST_RANKS)
+    """The GPUs of each node."""
+    kv_tokens: PositiveInt
+    """In the pool of a node on a GPU, or in all the pools of a CPU host."""
+    kv_bytes_per_token: PositiveFloat
+    link_gigabytes_per_s: PositiveFloat | None = None
+    step_noise: NonNegativeFloat = Field(default=0.1, le=2)
+    price_per_hour: PositiveFloat = 1.0
+    flags: list[str] = []
+    """The engine flags that it was measured with, if they are known."""
+
+
+_FIELDS = (
+    "teraflops",
+    "memory_gigabytes",
+    "memory_gigabytes_per_s",
+    "link_gigabytes_per_s",
+    "network_gigabytes_per_s",
+    "price_per_hour",
+)
+_FIGURES = {
+    "h100": (989, 80, 3350, 450, 50, 2.5),  # SXM
+    "h200": (989, 141, 4800, 450, 50, 3.2),  # SXM
+    "a100": (312, 80, 2039, 300, 25, 1.5),  # SXM, 80 GB
+    "l40s": (362, 48, 864, 32, 12.5, 1.0),
+}
+"""Networks and prices are assumptions."""
+
+CARDS = {
+    name: DataSheet.model_validate(dict(zip(_FIELDS, row, strict=True), name=name))
+    for name, row in _FIGURES.items()
+}

@@ -1,0 +1,187 @@
+"""Measures a profile: the cost models that running nodes have learnt, averaged over a varied load."""
+
+import contextlib
+import random
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, get_args
+
+from tqdm import tqdm
+
+from splitserve.batch.local_server import local_server
+from splitserve.benchmark.scripting import check_outputs, checked, save
+from splitserve.cli.client_options import ClientOptions
+from splitserve.cli.flags import to_flags
+from splitserve.client.connection import Connection, RefusedError
+from splitserve.client.credentials import Credentials
+from splitserve.core.sharding import Sharding
+from splitserve.errors import SetupError
+from splitserve.hardware.formats import MeasuredProfile
+from splitserve.hardware.options import ProfileOptions
+from splitserve.launch.layout import usable_cores, usable_gpus
+from splitserve.options import EngineOptions
+from splitserve.protocol.messages import Role
+
+_POLL_S = 0.25
+_SETTLING = 0.3
+"""The share of the time in which the nodes' first estimates are still being corrected."""
+_CLIENTS = {"cpu": (1, 4, 10, 2), "gpu": (1, 16, 96, 4)}
+"""At once, for each node that decodes, in turn."""
+_LONGEST_PROMPT = {"cpu": 600, "gpu": 4000}
+
+
+def profile(model: str | None = None, **options: Any) -> dict[str, Any]:
+    """Run `splitserve profile`, whose flags are the keywords, and return the profile that it would save."""
+    engine, client = (
+        {name: options.pop(name) for name in kind.model_fields.keys() & options.keys()}
+        for kind in (EngineOptions, ClientOptions)
+    )
+    engine |= {"model": model} if model else {}
+    groups = checked(ProfileOptions, options), checked(EngineOptions, engine)
+    return measure_profile(*groups, checked(ClientOptions, client).credentials)
+
+
+def measure_profile(
+    options: ProfileOptions, engine: EngineOptions, credentials: Credentials
+) -> dict[str, Any]:
+    check_outputs(options.output)
+    flags, watched = to_flags(engine, exclude={"model"}), []
+    _one_size({engine.sharding_of(role) for role in get_args(Role)}, on_cpu=False)
+    if options.url and engine.model_fields_set:
+        raise SetupError("A model and engine flags cannot change the running server of --url.")
+    if options.passive and not options.url:
+        raise SetupError("--passive needs --url: a server that was just started has no traffic of its own.")
+    for server in _servers(options, engine, flags, credentials):
+        try:
+            model = server.get("/v1/models")["data"][0]
+            watched.append(_watch(server, model["max_model_len"], options))
+            root = model["root"]
+        except (LookupError, TypeError, ValueError):
+            raise server.unexpected() from None
+    samples = [node for polls in watched for cluster in polls for node in cluster["nodes"]]
+    last = [polls[-1] for polls in watched]
+    pools = [node["blocks"]["total"] * node["block_size"] for node in last[0]["nodes"]]
+    speeds = [
+        link["gigabytes_per_s"] for cluster in last for link in cluster["links"] if link["gigabytes_per_s"]
+    ]
+    device = _device(samples[0])
+    fields = {
+        "name": options.name,
+        "model": root,
+        "device": device,
+        "nodes": _mean_costs(samples),
+        "tensor_parallel_size": samples[0]["tensor_parallel_size"],
+        "kv_tokens": sum(pools) if device == "cpu" else min(pools),
+        "kv_bytes_per_token": samples[0]["block_bytes"] / samples[0]["block_size"],
+        "link_gigabytes_per_s": min(speeds, default=None),
+        "step_noise": 0.1 if device == "cpu" else 0.03,
+        "price_per_hour": options.price_per_hour,
+        "flags": [flag for flag in flags if "-parallel-size=" not in flag],  # a plan writes those itself
+    }
+    result = MeasuredProfile.model_validate(fields).model_dump(mode="json")
+    save(result, options.output)
+    return result
+
+
+def _servers(
+    options: ProfileOptions, engine: EngineOptions, flags: list[str], credentials: Credentials
+) -> Iterator[Connection]:
+    """One node on a whole device; then a split, which has a link and, on a CPU, fewer threads."""
+    if options.url:
+        yield Connection(options.url, credentials)
+        return
+    gpus = usable_gpus(engine)
+    ranks = _one_size({engine.sharding_of("mixed")}, on_cpu=not gpus)
+    divisible = (len(gpus) or usable_cores()) >= 2 * ranks
+    for layout in (["--mixed-nodes=1"], *[["--prefill-nodes=1", "--decode-nodes=1"]] * divisible):
+        with local_server([engine.model, *layout, *flags]) as server:
+            yield server
+
+
+def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> list[dict[str, Any]]:
+    nodes = [node for node in server.get("/cluster")["nodes"] if node["state"] == "ready"]
+    if not nodes:
+        raise SetupError(f"{server.url} has no ready node.")
+    device, writers = _device(nodes[0]), max(sum(node["role"] != "prefill" for node in nodes), 1)
+    shardings = {Sharding(node["tensor_parallel_size"], node["pipeline_parallel_size"]) for node in nodes}
+    _one_size(shardings, on_cpu=device == "cpu")
+    clients = [min(count * writers, 512) for count in _CLIENTS[device]]
+    began, stop = time.monotonic(), threading.Event()
+    polls: list[dict[str, Any]] = []
+
+    def progress() -> float:
+        return (time.monotonic() - began) / options.seconds
+
+    def client(number: int) -> None:
+        pick = random.Random()
+        while not stop.is_set():
+            if number < clients[int(progress() * 2 * len(clients)) % len(clients)]:
+                # One client brings the long prompts, so that the others spend their time decoding.
+                longest = min(_LONGEST_PROMPT[device] // (8 if number else 1), max_model_len // 2)
+                _request(server, pick.choices(range(3, 100), k=pick.randint(1, max(longest, 1))), stop)
+            stop.wait(0.02)
+
+    bar = tqdm(total=round(options.seconds), unit="s", desc="Measuring", disable=None, leave=False)
+    with bar, ThreadPoolExecutor(max(clients)) as threads:
+        running = [threads.submit(client, number) for number in range(0 if options.passive else max(clients))]
+        try:
+            while progress() < 1 or not polls:
+                time.sleep(_POLL_S)
+                bar.update(round(min(progress(), 1) * options.seconds) - bar.n)
+                if progress() > _SETTLING:
+                    polls.append(server.get("/cluster"))
+        finally:
+            stop.set()
+    for each in running:
+        each.result()
+    if not any(node["tokens_generated"] for node in polls[-1]["nodes"]):
+        raise SetupError(f"{server.url} has served nothing, so its nodes have learnt nothing to measure.")
+    return polls
+
+
+def _request(server: Connection, prompt: list[int], stop: threading.Event) -> None:
+    body = {"prompt": prompt, "max_tokens": 48, "ignore_eos": True, "temperature": 0, "stream": True}
+    with (
+        contextlib.suppress(RefusedError),
+        contextlib.closing(server.events("/v1/completions", body)) as events,
+    ):
+        for _ in events:
+            if stop.is_set():
+                return
+
+
+def _one_size(shardings: set[Sharding], *, on_cpu: bool) -> int:
+    """The ranks of every node, or `SetupError` if a simulation could not stand for them."""
+    if any(sharding.pipeline > 1 for sharding in shardings):
+        raise SetupError("A profile cannot describe pipeline stages. Use --tensor-parallel-size instead.")
+    sizes = sorted(sharding.tensor for sharding in shardings)
+    if len(sizes) > 1:
+        raise SetupError(
+            f"A profile holds for nodes of one size, and these have {' and '.join(map(str, sizes))} ranks. "
+            "Profile each --tensor-parallel-size under its own --name, and plan with all of them."
+        )
+    if on_cpu and sizes != [1]:
+        raise SetupError("On a CPU a plan buys whole hosts, so profile it with --tensor-parallel-size 1.")
+    return sizes[0]
+
+
+def _device(node: dict[str, Any]) -> str:
+    return "gpu" if node["kernels"] == "triton" else "cpu"
+
+
+def _mean_costs(samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    groups: dict[tuple[str, int], list[dict[str, float]]] = {}
+    for node in samples:
+        if not node["spare"]:
+            groups.setdefault((node["role"], node["threads"]), []).append(node["cost_model"])
+    return [
+        {
+            "role": role,
+            "threads": threads,
+            "cost_model": {term: statistics.fmean(cost[term] for cost in costs) for term in costs[0]},
+        }
+        for (role, threads), costs in groups.items()
+    ]

@@ -1,0 +1,144 @@
+"""The coordinator's process: the control channel, and either the API or a socket for API processes."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import logging
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import uvloop
+
+from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.membership.revisions import HeldModel
+from splitserve.coordinator.remote.hub import Hub
+from splitserve.coordinator.service import CoordinatorService
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.engine.sizing.pool_size import model_len
+from splitserve.kv_transfer.transports.shm import host_id
+from splitserve.launch.listeners import Listeners
+from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.options import EngineOptions
+from splitserve.process.launcher_link import LauncherLink, keep_pulsing
+from splitserve.process.offer import served_revision
+from splitserve.process.snapshot import Snapshot
+from splitserve.process.stop_signals import ignore_signals, watch_signals
+from splitserve.protocol.channel import CoordinatorChannel
+from splitserve.protocol.messages import NodeInfo, Offer
+
+log = logging.getLogger(__name__)
+
+_IDLE_CHECK_S = 0.05
+
+
+class Launch(NamedTuple):
+    """What holds through the coordinator's restarts."""
+
+    key: bytes | None
+    snapshot: Snapshot
+    held_model: dict[str, str]
+
+
+def run_coordinator(
+    listeners: Listeners,
+    launch: Launch,
+    server: ServerOptions,
+    options: ClusterOptions,
+    engine: EngineOptions,
+    min_nodes: int,
+    launcher: LauncherLink | None,
+) -> None:
+    """Serve until SIGINT, or until the requests that are live at a SIGTERM have ended.
+
+    If the listener for requests is a Unix socket, they come from API processes.
+    """
+    snapshot = launch.snapshot
+    checkpoint = snapshot.open_checkpoint()
+    max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
+    revision = served_revision(EngineOptions(**snapshot.options))
+    revision["tokenizer"] = checkpoint.tokenizer_fingerprint
+    known = snapshot.known | launch.held_model
+    offer = Offer(snapshot.options, options.offered_transport, snapshot.model_dump() | {"known": known})
+    cluster = Cluster(secrets.randbits(62), options, offer, revision, checkpoint.config.vocab_size)
+    restart_flags = {"min-nodes": str(min_nodes), "held-model": json.dumps(launch.held_model)}
+
+    def restart_with(flag: str, value: str) -> None:
+        restart_flags[flag] = value
+        if launcher:
+            launcher.tell("restart_with", [f"--{name}={given}" for name, given in restart_flags.items()])
+
+    def on_learning(fields: dict[str, str]) -> None:
+        cluster.offer = replace(offer, snapshot=offer.snapshot | {"known": fields})
+        restart_with("held-model", json.dumps(fields))
+
+    cluster.registry.held = HeldModel(snapshot.folder, known, on_learning)
+
+    take_requests: Callable[[CoordinatorService], Awaitable[None]]
+    if listeners.requests.family == socket.AF_UNIX:
+        take_requests = partial(_serve_api_processes, listeners.requests, options, launcher)
+    else:
+        from splitserve.launch.api_server import (
+            ApiServer,  # its imports take seconds, which would lengthen a restart
+        )
+
+        api = ApiServer(listeners.requests, server, engine, checkpoint)
+
+        def take_requests(service: CoordinatorService) -> Awaitable[None]:
+            return api.serve(service, service.started, options.shutdown_timeout, launcher)
+
+    def on_silent_node(node: NodeInfo) -> None:
+        if launcher and node.host == host_id():
+            launcher.tell("silent_node", node.pid)
+
+    async def on_start(service: CoordinatorService) -> None:
+        await service.started.wait()
+        restart_with("min-nodes", "1")  # by then some may have drained
+        if service.max_model_len < max_model_len:
+            log.warning("the smallest KV pool limits a request to %s tokens", f"{service.max_model_len:,}")
+
+    async def serve(channel: CoordinatorChannel) -> None:
+        service = CoordinatorService(
+            cluster,
+            channel,
+            options,
+            max_model_len=max_model_len,
+            min_nodes=min_nodes,
+            on_silent_node=on_silent_node,
+        )
+        async with asyncio.TaskGroup() as group:
+            background = [group.create_task(service.run()), group.create_task(on_start(service))]
+            await take_requests(service)
+            for task in background:
+                task.cancel()
+
+    with contextlib.closing(CoordinatorChannel(listeners.control, launch.key)) as channel:
+        uvloop.run(serve(channel))
+        ignore_signals()
+
+
+async def _serve_api_processes(
+    listener: socket.socket,
+    options: ClusterOptions,
+    launcher: LauncherLink | None,
+    service: CoordinatorService,
+) -> None:
+    gc.freeze()
+    stop, closing = watch_signals(options.shutdown_timeout)
+
+    async def stop_when_idle() -> None:
+        await closing.wait()
+        while service.busy:
+            await asyncio.sleep(_IDLE_CHECK_S)
+        stop.set()
+
+    async with asyncio.TaskGroup() as group:
+        jobs = Hub(service).run(listener), keep_pulsing(launcher, options.node_timeout_s), stop_when_idle()
+        background = [group.create_task(job) for job in jobs]
+        await stop.wait()
+        for task in background:
+            task.cancel()

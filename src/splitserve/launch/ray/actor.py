@@ -1,0 +1,37 @@
+"""The Ray actor that holds one node's reservation. The node's process ends when this one does."""
+
+import os
+
+import ray
+from nacl.public import PrivateKey, PublicKey, SealedBox
+
+from splitserve.launch.key_file import file_in_memory
+from splitserve.launch.ray.cards import device_for
+from splitserve.launch.ray.keeper import Event, Keeper
+
+_LONGEST_WAIT_S = 5.0
+
+
+def seal(key: bytes, public_key: bytes) -> bytes:
+    """Ray sends a call's arguments in the clear and may store them, so the key travels for one actor only."""
+    return bytes(SealedBox(PublicKey(public_key)).encrypt(key))
+
+
+class NodeActor:
+    def __init__(self) -> None:
+        self._private_key = PrivateKey.generate()
+
+    def introduce(self) -> tuple[str, str, bytes]:
+        """Its host's id and address, and the public key to `seal` the cluster's key for."""
+        host = ray.get_runtime_context().get_node_id()
+        return host, ray.util.get_node_ip_address(), bytes(self._private_key.public_key)
+
+    def start(self, name: str, arguments: list[str], sealed_key: bytes, node_timeout_s: float) -> None:
+        key_file = file_in_memory(SealedBox(self._private_key).decrypt(sealed_key))
+        device, variables = device_for(ray.get_runtime_context().get_accelerator_ids()["GPU"], os.environ)
+        os.environ.update(variables)
+        own = [f"--cluster-key-file={key_file}", f"--device={device}"]
+        self._keeper = Keeper(name, arguments + own, node_timeout_s)
+
+    def events(self) -> list[Event]:
+        return self._keeper.events(_LONGEST_WAIT_S)

@@ -1,0 +1,176 @@
+"""The launcher's child that gives each node a placement group, and another when it loses its host.
+
+Ray ends the groups and their actors when this process ends. Each node has a group of its own: Ray replaces a
+group's lost bundles all or none, and cannot release one bundle when its node has drained.
+"""
+
+import argparse
+import asyncio
+import json
+import logging
+import sys
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from splitserve.launch.ray.actor import NodeActor, seal
+from splitserve.launch.ray.cards import LEAVE_CARDS_VISIBLE
+from splitserve.launch.ray.connection import connect, live_hosts
+from splitserve.launch.ray.plan import Need, describe_room, spread
+from splitserve.process.launcher_link import LauncherLink, launcher_link
+from splitserve.protocol.cluster_key import read_key
+
+log = logging.getLogger("splitserve.launch.ray.driver")
+
+_RESERVE_S = 5.0
+_ACTOR_START_S = 120.0
+_FIRST_BACK_OFF_S = 0.25
+_LONGEST_BACK_OFF_S = 30.0
+_HEALTHY_AFTER_S = 60.0
+
+
+class Driver:
+    def __init__(self, coordinator: str, key: bytes, node_timeout_s: float, launcher: LauncherLink) -> None:
+        self._coordinator = coordinator
+        self._key = key
+        self._node_timeout_s = node_timeout_s
+        self._launcher = launcher
+        self._remaining: list[Need] = []
+        self._hosts: dict[Need, str] = {}
+        """The id of the host that each node is on, or is meant for."""
+
+    async def run(self, needs: list[Need]) -> None:
+        """Until every node has drained."""
+        self._remaining += needs
+        self._choose_hosts(needs)
+        await asyncio.gather(*map(self._keep, needs))
+
+    async def _keep(self, need: Need) -> None:
+        back_off_s = _FIRST_BACK_OFF_S
+        while True:
+            group = await self._reserve(need)
+            started_at = time.monotonic()
+            drained = await self._run_in(group, need)
+            ray.util.remove_placement_group(group)
+            self._hosts.pop(need, None)
+            if drained:
+                break
+            if time.monotonic() - started_at > _HEALTHY_AFTER_S:
+                back_off_s = _FIRST_BACK_OFF_S
+            await asyncio.sleep(back_off_s)
+            back_off_s = min(2 * back_off_s, _LONGEST_BACK_OFF_S)
+            self._choose_hosts([need])
+        self._remaining.remove(need)
+        self._launcher.tell("restart_with", [f"--nodes={json.dumps(self._remaining)}"])
+        log.info("%s has drained, and is not restarted", need.name)
+
+    def _choose_hosts(self, needs: list[Need]) -> None:
+        placed = [(need.role, host) for need, host in self._hosts.items()]
+        self._hosts |= {need: host.id for need, host in spread(needs, live_hosts(), placed).items()}
+
+    async def _reserve(self, need: Need) -> Any:
+        """On the chosen host, or else on any. A group that waits also asks Ray's autoscaler for a host."""
+        bundles = [{"CPU": need.cpus} | ({"GPU": need.gpus} if need.gpus else {})]
+        if host := self._hosts.get(need):
+            group = ray.util.placement_group(bundles, bundle_label_selector=[{"ray.io/node-id": host}])
+            if await _reserved_soon(group):
+                return group
+            ray.util.remove_placement_group(group)
+            del self._hosts[need]
+        group = ray.util.placement_group(bundles)
+        if not await _reserved_soon(group):
+            room = describe_room(live_hosts())
+            self._fail(f"Ray has no room for {need.name}, which needs {need.size} on one host. {room}")
+            log.info("%s will start when there is room", need.name)
+            await group.ready()
+        return group
+
+    async def _run_in(self, group: Any, need: Need) -> bool:
+        """True once the node has drained, and False if its actor is lost."""
+        actor = (
+            ray.remote(NodeActor)
+            .options(
+                num_cpus=need.cpus,
+                num_gpus=need.gpus,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group),
+                runtime_env={"env_vars": LEAVE_CARDS_VISIBLE} if need.gpus else None,
+            )
+            .remote()
+        )
+        try:
+            # If the host is lost just now, Ray waits for ever for it to come back.
+            host, address, public_key = await asyncio.wait_for(actor.introduce.remote(), _ACTOR_START_S)
+        except (RayError, TimeoutError) as error:
+            reason = _cause(error) or f"it did not in {_ACTOR_START_S:g} s"
+            self._fail(f"Ray cannot start {need.name}: {reason}. Is this Splitserve installed on every host?")
+            return False
+        self._hosts[need] = host
+        log.info("%s (%s) starts on %s", need.name, need.role, address)
+        arguments = ["node", f"--role={need.role}", f"--node-id={need.name}", f"--threads={need.cpus}"]
+        neighbours = list(self._hosts.values()).count(host)
+        arguments += [f"--coordinator={self._coordinator}", f"--nodes-on-host={neighbours}"]
+        try:
+            await actor.start.remote(need.name, arguments, seal(self._key, public_key), self._node_timeout_s)
+            await self._relay(actor, need.name, address)
+        except RayError as error:
+            self._fail(f"Ray lost {need.name} on {address}: {_cause(error)}.")
+            return False
+        return True
+
+    async def _relay(self, actor: Any, name: str, address: str) -> None:
+        """Until the node has drained."""
+        while True:
+            try:
+                events = await actor.events.remote()
+            except ActorUnavailableError:  # Ray has yet to decide whether it is dead
+                await asyncio.sleep(1)
+                continue
+            for kind, text in events:
+                match kind:
+                    case "output":
+                        print(text, file=sys.stderr, flush=True)
+                    case "error":
+                        self._fail(f"{name} on {address}: {text}")
+                    case "restarting":
+                        log.warning("restarting %s, after %s s", name, text)
+                    case "drained":
+                        return
+
+    def _fail(self, message: str) -> None:
+        """The launcher ends with it if the cluster has never been ready, and otherwise logs it."""
+        self._launcher.tell("error", message)
+
+
+async def _reserved_soon(group: Any) -> bool:
+    done, _ = await asyncio.wait([asyncio.wrap_future(group.ready().future())], timeout=_RESERVE_S)
+    return bool(done)
+
+
+def _cause(error: Exception) -> str:
+    """Ray's messages begin with ids or a traceback."""
+    return str(error).strip().rpartition("\n")[2].strip().rstrip(".")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("address")
+    parser.add_argument("--coordinator", required=True)
+    parser.add_argument("--cluster-key-file", required=True)
+    parser.add_argument("--node-timeout-s", type=float, required=True)
+    parser.add_argument("--nodes", type=json.loads, required=True)
+    parser.add_argument("--launcher-fd", type=int, required=True)
+    given = parser.parse_args()
+    with launcher_link(given.launcher_fd, "ray") as launcher:
+        key = read_key(given.cluster_key_file)
+        assert launcher
+        assert key
+        connect(given.address)
+        driver = Driver(given.coordinator, key, given.node_timeout_s, launcher)
+        asyncio.run(driver.run([Need(*need) for need in given.nodes]))
+
+
+if __name__ == "__main__":
+    main()

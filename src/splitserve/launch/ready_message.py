@@ -1,0 +1,39 @@
+"""What is printed once the server can answer."""
+
+import json
+import re
+import shlex
+
+from splitserve.launch.settings.api_key import KEY_VARIABLE, server_keys
+from splitserve.launch.settings.server_options import ServerOptions
+
+
+def join_command(addresses: list[str], key: bytes | None) -> str:
+    command = f"splitserve node --role prefill|decode|mixed --coordinator {'|'.join(addresses)}"
+    return command if key is None else f"{command} --cluster-key-file FILE"
+
+
+def api_url(plain_url: str, server: ServerOptions) -> str:
+    return plain_url.replace("http:", "https:", 1) if server.ssl_certfile else plain_url
+
+
+def ready_message(plain_url: str, server: ServerOptions, model: str, *, chats: bool) -> str:
+    """`chats` is whether the model has a chat template."""
+    url, name = api_url(plain_url, server), server.model_names(model)[0]
+    route = "chat/completions" if chats else "completions"
+    opening = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Once upon a"}
+    body = json.dumps({"model": name, **opening, "max_tokens": 64})
+    commands = "`splitserve chat` or `splitserve status`" if chats else "`splitserve status`"
+    key = f'-H "Authorization: Bearer ${KEY_VARIABLE}" ' if server_keys(server.api_key) else ""
+    return (
+        f"\nSplitserve is ready at {url}/v1\n\n"
+        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n"
+        f"    {key}-d {shlex.quote(body)}\n\n"
+        f"Or run {commands}, with --url {url}\n"
+    )
+
+
+def announced_url(line: str) -> str | None:
+    """The address, if this is the line of `ready_message` that gives it."""
+    match = re.match(r"Splitserve is ready at (\S+)/v1$", line)
+    return match[1] if match else None

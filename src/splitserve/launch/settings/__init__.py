@@ -1,0 +1,1 @@
+"""A server's flags, and the keys and certificates that they name."""

@@ -1,0 +1,171 @@
+"""The settings of a coordinator's process: how it reads and writes text, where it listens, and for whom."""
+
+import json
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from splitserve.launch.settings.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
+
+KEY_FILE_HELP = "A file with the cluster's shared secret. Needed beyond loopback. Default: this user's own."
+
+_ORIGIN = re.compile(
+    r"\*|file://|(?!https?:)[a-z][a-z0-9+.-]*://\*|[a-z][a-z0-9+.-]*://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?",
+    re.ASCII,
+)
+_HOST = re.compile(r"(\*|(?:\*\.)?[\w-]+(?:\.[\w-]+)*|\[[0-9a-f:.]+\]|::1?)\.?(?::\d+)?", re.ASCII)
+_JSON_LIST = re.compile(r"\s*\[(?![0-9a-fA-F]*:)")
+"""An IPv6 address begins with a bracket too."""
+_TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
+
+
+class TextOptions(BaseModel):
+    """Each field is a flag of the command; its description is the flag's help."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+
+    served_model_name: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        description="The model's names in the API. Answers and metrics carry the first. Default: MODEL.",
+    )
+    chat_template: str | None = Field(
+        default=None, description="A Jinja template, or its file, to use for chats."
+    )
+    generation_config: Literal["auto", "vllm"] = Field(
+        default="auto",
+        description="auto takes sampling defaults from the model's files; vllm uses neutral ones.",
+    )
+    tool_call_parser: str = Field(
+        default="auto", description="The format of the model's tool calls. auto reads it off the template."
+    )
+    reasoning_parser: str = Field(
+        default="auto", description="The format of the model's reasoning. auto reads it off the template."
+    )
+    enable_auto_tool_choice: bool | None = Field(default=None, description="Has no effect: it is always on.")
+    trust_remote_code: bool | None = Field(
+        default=None, description="Has no effect: a model's own code never runs."
+    )
+
+    @field_validator("served_model_name", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        names = [given] if isinstance(given, str) else given
+        if "" in (names or ()):
+            raise ValueError("a name should not be empty")
+        return names
+
+    def model_names(self, model: str) -> tuple[str, ...]:
+        """The first is the one that answers and metrics carry."""
+        return tuple(dict.fromkeys(self.served_model_name or (model,)))
+
+
+class ServerOptions(TextOptions):
+    host: str = Field(default="127.0.0.1", description="The address that the API listens on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The API's port. 0 takes any that is free.")
+    api_server_count: int | None = Field(
+        default=None,
+        ge=0,
+        le=256,
+        description="API processes on that port. Their streams outlive the coordinator. 0 runs the API in "
+        "the coordinator's process. Default: 1 for serve, 0 for coordinator.",
+    )
+    control_host: str = Field(
+        default="127.0.0.1", description="The address that nodes join on. Beyond loopback it needs the key."
+    )
+    cluster_key_file: str | None = Field(default=None, description=KEY_FILE_HELP)
+    api_key: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        repr=False,
+        exclude=True,  # from the command lines of child processes
+        description=f"Keys, of which all routes but /health and / need one. Default: ${KEY_VARIABLE}.",
+    )
+    admin_key: tuple[str, ...] | None = Field(
+        default=None,
+        min_length=1,
+        repr=False,
+        exclude=True,
+        description="Keys that may also drain nodes, set roles, split traffic and reset the prefix cache. "
+        f"Once any key is set, only they may. Default: ${ADMIN_KEY_VARIABLE}.",
+    )
+    ssl_certfile: str | None = Field(default=None, description="Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
+    ssl_ca_certs: str | None = Field(default=None, description="The authorities of clients' certificates.")
+    ssl_cert_reqs: Literal[0, 1, 2] = Field(
+        default=0, description="A client's certificate is 0: not asked for, 1: optional, 2: required."
+    )
+    allowed_hosts: tuple[str, ...] | None = Field(
+        default=None,
+        description="Names that the API answers to, besides localhost and IP addresses: a.example, "
+        "*.example or *. Default: none on loopback with no API key and no TLS, and otherwise *.",
+    )
+    allowed_origins: tuple[str, ...] | None = Field(
+        default=None, description="Sites whose pages may call the API, or *. Default: none."
+    )
+    allowed_methods: tuple[str, ...] | None = Field(
+        default=None, description="The methods that those pages may use. Default: *."
+    )
+    allowed_headers: tuple[str, ...] | None = Field(
+        default=None, description="The headers that those pages may send. Default: *."
+    )
+    allow_credentials: bool = Field(
+        default=False, description="Let those pages send cookies and client certificates."
+    )
+    enable_request_id_headers: bool | None = Field(
+        default=None, description="Has no effect: it is always on."
+    )
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _fit_a_header(cls, keys: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
+        if not all(re.fullmatch("[!-~]+", key) for key in keys or ()):
+            raise ValueError("a key should be printable ASCII with no space, and not empty")
+        if any(map(UNEXPANDED.fullmatch, keys or ())):
+            variable = KEY_VARIABLE if info.field_name == "api_key" else ADMIN_KEY_VARIABLE
+            raise ValueError(f"variables are not expanded here. Give the key itself, or set ${variable}")
+        return keys
+
+    @field_validator("allowed_hosts", "allowed_origins", "allowed_methods", "allowed_headers", mode="before")
+    @classmethod
+    def _items(cls, given: Any) -> Any:
+        """Each value is vLLM's JSON list, or items with commas between."""
+        if given is None:
+            return None
+        items: list[Any] = []
+        for value in [given] if isinstance(given, str) else given:
+            try:
+                items += json.loads(value) if _JSON_LIST.match(value) else value.split(",")
+            except ValueError:
+                raise ValueError("""should be a JSON list, such as '["a", "b"]', or a,b""") from None
+        return [item.strip() if isinstance(item, str) else item for item in items]
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _without_ports(cls, hosts: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        names = []
+        for host in hosts or ():
+            if (match := _HOST.fullmatch(host.lower())) is None:
+                raise ValueError("a host should be an ASCII name with no scheme: a.example or *.example")
+            names.append(match[1])
+        return hosts and tuple(names)
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _as_browsers_spell_them(cls, origins: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        spelt = []
+        for origin in (re.sub("(?<!/)/$", "", each.lower()) for each in origins or ()):
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError("an origin should be *, or a scheme and a host, as in https://app.example")
+            default = _DEFAULT_PORT.fullmatch(origin)
+            spelt.append(default[1] or default[2] if default else origin)
+        return origins and tuple(spelt)
+
+    @field_validator("allowed_methods", "allowed_headers")
+    @classmethod
+    def _are_names(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if not all(map(_TOKEN.fullmatch, names or ())):
+            raise ValueError("each should be a name that HTTP allows, or *")
+        return names

@@ -1,0 +1,115 @@
+"""Makes the `Snapshot` of a launch."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from splitserve.errors import SetupError
+from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.models.checkpoint.checkpoint import (
+    TEMPLATE_FILES,
+    TOKENIZER_FILES,
+    TOKENIZER_SETTINGS,
+    Checkpoint,
+    stamps_of,
+)
+from splitserve.models.checkpoint.hub import Source
+from splitserve.models.checkpoint.weight_files import INDEX_FILE, quick_fingerprint
+from splitserve.options import EngineOptions
+from splitserve.process.offer import offered_options
+from splitserve.process.scratch_folder import scratch_folder
+from splitserve.process.snapshot import Part, Snapshot, weights_in
+
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+_VOCABULARIES = ("vocab.json", "merges.txt", "tokenizer.model")
+_COPIED = (
+    "config.json",
+    "generation_config.json",
+    INDEX_FILE,
+    *TOKENIZER_FILES,
+    _MORE_TEMPLATES,
+    *_VOCABULARIES,
+)
+_GIVEN_TEMPLATE = "--chat-template"
+
+
+@contextlib.contextmanager
+def take_snapshot(
+    checkpoint: Checkpoint, engine: EngineOptions, server: ServerOptions
+) -> Iterator[tuple[Snapshot, ServerOptions]]:
+    """The options name the copy of --chat-template, if that is a file."""
+    parts: dict[Part, tuple[Source, list[Path]]] = {"model": (checkpoint.source, checkpoint.weight_files)}
+    if engine.tokenizer:
+        parts["tokenizer"] = checkpoint.tokenizer_source, []
+    if draft := checkpoint.draft:
+        parts["draft"] = draft.source, draft.weight_files
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(scratch_folder())
+            for part, (source, weights) in parts.items():
+                _copy(source.folder, weights, folder / part)
+            if server.chat_template and os.path.exists(path := os.path.expanduser(server.chat_template)):
+                (folder / _GIVEN_TEMPLATE).write_bytes(Path(path).read_bytes())  # it may be a pipe
+                server = server.model_copy(update={"chat_template": str(folder / _GIVEN_TEMPLATE)})
+            dummy = engine.load_format == "dummy"
+            snapshot = Snapshot(
+                folder=str(folder),
+                files=[str(path.relative_to(folder)) for path in folder.rglob("*")],
+                options=offered_options(engine),
+                commits={part: source.commit for part, (source, _) in parts.items() if source.commit},
+                stamps={part: None if dummy else stamps_of(weights_in(folder / part)) for part in parts},
+                text=_describe_text(folder, server, "tokenizer" if engine.tokenizer else "model"),
+                known=_known_of(checkpoint),
+            )
+            snapshot.write()
+        except OSError as error:
+            raise SetupError(f"Cannot copy the model's small files into $TMPDIR: {error}.") from error
+        yield snapshot, server
+
+
+def _copy(original: Path, weights: list[Path], copy: Path) -> None:
+    copy.mkdir()
+    for file in _files(original, _COPIED):
+        target = copy / file.relative_to(original)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, target)
+    for file in weights:
+        (copy / file.name).symlink_to(file.resolve())
+
+
+def _known_of(checkpoint: Checkpoint) -> dict[str, str]:
+    files = checkpoint.weight_files
+    weights = quick_fingerprint(files, checkpoint.source.digests) if files else None
+    return checkpoint.config_fields | ({"weights": weights} if weights else {})
+
+
+def _describe_text(folder: Path, server: ServerOptions, tokenizer: Part) -> dict[str, str]:
+    """A batch's output stores these, so a later release must give the same for the same files."""
+
+    def contents(within: Path, *patterns: str) -> list[bytes]:
+        return [file.read_bytes() for file in _files(within, patterns)]
+
+    if server.chat_template is None:
+        template = contents(folder / tokenizer, *TEMPLATE_FILES, _MORE_TEMPLATES)
+    else:
+        template = contents(folder, _GIVEN_TEMPLATE) or [os.fsencode(server.chat_template)]
+    defaults = _digest(contents(folder / "model", "generation_config.json"))
+    return {
+        "config": _digest(contents(folder / "model", "config.json")),
+        "generation_config": f"{server.generation_config} {defaults}",
+        "tokenizer_config": _digest(contents(folder / tokenizer, *TOKENIZER_SETTINGS)),
+        "chat_template": _digest(template),
+        "tool_call_parser": server.tool_call_parser,
+        "reasoning_parser": server.reasoning_parser,
+    }
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
+
+
+def _digest(contents: list[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()[:8] if contents else "none"

@@ -1,0 +1,286 @@
+"""Generation in the caller's own process, with no server."""
+
+import itertools
+import operator
+import os
+import random
+import signal
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
+from types import FrameType
+from typing import Any, Self
+
+from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from splitserve.api.errors import invalid_field
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import Token
+from splitserve.engine.offline_batch import OfflineBatch, OfflineRequest
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.errors import SetupError
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import DEFAULT_MODEL, EngineOptions
+from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
+from splitserve.text.chat_template import Conversation
+from splitserve.text.served_model import COMPLETION_MAX_TOKENS, ServedModel
+
+Prompt = str | list[int] | Mapping[str, Any]
+"""Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A mapping may add `cache_salt`."""
+
+Messages = Iterable[Mapping[str, Any]]
+
+
+class LLM:
+    """A model loaded into this process. It gives the answers that the server gives.
+
+    `options` are the engine flags of `splitserve serve`, such as `max_model_len` and `kv_cache_dtype`.
+    `seed` supplies a seed to each request that has none; None makes them differ from run to run.
+    Raises `SetupError` if the model cannot be served.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        chat_template: str | os.PathLike[str] | None = None,
+        generation_config: str | os.PathLike[str] = "auto",
+        seed: int | None = 0,
+        **options: Any,
+    ) -> None:
+        self._options = _engine_options(options | {"model": model})
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        checkpoint = Checkpoint.open(self._options)
+        self._model = ServedModel.load(
+            name=self._options.model,
+            root=self._options.model,
+            folder=checkpoint.folder,
+            tokenizer_folder=checkpoint.tokenizer_folder,
+            vocab_size=checkpoint.config.vocab_size,
+            chat_template=None if chat_template is None else os.fspath(chat_template),
+            generation_config=os.fspath(generation_config),
+        )
+        self._engine: OfflineEngine | None = OfflineEngine(checkpoint, self._options, self._console.print)
+        weakref.finalize(self, self._engine.followers.close)
+        self._max_model_len = self._engine.max_model_len
+        self._seeds = random.Random(seed)
+        self._request_ids = itertools.count()
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continue one prompt or many, batched, and return their outputs in the same order.
+
+        `sampling_params` is one for all, or one for each. A bad prompt raises `ValueError` before any runs.
+        """
+        given = _several_prompts(prompts)
+        plain = [_text_or_ids(prompt) for prompt in given]
+        encoded = [
+            (p if isinstance(p, str) else None, self._model.encode_prompt(p, self._max_model_len))
+            for p in plain
+        ]
+        requests = self._requests(encoded, sampling_params, COMPLETION_MAX_TOKENS)
+        for request, prompt in zip(requests, given, strict=True):
+            if isinstance(prompt, Mapping) and (salt := prompt.get("cache_salt")) is not None:
+                checked = SamplingParams(cache_salt=salt).cache_salt
+                request.params = request.params.model_copy(update={"cache_salt": checked})
+        return self._run(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        sampling_params: SamplingParams | Iterable[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation in OpenAI's format, or a list of them. Otherwise as `generate`."""
+        if isinstance(messages, str | Mapping):
+            raise ValueError("'messages' is a list, such as [{'role': 'user', 'content': 'Hello'}].")
+        items = list(messages)
+        settings = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+            "tools": None if tools is None else list(tools),
+        }
+        encoded: list[tuple[str | None, list[int]]] = []
+        for one in items if items and isinstance(items[0], list | tuple) else [items]:
+            try:
+                conversation = Conversation.model_validate(settings | {"messages": one})
+            except ValidationError as error:
+                raise invalid_field(error) from None
+            encoded.append(self._model.encode_chat(conversation, self._max_model_len))
+        return self._run(self._requests(encoded, sampling_params, None), use_tqdm)
+
+    def close(self) -> None:
+        """Free the weights and the KV pool. Safe to repeat."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _requests(
+        self,
+        encoded: list[tuple[str | None, list[int]]],
+        given: SamplingParams | Iterable[SamplingParams] | None,
+        default_max_tokens: int | None,
+    ) -> list[OfflineRequest]:
+        given = SamplingParams.model_validate({}) if given is None else given
+        each = [given] * len(encoded) if isinstance(given, SamplingParams) else list(given)
+        if len(each) != len(encoded) or not all(isinstance(params, SamplingParams) for params in each):
+            raise ValueError(
+                f"'sampling_params' is one SamplingParams, or a list of {len(encoded)}: one for each."
+            )
+        requests = []
+        for (text, prompt), params in zip(encoded, each, strict=True):
+            complete = self._model.complete_params(
+                params.model_dump(exclude_unset=True),
+                room=self._max_model_len - len(prompt),
+                default_max_tokens=default_max_tokens,
+            )
+            requests.append(OfflineRequest(text, prompt, complete))
+        return requests
+
+    def _run(self, requests: list[OfflineRequest], show_progress: bool) -> list[RequestOutput]:
+        with self._lock:
+            if self._engine is None:
+                raise RuntimeError("This LLM has been closed.")
+            for request in requests:
+                if request.params.seed is None:
+                    request.params = request.params.model_copy(update={"seed": self._seeds.getrandbits(63)})
+            with _progress_bar(self._console, len(requests), show_progress) as advance:
+                batch = OfflineBatch(self._engine, self._model, requests)
+                with _interrupts_deferred() as allow_interrupt, closing(batch):
+                    while not batch.finished:
+                        advance(*batch.step())
+                        allow_interrupt()
+            return [self._output(request) for request in requests]
+
+    def _output(self, request: OfflineRequest) -> RequestOutput:
+        scored = request.params.prompt_logprobs is not None
+        return RequestOutput(
+            request_id=str(next(self._request_ids)),
+            prompt=request.text,
+            prompt_token_ids=request.prompt,
+            outputs=[self._completion(request, index) for index in range(request.params.n)],
+            finished=True,
+            num_cached_tokens=request.cached_tokens,
+            prompt_logprobs=[None, *map(self._logprobs, request.scores)] if scored else None,
+        )
+
+    def _completion(self, request: OfflineRequest, index: int) -> CompletionOutput:
+        deltas = request.choices[index]
+        tokens, last = [delta.token for delta in deltas], deltas[-1]
+        assert last.finish_reason is not None
+        scored = request.params.logprobs is not None
+        return CompletionOutput(
+            index=index,
+            text="".join(delta.text for delta in deltas),
+            token_ids=[token.id for token in tokens],
+            cumulative_logprob=sum(token.logprob or 0.0 for token in tokens) if scored else None,
+            logprobs=[self._logprobs(token) for token in tokens] if scored else None,
+            finish_reason=last.finish_reason,
+            stop_reason=last.stop_reason,
+        )
+
+    def _logprobs(self, token: Token) -> dict[int, Logprob]:
+        assert token.logprob is not None
+        label = self._model.tokenizer.label
+        by_id = {token.id: Logprob(token.logprob, None, label(token.id))}
+        for rank, (token_id, logprob) in enumerate(token.top_logprobs, start=1):
+            by_id[token_id] = Logprob(logprob, rank, label(token_id))
+        return by_id
+
+
+def _engine_options(keywords: dict[str, Any]) -> EngineOptions:
+    if unknown := keywords.keys() - EngineOptions.model_fields.keys():
+        known = ", ".join(sorted(EngineOptions.model_fields))
+        raise TypeError(f"LLM() has no option {min(unknown)!r}. Its engine options are: {known}.")
+    if for_a_role := [name for name in keywords if name.startswith(("prefill_", "decode_"))]:
+        raise TypeError(f"LLM() has no roles, so use {for_a_role[0].partition('_')[2]}, not {for_a_role[0]}.")
+    try:
+        return EngineOptions(
+            **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}
+        )
+    except ValidationError as error:
+        raise SetupError(str(invalid_field(error))) from None
+
+
+def _several_prompts(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    items = list(prompts)
+    is_token_ids = bool(items) and not isinstance(items[0], Iterable)
+    return [items] if is_token_ids else items
+
+
+def _text_or_ids(prompt: Any) -> str | list[int]:
+    if isinstance(prompt, Mapping):
+        prompt = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if isinstance(prompt, str):
+        return prompt
+    if not isinstance(prompt, bytes):
+        with suppress(TypeError):
+            return [operator.index(token_id) for token_id in prompt]
+    raise ValueError(
+        "A prompt is a string, a list of token ids, {'prompt': ...} or {'prompt_token_ids': ...}."
+    )
+
+
+@contextmanager
+def _progress_bar(console: Console, total: int, shown: bool) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function to call with the prompts just finished and the tokens just generated."""
+    columns = (TextColumn("Prompts"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    progress = Progress(*columns, TextColumn("{task.description}"), console=console, redirect_stdout=False)
+    task = progress.add_task("", total=total)
+    tokens = 0
+
+    def advance(finished: int, generated: int) -> None:
+        nonlocal tokens
+        tokens += generated
+        rate = tokens / (progress.tasks[0].elapsed or 1)
+        progress.update(task, advance=finished, description=f"{rate:,.1f} output tokens/s")
+
+    with progress if shown else nullcontext():
+        yield advance
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[Callable[[], None]]:
+    """Hold Ctrl-C until the yielded function is called: in the middle of a step it would leak KV blocks."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield lambda: None
+        return
+    held: list[FrameType | None] = []
+
+    def allow() -> None:
+        if held:
+            frame = held[-1]
+            held.clear()
+            handler(signal.SIGINT, frame)
+
+    signal.signal(signal.SIGINT, lambda number, frame: held.append(frame))
+    try:
+        yield allow
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    allow()

@@ -1,0 +1,191 @@
+"""A model's files, fetched and checked. Imports neither torch nor transformers, so it fails fast."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from splitserve.errors import SetupError
+from splitserve.host_memory import available_bytes
+from splitserve.models.checkpoint.hub import Source
+from splitserve.models.checkpoint.weight_files import StoredTensor, index_tensors, weight_file_names
+from splitserve.models.checkpoint.weight_room import check_room, may_use_gpu, weight_bytes
+from splitserve.models.config import ModelConfig, read_config, read_json
+from splitserve.models.cuts import check_sizes
+from splitserve.options import EngineOptions
+
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TOKENIZER_FILES = ("tokenizer.json", *TOKENIZER_SETTINGS, *TEMPLATE_FILES)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: Source
+    config: ModelConfig
+    tokenizer_source: Source
+    tokenizer_fingerprint: str
+    tokenizer_size: int
+    """One more than the highest token id. A model's head may be padded beyond it."""
+    tensors: dict[str, StoredTensor]
+    """Empty when opened without weights. Those of a dummy checkpoint are in no file but config.json."""
+    weight_files: list[Path]
+    """When opened without weights, they may not be here yet."""
+    stamps: list[str] | None
+    """Of those files, from before they were first read."""
+    draft: "Checkpoint | None" = None
+
+    @staticmethod
+    def open(options: EngineOptions, *, weights: bool = True) -> "Checkpoint":
+        """Fetch and check the model, the cheapest checks first. Whatever is wrong raises `SetupError`."""
+        model = Source.find(options.model, options.revision, "config.json")
+        config = read_config(model.folder / "config.json", options.model)
+        _check_length(config, options)
+        check_sizes(config, options)
+        dummy = options.load_format == "dummy"
+        weight_files = [] if dummy else weight_file_names(model)
+        model.fetch(["generation_config.json"])
+
+        tokenizer = fetch_tokenizer(options.tokenizer, None) if options.tokenizer else model
+        if "tokenizer.json" in tokenizer.files:
+            tokenizer.fetch(TOKENIZER_FILES)
+            fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
+        elif dummy and weights:
+            fingerprint, size = "none", config.vocab_size  # a runner handles no text
+        else:
+            raise SetupError(f"{options.model} has no tokenizer.json. Name one that has with --tokenizer.")
+
+        tensors, paths, stamps = {}, [model.folder / name for name in weight_files], None
+        if weights:
+            # The stored type is unknown until the download ends, but it is at least 16 bits wide.
+            _check_memory(config, options, options.dtype)
+            model.fetch(weight_files)
+            stamps = stamps_of(paths)
+            tensors = _imagine_tensors(model.folder, config) if dummy else index_tensors(paths, config)
+            config = config.matching(tensors)
+        checkpoint = Checkpoint(model, config, tokenizer, fingerprint, size, tensors, paths, stamps)
+        checkpoint = replace(checkpoint, draft=_open_draft(checkpoint, options, weights))
+        if weights:
+            dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
+            _check_memory(config, options, dtype, checkpoint.draft_bytes(options))
+        return checkpoint
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.tokenizer_source.folder
+
+    @property
+    def config_fields(self) -> dict[str, str]:
+        """What a revision says of config.json."""
+        config = self.config
+        return {
+            "config": json.dumps(config.model_dump(exclude={"rope", "max_position_embeddings"})),
+            "rope": json.dumps(config.rope and config.rope.model_dump(exclude_defaults=True)),
+        }
+
+    def require_untouched(self) -> None:
+        """Call it once the weights are loaded. They could otherwise be part old and part new."""
+        if stamps_of(self.weight_files) != self.stamps:
+            raise SetupError(f"The weights in {self.folder} changed while they were read. Start again.")
+        if self.draft:
+            self.draft.require_untouched()
+
+    def draft_bytes(self, options: EngineOptions, dtype: str | None = None) -> float:
+        """Of the draft model's weights, in the type that `options` asks for unless another is given."""
+        if self.draft is None or (of_draft := options.of_draft()) is None:
+            return 0
+        dtype = dtype or (self.draft.stored_dtype if options.dtype == "auto" else options.dtype)
+        return weight_bytes(self.draft.config, of_draft, dtype)
+
+    @property
+    def stored_dtype(self) -> str:
+        """The narrowest type that holds every matrix exactly."""
+        dtypes = {tensor.dtype for tensor in self.tensors.values() if len(tensor.shape) == 2}
+        return dtypes.pop() if len(dtypes) == 1 else "float32"
+
+
+def fetch_tokenizer(name: str, revision: str | None) -> Source:
+    source = Source.find(name, revision, "tokenizer.json")
+    source.fetch(TOKENIZER_FILES)
+    return source
+
+
+def stamps_of(files: list[Path]) -> list[str] | None:
+    """What changes when one of them is written. None if one is missing."""
+    try:
+        return [f"{status.st_size} {status.st_mtime_ns}" for status in map(Path.stat, files)]
+    except OSError:
+        return None
+
+
+def _open_draft(target: Checkpoint, options: EngineOptions, weights: bool) -> Checkpoint | None:
+    config, own = options.speculative_config, options.of_draft()
+    if config is None or own is None:
+        return None
+    try:
+        if (
+            options.tokenizer
+            and "tokenizer.json" not in Source.find(own.model, own.revision, "config.json").files
+        ):
+            own = own.model_copy(update={"tokenizer": options.tokenizer})
+        if own.load_format != "dummy":
+            _check_vocabulary(target, Checkpoint.open(own, weights=False))
+        draft = Checkpoint.open(own, weights=weights)
+        if (config.max_model_len or 0) > (positions := draft.config.max_position_embeddings):
+            raise SetupError(f"It has {positions:,} positions, fewer than the max_model_len given for it.")
+    except SetupError as error:
+        raise SetupError(f"The draft model {own.model} cannot be used. {error}") from error
+    return draft
+
+
+def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
+    if target.tokenizer_fingerprint == draft.tokenizer_fingerprint:
+        return
+    ours, theirs = (
+        Tokenizer.from_file(str(each.tokenizer_folder / "tokenizer.json")).get_vocab()
+        for each in (target, draft)
+    )
+    if differing := ours.items() ^ theirs.items():
+        first = min(token_id for _, token_id in differing)
+        raise SetupError(
+            f"Its vocabulary is not the target's: they have {len(theirs):,} and {len(ours):,} tokens, and "
+            f"first differ at id {first:,}. Choose a smaller model of the same family."
+        )
+
+
+def _check_length(config: ModelConfig, options: EngineOptions) -> None:
+    limit = config.max_position_embeddings
+    if config.rope and config.rope.rope_type == "dynamic" and (options.max_model_len or limit) > limit:
+        raise SetupError(
+            f"Beyond {limit} tokens, the dynamic RoPE of {options.model} changes with a sequence's length, "
+            f"so its KV cannot be cached. Set --max-model-len to {limit} or less."
+        )
+
+
+def _check_memory(config: ModelConfig, options: EngineOptions, dtype: str, draft_bytes: float = 0) -> None:
+    if not may_use_gpu(options):  # otherwise the loader checks, once torch has said where the weights go
+        check_room(config, options, dtype, available_bytes(), "memory", draft_bytes)
+
+
+def _imagine_tensors(folder: Path, config: ModelConfig) -> dict[str, StoredTensor]:
+    path = folder / "config.json"
+    fields = read_json(path)
+    named = fields.get("dtype") or fields.get("torch_dtype")
+    dtype = named if named in ("float16", "float32") else "bfloat16"
+    return {name: StoredTensor(path, name, dtype, shape) for name, shape in config.tensor_shapes().items()}
+
+
+def _read_tokenizer(path: Path) -> tuple[str, int]:
+    """Return the tokenizer's fingerprint and size."""
+    try:
+        content = path.read_bytes()
+        size = max(Tokenizer.from_buffer(content).get_vocab().values()) + 1
+    except Exception as error:  # tokenizers raises plain Exception
+        raise SetupError(f"{path} is damaged or unreadable ({error}). Download or copy it again.") from error
+    return hashlib.sha256(content).hexdigest()[:16], size

@@ -1,0 +1,49 @@
+"""The hidden state of one forward pass. `parallel/residuals.py` has it for a rank of several."""
+
+from torch import Tensor
+
+from splitserve.kernels.interface import Norm, Update
+from splitserve.models.layers import Embedding, Head, Workspace
+
+
+class Residual:
+    """The state is `x` plus the last update. Each norm does the add that comes before it."""
+
+    def __init__(self, work: Workspace) -> None:
+        self._work = work
+        self._update: Update | None = None
+        self.x, self.rows = work.residual, work.batch.num_tokens
+
+    def embed(self, embedding: Embedding) -> None:
+        work = self._work
+        work.kernels.embed(embedding.table, work.batch.token_ids, self.x, self.rows)
+        embedding.add_positions(work)
+
+    def add(self, update: Update) -> None:
+        self._update = update
+
+    def norm(self, norm: Norm) -> Tensor:
+        work, update, self._update = self._work, self._update, None
+        if update is None:
+            work.kernels.norm(self.x, norm, work.normed, self.rows)
+        else:
+            work.kernels.add_and_norm(self.x, update, norm, work.normed, self.rows)
+        return work.normed
+
+    def keep_samples(self) -> None:
+        """The rows that sample. Once the last layer has its keys and values, nothing reads the others."""
+        work = self._work
+        work.kernels.gather(self.x, work.batch.sample_rows, work.sampled_residual, work.batch.num_samples)
+        self.x, self.rows = work.sampled_residual, work.batch.num_samples
+
+    def project(self, head: Head) -> None:
+        """Fill the workspace's logits: [samples, vocabulary]."""
+        self._work.kernels.linear(self.norm(head.norm), head.projection, self._work.logits, self.rows)
+
+    def receive(self) -> None:
+        """Begin with what the stage before has sent."""
+        raise TypeError("a whole model has no stage before it")
+
+    def send(self, norm: Norm) -> None:
+        """End by sending the state to the next stage. `norm` is any of the model's."""
+        raise TypeError("a whole model has no stage after it")

@@ -1,0 +1,91 @@
+"""A node's step loop: it carries out what the node's state machine decides."""
+
+import contextlib
+import math
+import socket
+import time
+
+import zmq
+
+from splitserve.core.stepping import Stepper
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.node.health import Health
+from splitserve.node.machine import NodeMachine
+from splitserve.protocol.channel import NodeChannel
+
+
+class NodeLoop:
+    """Heartbeats come from this loop too, so a node whose steps have stopped does not look healthy."""
+
+    def __init__(self, machine: NodeMachine, stepper: Stepper, channel: NodeChannel, data: DataPlane) -> None:
+        self._machine = machine
+        self._stepper = stepper
+        self._channel = channel
+        self._data = data
+        self._poller = zmq.Poller()
+        self._poller.register(channel.socket, zmq.POLLIN)
+        self._poller.register(data.wake_descriptor, zmq.POLLIN)
+        self._woken, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._poller.register(self._woken.fileno(), zmq.POLLIN)
+        self._drain_asked = False
+        self.health = Health()
+        self.stopping = False
+
+    def drain(self) -> None:
+        """Pass every sequence on with its KV, and then leave. Safe in a signal handler or another thread."""
+        self._drain_asked = True
+        self.health.on_leaving()
+        self._wake()
+
+    def stop(self) -> None:
+        """Leave the cluster after the step under way. As safe as `drain`."""
+        self.stopping = True
+        self._wake()
+
+    def run(self) -> None:
+        with self._woken, self._waker:
+            while self._machine.left_because is None:
+                self._turn()
+            self._flush()
+
+    def _turn(self) -> None:
+        machine, now = self._machine, time.monotonic()
+        self.health.on_turn()
+        for event in self._data.events():
+            machine.on_event(event, now)
+        for envelope in self._channel.receive():
+            self.health.on_message(envelope)
+            machine.receive(envelope, now)
+        if self._drain_asked and not machine.draining:
+            machine.drain()
+        if self.stopping and machine.left_because is None:
+            machine.leave("it was told to stop")
+        if machine.draining or machine.left_because is not None:
+            self.health.on_leaving()
+        if machine.left_because is not None:
+            return
+        if copies := machine.take_copies():
+            self._stepper.copy_blocks(copies)
+        chunks = machine.plan(now)
+        self._flush()
+        if chunks or self._stepper.in_flight:
+            self._stepper.advance(chunks, machine.complete)
+            self._flush()
+        elif machine.left_because is None:
+            ready = self._poller.poll(math.ceil(max(machine.next_pulse_at - time.monotonic(), 0) * 1000))
+            self._data.clear_wake()
+            if self._woken.fileno() in dict(ready):
+                self._woken.recv(1 << 12)
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # already awake, or ended
+            self._waker.send(b"\0")
+
+    def _flush(self) -> None:
+        commands, envelopes = self._machine.flush()
+        for command in commands:
+            self._data.execute(command)
+        for envelope in envelopes:
+            self.health.on_message(envelope)
+            self._channel.send(envelope)

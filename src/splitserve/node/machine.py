@@ -1,0 +1,297 @@
+"""Everything that a node decides, with none of what it does.
+
+A driver feeds it messages, transport events and the time, runs the steps that it plans, and carries out
+what `flush` returns. It must flush between `plan` and the step, and carry out the commands before it sends
+the envelopes: a block that a closing gate frees may be in that very step, or in the next grant. Before
+`plan`, it makes the copies that `take_copies` returns.
+"""
+
+import logging
+from dataclasses import replace
+from typing import Protocol
+
+from splitserve.core.cost_model import CostModel
+from splitserve.core.forking import fork
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.sequence import Token
+from splitserve.core.step import BlockCopy, Chunk, DraftCounts
+from splitserve.decode_node.receiver import Receiver
+from splitserve.kv_transfer.effects import (
+    Accepted,
+    Arrived,
+    Closed,
+    Drained,
+    TransportCommand,
+    TransportEvent,
+    Written,
+)
+from splitserve.kv_transfer.outbox import Outbox
+from splitserve.node.membership import Membership
+from splitserve.prefill_node.sender import Sender
+from splitserve.protocol.messages import (
+    Assign,
+    BlockCounts,
+    Cancel,
+    CloseLink,
+    Continue,
+    Control,
+    Dismiss,
+    Drain,
+    Envelope,
+    ForgetCache,
+    Fork,
+    Heartbeat,
+    Leave,
+    NodeInfo,
+    NodeStats,
+    OpenLink,
+    Park,
+    Push,
+    Revoke,
+    Role,
+    Share,
+    Tokens,
+    Unshare,
+)
+from splitserve.protocol.session import HEARTBEAT_S, SessionBrokenError
+from splitserve.protocol.shared_params import ParamsReceiver
+
+log = logging.getLogger(__name__)
+
+QUARANTINE_LIMIT_S = 60.0
+"""After this long, a quarantine that holds up work, or a quarter of the pool, ends the node."""
+
+
+class Assignable(Protocol):
+    def assign(self, role: Role, threads: int) -> None:
+        """From the next step on."""
+
+    def costs(self) -> dict[int, CostModel]:
+        """Copies of the cost models, by thread count."""
+
+
+class NodeMachine:
+    def __init__(
+        self,
+        process: str,
+        info: NodeInfo,
+        scheduler: Scheduler,
+        role_policy: Assignable,
+        drafted: DraftCounts | None = None,
+    ) -> None:
+        self._drafted = drafted or DraftCounts()
+        self.scheduler = scheduler
+        self._role_policy = role_policy
+        self._block_bytes = info.block_bytes
+        self._membership = Membership(process, info)
+        self._outbox = Outbox()
+        self._sender = Sender(scheduler, self._outbox)
+        self._receiver = Receiver(scheduler, self._outbox, info.vocab_size)
+        self._shared = ParamsReceiver()
+        self._joins: list[Envelope] = []
+        self._copies: list[BlockCopy] = []
+        self._reported: NodeStats | None = None
+        self._heartbeat_due = False
+        self._stepping = False
+        self.next_pulse_at = 0.0
+        self.draining = False
+        self.left_because: str | None = None
+        """Set once the node has left. The driver flushes and exits."""
+
+    def receive(self, envelope: Envelope, now: float) -> None:
+        try:
+            message = self._membership.receive(envelope, now)
+        except SessionBrokenError as error:
+            self._start_again(error, now)
+            return
+        if message is not None:
+            self._obey(message, now)
+
+    def on_event(self, event: TransportEvent, now: float) -> None:
+        match event:
+            case Arrived():
+                self._receiver.on_notice(event.link, event.notice, now)
+            case Written():
+                self._sender.on_written(event.link)
+            case Accepted():
+                self._receiver.on_accepted(event)
+            case Drained():
+                self._receiver.on_drained(event.link, now)
+            case Closed():
+                self._sender.on_closed(event.link, event.reason)
+
+    def take_copies(self) -> list[BlockCopy]:
+        copies, self._copies = self._copies, []
+        return copies
+
+    def plan(self, now: float) -> list[Chunk]:
+        """The next step. If it is empty, nothing changes before a message, an event or `next_pulse_at`."""
+        if now >= self.next_pulse_at:
+            self._pulse(now)
+        while True:
+            plan = self.scheduler.plan()
+            for sequence in plan.granted:
+                self._receiver.grant(sequence, now)
+            for sequence in plan.evicted:
+                if sequence.receiving:
+                    self._receiver.give_back(sequence.id, "evicted", now)
+            if plan.chunks or not plan.evicted:
+                break
+        self._sender.push_filled()
+        self._stepping = bool(plan.chunks)
+        return plan.chunks
+
+    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> None:
+        for sequence, token, position in self.scheduler.complete(chunks, sampled):
+            self._outbox.emit(sequence, token, position)
+            self._sender.on_token(sequence, token)
+            if token.finish_reason:
+                self._heartbeat_due = True
+        self._sender.push_filled()
+
+    def drain(self) -> None:
+        """Pass every sequence on with its KV, and then leave. Safe to repeat."""
+        if self.draining:
+            return
+        self.draining = True
+        if self._membership.joined:
+            self._outbox.messages.append(Drain())
+        else:
+            self.leave("it was drained")
+
+    def leave(self, reason: str) -> None:
+        """Give every sequence back to the coordinator, which continues them elsewhere."""
+        self._outbox.messages.append(Leave(reason))
+        self.left_because = reason
+
+    def flush(self) -> tuple[list[TransportCommand], list[Envelope]]:
+        outbox = self._outbox
+        # Ahead of the tokens, so that a client who has its answer also finds it in the counters.
+        if self._heartbeat_due or not self._stepping:
+            self._heartbeat()
+        if outbox.tokens:
+            outbox.messages.append(Tokens(outbox.tokens))
+        commands, envelopes = outbox.commands, self._joins + self._membership.wrap(outbox.messages)
+        outbox.commands, outbox.messages, outbox.tokens, self._joins = [], [], [], []
+        return commands, envelopes
+
+    def stats(self) -> NodeStats:
+        scheduler, pool, quarantined = self.scheduler, self.scheduler.pool, self._receiver.quarantined
+        here = [sequence for sequence in scheduler.sequences if not sequence.receiving]
+        running = sum(1 for sequence in here if sequence.block_table)
+        in_use = pool.total - pool.available - quarantined
+        return NodeStats(
+            blocks=BlockCounts(pool.total, pool.free, pool.cached, in_use, quarantined),
+            running=running,
+            waiting=len(scheduler.sequences) - running,
+            backlog_tokens=sum(sequence.pending for sequence in here if sequence.pending > 1),
+            prompt_tokens_computed=scheduler.prompt_tokens_computed,
+            tokens_generated=scheduler.tokens_generated,
+            preemptions=scheduler.preemptions,
+            kv_bytes_sent=self._sender.blocks_sent * self._block_bytes,
+            kv_bytes_received=self._receiver.blocks_received * self._block_bytes,
+            drafts=self._drafted.drafts,
+            draft_tokens=self._drafted.draft_tokens,
+            accepted_tokens=self._drafted.accepted_tokens,
+        )
+
+    def _obey(self, message: Control, now: float) -> None:
+        if isinstance(message, Continue | Push | Fork) and message.spec.shared is not None:
+            message = replace(message, spec=self._shared.restore(message.spec))
+        match message:
+            case Share() | Unshare():
+                self._shared.receive(message)
+            case Continue(link=int(link)):
+                self._receiver.expect(message.spec.start(message.attempt), link)
+            case Continue():
+                self.scheduler.add(message.spec.start(message.attempt))
+            case Push():
+                self._sender.start(message)
+            case Park():
+                self._sender.park(message)
+            case Fork():
+                self._fork(message)
+            case Cancel():
+                self._cancel(message.attempt, now)
+            case _:
+                self._obey_as_a_node(message, now)
+
+    def _obey_as_a_node(self, message: Control, now: float) -> None:
+        match message:
+            case Assign():
+                self._role_policy.assign(message.role, message.threads)
+            case ForgetCache():
+                self.scheduler.pool.forget()
+                self._heartbeat_due = True
+            case Revoke():
+                self._sender.on_revoke(message)
+            case OpenLink():
+                self._sender.open_link(message)
+            case CloseLink():
+                self._sender.close_link(message.link)
+                self._receiver.close_link(message.link, now)
+            case Drain():
+                self.draining = True
+            case Dismiss():
+                self.leave("it was drained")
+
+    def _fork(self, message: Fork) -> None:
+        choices = []
+        for attempt, admission, index in message.branches:
+            choices.append(message.spec.start(attempt))
+            choices[-1].admission, choices[-1].choice = admission, index
+        self._copies += fork(self.scheduler, self.scheduler.find(message.stem), choices)
+
+    def _cancel(self, attempt: int, now: float) -> None:
+        self._sender.cancel(attempt)
+        self._receiver.cancel(attempt, now)
+        if sequence := self.scheduler.find(attempt):
+            self.scheduler.remove(sequence)
+
+    def _pulse(self, now: float) -> None:
+        try:
+            self._membership.check(now)
+        except SessionBrokenError as error:
+            self._start_again(error, now)
+        self.next_pulse_at = now + HEARTBEAT_S
+        if self.left_because:
+            return
+        if not self._membership.joined:
+            self._joins.append(self._membership.join())
+            return
+        self._heartbeat_due = True
+        self._sender.pulse()
+        self._receiver.pulse(now, self._membership.timeout_s)
+        if self._receiver.quarantined_for(now) > QUARANTINE_LIMIT_S:
+            stuck = bool(self.scheduler.sequences) and not self._stepping
+            if stuck or 4 * self._receiver.quarantined >= self.scheduler.pool.total:
+                self.leave(f"a frozen peer can still write {self._receiver.quarantined} of its blocks")
+
+    def _heartbeat(self) -> None:
+        """On every pulse, and at once when the figures of a node without a step to run have changed."""
+        if not self._membership.joined:
+            return
+        stats = self.stats()
+        if self._heartbeat_due or stats != self._reported:
+            attempts = [sequence.id for sequence in self.scheduler.sequences]
+            changes = self.scheduler.pool.take_changes()
+            self._outbox.messages.append(Heartbeat(attempts, stats, self._role_policy.costs(), *changes))
+        self._reported, self._heartbeat_due = stats, False
+
+    def _start_again(self, error: SessionBrokenError, now: float) -> None:
+        """Drop every sequence and link. The weights and the prefix cache stay."""
+        log.warning("%s: %s", "leaving" if self.draining else "joining again", error)
+        if self.draining:
+            self.left_because = str(error)
+        self._sender.close_links()
+        self._receiver.close_links(now)
+        for sequence in list(self.scheduler.sequences):
+            self.scheduler.remove(sequence)
+        self._outbox.messages.clear()
+        self._outbox.tokens.clear()
+        self._membership.restart()
+        self._shared = ParamsReceiver()
+        self.scheduler.pool.restate()
+        self._role_policy.assign(self._membership.info.role, self._membership.info.threads)
+        self._reported = None
+        self.next_pulse_at = now

@@ -1,0 +1,147 @@
+"""The settings of one engine. Names follow vLLM's flags."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+from splitserve.core.sharding import MOST_RANKS, Sharding
+from splitserve.speculative_config import SpeculativeConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SIZE_FIELDS = [
+    f"{role}{kind}_parallel_size" for role in ("", "prefill_", "decode_") for kind in ("tensor", "pipeline")
+]
+
+Dtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+def _for_role(role: str, kind: str) -> Any:
+    description = f"--{kind}-parallel-size for the {role} nodes alone."
+    return Field(default=None, ge=1, le=MOST_RANKS, description=description)
+
+
+class EngineOptions(BaseModel):
+    """Each field is a flag of the command and a keyword of `LLM`; its description is the flag's help."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(default=DEFAULT_MODEL, description="A Hugging Face model id, or a folder.")
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    tokenizer: str | None = Field(default=None, description="A model id or folder, if not the model's own.")
+    dtype: Dtype = Field(default="auto", description="The weights' type. auto keeps the checkpoint's.")
+    quantization: Literal["int8"] | None = Field(
+        default=None, description="Round the weights to 8 bits at load: half the memory, and faster decoding."
+    )
+    kv_cache_dtype: Dtype = Field(default="auto", description="The KV cache's type. auto is 16-bit.")
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy makes random weights from config.json alone, for timing."
+    )
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N. auto takes a GPU if it can.")
+    kernels: Literal["auto", "cpu", "triton", "reference"] = Field(
+        default="auto",
+        description="The kernel back end. auto is triton on a GPU. reference is plain torch, for checking.",
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of a GPU's memory for a node's weights and KV pool."
+    )
+    enforce_eager: bool = Field(default=False, description="Launch every GPU kernel anew: no CUDA graphs.")
+    deterministic: bool = Field(
+        default=False, description="On a GPU, give the same bits in any batch, as the CPU does. Slower."
+    )
+    async_scheduling: bool | None = Field(
+        default=None, description="Launch each step before the last is read. Default: on for GPUs."
+    )
+    threads: int | None = Field(
+        default=None, ge=1, le=1024, description="CPU threads of a node. Default: its cores."
+    )
+    max_threads: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="Most threads while its host's other nodes idle. With an SLO, serve gives every core.",
+    )
+    max_model_len: int | None = Field(
+        default=None,
+        ge=2,
+        description="Most tokens of prompt plus output. Default: what the model and pool allow.",
+    )
+    block_size: Literal[16, 32, 64, 128] = Field(default=16, description="Tokens in a KV block.")
+    kv_cache_memory_bytes: int | None = Field(
+        default=None, ge=1, description="Size of a node's KV pool. Default: a share of free memory."
+    )
+    num_gpu_blocks_override: int | None = Field(
+        default=None, ge=1, description="Size of a node's KV pool in blocks."
+    )
+    enable_prefix_caching: bool = Field(
+        default=True, description="Reuse the KV of prompts' common beginnings."
+    )
+    max_num_seqs: int = Field(default=256, ge=1, le=4096, description="Most sequences on a node at once.")
+    max_num_batched_tokens: int = Field(default=512, ge=1, le=65536, description="Most tokens in one step.")
+    speculative_config: SpeculativeConfig | None = Field(
+        default=None,
+        description='Check several guessed tokens in a step: {"method": "ngram"}, or {"model": DRAFT_MODEL}.',
+    )
+    tensor_parallel_size: int = Field(
+        default=1, ge=1, le=MOST_RANKS, description="Ranks of a node that divide each layer between them."
+    )
+    pipeline_parallel_size: int = Field(
+        default=1, ge=1, le=MOST_RANKS, description="Stages of a node, each with a run of the layers."
+    )
+    enable_sequence_parallel: bool = Field(
+        default=False, description="Tensor-parallel ranks also divide the tokens, between products."
+    )
+    prefill_tensor_parallel_size: int | None = _for_role("prefill", "tensor")
+    prefill_pipeline_parallel_size: int | None = _for_role("prefill", "pipeline")
+    decode_tensor_parallel_size: int | None = _for_role("decode", "tensor")
+    decode_pipeline_parallel_size: int | None = _for_role("decode", "pipeline")
+
+    def sharding_of(self, role: str) -> Sharding:
+        """Of a node that starts in that role."""
+        tensor, pipeline = {
+            "prefill": (self.prefill_tensor_parallel_size, self.prefill_pipeline_parallel_size),
+            "decode": (self.decode_tensor_parallel_size, self.decode_pipeline_parallel_size),
+        }.get(role, (None, None))
+        return Sharding(tensor or self.tensor_parallel_size, pipeline or self.pipeline_parallel_size)
+
+    def for_role(self, role: str) -> "EngineOptions":
+        """With no size but those of a node that starts in that role."""
+        sharding = self.sharding_of(role)
+        sizes = {"tensor_parallel_size": sharding.tensor, "pipeline_parallel_size": sharding.pipeline}
+        others = dict.fromkeys(f"{each}_{name}" for each in ("prefill", "decode") for name in sizes)
+        return self.model_copy(update=sizes | others)
+
+    def ranks_of(self, role: str) -> int:
+        """How many processes such a node has, and on GPUs how many cards."""
+        return self.sharding_of(role).ranks
+
+    def of_draft(self) -> "EngineOptions | None":
+        """How to load the draft model, if there is one."""
+        config = self.speculative_config
+        if config is None or config.model is None:
+            return None
+        own = config.model_dump(include={"model", "revision", "quantization"})
+        own |= {name: type(self).model_fields[name].default for name in SIZE_FIELDS}  # it runs on one rank
+        return self.model_copy(
+            update=own | dict.fromkeys(("tokenizer", "max_model_len", "speculative_config"))
+        )
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _read_speculation(cls, given: Any, info: ValidationInfo) -> SpeculativeConfig | None:
+        if given is not None and info.data.get("async_scheduling"):
+            raise ValueError("a guess needs the last token, so it cannot go with --async-scheduling")
+        return None if given is None else SpeculativeConfig.read(given)
+
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
+    @classmethod
+    def _vllm_spellings(cls, dtype: Any) -> Any:
+        return {"half": "float16", "float": "float32"}.get(dtype, dtype) if isinstance(dtype, str) else dtype
+
+    @field_validator("device")
+    @classmethod
+    def _names_a_device(cls, device: str) -> str:
+        if not re.fullmatch("auto|cpu|cuda(:(0|[1-9][0-9]*))?", device):
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return device

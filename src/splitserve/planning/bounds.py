@@ -1,0 +1,121 @@
+"""What arithmetic alone says of one kind of node: how many a trace needs at least, or why none will do."""
+
+import bisect
+import math
+import statistics
+from typing import NamedTuple
+
+from splitserve.core.cost_model import CostModel, Work, pairs_of
+from splitserve.hardware.device import Device
+from splitserve.simulation.deployment import BLOCK_SIZE
+from splitserve.simulation.scenario import Scenario
+from splitserve.traces.trace import Trace
+
+
+class NodeKind(NamedTuple):
+    device: Device
+    cards: int
+
+    @property
+    def price_per_hour(self) -> float:
+        return self.cards * self.device.price_per_hour
+
+    @property
+    def cost(self) -> CostModel:
+        return self.device.cost("mixed", self.device.cores or self.cards)
+
+    def __str__(self) -> str:
+        return f"{self.cards} x {self.device.name}"
+
+
+class Needs(NamedTuple):
+    prefill_nodes: float
+    decode_nodes: float
+    mixed_nodes: float
+    """Fewer than the sum of those, since reading a prompt hides the time that the weights take."""
+    tightness: float
+    """The share of the limit on the first token that a long prompt takes alone."""
+    cannot_prefill: str | None
+    cannot_decode: str | None
+
+    @property
+    def likely_prefill_nodes(self) -> float:
+        """The less time there is to queue, the more nodes must be idle."""
+        return self.prefill_nodes / (1 - 0.6 * min(self.tightness, 1))
+
+    @property
+    def likely_mixed_nodes(self) -> float:
+        return self.mixed_nodes + self.likely_prefill_nodes - self.prefill_nodes
+
+
+def needs(kind: NodeKind, scenario: Scenario, clusters: int) -> Needs:
+    """Of each cluster."""
+    trace = scenario.trace
+    cost, slo, requests = kind.cost, scenario.slo, trace.requests
+    room = kind.device.kv_tokens(kind.cards)
+    longest = max(request.prompt_tokens + request.output_tokens for request in requests)
+    if room < longest + BLOCK_SIZE:
+        weights = f"the weights ({kind.device.shape.weight_bytes / 1e9:.0f} GB)"
+        reason = (
+            f"{weights} leave room for {room:,} tokens, and a request has {longest:,}"
+            if room
+            else f"{weights} do not fit"
+        )
+        return Needs(0, 0, 0, 0, reason, reason)
+    spans = list(zip(_cached_tokens(trace), (request.prompt_tokens for request in requests), strict=True))
+    tokens, pairs = sum(stop - start for start, stop in spans), sum(pairs_of(*span) for span in spans)
+    output = sum(request.output_tokens for request in requests)
+    context = sum(r.output_tokens * (r.prompt_tokens + r.output_tokens / 2) for r in requests) / output
+    batches = range(1, int(min(scenario.options.max_num_seqs, room / context)) + 1)
+    seconds = requests[-1].at_s + (slo.ttft_s or 1)
+
+    def writers(*, reading: bool) -> float:
+        """Each in the largest batch that keeps the pace, with or without its share of the prompts."""
+
+        def step_s(batch: int) -> float:
+            share, held = reading * batch / output, batch * context
+            return cost.seconds(Work(batch + share * tokens, batch, held + share * pairs, held))
+
+        batch = max(bisect.bisect_right(batches, slo.pace_s or math.inf, key=step_s), 1)
+        last_answer_s = output / len(requests) * step_s(batch)
+        return output * step_s(batch) / batch / (seconds + last_answer_s)
+
+    rank = scenario.options.slo_percentile
+    first_s = _tail([cost.seconds(Work().with_chunk(*span)) for span in spans], rank)
+    gap_s = _tail([cost.seconds(Work.decoding(1, request.prompt_tokens)) for request in requests], rank)
+    gap_limit_s = min(filter(None, (slo.tpot_s, slo.itl_s)), default=None)
+    return Needs(
+        cost.reading_seconds(tokens, pairs) / seconds / clusters,
+        writers(reading=False) / clusters,
+        writers(reading=True) / clusters,
+        first_s / (slo.ttft_s or math.inf),
+        _too_slow(f"reading the p{rank:g} prompt", first_s, slo.ttft_s),
+        _too_slow("a step for one sequence", gap_s, gap_limit_s),
+    )
+
+
+def _cached_tokens(trace: Trace) -> list[int]:
+    """With a cache that forgets nothing."""
+    seen: dict[tuple[int, int], int] = {}
+    cached = []
+    for request in trace.requests:
+        path = tokens = 0
+        for segment in request.prefix:
+            tokens += segment.tokens * ((path, segment.id) in seen)
+            path = seen.setdefault((path, segment.id), len(seen) + 1)
+        cached.append(min(tokens, request.prompt_tokens - 1))
+    return cached
+
+
+def _tail(times_s: list[float], percentile: float) -> float:
+    return (
+        statistics.quantiles(times_s, n=1000, method="inclusive")[min(int(10 * percentile), 999) - 1]
+        if times_s[1:]
+        else times_s[0]
+    )
+
+
+def _too_slow(what: str, takes_s: float, limit_s: float | None) -> str | None:
+    if limit_s is None or takes_s <= limit_s:
+        return None
+    return f"{what} takes {1000 * takes_s:,.1f} ms on an idle node, and the limit is {1000 * limit_s:,g} ms"

@@ -1,0 +1,1 @@
+"""What any process of a cluster needs, whatever its job."""

@@ -1,0 +1,88 @@
+"""Large parameters cross a connection once, however many of a request's sequences have them.
+
+The first sequence is preceded by `Share`, and each carries only its key. The receiver puts the same objects
+back into every one, so they are checked once, held once, and known by their identity at the next hop too.
+Messages must arrive in order, and both ends are replaced with their connection.
+"""
+
+import itertools
+from dataclasses import replace
+from typing import Any, ClassVar, Protocol, TypeVar
+
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.protocol.messages import Share, Unshare
+
+_EMPTY: dict[str, Any] = {"logit_bias": {}, "structured_outputs": None, "stop": (), "stop_token_ids": ()}
+_FEW_ITEMS = 128
+"""Stop ids and characters of stop strings that cost less to repeat than to share."""
+
+
+class _Carrier(Protocol):
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def params(self) -> SamplingParams: ...
+
+    @property
+    def shared(self) -> int | None: ...
+
+
+Carrier = TypeVar("Carrier", bound=_Carrier)
+
+
+class ParamsSender:
+    def __init__(self) -> None:
+        self._keys = itertools.count()
+        self._sent: dict[tuple[int, ...], Share] = {}
+        """A `Share` keeps alive the objects whose ids name it."""
+
+    def __bool__(self) -> bool:
+        return bool(self._sent)
+
+    def shrink(self, carrier: Carrier) -> tuple[list[Share], Carrier]:
+        """What to send first, and what to send in the carrier's place."""
+        params, first = carrier.params, []
+        if not _is_large(params):
+            return [], carrier
+        if (identity := identity_of(params)) not in self._sent:
+            self._sent[identity] = Share(next(self._keys), params)
+            first.append(self._sent[identity])
+        small = params.model_copy(update=_EMPTY)
+        return first, replace(carrier, params=small, shared=self._sent[identity].key)
+
+    def release(self, live: set[tuple[int, ...]]) -> list[Unshare]:
+        """Forget all whose `identity_of` is not in `live`."""
+        keys = [self._sent.pop(identity).key for identity in list(self._sent) if identity not in live]
+        return [Unshare(keys)] if keys else []
+
+
+class ParamsReceiver:
+    def __init__(self) -> None:
+        self._fields: dict[int, dict[str, Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def receive(self, message: Share | Unshare) -> None:
+        if isinstance(message, Share):
+            self._fields[message.key] = {name: getattr(message.params, name) for name in _EMPTY}
+            return
+        for key in message.keys:
+            self._fields.pop(key, None)
+
+    def restore(self, carrier: Carrier) -> Carrier:
+        """Raises `KeyError` if its key was never shared."""
+        if carrier.shared is None:
+            return carrier
+        params = carrier.params.model_copy(update=self._fields[carrier.shared])
+        return replace(carrier, params=params, shared=None)
+
+
+def identity_of(params: SamplingParams) -> tuple[int, ...]:
+    """Equal for the copies that the sequences of one request have."""
+    return id(params.logit_bias), id(params.structured_outputs), id(params.stop), id(params.stop_token_ids)
+
+
+def _is_large(params: SamplingParams) -> bool:
+    stops = len(params.stop_token_ids) + sum(map(len, params.stop))
+    return bool(params.logit_bias or params.structured_outputs) or stops > _FEW_ITEMS

@@ -1,0 +1,187 @@
+"""A set of nodes on some hardware: what it costs, and the virtual nodes that stand for it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from splitserve.errors import SetupError
+from splitserve.hardware.device import Device
+from splitserve.launch.layout import lay_out
+from splitserve.protocol.messages import Role
+from splitserve.simulation.node import NodeSpec
+from splitserve.simulation.scenario import Scenario
+from splitserve.simulation.speculation import Speculation
+
+BLOCK_SIZE = 16
+_ENCRYPTED_GIGABYTES_PER_S = 1.1
+"""Of `zmq`, which joins hosts on an untrusted network. From `python -m scripts.measure transports`."""
+
+
+class Group(NamedTuple):
+    role: Role
+    nodes: int
+    device: Device
+    tensor_parallel_size: int = 1
+
+
+@dataclass(frozen=True)
+class Deployment:
+    groups: tuple[Group, ...]
+    """Of each cluster. Nodes are counted for one cluster, and devices and prices for all."""
+    placement: Literal["split", "adaptive"]
+    max_num_batched_tokens: int | None = None
+    shares_a_host: bool = False
+    """Its nodes divide the cores of one CPU host, as those of `serve` do."""
+    admission: bool = True
+    router_mode: Literal["latency", "round-robin"] = "latency"
+    speculation: Speculation | None = None
+    clusters: int = 1
+    """They are alike and independent, and a load balancer gives each a request in turn."""
+
+    @property
+    def splits(self) -> bool:
+        return any(group.role != "mixed" for group in self.groups)
+
+    @property
+    def nodes(self) -> int:
+        return sum(group.nodes for group in self.groups)
+
+    @property
+    def devices(self) -> int:
+        each = 1 if self.shares_a_host else sum(g.nodes * g.tensor_parallel_size for g in self.groups)
+        return self.clusters * each
+
+    @property
+    def on_one_host(self) -> bool:
+        """Whether each cluster is."""
+        first, each = self.groups[0].device, self.devices // self.clusters
+        return each <= first.per_host and all(group.device is first for group in self.groups)
+
+    @property
+    def price_per_hour(self) -> float:
+        if self.shares_a_host:
+            return self.clusters * self.groups[0].device.price_per_hour
+        each = sum(g.nodes * g.tensor_parallel_size * g.device.price_per_hour for g in self.groups)
+        return self.clusters * each
+
+    def count(self, role: Role) -> int:
+        return sum(group.nodes for group in self.groups if group.role == role)
+
+    def with_counts(self, counts: list[int]) -> "Deployment":
+        """For each group. On CPUs, each node has a host."""
+        groups = tuple(group._replace(nodes=n) for group, n in zip(self.groups, counts, strict=True))
+        return replace(self, groups=groups, shares_a_host=sum(counts) == 1 and bool(groups[0].device.cores))
+
+    def scaled_to(self, nodes: int) -> "Deployment":
+        """One group or two, in the same proportion."""
+        if len(self.groups) == 1:
+            return self.with_counts([nodes])
+        first = min(max(round(nodes * self.groups[0].nodes / self.nodes), 1), nodes - 1)
+        return self.with_counts([first, nodes - first])
+
+    def __str__(self) -> str:
+        parts = [
+            f"{nodes} {role} on {f'{size} x ' * (size > 1)}{device.name}"
+            for role, nodes, device, size in self.groups
+        ]
+        notes = [self.placement] * self.splits + ["sharing one host"] * (self.shares_a_host and self.splits)
+        notes += [f"{self.max_num_batched_tokens}-token steps"] * bool(self.max_num_batched_tokens)
+        if self.speculation:
+            notes.append(f"{self.speculation.config.method} at {self.speculation.acceptance_rate:.0%}")
+        several = f"{self.clusters} clusters, each of " * (self.clusters > 1)
+        return several + ", ".join([" + ".join(parts), *notes])
+
+    def describe(self) -> dict[str, Any]:
+        groups = [
+            {"role": role, "nodes": nodes, "hardware": device.name, "tensor_parallel_size": size}
+            for role, nodes, device, size in self.groups
+        ]
+        return {
+            "summary": str(self),
+            "clusters": self.clusters,
+            "groups": groups,
+            "prefill_nodes": self.count("prefill"),
+            "decode_nodes": self.count("decode"),
+            "mixed_nodes": self.count("mixed"),
+            "placement": self.placement,
+            "max_num_batched_tokens": self.max_num_batched_tokens,
+            "devices": self.devices,
+            "price_per_hour": self.price_per_hour,
+        }
+
+
+def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, caching: bool) -> list[NodeSpec]:
+    """Raises `SetupError` if a node cannot hold the model and a request of `longest` tokens."""
+    nodes = [group for group in deployment.groups for _ in range(group.nodes)]
+    sizes = [group.device.cores or group.tensor_parallel_size for group in nodes]
+    if deployment.shares_a_host:
+        counts = deployment.count("prefill"), deployment.count("decode"), deployment.count("mixed")
+        sizes = [plan.threads for plan in lay_out(*counts, sizes[0], None).nodes]
+    link, most_sequences = link_gigabytes_per_s(deployment, scenario), scenario.options.max_num_seqs
+    specs = []
+    for number, ((role, _, device, cards), size) in enumerate(zip(nodes, sizes, strict=True)):
+        speculation = deployment.speculation
+        unmeasured = None if device.has_draft_model else speculation
+        kv_scale = 1 + unmeasured.kv_share if unmeasured else 1
+        tokens = int(device.kv_tokens(cards) / kv_scale) // (len(nodes) if deployment.shares_a_host else 1)
+        if tokens < longest + BLOCK_SIZE:
+            raise SetupError(_no_room(device, cards, tokens, longest))
+        if not caching:  # more than this could never be used
+            tokens = min(tokens, 2 * most_sequences * (longest + BLOCK_SIZE))
+        costs = {size: device.cost(role, size)}
+        if deployment.shares_a_host and deployment.placement == "adaptive" and size < device.cores:
+            costs[device.cores] = device.cost("mixed", device.cores)
+        if unmeasured:
+            costs = {threads: unmeasured.with_upkeep(cost) for threads, cost in costs.items()}
+        spec = NodeSpec(
+            role,
+            costs,
+            tokens // BLOCK_SIZE,
+            round(device.kv_bytes * kv_scale * BLOCK_SIZE),
+            link,
+            max_num_seqs=most_sequences,
+            max_num_batched_tokens=deployment.max_num_batched_tokens or device.step_tokens,
+            host="host" if deployment.shares_a_host else f"host-{number}",
+            step_noise=device.step_noise,
+            caching=caching,
+            strides=speculation is None,
+            speculation=speculation,
+        )
+        specs.append(spec)
+    return specs
+
+
+def link_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
+    encrypted = not (deployment.on_one_host or scenario.options.trusted_network)
+    return min(
+        _wire_gigabytes_per_s(deployment, scenario), _ENCRYPTED_GIGABYTES_PER_S if encrypted else math.inf
+    )
+
+
+def link_notes(deployments: Iterable[Deployment], scenario: Scenario) -> list[str]:
+    """One, if encryption held any of them below its network's speed."""
+    splits = (deployment for deployment in deployments if deployment.splits)
+    if all(link_gigabytes_per_s(d, scenario) == _wire_gigabytes_per_s(d, scenario) for d in splits):
+        return []
+    given = scenario.options.link_gigabytes_per_s
+    return [
+        f"KV between hosts is encrypted, so it was simulated at {_ENCRYPTED_GIGABYTES_PER_S} GB/s. For "
+        + (f"the {given:g} of --link-gigabytes-per-s" if given else "the network's own speed")
+        + ", add --trusted-network, which sends it in the clear."
+    ]
+
+
+def _wire_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
+    """Ranks send straight to ranks, so the narrowest node sets it."""
+    return scenario.options.link_gigabytes_per_s or min(
+        device.link_gigabytes_per_s(cards, one_host=deployment.on_one_host)
+        for _, _, device, cards in deployment.groups
+    )
+
+
+def _no_room(device: Device, cards: int, tokens: int, longest: int) -> str:
+    where = f"{cards} x {device.name}"
+    if not tokens:
+        return f"The weights, {device.shape.weight_bytes / 1e9:.0f} GB, do not fit on {where}."
+    return f"On {where} there is KV room for {tokens:,} tokens, and the longest request has {longest:,}."

@@ -1,0 +1,109 @@
+"""A run's figures, under the names that `bench` gives them, and what a report draws."""
+
+import math
+import statistics
+from typing import Any
+
+from splitserve.core.cost_model import Work
+from splitserve.core.policy import LONGEST_STEP_S
+from splitserve.simulation.deployment import Deployment
+from splitserve.simulation.run import Run
+from splitserve.simulation.scenario import Scenario
+
+
+def scenario_figures(scenario: Scenario) -> dict[str, Any]:
+    trace, slo = scenario.trace, scenario.slo
+    limits = {"ttft_ms": slo.ttft_s, "tpot_ms": slo.tpot_s, "itl_ms": slo.itl_s}
+    return {
+        "simulated": True,
+        "estimated": any(device.estimated for device in scenario.devices),
+        "model": scenario.model,
+        "slo": {name: s and 1000 * s for name, s in limits.items()}
+        | {"percentile": scenario.options.slo_percentile},
+        "trace": {
+            "name": trace.name,
+            "requests": len(trace.requests),
+            "request_rate": trace.rate if math.isfinite(trace.rate) else None,
+            "mean_input_tokens": statistics.fmean(request.prompt_tokens for request in trace.requests),
+            "mean_output_tokens": statistics.fmean(request.output_tokens for request in trace.requests),
+            "notes": list(trace.notes),
+        },
+    }
+
+
+def run_figures(run: Run) -> dict[str, Any]:
+    done = [outcome for outcome in run.outcomes if outcome.finished]
+    streams, seconds = [outcome for outcome in done if outcome.output_tokens > 1], max(run.duration_s, 1e-9)
+    latencies_s = {
+        "ttft": [outcome.ttft_s for outcome in done],
+        "tpot": [outcome.tpot_s for outcome in streams],
+        "longest_gap": [outcome.longest_gap_s for outcome in streams],
+        "e2el": [outcome.last_at - outcome.sent_at for outcome in done],
+    }
+    figures: dict[str, Any] = {
+        "attainment": run.attainment if run.slo else None,
+        "completed": len(done),
+        "refused": sum(outcome.refused for outcome in run.outcomes),
+        "duration": run.duration_s,
+        "request_throughput": len(done) / seconds,
+        "request_goodput": run.attainment * len(run.trace.requests) / seconds if run.slo else None,
+        "output_throughput": sum(outcome.output_tokens for outcome in done) / seconds,
+        "total_token_throughput": sum(o.prompt_tokens + o.output_tokens for o in done) / seconds,
+        "cached_share": sum(o.cached_tokens for o in done) / max(sum(o.prompt_tokens for o in done), 1),
+        "missed_by": dict(run.harm),
+        "mean_stage_ms": {stage: 1000 * total / max(len(done), 1) for stage, total in run.stage_s.items()},
+        "busy": run.busy,
+        "draft_tokens": run.draft_tokens,
+        "accepted_tokens": run.accepted_tokens,
+        "percentiles_ms": {name: _percentiles_ms(times) for name, times in latencies_s.items()},
+    }
+    for name, times in latencies_s.items():
+        curve = figures["percentiles_ms"][name]
+        figures[f"mean_{name}_ms"] = 1000 * statistics.fmean(times) if times else None
+        for label, rank in (("median", 50), ("p95", 95), ("p99", 99)):
+            figures[f"{label}_{name}_ms"] = curve[rank] if curve else None
+    return figures
+
+
+def roofline_figures(deployment: Deployment, run: Run) -> list[dict[str, Any]]:
+    """A typical step of each phase, for one device: the mean prompt's chunk, and the mean batch."""
+    requests, streams = run.trace.requests, [outcome for outcome in run.outcomes if outcome.finished]
+    prompt = round(statistics.fmean(request.prompt_tokens for request in requests))
+    context = prompt + statistics.fmean(request.output_tokens for request in requests) / 2
+    stepping_s = run.duration_s * sum(
+        share * deployment.clusters * deployment.count(group.role)
+        for group in deployment.groups
+        if group.role != "prefill" and (share := run.busy[group.role])
+    )
+    batch = max(sum(outcome.last_at - outcome.first_at for outcome in streams) / max(stepping_s, 1e-9), 1)
+    points = []
+    for phase, (role, _, device, cards) in (
+        ("prefill", deployment.groups[0]),
+        ("decode", deployment.groups[-1]),
+    ):
+        cost, shape = device.cost(role, device.cores or cards), device.shape
+        most = min(prompt, deployment.max_num_batched_tokens or device.step_tokens)
+        chunk = Work().with_chunk(0, max(cost.tokens_within(Work(), 0, most, LONGEST_STEP_S), 1))
+        work = chunk if phase == "prefill" else Work.decoding(batch, batch * context)
+        flops = (
+            work.tokens * shape.token_flops
+            + work.sequences * shape.head_flops
+            + work.pairs * shape.pair_flops
+        )
+        point = {
+            "phase": phase,
+            "step_tokens": work.tokens,
+            "flops_per_byte": flops / (shape.streamed_bytes + work.context * device.kv_bytes),
+            "flops_per_s": flops / cost.seconds(work) / cards,
+            "ceilings": device.ceilings(),
+        }
+        points.append(point)
+    return points
+
+
+def _percentiles_ms(times_s: list[float]) -> list[float]:
+    """From 0 to 100, or none."""
+    if len(times_s) < 2:
+        return [round(1000 * time_s, 3) for time_s in times_s] * 101
+    cuts = [min(times_s), *statistics.quantiles(times_s, n=100, method="inclusive"), max(times_s)]
+    return [round(1000 * cut, 3) for cut in cuts]

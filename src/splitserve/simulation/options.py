@@ -1,0 +1,81 @@
+"""The settings of `splitserve simulate`, and those that `plan` shares with it."""
+
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from splitserve.coordinator.settings import SloOptions
+from splitserve.errors import SetupError
+from splitserve.speculative_config import SpeculativeConfig
+from splitserve.traces.options import TraceOptions
+
+
+class ScenarioOptions(SloOptions, TraceOptions):
+    """Each field is a flag of the command and a keyword; its description is the flag's help."""
+
+    model: str | None = Field(default=None, description="A model id or folder. Only its config.json is read.")
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    quantization: Literal["int8"] | None = Field(default=None, description="Estimate for 8-bit weights.")
+    hardware: tuple[str, ...] = Field(
+        default=(), description="h100, h200, a100, l40s, or a file: a data sheet, or a measured profile."
+    )
+    price: tuple[str, ...] = Field(default=(), description="An hour of one GPU, as 2.5 or h100=2.5.")
+    link_gigabytes_per_s: float | None = Field(
+        default=None,
+        ge=1e-6,
+        description="The speed of links between nodes. Default: the hardware's. Between hosts, encryption "
+        "limits it unless --trusted-network is given.",
+    )
+    trusted_network: bool = Field(
+        default=False, description="Send KV between hosts at the network's speed, over ucx and in the clear."
+    )
+    max_num_seqs: int = Field(default=256, ge=1, le=4096, description="Most sequences on a node at once.")
+    ignore_eos: bool = Field(
+        default=False, description="Tell the coordinator each output's length in advance, as bench does."
+    )
+    output: str | None = Field(default=None, description="Write the result to this JSON file.")
+    report: str | None = Field(default=None, description="Write a report with charts to this HTML file.")
+    disable_tqdm: bool = Field(default=False, description="Show no progress bar.")
+
+    @field_validator("hardware", "price", mode="before")
+    @classmethod
+    def _list(cls, given: Any) -> list[str]:
+        if isinstance(given, dict):
+            return [f"{name}={value}" for name, value in given.items()]
+        items = given if isinstance(given, list | tuple) else [given]
+        return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+
+
+class SimulateOptions(ScenarioOptions):
+    prefill_nodes: int = Field(
+        default=0, ge=0, le=4096, description="With no counts, one of these and one to decode."
+    )
+    decode_nodes: int = Field(default=0, ge=0, le=4096, description="Nodes that write tokens.")
+    mixed_nodes: int = Field(default=0, ge=0, le=4096, description="Nodes that do both.")
+    clusters: int = Field(
+        default=1, ge=1, le=4096, description="Clusters of those nodes, which get the requests in turn."
+    )
+    prefill_hardware: str | None = Field(default=None, description="Of the prefill nodes, if not --hardware.")
+    tensor_parallel_size: int | None = Field(default=None, ge=1, description="Default: 1, or a profile's.")
+    prefill_tensor_parallel_size: int | None = Field(default=None, ge=1, description="As for serve.")
+    decode_tensor_parallel_size: int | None = Field(default=None, ge=1, description="As for serve.")
+    placement: Literal["split", "adaptive"] | None = Field(default=None, description="As for serve.")
+    router_mode: Literal["latency", "round-robin"] = Field(default="latency", description="As for serve.")
+    admission: bool = Field(default=True, description="Give the server the SLO. If not, it only judges.")
+    max_num_batched_tokens: int | None = Field(default=None, ge=1, le=65536, description="As for serve.")
+    speculative_config: SpeculativeConfig | None = Field(default=None, description="As for serve.")
+    acceptance_rate: float | None = Field(
+        default=None, ge=0, le=1, description="The chance that a guess is right, if those before it were."
+    )
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _read_speculation(cls, given: Any) -> SpeculativeConfig | None:
+        return None if given is None else SpeculativeConfig.read(given)
+
+    @field_validator("hardware")
+    @classmethod
+    def _only_one(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        if len(names) > 1:
+            raise SetupError("simulate takes one --hardware. Give the other as --prefill-hardware.")
+        return names

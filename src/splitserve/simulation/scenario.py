@@ -1,0 +1,91 @@
+"""What is to be served, on what, and to which limits: the options, read and checked."""
+
+import math
+from dataclasses import dataclass
+
+from splitserve.benchmark.prompts import load_tokenizer
+from splitserve.coordinator.requests.terms import Slo
+from splitserve.errors import SetupError
+from splitserve.hardware.device import Device
+from splitserve.hardware.files import find_hardware
+from splitserve.hardware.formats import CARDS, MeasuredProfile
+from splitserve.hardware.roofline import ModelShape
+from splitserve.models.checkpoint.hub import Source
+from splitserve.models.config import ModelConfig, read_config
+from splitserve.options import DEFAULT_MODEL
+from splitserve.simulation.options import ScenarioOptions
+from splitserve.traces.load import load_trace
+from splitserve.traces.trace import Trace
+
+_DEFAULT_SECONDS = 120
+"""Of a named workload whose length was not given."""
+
+
+@dataclass(frozen=True)
+class Scenario:
+    options: ScenarioOptions
+    model: str
+    devices: list[Device]
+    trace: Trace
+    slo: Slo
+
+
+def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
+    if not options.hardware:
+        raise SetupError(f"Give --hardware: one of {', '.join(CARDS)}, or a file from `splitserve profile`.")
+    sources = [find_hardware(name) for name in (*options.hardware, *more_hardware)]
+    profiles = [source for source in sources if isinstance(source, MeasuredProfile)]
+    model = options.model or (profiles[0].model if profiles else DEFAULT_MODEL)
+    for profile in profiles:
+        if profile.model != model:
+            raise SetupError(
+                f"The profile {profile.name!r} was measured with {profile.model}, not with {model}."
+            )
+        if options.quantization:
+            raise SetupError(
+                "--quantization is for data sheets. For a profile, give it to `splitserve profile`."
+            )
+    config = model_config(model, options.revision)
+    prices = _prices(options.price, [source.name for source in sources])
+    devices: dict[str, Device] = {}
+    for source in sources:
+        narrow = options.quantization or "--quantization=int8" in getattr(source, "flags", ())
+        shape = ModelShape.of(config, narrow=bool(narrow))
+        name = source.name.lower()
+        device = devices.setdefault(name, Device(source, shape, prices.get(name, source.price_per_hour)))
+        if device.source != source:
+            raise SetupError(f'Two kinds of hardware are named {source.name!r}. Change one\'s "name".')
+    first = next(iter(devices.values()))
+    if "max_num_seqs" not in options.model_fields_set and (measured := first.setting("max-num-seqs")):
+        options = options.model_copy(update={"max_num_seqs": measured})
+    rate = options.request_rate if options.request_rate and math.isfinite(options.request_rate) else 1
+    requests = min(max(round(rate * _DEFAULT_SECONDS), 500), 20_000)
+    trace = load_trace(options, lambda: load_tokenizer(model), requests)
+    longest = max(request.prompt_tokens + request.output_tokens for request in trace.requests)
+    if longest > (limit := config.max_position_embeddings):
+        count = sum(r.prompt_tokens + r.output_tokens > limit for r in trace.requests)
+        raise SetupError(
+            f"{count:,} of the requests are longer than the {limit:,} tokens that {model} has, up to "
+            f"{longest:,}. Use --max-input-len and --max-output-len, or --input-scale."
+        )
+    return Scenario(options, model, list(devices.values()), trace, trace.slo | options.slo)
+
+
+def model_config(model: str, revision: str | None) -> ModelConfig:
+    return read_config(Source.find(model, revision, "config.json").folder / "config.json", model)
+
+
+def _prices(given: tuple[str, ...], names: list[str]) -> dict[str, float]:
+    prices, known = {}, [name.lower() for name in names]
+    for item in given:
+        name, _, number = item.lower().rpartition("=")
+        try:
+            price = float(number)
+        except ValueError:
+            price = math.nan
+        if not 0 < price < math.inf or (name not in known if name else len(set(known)) > 1):
+            raise SetupError(
+                f"--price {item}: give NAME=PRICE above 0, where NAME is one of {', '.join(known)}."
+            )
+        prices[name or known[0]] = price
+    return prices

@@ -1,0 +1,112 @@
+"""`simulate`, from its options to its result."""
+
+from typing import Any
+
+from tqdm import tqdm
+
+from splitserve.benchmark.scripting import check_outputs, checked, save
+from splitserve.errors import SetupError
+from splitserve.hardware.device import Device
+from splitserve.hardware.roofline import ModelShape
+from splitserve.launch.layout import lay_out
+from splitserve.protocol.messages import Role
+from splitserve.simulation.capacity import CpuLoad, Traffic
+from splitserve.simulation.deployment import Deployment, Group, link_notes
+from splitserve.simulation.figures import roofline_figures, run_figures, scenario_figures
+from splitserve.simulation.miniature import attainment_by_rate
+from splitserve.simulation.options import SimulateOptions
+from splitserve.simulation.run import run_trace
+from splitserve.simulation.scenario import Scenario, load_scenario, model_config
+from splitserve.simulation.speculation import Speculation
+
+SIMULATION_VERSION = 1
+
+
+def simulate(model: str | None = None, **options: Any) -> dict[str, Any]:
+    """Run `splitserve simulate`, whose flags are the keywords, and return the result that it would save."""
+    return run_simulation(checked(SimulateOptions, options | {"model": model}))
+
+
+def run_simulation(options: SimulateOptions) -> dict[str, Any]:
+    inputs = options.trace, *options.hardware, options.prefill_hardware
+    check_outputs(options.output, options.report, inputs=inputs)
+    scenario = load_scenario(options, *filter(None, [options.prefill_hardware]))
+    deployment, hidden = _deployment(options, scenario), options.disable_tqdm or None
+    with tqdm(total=len(scenario.trace.requests), unit="request", disable=hidden, leave=False) as bar:
+        run = run_trace(deployment, scenario, scenario.trace, on_request=bar.update)
+    with tqdm(desc="Other rates", unit="request", disable=not options.report or hidden, leave=False) as bar:
+        by_rate = attainment_by_rate(deployment, scenario, bar.update) if options.report else []
+    peak = Traffic.at_peak(scenario.trace, run)
+    load = CpuLoad.of(peak, options.clusters, deployment.nodes, run.steps_per_s)
+    met = 100 * run.attainment >= options.slo_percentile - 1e-9 and load.coordinator <= 1
+    result = {
+        "format": "splitserve-simulation",
+        "version": SIMULATION_VERSION,
+        **scenario_figures(scenario),
+        "deployment": deployment.describe(),
+        "slo_met": met if scenario.slo else None,
+        **load.describe(),
+        **run_figures(run),
+        "notes": link_notes([deployment], scenario),
+        "by_rate": by_rate,
+        "roofline": roofline_figures(deployment, run),
+    }
+    save(result, options.output, options.report)
+    return result
+
+
+def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
+    device, reader = scenario.devices[0], scenario.devices[-1]
+    counts: dict[Role, int] = {
+        "prefill": options.prefill_nodes,
+        "mixed": options.mixed_nodes,
+        "decode": options.decode_nodes,
+    }
+    if not any(counts.values()):
+        counts |= {"mixed": 1} if device.cores == 1 else {"prefill": 1, "decode": 1}
+    lay_out(counts["prefill"], counts["decode"], counts["mixed"], 1, None)  # it refuses what `serve` would
+    groups = [
+        _group(role, n, reader if role == "prefill" else device, options) for role, n in counts.items() if n
+    ]
+    adaptive = bool(scenario.slo) and options.admission
+    return Deployment(
+        tuple(groups),
+        options.placement or ("adaptive" if adaptive else "split"),
+        options.max_num_batched_tokens,
+        shares_a_host=reader is device and sum(counts.values()) <= device.cores,
+        admission=options.admission,
+        router_mode=options.router_mode,
+        speculation=_speculation(options, device.shape),
+        clusters=options.clusters,
+    )
+
+
+def _group(role: Role, nodes: int, device: Device, options: SimulateOptions) -> Group:
+    own = {"prefill": options.prefill_tensor_parallel_size, "decode": options.decode_tensor_parallel_size}
+    size, sizes = own.get(role) or options.tensor_parallel_size or device.node_sizes[0], device.node_sizes
+    if size not in sizes:
+        heads = device.shape.config.num_attention_heads
+        reason = (
+            f"the model's {heads} heads and {device.per_host} cards a host"
+            if device.estimated
+            else "its profile"
+        )
+        raise SetupError(
+            f"A node on {device.name} cannot have {size} ranks. "
+            f"By {reason}, --tensor-parallel-size can be {', '.join(map(str, sizes))}."
+        )
+    return Group(role, nodes, device, size)
+
+
+def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | None:
+    config, rate = options.speculative_config, options.acceptance_rate
+    if config is None and rate is None:
+        return None
+    if config is None or rate is None:
+        raise SetupError("Give --speculative-config and --acceptance-rate together: a trace has no text.")
+    draft = None
+    if config.model:
+        draft = ModelShape.of(model_config(config.model, config.revision), narrow=bool(config.quantization))
+        longest = config.max_model_len or draft.config.max_position_embeddings
+        config = config.model_copy(update={"max_model_len": longest})
+    return Speculation.of(config, rate, target, draft)

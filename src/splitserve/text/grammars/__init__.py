@@ -1,0 +1,1 @@
+"""What a request asks of its output, compiled to a grammar and tried before it is admitted."""

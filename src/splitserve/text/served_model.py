@@ -1,0 +1,279 @@
+"""The model as text sees it: how a request becomes prompt ids and complete sampling parameters."""
+
+import json
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from splitserve.api.errors import RequestError, invalid_field
+from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
+from splitserve.errors import SetupError
+from splitserve.text.chat_template import ChatTemplate, Conversation
+from splitserve.text.control_tokens import PromptText
+from splitserve.text.grammars.compiler import GrammarCompiler, field_of, parts_of
+from splitserve.text.tokenizer import Tokenizer, load_pretrained
+
+COMPLETION_MAX_TOKENS = 16
+"""OpenAI's default for a plain prompt. A chat has none."""
+
+# Every token is checked against every stop, so these bound what one request can cost the others.
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+
+Side = Literal["left", "right"]
+"""The end of a prompt that truncation cuts off."""
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """Nodes trust what they are sent, so every id and length is checked here, raising `RequestError`."""
+
+    name: str
+    """What clients call it."""
+    root: str
+    """The hub id or folder that it came from."""
+    vocab_size: int
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    grammars: GrammarCompiler
+    eos_ids: tuple[int, ...]
+    sampling_defaults: Mapping[str, Any]
+    aliases: tuple[str, ...] = ()
+    """Further names that clients may call it."""
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @classmethod
+    def load(
+        cls,
+        *,
+        name: str,
+        root: str,
+        folder: Path,
+        tokenizer_folder: Path,
+        vocab_size: int,
+        aliases: tuple[str, ...] = (),
+        chat_template: str | None = None,
+        generation_config: str = "auto",
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> Self:
+        """Blocks, and raises `SetupError`.
+
+        `chat_template` is a template or its path. `generation_config` says where sampling defaults come
+        from: "auto" is the model's generation_config.json, "vllm" is nowhere, and anything else is a folder.
+        """
+        defaults = _sampling_defaults(folder, generation_config)
+        pretrained = load_pretrained(tokenizer_folder)
+        named = [pretrained.eos_token_id]
+        for file in ("config.json", "generation_config.json"):
+            ids = _read_config(folder / file).get("eos_token_id")
+            named += ids if isinstance(ids, list) else [ids]
+        template = ChatTemplate(pretrained, chat_template, tool_call_parser, reasoning_parser)
+        tokenizer = Tokenizer(pretrained, template.control)
+        return cls(
+            name=name,
+            root=root,
+            vocab_size=vocab_size,
+            tokenizer=tokenizer,
+            template=template,
+            grammars=GrammarCompiler(tokenizer_folder / "tokenizer.json", tokenizer.id_limit),
+            eos_ids=tuple(sorted({i for i in named if isinstance(i, int) and 0 <= i < vocab_size})),
+            sampling_defaults=defaults,
+            aliases=aliases,
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *self.aliases)
+
+    def for_tenant(self, tenant: str | None) -> Self:
+        return self if tenant is None else replace(self, grammars=self.grammars.for_tenant(tenant))
+
+    def check_name(self, name: str) -> None:
+        if name not in self.names:
+            served = ", ".join(f"`{each}`" for each in self.names)
+            raise RequestError(
+                f"The model `{name:.200}` does not exist. This server has {served}.",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
+
+    def encode_prompt(
+        self,
+        prompt: str | list[int],
+        max_model_len: int,
+        *,
+        add_special_tokens: bool = True,
+        keep: int | None = None,
+        side: Side = "left",
+    ) -> list[int]:
+        """Token ids pass unchanged. Only `keep` are kept, or with -1 as many as fit."""
+        given = PromptText(prompt) if isinstance(prompt, str) else prompt
+        return self._encode(given, "prompt", max_model_len, add_special_tokens, keep, side)
+
+    def encode_chat(
+        self, conversation: Conversation, max_model_len: int, *, keep: int | None = None, side: Side = "left"
+    ) -> tuple[str, list[int]]:
+        """The prompt as text, and as ids."""
+        prompt = self.template.render(conversation)
+        ids = self._encode(prompt, "messages", max_model_len, conversation.add_special_tokens, keep, side)
+        return prompt.text, ids
+
+    def complete_params(
+        self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None
+    ) -> SamplingParams:
+        """Fill in around the fields that the caller chose. `room` is the context that the prompt leaves."""
+        try:
+            params = SamplingParams(**{"max_tokens": default_max_tokens, **self.sampling_defaults, **chosen})
+        except ValidationError as error:
+            raise invalid_field(error) from None
+        _check_stop_limits(params)
+        self._check_ids(params.logit_bias, "logit_bias")
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        if (wanted := params.structured_outputs) is not None:
+            params = self.guided(params, self.grammars.compile(parts_of(wanted), field_of(wanted)))
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_ids)}
+        if params.min_tokens and len(stop_ids) >= min(self.vocab_size, self.tokenizer.size):
+            raise RequestError("'stop_token_ids' leaves no token for 'min_tokens'.", param="stop_token_ids")
+        return params.model_copy(update={"stop_token_ids": tuple(sorted(stop_ids))}).within(room)
+
+    def guided(self, params: SamplingParams, grammar: str) -> SamplingParams:
+        """Under a compiled grammar. Where that ends, only a stop id is allowed, so none may be held back."""
+        if params.min_tokens:
+            raise RequestError(
+                "'min_tokens' cannot be used with guided output, whose grammar decides where it may end.",
+                param="min_tokens",
+            )
+        stop_ids = tuple(sorted({*params.stop_token_ids, *self.eos_ids}))
+        if not stop_ids:
+            raise RequestError(
+                "This model has no end-of-sequence token, so guided output needs 'stop_token_ids'.",
+                param="stop_token_ids",
+            )
+        finished = StructuredOutputsParams(grammar=grammar)
+        return params.model_copy(
+            update={"structured_outputs": finished, "stop_token_ids": stop_ids, "ignore_eos": False}
+        )
+
+    def _encode(
+        self,
+        prompt: PromptText | list[int],
+        param: str,
+        limit: int,
+        add_special_tokens: bool,
+        keep: int | None,
+        side: Side,
+    ) -> list[int]:
+        keep = limit - 1 if keep == -1 else keep
+        if keep and keep >= limit:  # Then a prompt either fits whole or is too long.
+            keep = None
+        if isinstance(prompt, PromptText):
+            prompt = self._tokenize(prompt, param, limit, add_special_tokens, keep, side)
+        if not prompt:
+            raise RequestError(f"'{param}' is empty.", param=param)
+        if keep:
+            prompt = prompt[-keep:] if side == "left" else prompt[:keep]
+        if len(prompt) >= limit:
+            raise _too_long(str(len(prompt)), limit, param)
+        self._check_ids(prompt, param)
+        return prompt
+
+    def _tokenize(
+        self,
+        prompt: PromptText,
+        param: str,
+        limit: int,
+        add_special_tokens: bool,
+        keep: int | None,
+        side: Side,
+    ) -> list[int]:
+        """Tokenising megabytes takes seconds, so it stops once the rest cannot matter."""
+        length, longest = len(prompt.text), self.tokenizer.longest_token
+        if keep:  # twice what could be needed, so that the cut cannot change the tokens that are kept
+            enough = 2 * (keep + 1) * longest
+            prompt = (
+                prompt.part(max(length - enough, 0), length) if side == "left" else prompt.part(0, enough)
+            )
+        elif length // longest >= limit:
+            raise _too_long(f"at least {length // longest}", limit, param)
+        try:
+            prompt.text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(f"'{param}' holds a lone surrogate.", param=param) from None
+        ids: list[int] = []
+        for window in self.tokenizer.windows_of_ids(prompt, add_special_tokens=add_special_tokens):
+            if not keep and len(ids) >= limit and window:
+                raise _too_long(f"at least {len(ids) + len(window)}", limit, param)
+            ids += window
+            if keep and side == "left":
+                del ids[:-keep]
+            elif keep and len(ids) >= keep:
+                break
+        return ids if length else []
+
+    def _check_ids(self, ids: Collection[int], param: str) -> None:
+        for token_id in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token_id < self.vocab_size:
+                raise RequestError(
+                    f"'{param}' holds token id {token_id}, but this model's ids run from 0 to "
+                    f"{self.vocab_size - 1}.",
+                    param=param,
+                )
+
+
+def _too_long(count: str, limit: int, param: str) -> RequestError:
+    # Gateways match the first sentence and the code to fall back to a model with a longer context.
+    return RequestError(
+        f"This model's maximum context length is {limit} tokens. However, your request has {count} input "
+        f"tokens, which leaves no room for output. Please shorten '{param}'.",
+        param=param,
+        code="context_length_exceeded",
+    )
+
+
+def _check_stop_limits(params: SamplingParams) -> None:
+    if len(params.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
+        raise RequestError(
+            f"'stop' takes at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters.", param="stop"
+        )
+    if len(params.stop_token_ids) > MAX_STOP_TOKEN_IDS:
+        raise RequestError(
+            f"'stop_token_ids' takes at most {MAX_STOP_TOKEN_IDS} ids.", param="stop_token_ids"
+        )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise SetupError(f"{path} does not hold a JSON object.")
+    return config
+
+
+def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
+    if source == "vllm":
+        return {}
+    path = (folder if source == "auto" else Path(source)) / "generation_config.json"
+    if source != "auto" and not path.is_file():
+        raise SetupError(
+            f"--generation-config is auto, vllm or a folder with a generation_config.json, not {source!r}."
+        )
+    config = _read_config(path)
+    config["max_tokens"] = config.get("max_new_tokens")
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens")
+    defaults = {name: config[name] for name in names if config.get(name) is not None}
+    try:
+        SamplingParams(**defaults)
+    except ValidationError as error:
+        raise SetupError(f"{path}: {invalid_field(error)} Skip it with --generation-config vllm.") from None
+    return defaults

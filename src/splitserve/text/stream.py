@@ -1,0 +1,74 @@
+"""One sequence's tokens as the text that its reader sees. The server and `LLM` both read through this."""
+
+from typing import Literal, NamedTuple
+
+from splitserve.api.errors import ApiError, RequestError
+from splitserve.core.grammar_budget import Budget
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.sequence import NO_WORKER, OVER_BUDGET, Token
+from splitserve.text.detokenizer import Detokenizer
+from splitserve.text.served_model import ServedModel
+from splitserve.text.stop_strings import StopMatcher
+
+
+class Delta(NamedTuple):
+    """What one token adds to the answer."""
+
+    token: Token
+    text: str
+    """Empty if the token is special, is part of a character, or may be the start of a stop string."""
+    offset: int
+    """Characters decoded before this token."""
+    finish_reason: Literal["stop", "length"] | None = None
+    stop_reason: str | int | None = None
+    """The stop string or stop id that ended the answer. None for the model's own end-of-sequence ids."""
+
+
+class TextStream:
+    """Takes one token at a time, so nothing can depend on how tokens were grouped on their way here."""
+
+    __slots__ = ("_decoded", "_detokenizer", "_eos_ids", "_params", "_stops", "token_count")
+
+    def __init__(self, model: ServedModel, params: SamplingParams) -> None:
+        self._params = params
+        self._eos_ids = () if params.ignore_eos else model.eos_ids
+        self._detokenizer = Detokenizer(model.tokenizer, skip_special_tokens=params.skip_special_tokens)
+        self._stops = (
+            StopMatcher(params.stop, include_stop=params.include_stop_str_in_output) if params.stop else None
+        )
+        self._decoded = 0
+        self.token_count = 0
+
+    def push(self, token: Token) -> Delta:
+        """Once a delta has a finish reason, the caller ends the sequence and drops any later tokens."""
+        self.token_count += 1
+        finish_reason = token.finish_reason
+        if finish_reason == "error":
+            raise _grammar_failure(token, self.token_count)
+        text = self._detokenizer.push(token.id) if finish_reason is None else self._last_text(token)
+        offset = self._decoded
+        self._decoded += len(text)
+        if self._stops is not None:
+            text = self._stops.push(text, armed=self.token_count > self._params.min_tokens)
+            if self._stops.matched is not None:
+                return Delta(token, text, offset, "stop", self._stops.matched)
+            if finish_reason is not None:
+                text += self._stops.flush()
+        stop_id = token.id if finish_reason == "stop" and token.id not in self._eos_ids else None
+        return Delta(token, text, offset, finish_reason, stop_id)
+
+    def _last_text(self, token: Token) -> str:
+        hidden = token.finish_reason == "stop" and not self._params.include_stop_str_in_output
+        return ("" if hidden else self._detokenizer.push(token.id)) + self._detokenizer.flush()
+
+
+def _grammar_failure(token: Token, count: int) -> ApiError:
+    if token.id == NO_WORKER.id:
+        message = "A node could not start a process for the request's grammar. Its log has the cause."
+        return ApiError(message, status=503, code="unavailable")
+    cause = "it allowed no token, or became too complex to follow"
+    if token.id == OVER_BUDGET.id:
+        cause = f"it went over its budget of {Budget()}. Make it smaller or less ambiguous"
+    return RequestError(
+        f"The output's grammar could not go on at token {count}: {cause}.", code="grammar_failed"
+    )

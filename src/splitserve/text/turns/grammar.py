@@ -1,0 +1,185 @@
+"""The grammar of a whole turn: any thinking, and then the answer or calls in the model's own format."""
+
+from typing import Any, NamedTuple
+
+from splitserve.api.errors import RequestError
+from splitserve.core.sampling_params import StructuredOutputsParams
+from splitserve.text.chat_template import Function
+from splitserve.text.grammars.compiler import (
+    MAX_SCHEMA_DEPTH,
+    Part,
+    check_size,
+    field_of,
+    parts_of,
+    quoted,
+    schema_part,
+)
+from splitserve.text.served_model import ServedModel
+from splitserve.text.turns.tool_formats import ARGS, END_CALL, END_THINK, THINK, Thinking, ToolFormat
+
+_TEXT = "TEXT: /(?s:.+)/"
+_PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+
+
+class Calls(NamedTuple):
+    tool_format: ToolFormat
+    functions: list[Function]
+    required: bool
+    parallel: bool
+
+
+def turn_grammar(
+    model: ServedModel,
+    thinking: Thinking,
+    budget: int | None,
+    wanted: StructuredOutputsParams | None,
+    calls: Calls | None,
+) -> str:
+    answer, field = (None, "tools") if wanted is None else (parts_of(wanted), field_of(wanted))
+    if answer is not None and (calls is not None or thinking != "never"):
+        model.grammars.compile(answer, field)  # alone first, so that a fault is laid at the right field
+    parts = _Writer(model, budget).parts(thinking, answer, calls)
+    return model.grammars.compile(parts, "tools" if calls else field)
+
+
+def budget_grammar(model: ServedModel, thinking: Thinking, budget: int, calls: Calls | None) -> str:
+    """For a turn in which only the thoughts are bound. It never forces the answer to end."""
+    return model.grammars.compile(_Writer(model, budget).free_parts(thinking, calls), "thinking_token_budget")
+
+
+class _Writer:
+    def __init__(self, model: ServedModel, budget: int | None) -> None:
+        self._model = model
+        self._budget = budget
+
+    def free_parts(self, thinking: Thinking, calls: Calls | None) -> list[Part]:
+        opener = self._special_id(calls.tool_format.opener) if calls else None
+        reply = "reply: TEXT?" if opener is None else f"reply: TEXT? (<[{opener}]> <[*]>*)?"
+        return [{"lark_grammar": "\n".join([_TEXT, *self._start(thinking, prose=True), reply])}]
+
+    def parts(self, thinking: Thinking, answer: list[Part] | None, calls: Calls | None) -> list[Part]:
+        """Without a grammar for the `answer`, it is any text."""
+        if answer is not None and thinking == "never" and calls is None:
+            return answer
+        prose = answer is None and not (calls and calls.required)
+        rules, parts, ways = [_TEXT, *self._start(thinking, prose=prose)], [], []
+        if calls is not None:
+            check_size([function.parameters for function in calls.functions], "tools", MAX_SCHEMA_DEPTH + 1)
+            rules += self._calls(calls)
+            for number, function in enumerate(calls.functions):
+                parts.append({"name": f"tool_{number}"} | _tool_part(function, calls.tool_format))
+            ways.append("calls")
+        if answer is not None and not (calls and calls.required):
+            name = answer[0].get("name") or "turn_answer"
+            parts += [answer[0] | {"name": name}, *answer[1:]]
+            ways.append(f"@{name}")
+        elif calls is not None and not calls.required:
+            rules += self._prose(calls.tool_format)
+            ways = ["calls", "prose"] if calls.tool_format.shape == "bare" else ["prose"]
+        return [{"lark_grammar": "\n".join([*rules, f"reply: {' | '.join(ways)}"])}, *parts]
+
+    def _start(self, thinking: Thinking, *, prose: bool) -> list[str]:
+        if thinking == "never":
+            return ["start: reply"]
+        thoughts = r"thoughts /\n{1,2}/?"
+        rules = self._thoughts()
+        if thinking == "begun":
+            thoughts = f"{self._optional_token(THINK)} {thoughts}"
+        elif prose and self._budget is not None:
+            # Or else the parser would find thoughts, with no bound, in what the grammar took for prose.
+            rules.append(rf"spelt_think[lazy]: /\s*/ {quoted(THINK)}")
+            as_token = "" if self._special_id(THINK) is None else f" | {self._marker(THINK)}"
+            thoughts = f"((spelt_think{as_token}) {thoughts})?"
+        else:
+            thoughts = f"({self._marker(THINK)} {thoughts})?"
+        return [f"start: {thoughts} reply", *rules]
+
+    def _thoughts(self) -> list[str]:
+        """At its `max_tokens`, a lexeme is dropped if another goes on, and else counts as matched."""
+        budget, end, spelt = self._budget, self._marker(END_THINK), quoted(END_THINK)
+        if budget is None:
+            return self._text_through("thoughts", END_THINK)
+        if budget == 0:
+            return [f"thoughts: {end}"]
+        unended = f"unended[max_tokens={budget}]: TEXT & ~(TEXT? {spelt} TEXT?)"
+        if budget == 1:
+            return [f"thoughts: unended? {end}", unended]
+        ended = f"ended[lazy, max_tokens={budget - 1}]: TEXT? {spelt}"
+        return [f"thoughts: ended | unended? {end}", ended, unended]
+
+    def _calls(self, calls: Calls) -> list[str]:
+        """`calls`, and `opened`, which is what follows their first marker."""
+        tool_format = calls.tool_format
+        shape, opener = tool_format.shape, self._marker(tool_format.opener)
+        if shape == "bare":  # These models are taught one call a turn.
+            tools = " | ".join(f"@tool_{number}" for number in range(len(calls.functions)))
+            return [f"calls: {self._optional_token(tool_format.opener)} ({tools})"]
+        if shape == "named":
+            heads = [f"{quoted(function.name)} {self._marker(ARGS)}" for function in calls.functions]
+        else:
+            heads = [quoted(f'{function.name}", "arguments": ') for function in calls.functions]
+        first, another, end = {
+            "tagged": (rf'"\n" object "\n" {self._marker(END_CALL)}', rf'"\n" {opener} first', ""),
+            "array": ('" "? "[" object', '", " object', '"]"'),
+            "named": ("function", f"{opener} function", ""),
+        }[shape]
+        return [
+            "function: " + " | ".join(f"{head} @tool_{number}" for number, head in enumerate(heads)),
+            r'object: "{\"name\": \"" function "}"',
+            f"first: {first}",
+            f"opened: first ({another})* {end}" if calls.parallel else f"opened: first {end}",
+            f"calls: {opener} opened",
+        ]
+
+    def _prose(self, tool_format: ToolFormat) -> list[str]:
+        """Any text, in which the start of a call binds the model to finish it."""
+        if tool_format.shape == "bare":
+            return ["prose: PROSE?", rf"PROSE: /\s*[^{{\s]/ TEXT? & ~({quoted(THINK)} TEXT?)"]
+        return ["prose: TEXT? | lead opened", *self._text_through("lead", tool_format.opener)]
+
+    def _text_through(self, rule: str, marker: str) -> list[str]:
+        """The parser reads text, so a marker counts even if it is spelt out in place of its own token."""
+        token_id = self._special_id(marker)
+        as_token = "" if token_id is None else f" | TEXT? <[{token_id}]>"
+        return [f"{rule}: spelt_{rule}{as_token}", f"spelt_{rule}[lazy]: TEXT? {quoted(marker)}"]
+
+    def _marker(self, marker: str) -> str:
+        token_id = self._special_id(marker)
+        return quoted(marker) if token_id is None else f"<[{token_id}]>"
+
+    def _optional_token(self, marker: str) -> str:
+        return "" if self._special_id(marker) is None else f"{self._marker(marker)}?"
+
+    def _special_id(self, marker: str) -> int | None:
+        token_id = self._model.tokenizer.id_of(marker)
+        return token_id if token_id is not None and self._model.grammars.is_special(token_id) else None
+
+
+def _tool_part(function: Function, tool_format: ToolFormat) -> Part:
+    """The arguments, or the whole of a bare call, which must be lexed like the JSON that may stand for it."""
+    schema: dict[str, Any] = {"type": "object"} | (function.parameters or {"properties": {}})
+    if schema["type"] != "object":
+        raise RequestError(
+            f"Invalid 'tools': the parameters of `{function.name}` must be an object, "
+            f"not {schema['type']!r:.64}.",
+            param="tools",
+        )
+    properties, required = schema.get("properties"), schema.get("required", [])
+    # A schema allows other properties unless it says otherwise, but no function expects them.
+    if (
+        schema.keys() <= _PLAIN_OBJECT_KEYS
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in properties for name in required)
+    ):
+        schema["additionalProperties"] = False
+    if tool_format.shape == "bare":
+        # With an id of its own, the schema's references still start from it.
+        members = {"name": {"const": function.name}, "parameters": {"$id": "urn:tool:arguments"} | schema}
+        schema = {
+            "type": "object",
+            "properties": members,
+            "required": [*members],
+            "additionalProperties": False,
+        }
+    return schema_part(schema | {"x-guidance": {"lenient": not function.strict}}, "tools")

@@ -1,0 +1,249 @@
+"""Splits an assistant's text into reasoning, content and tool calls while it is being written."""
+
+import re
+from collections import deque
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from splitserve.text.stream import Delta
+from splitserve.text.turns.call_arguments import StringMender, decoded, is_runnable, mended
+from splitserve.text.turns.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from splitserve.text.turns.scanner import Scanner, Wait
+from splitserve.text.turns.tool_formats import ARGS, CALL_ID, END_CALL, END_THINK, THINK, Thinking, ToolFormat
+
+_NAME = re.compile(r"[\w.:/-]*")
+_NEWLINES = re.compile(r"\n*")
+_CUT_CHARACTER = re.compile("\ufffd*")
+"""Thoughts can reach their budget within a character, whose bytes come out after a hidden marker."""
+_SEPARATORS = re.compile(r"[\s;,]*")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+
+
+class Expected(NamedTuple):
+    """What an answer may hold besides content."""
+
+    thinking: Thinking = "never"
+    tool_format: ToolFormat | None = None
+    names: Collection[str] = ()
+    parallel: bool = True
+    show_reasoning: bool = True
+    hidden_markers: Mapping[int, str] = {}
+    """Those that are special tokens, and so add no text to a delta."""
+
+
+class TurnParser:
+    """For one choice. Text that only looks like the start of a call comes out as content."""
+
+    def __init__(self, expected: Expected) -> None:
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        self.ends_within_call = False
+        self._expected = expected
+        self._scanner = Scanner()
+        self._steps = self._turn()
+        self._pieces: list[Piece] = []
+        self._markers: deque[tuple[int, str]] = deque()
+        self._seen = 0
+        self._calls = 0
+        self._has_runnable_call = False
+        self._written: list[str] = []
+        """The arguments of the latest call."""
+        self._has_content = False
+        self._gap = ""
+        """Whitespace, held back since it is dropped before a marker."""
+
+    def push(self, delta: Delta) -> list[Piece]:
+        """The delta that has a finish reason flushes whatever was held back."""
+        self._scanner.text += self._with_markers(delta) if self._expected.hidden_markers else delta.text
+        self._scanner.ended = delta.finish_reason is not None
+        next(self._steps, None)
+        if delta.finish_reason is not None:
+            # A client runs the calls of `tool_calls`, so not one that its own stop has cut.
+            cut = self.ends_within_call and delta.stop_reason is not None
+            called = self._has_runnable_call and delta.finish_reason == "stop" and not cut
+            self.finish_reason = "tool_calls" if called else delta.finish_reason
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def _with_markers(self, delta: Delta) -> str:
+        """A marker waits for the text before it, which may have been held back as the start of a stop."""
+        marker = self._expected.hidden_markers.get(delta.token.id)
+        if marker is not None and delta.token.finish_reason != "stop":
+            self._markers.append((delta.offset, marker))
+        text, used = "", 0
+        while self._markers and self._markers[0][0] <= self._seen + len(delta.text):
+            offset, marker = self._markers.popleft()
+            text += delta.text[used : offset - self._seen] + marker
+            used = offset - self._seen
+        self._seen += len(delta.text)
+        return text + delta.text[used:]
+
+    def _turn(self) -> Wait[None]:
+        scanner, tool_format = self._scanner, self._expected.tool_format
+        if self._expected.thinking != "never":
+            yield from self._thoughts()
+        if tool_format is None:
+            yield from scanner.until(None, lambda text: self._pieces.append(Content(text)))
+            return
+        if tool_format.shape == "bare":
+            yield from self._objects(marked=False)
+        while (yield from scanner.until(tool_format.opener, self._say)):
+            if not (yield from self._after_opener(tool_format)):
+                self._say(tool_format.opener)
+                continue
+            space = yield from scanner.run()
+            self._gap = (self._gap or space) if self._has_content else ""
+        if self._gap and not self._calls:
+            self._pieces.append(Content(self._gap))
+
+    def _thoughts(self) -> Wait[None]:
+        scanner = self._scanner
+        if not (yield from scanner.symbol(THINK)):
+            scanner.at = 0
+            if self._expected.thinking == "maybe":
+                return
+        yield from scanner.run(_NEWLINES)
+        yield from scanner.until(END_THINK, self._think)
+        self._gap = ""
+        if END_THINK in self._expected.hidden_markers.values():
+            yield from scanner.run(_CUT_CHARACTER)
+        yield from scanner.run(_NEWLINES)
+
+    def _after_opener(self, tool_format: ToolFormat) -> Wait[bool]:
+        """Each reader of calls says whether it found one, and if not leaves the scanner where it was."""
+        scanner = self._scanner
+        start = scanner.at
+        if (yield from scanner.symbol("[")):
+            found = yield from self._objects(marked=True)
+            if found:
+                yield from scanner.symbol("]")
+        elif tool_format.shape in ("array", "named"):
+            found = yield from self._named_call()
+        else:
+            found = yield from self._objects(marked=True)
+        if not found:
+            scanner.at = start
+        elif tool_format.shape == "tagged":
+            yield from scanner.run()
+            yield from scanner.take(END_CALL, or_cut=True)
+        return found
+
+    def _objects(self, *, marked: bool) -> Wait[bool]:
+        found, start = False, self._scanner.at
+        while (yield from self._object(marked=marked)):
+            found = True
+            yield from self._scanner.run(_SEPARATORS)
+            start = self._scanner.at
+        self._scanner.at = start
+        return found
+
+    def _object(self, *, marked: bool) -> Wait[bool]:
+        """Without a marker, only the name of a tool with its arguments tells a call from other JSON."""
+        scanner = self._scanner
+        members: dict[str, str] = {}
+        name = None
+        more = yield from scanner.symbol("{")
+        while more and (key := (yield from self._key())) is not None:
+            if not marked and key not in ("type", "name", *_ARGUMENT_KEYS):
+                return False
+            if key in _ARGUMENT_KEYS and name is not None and (yield from scanner.peek()) == "{":
+                self._start_call(name)
+                if (yield from self._arguments()):
+                    yield from self._rest_of_object()
+                return True
+            if (value := (yield from scanner.value())) is None:
+                return False
+            members[key] = value
+            if key == "name":
+                name = decoded(value)
+                if not (isinstance(name, str) and name and (marked or name in self._expected.names)):
+                    return False
+            more = yield from scanner.symbol(",")
+        if name is None or not (yield from scanner.take("}")):
+            return False
+        given = members.get("arguments") or members.get("parameters")
+        return (marked or given is not None) and self._whole_call(name, given or "null")
+
+    def _key(self) -> Wait[str | None]:
+        yield from self._scanner.run()
+        if (yield from self._scanner.peek()) != '"':
+            return None
+        key = decoded((yield from self._scanner.value()) or "")
+        if not isinstance(key, str) or not (yield from self._scanner.symbol(":")):
+            return None
+        yield from self._scanner.run()
+        return key
+
+    def _rest_of_object(self) -> Wait[None]:
+        while (yield from self._scanner.symbol(",")) and (yield from self._key()) is not None:
+            yield from self._scanner.value()
+        yield from self._scanner.take("}")
+
+    def _whole_call(self, name: str, given: str) -> bool:
+        """For arguments that could not be streamed: before the name, absent, or JSON within a string."""
+        given = "{}" if given == "null" else mended(given)
+        if isinstance(inner := decoded(given), str):
+            given = mended(inner) or "{}"
+        if not is_runnable(given):
+            return False
+        self._start_call(name)
+        self._add_arguments(given)
+        self._end_call()
+        return True
+
+    def _named_call(self) -> Wait[bool]:
+        scanner = self._scanner
+        name = yield from scanner.run(_NAME)
+        if (yield from scanner.take(CALL_ID)):
+            yield from scanner.run(_NAME)
+        if not name or not (yield from scanner.symbol(ARGS)):
+            return False
+        yield from scanner.run()
+        if (yield from scanner.peek()) != "{":
+            return False
+        self._start_call(name)
+        yield from self._arguments()
+        return True
+
+    def _arguments(self) -> Wait[bool]:
+        mender = StringMender()
+        whole = yield from self._scanner.enclosed(lambda text: self._add_arguments(mender.push(text)))
+        self._add_arguments(mender.push("", last=True))
+        self._end_call()
+        self.ends_within_call = not whole and not self._scanner.text and self._reports_call
+        return whole
+
+    @property
+    def _reports_call(self) -> bool:
+        return self._calls == 1 or self._expected.parallel
+
+    def _start_call(self, name: str) -> None:
+        assert self._expected.tool_format is not None
+        self._calls += 1
+        if self._reports_call:
+            self._pieces.append(CallStart(self._calls - 1, self._expected.tool_format.new_id(), name))
+
+    def _add_arguments(self, text: str) -> None:
+        if text and self._reports_call:
+            self._written.append(text)
+            self._pieces.append(CallArguments(self._calls - 1, text))
+
+    def _end_call(self) -> None:
+        self._has_runnable_call |= is_runnable("".join(self._written))
+        self._written = []
+
+    def _say(self, text: str) -> None:
+        if text := self._without_gap(text):
+            self._has_content = True
+            self._pieces.append(Content(text))
+
+    def _think(self, text: str) -> None:
+        if (text := self._without_gap(text)) and self._expected.show_reasoning:
+            self._pieces.append(Reasoning(text))
+
+    def _without_gap(self, text: str) -> str:
+        words = text.rstrip()
+        if not words:
+            self._gap += text
+            return ""
+        gap, self._gap = self._gap, text[len(words) :]
+        return gap + words

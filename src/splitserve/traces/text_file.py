@@ -1,0 +1,89 @@
+"""A trace's file as text, and as JSON records."""
+
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from splitserve.errors import SetupError
+
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
+_LONGEST_QUOTE = 40
+
+
+class LineError(Exception):
+    """What is wrong with a line. Whoever knows the file's name turns it into a SetupError."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise SetupError(f"{path} is a workbook, an archive or Parquet. Save it as CSV.")
+    # What is read of a table is ASCII, so a byte in some other code page may be replaced.
+    text = data.decode(_encoding(data), errors="replace").lstrip("\ufeff")
+    if not text or text.isspace():
+        raise SetupError(f"{path} is empty.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if 0 in data[:2]:
+        return "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(data[: 1 << 20])
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8"
+
+
+def is_json(text: str) -> bool:
+    return bool(_JSON_START.match(text))
+
+
+def json_records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSON array or of JSON Lines, after the line that it starts on."""
+    decoder, line, counted = json.JSONDecoder(), 1, 0
+    position = _skip(text, 0)
+    in_array = text.startswith("[", position)
+    position += in_array
+    while (position := _skip(text, position)) < len(text):
+        line += text.count("\n", counted, position)
+        counted = position
+        if in_array and text[position] == "]":
+            in_array, position = False, position + 1
+            continue
+        try:
+            record, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            raise LineError(line, f"the record that starts here is not valid JSON: {error}.") from None
+        if not isinstance(record, dict):
+            raise LineError(line, f"{quoted(text[counted:position])} is not a JSON object.")
+        yield line, record
+    if in_array:
+        raise LineError(line, "the array is not closed, so the file has been cut short.")
+
+
+def _skip(text: str, position: int) -> int:
+    match = _BETWEEN_RECORDS.match(text, position)
+    return match.end() if match else position

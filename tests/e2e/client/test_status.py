@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from splitserve.client.status import show_status
+from splitserve.errors import SetupError
+from support.descriptions import FIRST, MET, described, link, node
+
+NODE = node(0, "prefill")
+LINK = link(to="[red]b")
+CLUSTER = described(
+    nodes=[NODE, NODE | {"id": "[red]b\x1b"}],
+    links=[LINK, LINK | {"transport": "zmq", "state": "down", "gigabytes_per_s": None}],
+    queued=2,
+    requests=5,
+)
+
+
+def test_tables_show_every_figure_in_80_columns(server, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    server.backend.cluster = CLUSTER
+    show_status(server.url, as_json=False)
+    shown = capsys.readouterr().out
+    rows = [" ".join(line.split()) for line in shown.splitlines()]
+    assert rows[0] == f"{server.url}: 5 requests, 2 queued"
+    assert "node-0 prefill ready 4242 1 1,536 6" in rows
+    assert "node-0 4,096 10 96 3,990 0 35.4 MB 0 bytes" in rows
+    assert "node-0 [red]b shm up 3.80" in rows
+    assert "node-0 [red]b zmq down -" in rows
+    assert "\x1b" not in shown
+
+
+@pytest.mark.parametrize("form", ["http://{}", "http://{}/v1", "http://{}/v1/", "{}"])
+def test_json_is_the_servers_own(server, capsys, form):
+    server.backend.cluster = CLUSTER
+    show_status(form.format(f"127.0.0.1:{server.port}"), as_json=True)
+    assert json.loads(capsys.readouterr().out) == CLUSTER
+
+
+def test_acceptance_shows_once_something_was_drafted(server, capsys):
+    node = CLUSTER["nodes"][0] | {"draft_tokens": 1200, "accepted_tokens": 900}
+    server.backend.cluster = CLUSTER | {"nodes": [node]}
+    show_status(server.url, as_json=False)
+    assert "Speculation: 900 of 1,200 drafted tokens accepted" in capsys.readouterr().out
+
+
+def test_an_empty_cluster_says_so(server, capsys):
+    show_status(server.url, as_json=False)
+    assert "No node has joined" in capsys.readouterr().out
+
+
+def test_failures_get_one_message(server, dead_url):
+    with pytest.raises(SetupError, match=f"Nothing answers at {dead_url}"):
+        show_status(dead_url, as_json=False)
+    for url in ("", "file:///tmp", "http://127.0.0.1:port"):
+        with pytest.raises(SetupError, match="not a server's address"):
+            show_status(url, as_json=False)
+    with pytest.raises(SetupError, match="answered 404"):
+        show_status(server.url + "/wrong", as_json=False)
+    server.backend.cluster = {"something": "else"}
+    with pytest.raises(SetupError, match="not as a Splitserve server"):
+        show_status(server.url, as_json=False)
+
+
+def test_the_clients_load_no_heavy_package():
+    program = (
+        "import sys, splitserve.client.status, splitserve.client.chat, splitserve.client.drain\n"
+        "import splitserve.client.role\n"
+        "assert not {'torch', 'transformers', 'openai', 'pydantic'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_drains_failovers_and_slow_links_show(server, capsys):
+    slow = LINK | {"to": "node-1", "transport": "ucx", "medium": "tcp", "warning": "it fell back\x1b"}
+    nodes = [NODE | {"state": "draining"}]
+    server.backend.cluster = CLUSTER | {"nodes": nodes, "links": [slow], "moved": 3, "failovers": 1}
+    show_status(server.url, as_json=False)
+    rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert rows[1] == "Sequences so far: 3 moved by drains, 1 failed over"
+    assert "node-0 prefill draining 4242 1 1,536 6" in rows
+    assert "node-0 node-1 ucx (tcp) up 3.80" in rows
+    assert rows[-1] == "Warning: node-0 to node-1: it fell back"
+
+
+def test_latency_the_bottleneck_and_roles_show(server, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    late = [FIRST._replace(ttft_s=4.5, queue_s=4.1), MET._replace(missed=("ttft",))]
+    nodes = [node(0, "prefill", role_pinned=True, backlog_s=2.5), node(1, "decode", spare=True)]
+    server.backend.cluster = described([FIRST, MET, FIRST, MET, *late], nodes=nodes, queued_background=7)
+    show_status(server.url, as_json=False)
+    shown = capsys.readouterr().out
+    rows = [" ".join(line.split()) for line in shown.splitlines()]
+    assert rows[0].endswith("0 queued, and 7 in the background")
+    assert server.backend.cluster["bottleneck"]["message"] in " ".join(shown.split())
+    assert {
+        "First token 3 500 4,500 3,000",
+        "in the queue 3 100 4,100 -",
+        "Within the SLO: 66.6%, against a target of 95% (2 met, 1 missed)",
+        "node-0 prefill, pinned ready 4242 1 1,536 6",
+        "node-1 decode, spare ready 4242 1 1,536 6",
+        "node-0 3 1 2,500 20",
+        "Offered work, in nodes: 0.50 prefill, 0.50 decode. Wanted: 1 prefill, 1 decode.",
+    } <= set(rows)

@@ -1,0 +1,30 @@
+"""The dashboard and the rules name what the server has, and promtool accepts them."""
+
+import re
+import subprocess
+
+import pytest
+
+from support.descriptions import scraped
+from support.prometheus import DEPLOY, dashboard_queries, program, rules
+
+
+def test_every_metric_and_label_that_they_select_exists():
+    samples, recorded = scraped().samples, {rule["record"] for rule in rules() if "record" in rule}
+    queries = dashboard_queries() + [rule["expr"] for rule in rules()]
+    for query in queries:
+        selectors = re.findall(r"(\w+:[\w:]+)(?:\{(.*?)\})?", query)
+        assert selectors, query
+        for name, matchers in selectors:
+            series = [sample.labels for sample in samples if sample.name == name]
+            assert series or name in recorded, name
+            for label, values in re.findall(r'(\w+)[=!~]+"(.*?)"', matchers):
+                assert label == "instance" or set(values.split("|")) <= {s[label] for s in series}, query
+
+
+@pytest.mark.parametrize("arguments", ["check config prometheus.yml", "test rules rules_test.yml"])
+def test_promtool_passes(arguments):
+    run = subprocess.run(
+        [program("promtool"), *arguments.split()], cwd=DEPLOY, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,0 +1,32 @@
+import gc
+import pkgutil
+
+import pytest
+
+_CONNECTIONS = {"shm": "ShmConnection", "ucx": "UcxConnection", "zmq": "ZmqConnection"}
+
+
+@pytest.fixture(autouse=True)
+def _steady_process(monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    gc.freeze()  # a full collection stops every thread for long enough to look like a fault
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(params=list(_CONNECTIONS))
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def connection(transport):
+    """The class of a link's sending end."""
+    return pkgutil.resolve_name(f"splitserve.kv_transfer.transports.{transport}:{_CONNECTIONS[transport]}")
+
+
+@pytest.fixture
+def _quick_pulse(monkeypatch):
+    """Parts that run as threads notice a change sooner. No timeout depends on this."""
+    monkeypatch.setattr("splitserve.coordinator.service.HEARTBEAT_S", 0.02)
+    monkeypatch.setattr("splitserve.node.machine.HEARTBEAT_S", 0.02)

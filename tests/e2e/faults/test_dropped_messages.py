@@ -1,0 +1,140 @@
+"""The fake model behind real channels whose queues are far too short."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+import socket
+
+import psutil
+import pytest
+
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.scheduler import Scheduler
+from splitserve.core.stepping import PlainStepper
+from splitserve.engine.role_policy import RolePolicy
+from splitserve.kv_transfer.data_plane import DataPlane
+from splitserve.kv_transfer.host_pool import HostPool
+from splitserve.node.loop import NodeLoop
+from splitserve.node.machine import NodeMachine
+from splitserve.protocol import channel as channels
+from splitserve.protocol.messages import PROTOCOL_VERSION, NodeInfo
+from splitserve.protocol.network import Network
+from support.fake_model import VOCABULARY, FakeRunner, expected_output
+from support.threaded_cluster import LoopThread, ThreadedCoordinator
+from support.waiting import eventually
+
+STREAMS, BLOCKS, BLOCK_SIZE, AT_ONCE = 2000, 256, 16, 16
+HIGH_WATER_MARK, BUFFER_BYTES = 64, 4096
+PAUSED_AT, CUT_AT = 500, 1500
+"""These two streams are long: each has more steps left, when its fault comes, than all the queues hold."""
+
+
+@contextlib.contextmanager
+def fake_node(address):
+    with (
+        contextlib.closing(channels.NodeChannel(address)) as channel,
+        contextlib.closing(HostPool(BLOCKS, 64)) as memory,
+        contextlib.closing(DataPlane(memory, Network(), "zmq")) as data,
+    ):
+        info = NodeInfo(
+            name=None,
+            role="mixed",
+            pid=os.getpid(),
+            host="fake",
+            addresses=data.addresses,
+            revision={"protocol": PROTOCOL_VERSION},
+            blocks=BLOCKS,
+            block_size=BLOCK_SIZE,
+            max_model_len=1024,
+            max_num_seqs=AT_ONCE,
+            max_num_batched_tokens=1024,
+        )
+        policy = RolePolicy("mixed", {1: CostModel(1e-3, 1e-9, 1e-12)}, 16)
+        scheduler = Scheduler(BlockPool(BLOCKS, BLOCK_SIZE), policy, max_num_seqs=AT_ONCE, max_tokens=1024)
+        machine = NodeMachine(channel.process, info, scheduler, policy)
+        stepper = PlainStepper(FakeRunner(BLOCKS, BLOCK_SIZE))
+        with LoopThread(NodeLoop(machine, stepper, channel, data), machine):
+            yield
+
+
+def connections_to(address):
+    port = int(address.rpartition(":")[2])
+    return [
+        link for link in psutil.Process().net_connections("tcp") if link.raddr and link.raddr.port == port
+    ]
+
+
+def sockets():
+    return len(psutil.Process().net_connections("all"))
+
+
+@pytest.fixture
+def _tiny_queues(monkeypatch):
+    def shrunk(self, *arguments, initialise=channels._Channel.__init__):
+        initialise(self, *arguments)
+        self.socket.hwm = HIGH_WATER_MARK
+        self.socket.sndbuf = BUFFER_BYTES
+
+    monkeypatch.setattr(channels._Channel, "__init__", shrunk)
+
+
+@pytest.mark.usefixtures("_tiny_queues", "_quick_pulse")
+def test_messages_silently_dropped(tiny_model, caplog):
+    caplog.set_level(logging.DEBUG, channels.__name__)
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
+    draw, counts = random.Random(0), []
+    requests = [
+        (
+            draw.choices(range(VOCABULARY), k=draw.randint(1, 20)),
+            SamplingParams(
+                seed=index, max_tokens=1000 if index in (PAUSED_AT, CUT_AT) else draw.randint(1, 8)
+            ),
+        )
+        for index in range(STREAMS)
+    ]
+
+    def pause_until_a_message_is_dropped():
+        before = caplog.text.count("dropped a")
+        eventually(lambda: caplog.text.count("dropped a") > before, seconds=60)
+
+    def cut_a_connection():
+        link = eventually(lambda: connections_to(hub.address))[0]
+        with socket.fromfd(link.fd, link.family, link.type) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
+        return link
+
+    async def read(index, generation):
+        tokens = await generation.read()
+        if index == PAUSED_AT:
+            pause_until_a_message_is_dropped()  # blocks the coordinator's whole loop
+        elif index == CUT_AT:
+            cut.append(cut_a_connection())
+        elif index % 100 == 0:
+            counts.append(sockets())
+        while not tokens[-1].finish_reason:
+            tokens += await generation.read()
+        generation.close()
+        return [(token.id, token.logprob) for token in tokens]
+
+    async def stream_all():
+        generations = [(await hub.backend.submit(*request, Terms()))[0] for request in requests]
+        return await asyncio.gather(*map(read, range(STREAMS), generations))
+
+    with ThreadedCoordinator(tiny_model, listener=listener) as hub, fake_node(hub.address):
+        hub.client.wait_for_nodes(1, links=0)
+        before, cut = sockets(), []
+        outputs = hub.run(stream_all()).result(240)
+
+        assert outputs == [expected_output(*request) for request in requests]
+        assert hub.client.cluster()["failovers"] > 0
+        (link,) = connections_to(hub.address)
+        assert link.laddr != cut[0].laddr
+        assert max(counts) <= before + 2  # both ends of a connection that is being replaced
+        eventually(lambda: sockets() <= before)
+        hub.client.wait_until_clean()

@@ -1,0 +1,64 @@
+"""A node with a real engine that differs from the cluster in one thing."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from splitserve.protocol.messages import PROTOCOL_VERSION
+from support.answers import answer_alone, random_prompt
+from support.threaded_cluster import ThreadedCoordinator, ThreadedNode
+from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.waiting import eventually
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny_model):
+    with ThreadedCoordinator(tiny_model) as hub, ThreadedNode(hub, tiny_model, "prefill") as prefill:
+        hub.client.wait_for_nodes(1, links=0)
+        yield hub, prefill
+
+
+def differ_in(field, model, monkeypatch):
+    """Change the copy of the model, or this build, and return the node's settings."""
+    match field:
+        case "kv_cache_dtype":
+            return {"kv_cache_dtype": "bfloat16"}
+        case "block_size":
+            return {"block_size": 32}
+        case "rope":
+            config = json.loads((model / "config.json").read_text())
+            config["rope_parameters"]["rope_theta"] = 500.0
+            (model / "config.json").write_text(json.dumps(config))
+        case "tokenizer":
+            tokenizer = json.loads((model / "tokenizer.json").read_text())
+            ids = tokenizer["model"]["vocab"]
+            ids["a"], ids["b"] = ids["b"], ids["a"]
+            (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+        case "protocol":
+            monkeypatch.setattr("splitserve.node.assembly.PROTOCOL_VERSION", "0")
+        case "weights":
+            write_tiny_llama(model, seed=1, vocab_size=TOKENIZER_SIZE + 13)
+    return {}
+
+
+@pytest.mark.parametrize(
+    "field", ["kv_cache_dtype", "block_size", "rope", "tokenizer", "protocol", "weights"]
+)
+def test_unlike_nodes(cluster, tiny_model, alone, tmp_path, monkeypatch, field):
+    hub, prefill = cluster
+    model, prompt = shutil.copytree(tiny_model, tmp_path / "copy"), random_prompt(40, field)
+    with ThreadedNode(hub, model, "decode", **differ_in(field, model, monkeypatch)) as stranger:
+        refusal = eventually(lambda: stranger.thread.refusal)
+        assert hub.client.answer(prompt) == answer_alone(alone, prompt)
+        assert (stranger.memory.rows == 0xFF).all()
+
+    theirs = ({"protocol": "0"} | stranger.engine.runner.revision)[field]
+    ours = ({"protocol": PROTOCOL_VERSION} | prefill.engine.runner.revision)[field]
+    assert theirs != ours
+    assert f"{field} is {theirs} here and {ours} on " in refusal
+    assert re.findall(r"(\w+) is [^;]* here", refusal) == [field]
+    assert hub.client.cluster()["links"] == []
+    assert hub.client.node("prefill")["kv_bytes_sent"] == 0
+    hub.client.wait_until_clean()

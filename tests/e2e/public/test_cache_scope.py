@@ -1,0 +1,112 @@
+"""No key can tell, from the prefix cache, what another has sent."""
+
+import functools
+import json
+import types
+
+import pytest
+
+from splitserve.api.server import serve_http
+from splitserve.launch.settings.server_access import load_access
+from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.settings.tls import client_context
+from support.guarded_server import GuardedServer, ask
+from support.threaded_cluster import threaded_cluster
+
+FIRST, SECOND = {"Authorization": "Bearer first"}, {"Authorization": "Bearer second"}
+PROMPT = {"prompt": "Hi", "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny_model):
+    """Real nodes, behind an API that has two keys."""
+    access = load_access(ServerOptions(api_key=("first", "second")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("support.scripted_backend.serve_http", functools.partial(serve_http, access=access))
+        patch.setattr(
+            "support.answers.Client.cluster",
+            lambda self: json.loads(ask(server, "GET", "/cluster", FIRST).body),
+        )
+        pool = {"num_gpu_blocks_override": 256}
+        with threaded_cluster(tiny_model, [("prefill", pool), ("decode", pool)]) as (client, _):
+            server = types.SimpleNamespace(port=int(client.url.rpartition(":")[2]))
+            yield server
+
+
+def cached_tokens(server, path, key, body):
+    answer = ask(server, "POST", path, key, {"model": "m"} | body)
+    assert answer.status == 200, answer.body
+    usage = json.loads(answer.body)["usage"]
+    if path == "/v1/messages":
+        return usage["cache_read_input_tokens"]
+    return (usage.get("prompt_tokens_details") or usage["input_tokens_details"])["cached_tokens"]
+
+
+def chat(text):
+    return {"messages": [{"role": "user", "content": text}], "max_tokens": 2}
+
+
+REQUESTS = {
+    "completion": ("/v1/completions", lambda text: {"prompt": text, "max_tokens": 2}),
+    "prompts": ("/v1/completions", lambda text: {"prompt": [f"a{text}", f"b{text}"], "max_tokens": 2}),
+    "choices": ("/v1/completions", lambda text: {"prompt": text, "max_tokens": 2, "n": 3}),
+    "salted": ("/v1/completions", lambda text: {"prompt": text, "max_tokens": 2, "cache_salt": "same"}),
+    "chat": ("/v1/chat/completions", chat),
+    "messages": ("/v1/messages", chat),
+    "responses": ("/v1/responses", lambda text: {"input": text, "max_output_tokens": 16}),
+}
+
+
+def secret(name):
+    return f"{name}: the door's code is 4417, and the spare key lies under the third flowerpot."
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_right_guess_by_another_key_misses_the_cache(cluster, name):
+    path, body = REQUESTS[name]
+    ask_with = functools.partial(cached_tokens, cluster, path, body=body(secret(name)))
+    assert ask_with(FIRST) == 0
+    assert ask_with({"x-api-key": "first"}) > 0
+    assert ask_with(SECOND) == 0
+    assert ask_with(SECOND) > 0
+
+
+def test_a_scored_prompt_is_cached_only_for_its_key(cluster):
+    body = {"prompt": secret("scored"), "max_tokens": 2}
+    cached_tokens(cluster, "/v1/completions", FIRST, body | {"max_tokens": 0, "echo": True, "logprobs": 0})
+    assert cached_tokens(cluster, "/v1/completions", SECOND, body) == 0
+    assert cached_tokens(cluster, "/v1/completions", FIRST, body) > 0
+
+
+def salt_of(server, headers, tls=None, **fields):
+    assert ask(server, "POST", "/v1/completions", headers, PROMPT | fields, tls).status == 200
+    return server.backend.last.params.cache_salt
+
+
+def test_a_scope_follows_the_valid_keys_alone_and_cannot_be_forged(cluster):
+    """The scripted server is another API process, with other keys beside these, that shows its salts."""
+    with GuardedServer(api_key=("other", "second", "first")) as server:
+        first, second = salt_of(server, FIRST), salt_of(server, SECOND)
+        assert salt_of(server, SECOND | {"x-api-key": "firs"}) == second
+        assert salt_of(server, {"Authorization": "Bearer wrong", "x-api-key": "first"}) == first
+        both = salt_of(server, FIRST | {"x-api-key": "second"})
+        assert len({first, second, both, salt_of(server, FIRST | {"x-api-key": "other"})}) == 4
+    with GuardedServer(api_key=("first",)) as restarted:
+        assert salt_of(restarted, FIRST) == first
+    body = {"prompt": secret("forged"), "max_tokens": 2}
+    cached_tokens(cluster, "/v1/completions", FIRST, body)
+    for forged in (first, "first"):
+        assert cached_tokens(cluster, "/v1/completions", SECOND, body | {"cache_salt": forged}) == 0
+
+
+@pytest.mark.parametrize("keys", [None, ("first",)])
+def test_each_certificate_has_a_scope(certificates, keys):
+    one = client_context(certificates.client, certificates.client_key, certificates.ca)
+    another = client_context(certificates.server, certificates.server_key, certificates.ca)
+    none = client_context(None, None, certificates.ca)
+    optional = {"ssl_ca_certs": certificates.ca, "ssl_cert_reqs": 1}
+    with GuardedServer(api_key=keys, **certificates.serving, **optional) as server:
+        salts = [salt_of(server, FIRST, tls) for tls in (one, another, none)]
+        assert len(set(salts)) == 3
+        assert salt_of(server, FIRST, one) == salts[0]
+        assert salt_of(server, FIRST, none, cache_salt=salts[0]) not in salts

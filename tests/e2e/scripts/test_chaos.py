@@ -1,0 +1,65 @@
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+SCRIPTS = Path(__file__).parents[3] / "scripts"
+
+
+@pytest.mark.slow
+def test_a_small_run_passes_and_leaves_nothing_behind(tmp_path):
+    flags = ["--requests=36", "--faults=3", "--prefill-nodes=1", "--decode-nodes=1", "--node-timeout-s=2"]
+    result = subprocess.run(
+        [sys.executable, SCRIPTS / "chaos.py", *flags],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.search(r"requests +36 .*\nlost +0\nchanged +0\nblocks leaked +0 ", result.stdout)
+    assert "3 (drain 1, kill 1, long freeze 1)" in result.stdout
+    assert re.search(r"failovers +[1-9]", result.stdout)
+    assert not list(tmp_path.glob("splitserve-chaos-*"))
+    assert not [process for process in psutil.process_iter(["cwd"]) if process.info["cwd"] == str(tmp_path)]
+
+
+def event(token=5, logprob=-1.5, finish_reason=None):
+    logprobs = {"token_logprobs": [logprob], "top_logprobs": [{"a": logprob}]}
+    choice = {"token_ids": [token], "logprobs": logprobs, "text": "a", "finish_reason": finish_reason}
+    return f"data: {json.dumps({'choices': [choice]})}\n\n"
+
+
+LAST = event(finish_reason="length")
+
+
+@pytest.mark.parametrize(
+    ("stream", "free", "counts"),
+    [
+        (event() + LAST, 6, (0, 0, 0)),
+        (event(), 6, (1, 0, 0)),
+        (event() + 'data: {"error": {"message": "no node"}}\n\n', 6, (1, 0, 0)),
+        (event(token=6) + LAST, 6, (0, 1, 0)),
+        (event(logprob=-1.5000001) + LAST, 6, (0, 1, 0)),
+        (event() + event() + LAST, 6, (0, 1, 0)),
+        (event() + LAST, 4, (0, 0, 2)),
+    ],
+    ids=["sound", "silent end", "error event", "token", "logprob", "doubled", "leak"],
+)
+def test_the_checker_counts_each_kind_of_harm(monkeypatch, stream, free, counts):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    read_answer = importlib.import_module("chaos_parts.workload").read_answer
+    report = importlib.import_module("chaos_parts.report").Report()
+    node = {"running": 0, "waiting": 0, "blocks": {"total": 8, "free": free, "cached": 2}}
+
+    report.judge(0, read_answer(stream, streamed=True), read_answer(event() + LAST, streamed=True))
+    report.audit({"requests": 0, "nodes": [node]})
+
+    assert (report.lost, report.changed, report.leaked) == counts
+    assert report.passed == (not any(counts))

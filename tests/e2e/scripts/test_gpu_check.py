@@ -1,0 +1,44 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check.py"
+
+
+def smoke(folder, *flags, **env):
+    command = [sys.executable, SCRIPT, "--smoke", "--output", folder / "result.json", *flags]
+    code = subprocess.run(command, env=os.environ | env).returncode
+    return code, json.loads((folder / "result.json").read_text())["parts"]
+
+
+@pytest.mark.slow
+def test_the_first_parts_need_none_of_the_servers_packages(tmp_path):
+    for package in ("pydantic", "psutil", "zmq", "fastapi"):
+        (tmp_path / f"{package}.py").write_text("raise ImportError")
+    code, parts = smoke(tmp_path, "--parts", "kernels", "attention", "model", PYTHONPATH=str(tmp_path))
+    assert code == 0
+    assert parts["kernels"]["sampling"] == 0
+    assert parts["model"]["decode step, 1 sequence, ms"] > 0
+
+
+@pytest.mark.slow
+def test_the_engine_and_the_handoff_run_under_the_interpreter(tmp_path):
+    code, parts = smoke(tmp_path, "--parts", "engine", "handoff")
+    assert code == 0
+    assert parts["handoff"]["shm, same bits"] is parts["handoff"]["zmq, same bits"] is True
+
+
+@pytest.mark.slow
+def test_two_ranks_run_under_the_interpreter(tmp_path):
+    code, parts = smoke(tmp_path, "--parts", "ranks")
+    assert code == 0
+    assert parts["ranks"]["pipeline 2, largest error of a log-probability"] < 0.01
+
+
+def test_a_part_that_runs_out_of_time_fails(tmp_path):
+    code, parts = smoke(tmp_path, "--parts", "kernels", "--time-limit-s=0")
+    assert (code, parts["kernels"]["failed"]) == (1, "it did not end in 0 s")

@@ -1,0 +1,142 @@
+"""The answer does not depend on how it was served: the same tokens, and the same bits of each logprob."""
+
+import contextlib
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from splitserve.core.sampling_params import SamplingParams
+from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+from support.answers import USUAL, answer_alone, random_prompt
+from support.threaded_cluster import threaded_cluster
+
+LAYOUTS = {
+    "mixed": (["mixed"], "auto"),
+    "shm": (["prefill", "decode"], "shm"),
+    "zmq": (["prefill", "decode"], "zmq"),
+    "many": (["prefill", "prefill", "decode", "mixed"], "auto"),
+}
+
+
+def random_request(pick, stem):
+    prompt = stem[: pick.choice((0, 16, 40, 64))] + random_prompt(pick.randint(1, 30), pick.random())
+    return prompt, {
+        "max_tokens": pick.choice((1, 2, 30, 90, 90)),
+        "seed": pick.getrandbits(63),
+        "temperature": pick.choice((0, 0.7, 1.3)),
+        "top_k": pick.choice((0, 20)),
+        "top_p": pick.choice((1, 0.9)),
+        "min_p": pick.choice((0, 0.02)),
+        "frequency_penalty": pick.choice((0, 0.5)),
+        "presence_penalty": pick.choice((0, 0.5)),
+        "repetition_penalty": pick.choice((1, 1.2)),
+        "logit_bias": {token: token % 5 - 2 for token in range(0, 250, 3) if len(prompt) % 3 == 0},
+    }
+
+
+CASES = [
+    *((layout, seed, None) for layout in LAYOUTS for seed in range(3)),
+    *((layout, seed, method) for layout, seed in (("shm", 0), ("many", 1)) for method in ("ngram", "draft")),
+]
+
+
+@pytest.mark.parametrize(("layout", "seed", "method"), CASES)
+def test_batches_chunks_threads_caches_preemption_speculation_and_transports_change_no_bit(
+    tiny_model, speculation, alone, layout, seed, method
+):
+    pick = random.Random(f"{layout} {seed}")
+    roles, transport = LAYOUTS[layout]
+    tight = seed > 0
+    nodes = [
+        (
+            role,
+            {
+                "async_scheduling": seed == 2,
+                "threads": 1 + (seed + index) % 2,
+                "max_num_batched_tokens": pick.choice((5, 17, 64, 512)),
+                "num_gpu_blocks_override": 12 if tight else 128,
+                "speculative_config": speculation.get(method),
+            },
+        )
+        for index, role in enumerate(roles)
+    ]
+    stem = random_prompt(64, seed)
+    requests = [random_request(pick, stem) for _ in range(20)]
+    expected = [answer_alone(alone, prompt, **settings) for prompt, settings in requests]
+    forked = {"n": 3, "max_tokens": 70}  # which together outgrow a tight pool, however the others arrive
+    (choices,) = alone.generate([stem[:20]], SamplingParams(**USUAL | forked), use_tqdm=False)
+
+    with (
+        threaded_cluster(tiny_model, nodes, transport=transport) as (client, _),
+        ThreadPoolExecutor(20) as pool,
+    ):
+        answers = list(pool.map(lambda request: client.answer(request[0], **request[1]), requests * 2))
+        served = client.create(stem[:20], **forked).choices
+        cluster = client.cluster()
+
+    assert [choice.token_ids for choice in served] == [list(choice.token_ids) for choice in choices.outputs]
+    assert answers == expected * 2
+    total = {
+        key: sum(node[key] for node in cluster["nodes"])
+        for key in cluster["nodes"][0]
+        if key.endswith(("_computed", "ions", "_received", "_tokens"))
+    }
+    assert (total["kv_bytes_received"] > 0) == (layout != "mixed")
+    assert (0 < total["accepted_tokens"] < total["draft_tokens"]) == (method is not None)
+    if tight:
+        assert total["preemptions"] > 0
+    else:
+        assert total["prompt_tokens_computed"] < sum(len(prompt) for prompt, _ in requests * 2)
+    assert cluster["failed_transfers"] == cluster["failovers"] == 0
+
+
+@pytest.fixture
+def engine(tiny_model):
+    options = EngineOptions(model=tiny_model, device="cpu", threads=1, num_gpu_blocks_override=8)
+    with contextlib.closing(OfflineEngine(Checkpoint.open(options), options, print)) as engine:
+        yield engine
+        assert engine.scheduler.pool.available == 8
+
+
+def run_out(engine, outputs):
+    while engine.busy:
+        for sequence, token in engine.step():
+            outputs.setdefault(sequence, []).append((token.id, token.logprob))
+    return outputs
+
+
+def pairs(answer):
+    return list(zip(answer.token_ids, answer.logprobs, strict=True))
+
+
+def test_sampling_state_survives_preemption_at_token_seven(engine, alone):
+    settings = {"max_tokens": 20, "frequency_penalty": 1.5}
+    # The pool is full, and the older sequence needs a new block for its eighth token.
+    engine.add(random_prompt(58, 0), SamplingParams(**USUAL | settings))
+    victim = engine.add(random_prompt(50, 1), SamplingParams(**USUAL | settings))
+    outputs = {victim: []}
+    while not engine.scheduler.preemptions:
+        outputs[victim] += [(token.id, token.logprob) for s, token in engine.step() if s is victim]
+    assert victim.output_len == 7
+    assert run_out(engine, outputs)[victim] == pairs(answer_alone(alone, random_prompt(50, 1), **settings))
+
+
+def test_a_block_is_not_cached_before_it_is_computed(engine, alone):
+    prompts = [random_prompt(32, 0) + tail for tail in ([5], [6], [7])]
+    aborted, second = (engine.add(prompt, SamplingParams(**USUAL)) for prompt in prompts[:2])
+    assert len(engine.scheduler.plan().chunks) == 2
+    engine.abort(aborted)
+    third = engine.add(prompts[2], SamplingParams(**USUAL))
+    outputs = run_out(engine, {})
+    assert [outputs[second], outputs[third]] == [pairs(answer_alone(alone, prompt)) for prompt in prompts[1:]]
+
+
+def test_one_second_block_behind_two_first_blocks_is_two_blocks(engine, alone):
+    for first in (1, 2, 1):
+        prompt = random_prompt(16, first) + random_prompt(17, 0)
+        sequence = engine.add(prompt, SamplingParams(**USUAL))
+        assert run_out(engine, {})[sequence] == pairs(answer_alone(alone, prompt))
+    assert sequence.cached_tokens == 32

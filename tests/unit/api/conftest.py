@@ -1,0 +1,194 @@
+import contextlib
+import functools
+import http.client
+import json
+import warnings
+from typing import NamedTuple
+
+import openai
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from splitserve.text.served_model import ServedModel
+from support import chat_formats
+from support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
+
+SENTENCEPIECE_WORDS = ["▁", "H", "i", "▁H", "▁Hi", "!"]
+SENTENCEPIECE_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+class Answer(NamedTuple):
+    text: str
+    finish_reason: str
+    completion_tokens: int
+
+
+class Api:
+    """A server on a scripted backend, with the `openai` client and a raw one."""
+
+    def __init__(self, server):
+        self.server = server
+        self.model = server.model
+        self.backend = server.backend
+        self.client = openai.OpenAI(
+            base_url=server.url + "/v1", api_key="none", max_retries=0, timeout=WAIT_S
+        )
+
+    def ids(self, text):
+        return self.model.tokenizer.encode(text, add_special_tokens=False)
+
+    def byte_ids(self, text):
+        """One token for each byte."""
+        by_piece = {self.model.tokenizer.piece(i): i for i in range(300)}
+        return [by_piece[bytes([byte])] for byte in text.encode()]
+
+    def create(self, route, *, stream=False, **fields):
+        if route == "chat":
+            messages = [{"role": "user", "content": "Hi"}]
+            return self.client.chat.completions.create(
+                model="m", messages=messages, stream=stream, extra_body=fields
+            )
+        # The SDK marks this route as deprecated.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return self.client.completions.create(model="m", prompt="Hi", stream=stream, extra_body=fields)
+
+    @staticmethod
+    def text_of(chunk):
+        choice = chunk.choices[0]
+        return choice.text if chunk.object == "text_completion" else choice.delta.content
+
+    def answer(self, route, stream, **fields):
+        if not stream:
+            reply = self.create(route, **fields)
+            choice = reply.choices[0]
+            text = choice.message.content if route == "chat" else choice.text
+            return Answer(text, choice.finish_reason, reply.usage.completion_tokens)
+        *chunks, last = self.create(route, stream=True, stream_options={"include_usage": True}, **fields)
+        assert len(chunks) == last.usage.completion_tokens
+        assert not any(chunk.choices[0].finish_reason for chunk in chunks[:-1])
+        return Answer("".join(map(self.text_of, chunks)), chunks[-1].choices[0].finish_reason, len(chunks))
+
+    def refusal(self, route, status=400, **fields):
+        with pytest.raises(openai.APIStatusError) as caught:
+            self.create(route, **fields)
+        assert caught.value.status_code == status
+        assert set(caught.value.body) == {"message", "type", "param", "code"}
+        return caught.value.body
+
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=WAIT_S)
+
+    def raw(self, method, path, body=None):
+        with contextlib.closing(self.connect()) as link:
+            link.request(method, path, json.dumps(body) if isinstance(body, dict) else body)
+            response = link.getresponse()
+            return response.status, response.read()
+
+
+@contextlib.contextmanager
+def serving(model):
+    with ApiServer(model, ScriptedBackend()) as server:
+        api = Api(server)
+        with api.client:
+            yield api
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return load_served_model()
+
+
+@pytest.fixture(scope="session")
+def smollm_api(smollm):
+    with serving(smollm) as api:
+        yield api
+
+
+@pytest.fixture
+def api(smollm_api):
+    """SmolLM2's tokenizer. No test may leave a generation open."""
+    smollm_api.backend.reset()
+    yield smollm_api
+    assert all(generation.closed.wait(WAIT_S) for generation in smollm_api.backend.generations)
+
+
+@pytest.fixture
+def serve():
+    """Starts a server of the test's own."""
+    with contextlib.ExitStack() as stack:
+        yield lambda model: stack.enter_context(serving(model))
+
+
+@pytest.fixture
+def sentencepiece_folder(tmp_path):
+    """A tokenizer like Llama 2's: it marks spaces, falls back to bytes, and adds BOS like its template."""
+    specials = ["<unk>", "<s>", "</s>"]
+    symbols = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *SENTENCEPIECE_WORDS]
+    vocabulary = {symbol: index for index, symbol in enumerate(symbols)}
+    merges = [("▁", "H"), ("▁H", "i")]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(specials)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "LlamaTokenizer",
+        "unk_token": "<unk>",
+        "bos_token": "<s>",
+        "eos_token": "</s>",
+        "add_bos_token": True,
+        "chat_template": SENTENCEPIECE_TEMPLATE,
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    return tmp_path
+
+
+@pytest.fixture
+def load_sentencepiece(sentencepiece_folder):
+    """Its head, of 300, is wider than its tokenizer."""
+
+    def load(**settings):
+        folders = {"folder": sentencepiece_folder, "tokenizer_folder": sentencepiece_folder}
+        return ServedModel.load(**{"name": "m", "root": "sp", "vocab_size": 300} | folders | settings)
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def marked_folder(tmp_path_factory):
+    """Takes a kind of marker, and gives the folder of a tokenizer that has that kind."""
+
+    @functools.cache
+    def folder(marker_kind="special"):
+        path = tmp_path_factory.mktemp(marker_kind)
+        chat_formats.save_tokenizer(path, marker_kind)
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tool_model(marked_folder):
+    """Takes one of `chat_formats.FORMATS`, and gives a model that can think and call tools in it."""
+
+    @functools.cache
+    def load(format_name, marker_kind="special", **settings):
+        return chat_formats.load(marked_folder(marker_kind), chat_formats.template(format_name), **settings)
+
+    return load
+
+
+@pytest.fixture(params=["chat", "completions"])
+def route(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param

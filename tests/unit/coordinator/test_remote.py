@@ -1,0 +1,344 @@
+"""An API process's back end and the coordinator's hub, over their socket, with no nodes behind them."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+
+import pytest
+import uvloop
+
+from splitserve.coordinator.backend import LastNodeError, OverloadedError, ServingError, UnavailableError
+from splitserve.coordinator.remote.backend import MOST_LOSSES, RemoteBackend
+from splitserve.coordinator.remote.hub import Hub
+from splitserve.coordinator.remote.wire import dial, listen
+from splitserve.coordinator.requests.terms import Slo, Terms
+from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
+from splitserve.core.sequence import Token
+
+PARAMS = SamplingParams(max_tokens=100)
+
+
+class Service:
+    """What the hub needs of a `CoordinatorService`."""
+
+    ready, max_model_len, ready_nodes, formed, refusal = True, 64, 2, True, None
+    room = None
+    description, described, seeds_drawn, unresumable = None, 0, 0, None
+
+    def __init__(self):
+        self.ids, self.sinks, self.admitted, self.resumed = itertools.count(), {}, [], []
+
+    def attach(self, hub):
+        self.hub = hub
+
+    def has_formed(self, nodes):
+        return self.formed
+
+    def seeded(self, params):
+        self.seeds_drawn += 1
+        return params.model_copy(update={"seed": 77})
+
+    def admit(self, prompt, params, terms, *, scoring):
+        if self.refusal:
+            raise self.refusal
+        self.admitted.append(prompt)
+        self.params = params
+        return [next(self.ids) for _ in range(params.n)], "v1@0", self.room
+
+    def resume(self, resumption):
+        if resumption.prompt == self.unresumable:
+            raise KeyError("a bug")
+        self.resumed.append(resumption)
+        return [next(self.ids) for _ in resumption.sequences]
+
+    def follow(self, request, sink):
+        self.sinks[request] = sink
+
+    def cancel(self, request, finished):
+        del self.sinks[request]
+
+    async def describe(self):
+        self.described += 1
+        return self.description
+
+    async def drain(self, node_id, *, force):
+        raise LastNodeError(node_id)
+
+    def emit(self, request, *tokens):
+        for token in tokens:
+            self.sinks[request].put(token, 0)
+        self.hub.flush()
+
+
+class Rig:
+    """It holds the listener, as the launcher does."""
+
+    def __init__(self, monkeypatch):
+        self.patch = monkeypatch.setattr
+        self.listener, self.name = listen()
+        self.tasks = []
+
+    def api(self):
+        backend = RemoteBackend(self.name, 1024)
+        backend.task = asyncio.create_task(backend.run())
+        self.tasks.append(backend.task)
+        return backend
+
+    def coordinator(self, **settings):
+        service = Service()
+        vars(service).update(settings)
+        service.task = asyncio.create_task(Hub(service).run(self.listener.dup()))
+        self.tasks.append(service.task)
+        return service
+
+
+async def end(part):
+    part.task.cancel()
+    await asyncio.wait([part.task])
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.002)
+
+
+def with_rig(test):
+    async def run(monkeypatch):
+        rig = Rig(monkeypatch)
+        with rig.listener:
+            try:
+                await asyncio.wait_for(test(rig, rig.coordinator(), rig.api()), 20)
+            finally:
+                for task in rig.tasks:
+                    task.cancel()
+                await asyncio.wait(rig.tasks)
+
+    return lambda monkeypatch: uvloop.run(run(monkeypatch))
+
+
+@with_rig
+async def test_what_is_resumed_is_what_the_api_had(rig, first, api):
+    guide = StructuredOutputsParams(grammar='start: "a"')
+    params = SamplingParams(n=3, max_tokens=9, logit_bias={5: 1.5}, structured_outputs=guide)
+    choices = await api.submit([1, 2], params, Terms(priority=-(10**30), slo=Slo(ttft_s=2), waited_s=5))
+    for sink in first.sinks.values():
+        sink.reassign("v2@1")
+    first.emit(0, Token(7, finish_reason="stop"))
+    first.emit(2, Token(8, float("-inf"), ((3, -0.5),)), Token(9))
+    assert await choices[2].read() == [Token(8, float("-inf"), ((3, -0.5),)), Token(9)]
+    await end(first)
+
+    second = rig.coordinator()
+    await until(lambda: second.resumed)
+    (resumed,) = second.resumed
+    assert (resumed.prompt, resumed.params) == ([1, 2], params.model_copy(update={"seed": 77}))
+    assert [(each.choice, each.output) for each in resumed.sequences] == [(1, []), (2, [8, 9])]
+    assert (resumed.terms.priority < 0, resumed.terms.slo, resumed.terms.waited_s > 5) == (True, Slo(2), True)
+    assert resumed.revision == "v2@1"
+    second.emit(1, Token(4))
+    assert await choices[2].read() == [Token(4)]
+    choices[1].close()
+    await until(lambda: list(second.sinks) == [1])
+
+
+@with_rig
+async def test_a_request_waits_out_the_pause_and_the_nodes_return(rig, first, api):
+    await api.started.wait()
+    await end(first)
+    await until(lambda: api._wire is None)
+    kept, abandoned = (asyncio.create_task(api.submit([n], PARAMS, Terms())) for n in (1, 2))
+    second = rig.coordinator(formed=False)
+    await until(lambda: hasattr(second, "hub") and second.hub.describe())
+    abandoned.cancel()
+    assert api.ready
+    assert not second.admitted
+    second.formed = True
+    second.hub.flush()
+    await kept
+    assert second.admitted == [[1]]
+
+
+@with_rig
+async def test_waiting_has_a_limit_and_service_returns_after_it(rig, first, api):
+    rig.patch("splitserve.coordinator.remote.backend.ABSENCE_S", 0.05)
+    (live,) = await api.submit([1], PARAMS, Terms())
+    await end(first)
+    for call in (live.read, api.describe, lambda: api.submit([1], PARAMS, Terms())):
+        with pytest.raises(UnavailableError, match=r"No coordinator has answered for 0\.05 s"):
+            await call()
+    assert not api.ready
+    second = rig.coordinator()
+    await until(lambda: api.ready)
+    await api.submit([2], PARAMS, Terms())
+    assert not second.resumed
+
+
+@with_rig
+async def test_large_parameters_cross_once_and_are_forgotten_with_their_request(rig, service, api):
+    rig.patch("splitserve.coordinator.remote.backend._RELEASE_EVERY_S", 0.01)
+    params, streams, biases = SamplingParams(logit_bias={5: 1.5}, max_tokens=9), [], []
+    for room in (1, 2, 3):
+        streams += await api.submit([1], params.within(room), Terms())
+        assert (service.params.logit_bias, service.params.max_tokens) == ({5: 1.5}, room)
+        biases.append(service.params.logit_bias)
+    assert biases[0] is biases[1] is biases[2]
+    (peer,) = service.hub._peers.values()
+    assert len(peer.shared) == 1
+    for stream in streams:
+        stream.close()
+    await until(lambda: not peer.shared)
+
+
+@with_rig
+async def test_a_request_cannot_kill_coordinators_for_ever(rig, service, api):
+    (poison,) = await api.submit([1], PARAMS, Terms())
+    (healthy,) = await api.submit([2], PARAMS, Terms())
+    for token in range(MOST_LOSSES):
+        service.emit(1, Token(token))
+        assert await healthy.read() == [Token(token)]
+        await end(service)
+        service = rig.coordinator()
+        await until(lambda service=service: service.resumed and api._wire)
+        await api.submit([3], SamplingParams(), Terms())
+    assert [1] not in [each.prompt for each in service.resumed]
+    with pytest.raises(UnavailableError, match="failed 3 times in a row"):
+        await poison.read()
+
+
+@with_rig
+async def test_errors_keep_their_kind(rig, service, api):
+    service.refusal = OverloadedError("Full.", 7, worth_retrying=False)
+    with pytest.raises(OverloadedError, match="Full") as refusal:
+        await api.submit([1], PARAMS, Terms())
+    assert (refusal.value.retry_after_s, refusal.value.worth_retrying) == (7, False)
+    with pytest.raises(LastNodeError, match="node-3"):
+        await api.drain("node-3", force=False)
+    service.refusal = KeyError("a bug")
+    with pytest.raises(ServingError, match="Its log has the cause"):
+        await api.submit([1], PARAMS, Terms())
+    service.refusal = None
+    huge = SamplingParams(structured_outputs=StructuredOutputsParams(grammar="a" * (9 << 20)))
+    with pytest.raises(ServingError, match="cannot be sent"):
+        await api.submit([1], huge, Terms())
+    (live,) = await api.submit([1], PARAMS, Terms())
+    service.sinks[0].fail(UnavailableError("No node."))
+    with pytest.raises(UnavailableError, match="No node"):
+        await live.read()
+
+
+@with_rig
+async def test_a_dead_api_process_loses_only_its_own_sequences(rig, service, api):
+    other = rig.api()
+    await api.submit([1], PARAMS, Terms())
+    (kept,) = await other.submit([2], PARAMS, Terms())
+    await end(api)
+    await until(lambda: list(service.sinks) == [1])
+    service.emit(1, Token(5))
+    assert await kept.read() == [Token(5)]
+    assert service.hub.describe() == [{"pid": os.getpid(), "sequences": 1}]
+
+
+@with_rig
+async def test_one_that_stops_reading_is_dropped_and_then_resumes(rig, service, api):
+    rig.patch("splitserve.coordinator.remote.wire.MOST_UNSENT_BYTES", 1000)
+    other = rig.api()
+    (slow,) = await api.submit([1], PARAMS, Terms())
+    (kept,) = await other.submit([2], PARAMS, Terms())
+    transport = api._wire._transport
+    transport.pause_reading()
+    for token in itertools.takewhile(lambda _: 0 in service.sinks, itertools.count()):
+        service.emit(0, Token(token, 0.0, ((1, 0.5),) * 20))
+        await asyncio.sleep(0)
+    service.emit(1, Token(5))
+    assert await kept.read() == [Token(5)]
+    transport.resume_reading()
+    await until(lambda: service.resumed)
+    assert service.resumed[0].sequences[0].output == [token.id for token in await slow.read()]
+
+
+@with_rig
+async def test_long_answers_do_not_pass_for_a_process_that_has_stopped_reading(rig, service, api):
+    rig.patch("splitserve.coordinator.remote.wire.MOST_UNSENT_BYTES", 1 << 20)
+    rig.patch("splitserve.coordinator.remote.wire.LONGEST_MESSAGE_BYTES", 1 << 20)
+    service.description = {"links": [f"{number:0500}" for number in range(6000)]}
+    (live,) = await api.submit([1], PARAMS, Terms())
+    answers = asyncio.gather(*(api.describe() for _ in range(8)))
+    while not service.described:
+        await asyncio.sleep(0)
+    service.emit(0, Token(5))
+    assert (await live.read(), answers.done()) == ([Token(5)], False)
+    assert await answers == [service.description] * 8
+    assert not service.resumed
+
+
+@with_rig
+async def test_an_answer_that_was_cut_short_comes_whole_from_the_next_coordinator(rig, first, api):
+    first.description = {"links": "a" * (16 << 20)}
+    answer = asyncio.create_task(api.describe())
+    while not any(call.received for call in api._calls.values()):
+        await asyncio.sleep(0)
+    await end(first)
+    rig.coordinator(description={"links": "b"})
+    assert await answer == {"links": "b"}
+
+
+@with_rig
+async def test_a_turn_may_hold_more_tokens_than_a_message(rig, service, api):
+    rig.patch("splitserve.protocol.codec._MOST_CONTAINERS", 2000)
+    rig.patch("splitserve.coordinator.remote.hub.MOST_ROWS", 100)
+    scores, tokens, read = await api.score([1], PARAMS, Terms()), [Token(n) for n in range(1000)], []
+    service.emit(0, *tokens)
+    while len(read) < len(tokens) and not service.resumed:
+        read += await scores.read()
+    assert read == tokens
+
+
+@with_rig
+async def test_scoring_draws_no_seed_as_in_the_coordinators_own_process(rig, service, api):
+    await api.score([1, 2], PARAMS, Terms())
+    await api.submit([1, 2], PARAMS, Terms())
+    assert service.seeds_drawn == 1
+
+
+@with_rig
+async def test_a_sequence_that_cannot_be_resumed_fails_alone(rig, first, api):
+    (odd,) = await api.submit([1], PARAMS, Terms())
+    (kept,) = await api.submit([2], PARAMS, Terms())
+    await end(first)
+    second = rig.coordinator(unresumable=[1])
+    with pytest.raises(UnavailableError, match="Its log has the cause"):
+        await odd.read()
+    await until(lambda: second.sinks)
+    second.emit(0, Token(5))
+    assert await kept.read() == [Token(5)]
+
+
+@with_rig
+async def test_a_sequence_too_large_to_resume_fails_alone_and_lengths_stay_lowered(rig, first, api):
+    first.room = 7
+    (large,) = await api.submit([1], PARAMS, Terms())
+    await api.submit([2], PARAMS, Terms())
+    api._entries[0].output += [1] * (2**22 + 1)
+    await end(first)
+    second = rig.coordinator()
+    with pytest.raises(ServingError, match="cannot be sent"):
+        await large.read()
+    await until(lambda: second.resumed)
+    assert [(each.prompt, each.params.max_tokens) for each in second.resumed] == [([2], 7)]
+
+
+@with_rig
+async def test_a_stranger_is_hung_up_on(rig, service, api):
+    async def answer_to(data):
+        with dial(rig.name) as link, contextlib.suppress(ConnectionResetError):
+            link.sendall(data)
+            return await asyncio.get_running_loop().sock_recv(link, 100)
+
+    await api.started.wait()
+    assert not await answer_to(b"\x03\0\0\0abc")
+    assert not await answer_to(b"\xff\xff\xff\xff")
+    user = os.geteuid()
+    rig.patch("os.geteuid", lambda: user + 1)
+    assert not await answer_to(b"")
+    await api.submit([1], PARAMS, Terms())

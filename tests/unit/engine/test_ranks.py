@@ -1,0 +1,150 @@
+"""A model divided between ranks, against the same model on one."""
+
+import threading
+
+import pytest
+import torch
+
+from splitserve.core.sharding import WHOLE, Sharding
+from splitserve.core.step import BlockCopy, Chunk
+from splitserve.engine.ranks.micro_batches import micro_batches
+from splitserve.errors import SetupError
+from splitserve.kv_transfer.resharding import reshard
+from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+from support.runners import BLOCKS, SMALL, generate, sequence
+from support.threaded_ranks import threaded_ranks
+from support.tiny_models import write_tiny_model
+
+LONG_STEPS = 80
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 24},
+    "gpt2": {"tie_word_embeddings": True},
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        name: write_tiny_model(tmp_path_factory.mktemp(name), name, num_hidden_layers=3, **fields)
+        for name, fields in FAMILIES.items()
+    }
+
+
+def ranks(model, tensor=1, pipeline=1, **options):
+    options = SMALL | {"kv_cache_dtype": "float32", "max_num_batched_tokens": LONG_STEPS} | options
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    return threaded_ranks(EngineOptions(model=str(model), device="cpu", **sizes, **options), BLOCKS)
+
+
+def answers(runners, max_tokens=LONG_STEPS):
+    prompts = [sequence(n, length, temperature=0, max_tokens=3) for n, length in enumerate((67, 1, 35))]
+    tokens = generate(runners[0], prompts, overlap=False, max_tokens=max_tokens)
+    return [token.id for each in tokens for token in each], [
+        token.logprob for each in tokens for token in each
+    ]
+
+
+def answers_of(model, *sizes, **options):
+    with ranks(model, *sizes, **options) as (runners, _):
+        return answers(runners)
+
+
+@pytest.mark.parametrize(
+    ("family", "tensor", "pipeline", "options"),
+    [
+        ("llama", 4, 1, {}),
+        ("qwen3", 2, 2, {}),
+        ("mistral", 2, 1, {"load_format": "dummy"}),
+        ("gpt2", 2, 2, {"enable_sequence_parallel": True}),
+        ("llama", 2, 1, {"kernels": "reference", "enable_sequence_parallel": True}),
+    ],
+)
+def test_tensor_parallel_ranks_agree_with_one_to_rounding(models, family, tensor, pipeline, options):
+    (ids, logprobs), whole = (
+        answers_of(models[family], tensor, pipeline, **options),
+        answers_of(models[family], **options),
+    )
+    assert ids == whole[0]
+    assert logprobs == pytest.approx(whole[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}])
+def test_stages_change_no_bit(models, options):
+    assert answers_of(models["qwen3"], 1, 3, **options) == answers_of(models["qwen3"], **options)
+
+
+def test_at_one_tensor_size_nothing_else_changes_a_bit(models):
+    with ranks(models["llama"], 4) as (runners, _):
+        plain = answers(runners)
+        assert answers(runners, max_tokens=7) == plain
+    assert answers_of(models["llama"], 4, 2, enable_sequence_parallel=True) == plain
+
+
+def test_each_rank_holds_its_share_and_resharding_joins_them(models):
+    chunks, copies = [Chunk(sequence(0, 48, [3, 1, 2]), 0, 48)], [BlockCopy(3, 5)]
+    with ranks(models["llama"]) as ((whole,), (expected,)), ranks(models["llama"], 4, 2) as (runners, pools):
+        for runner in (whole, runners[0]):
+            runner.run(chunks)
+            runner.copy_blocks(copies)
+        assert all(runner.weight_bytes < whole.weight_bytes / 4 for runner in runners)
+        joined = torch.zeros_like(expected)
+        for (rank, _), pieces in reshard(whole.kv_shape, Sharding(4, 2), WHOLE).items():
+            for source, target in pieces:
+                for start, place in zip(source.offsets, target.offsets, strict=True):
+                    joined[:, place : place + target.size] = pools[rank][:, start : start + source.size]
+    written = [1, 2, 3, 5]
+    torch.testing.assert_close(
+        *(p[written].view(torch.float32) for p in (joined, expected)), atol=1e-4, rtol=0
+    )
+
+
+def test_a_stage_begins_the_next_micro_batch_while_the_last_is_still_on_its_way(models):
+    with ranks(models["llama"], 1, 2) as ((leader, first), _):
+        loaded, second_begun = [], threading.Event()
+        load, receive = first._inputs.load, leader.peers.receive
+
+        def note(step):
+            load(step)
+            loaded.append(step)
+            if len(loaded) == 2:
+                second_begun.set()
+
+        def receive_and_wait(x):
+            receive(x)
+            assert second_begun.wait(30)
+
+        first._inputs.load, leader.peers.receive = note, receive_and_wait
+        leader.run([Chunk(sequence(0, 48, [0, 1, 2]), 0, 48)])
+    assert [step.shape.tokens for step in loaded] == [12] * 4
+
+
+def test_micro_batches_keep_every_position_in_order():
+    chunks = [Chunk(sequence(n, 99), 5, 5 + length) for n, length in enumerate((1, 1, 60, 1, 30))]
+    batches = micro_batches(chunks, 2, 10)
+
+    def positions(chunks):
+        return [(each.id, position) for each, start, stop in chunks for position in range(start, stop)]
+
+    assert [len(positions(batch)) for batch in batches] == [12] * 5 + [11] * 3
+    assert [position for batch in batches for position in positions(batch)] == positions(chunks)
+    assert micro_batches(chunks[:2], 2, 10) == [chunks[:2]]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"tensor_parallel_size": 3}, "--tensor-parallel-size 3 does not divide .* These sizes do: 1, 2, 4"),
+        ({"decode_tensor_parallel_size": 8}, "--decode-tensor-parallel-size 8 does not divide"),
+        (
+            {"prefill_pipeline_parallel_size": 4},
+            "--prefill-pipeline-parallel-size 4 is more than the 3 layers",
+        ),
+        ({"tensor_parallel_size": 2, "async_scheduling": True}, "--async-scheduling needs a node of one"),
+    ],
+)
+def test_sizes_that_do_not_fit_are_refused_before_any_weights_are_read(models, options, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        Checkpoint.open(EngineOptions(model=str(models["llama"]), **options), weights=False)

@@ -1,0 +1,75 @@
+"""The Triton back end as a whole, against the reference. Each kernel has tests of its own."""
+
+import numpy as np
+import pytest
+import torch
+
+from splitserve.kernels.gpu.backend import TritonKernels
+from splitserve.kernels.gpu.launch import Card
+from splitserve.kernels.interface import Batch, Norm, StepShape, Update
+from splitserve.kernels.quantization import quantize
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.kernels.sampling import EDIT, SETTINGS, SamplingBatch
+
+
+def filled(kernels, values, wide=False):
+    return kernels.buffer(*values.shape, wide=wide).copy_(values)
+
+
+@pytest.mark.parametrize("mode", ["vendor", "deterministic", "int8"])
+def test_a_gated_block_adds_to_only_the_live_rows_of_a_residual_that_16_bits_cannot_hold(device, mode):
+    torch.manual_seed(0)
+    x, residual, gains = torch.randn(5, 40).half(), torch.randn(5, 40), torch.randn(40)
+    x[3:], residual[0, 0] = torch.nan, 1e5
+    weights = [(torch.randn(2 * 21, 40) / 6).half(), (torch.randn(40, 21) / 4).half()]
+    weights = [quantize(weight) for weight in weights] if mode == "int8" else weights
+    biases = [torch.randn(2 * 21).half(), torch.randn(40).half()]
+
+    def run(kernels):
+        rows = torch.tensor([3], dtype=torch.int32, device=kernels.device)
+        total, inner = filled(kernels, residual, wide=True), kernels.buffer(5, 21)
+        out = filled(kernels, torch.full((5, 40), 7.0))
+        kernels.linear(filled(kernels, x), kernels.pack(weights[0], biases[0], gated=True), inner, rows)
+        update = Update(inner, kernels.pack(weights[1], biases[1]))
+        kernels.add_and_norm(total, update, Norm(gains.to(kernels.device), 1e-5), out, rows)
+        return total.cpu(), out.float().cpu()
+
+    ours = run(TritonKernels(device, torch.float16, deterministic=mode == "deterministic"))
+    torch.testing.assert_close(ours, run(ReferenceKernels()), atol=2e-2, rtol=0)
+
+
+def test_a_replay_takes_its_bounds_from_the_shape_and_skips_what_has_no_rows():
+    work = []
+    kernels = TritonKernels("cpu", torch.float16, execute=work.append, multiply=work.append)
+    batch, x, matrix = Batch.allocate(9, 4, 1), kernels.buffer(9, 8), kernels.pack(torch.zeros(8, 8))
+
+    def forward():
+        kernels.norm(x, Norm(torch.ones(8), 1e-5), x, batch.num_tokens)
+        kernels.linear(x, matrix, kernels.buffer(4, 8), batch.num_samples)
+
+    replay = kernels.capture(forward, batch)
+    replay(StepShape(7, 3, 2, 5, 5))
+    replay(StepShape(6, 1, 0, 6, 6))
+    norm, product, only_norm = work
+    assert (norm.grid, len(product.out), only_norm.grid) == ((7,), 2, (6,))
+
+
+def test_sampling_makes_room_for_any_number_of_edits(device):
+    kernels, vocabulary = TritonKernels(device, torch.float32), 1500
+    logits = filled(kernels, -torch.arange(float(vocabulary))[None])
+    for masked in (0, 3, 1400, 2):
+        settings, edits = np.zeros(1, SETTINGS), np.zeros(masked, EDIT)
+        settings["repetition_penalty"], settings["logprobs"], settings["num_edits"] = 1, -1, masked
+        edits["token_id"], edits["offset"] = range(masked), -np.inf
+        sampling = kernels.start_sampling(logits.clone(), SamplingBatch(settings, edits))
+        assert sampling.read()["token_id"].tolist() == sampling.token_ids().tolist() == [masked]
+
+
+def test_the_version_names_the_card_only_when_bits_are_promised():
+    def versions(deterministic):
+        cards = Card("sm_80", 108, 163 << 10), Card("sm_90", 108, 163 << 10)
+        return {
+            TritonKernels("cpu", torch.float16, deterministic=deterministic, card=c).version for c in cards
+        }
+
+    assert [len(versions(False)), len(versions(True)), len(versions(False) | versions(True))] == [1, 2, 3]

@@ -1,0 +1,60 @@
+"""The compiler does not run in a process whose kernels are interpreted, so these tests start their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[4] / "scripts" / "compile_kernels.py"
+
+# The script, with only attention's tall tile to compile, and that spoiled in every way that it looks for.
+SPOILED = """
+import sys
+from dataclasses import replace
+import torch
+import compile_kernels as script
+
+def launches(card, everything):
+    tall = list(script.attention_launches(script.HEADS, card, torch.bfloat16))[-2]
+    def changed(**arguments):
+        return replace(tall, arguments=tall.arguments | arguments)
+    yield "one warp", replace(changed(TILE_ROWS=64, TILE_KEYS=16), num_warps=1, num_stages=1)
+    yield "odd tile", changed(TILE_ROWS=100, TILE_KEYS=16)
+
+script.launches_to_compile = launches
+script.CARDS["sm_90"] = script.CARDS["sm_90"]._replace(shared_memory_bytes=1024)
+sys.exit(script.main())
+"""
+
+
+def run(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=SCRIPT.parent, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.slow
+def test_every_kernel_compiles_for_every_target_and_fits():
+    result = run(SCRIPT)
+    assert result.returncode == 0, result.stdout + result.stderr
+    rows = [line.split() for line in result.stdout.splitlines()]
+    products = {(row[0], row[-1]) for row in rows if row[1] == "attend"}
+    assert products >= {("sm_80", "HMMA"), ("sm_90", "HGMMA"), ("sm_100", "UTCHMMA"), ("gfx942", "v_mfma")}
+
+
+@pytest.mark.slow
+def test_each_kind_of_fault_is_reported():
+    result = run("-c", SPOILED, "--target", "sm_90")
+    assert result.returncode == 1
+    for fault in (
+        "rotate_and_cache is never launched",
+        "odd tile 100x16x128 does not compile",
+        "one warp 64x16x128 spills",
+        "one warp 64x16x128 does not use HGMMA",
+        "of shared memory; the card has 1024",
+    ):
+        assert fault in result.stderr
+    assert "_sweep_keys is never launched" not in result.stderr
