@@ -57,3 +57,12 @@ def alone(tiny_model):
         tiny_model, device="cpu", threads=1, enable_prefix_caching=False, num_gpu_blocks_override=64
     ) as llm:
         yield llm
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """The default model's, as `bench` loads it."""
+    from splitserve.benchmark.prompts import load_tokenizer
+    from splitserve.options import DEFAULT_MODEL
+
+    return load_tokenizer(DEFAULT_MODEL)

@@ -6,14 +6,7 @@ import threading
 import pytest
 from aiohttp import web
 
-from splitserve.benchmark.prompts import load_tokenizer
-from splitserve.options import DEFAULT_MODEL
 from support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
-
-
-@pytest.fixture(scope="session")
-def tokenizer():
-    return load_tokenizer(DEFAULT_MODEL)
 
 
 @pytest.fixture(scope="session")
