@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.requests.request import Request
-from splitserve.core.block_pool import first_parent, hash_block, short_key
+from splitserve.core.cache.hashing import prefix_hashes, short_key
 
 
 class Held:
@@ -75,7 +75,7 @@ class CacheIndex:
     def held(self, request: Request, block_size: int) -> Held:
         levels: list[tuple[int, int]] = []
         still, tokens = self._everyone, 0
-        for key in _keys(request, block_size):
+        for key in map(short_key, prefix_hashes(request, len(request.tokens), block_size)):
             holders = self._holders.get(key, 0) & still
             if tokens and holders != still:
                 levels.append((tokens, still ^ holders))
@@ -85,13 +85,3 @@ class CacheIndex:
         if tokens and still:
             levels.append((tokens, still))
         return Held(levels[::-1], self._bit_of, self._member_at)
-
-
-def _keys(request: Request, block_size: int) -> Iterator[int]:
-    """Hashed only as far as they are read, and only once."""
-    hashes = request.block_hashes
-    for index in range(((request.scored or len(request.tokens)) - 1) // block_size):
-        if index == len(hashes):
-            parent = hashes[-1] if hashes else first_parent(request.params.cache_salt)
-            hashes.append(hash_block(parent, request.tokens[index * block_size : (index + 1) * block_size]))
-        yield short_key(hashes[index])

@@ -11,7 +11,7 @@ from typing import Any
 
 from scripts.measure.running import Server, free_port, fresh_prompt, request_body, running
 from scripts.measure.scripted_node import revision_of
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Token

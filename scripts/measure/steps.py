@@ -15,7 +15,7 @@ from typing import Any
 from unittest import mock
 
 from scripts.measure.running import free_port, fresh_prompt, running
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler

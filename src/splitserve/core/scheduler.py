@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Protocol
 
-from splitserve.core.block_pool import BlockPool, first_parent, hash_block
+from splitserve.core.cache.block_pool import BlockPool
+from splitserve.core.cache.hashing import block_hash, prefix_hashes
 from splitserve.core.policy import MIXED_STEP_S, Policy, fair_pace_s
 from splitserve.core.scoring import record_score, within_logits
 from splitserve.core.sequence import NO_TOKEN, Generated, Sequence, Token
@@ -161,7 +162,7 @@ class Scheduler:
         size = self.pool.block_size
         if self.pool.caching:
             for index in range(sequence.computed // size, computed // size):
-                self.pool.publish(sequence.block_table[index], self._hash(sequence, index))
+                self.pool.cache.insert(sequence.block_table[index], block_hash(sequence, index, size))
         sequence.computed = computed
 
     def pace_s(self, decode_s: float) -> float | None:
@@ -183,10 +184,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Give a sequence its cached prefix and blocks for the rest, or leave it as it is."""
         pool = self.pool
-        # The peer of a receiving sequence supplies one more token. The last token is always computed,
-        # because the cache holds no logits.
-        length = len(sequence.tokens) + sequence.receiving
-        prefix = pool.match(self._hashes(sequence, ((sequence.scored or length) - 1) // pool.block_size))
+        length = len(sequence.tokens) + sequence.receiving  # a peer supplies one more token
+        prefix = pool.cache.match(prefix_hashes(sequence, length, pool.block_size)) if pool.caching else []
         fresh = pool.blocks_for(length) - len(prefix)
         needed = fresh + self.policy.headroom(len(plan.chunks))
         if not self._make_room(sequence, needed, prefix, plan):
@@ -216,7 +215,7 @@ class Scheduler:
         """Evict younger holders, youngest first, until `needed` blocks are available beside `prefix`."""
 
         def shortfall() -> int:
-            return needed + sum(map(self.pool.is_cached, prefix)) - self.pool.available
+            return needed + sum(block in self.pool.cache.evictable for block in prefix) - self.pool.available
 
         if shortfall() <= 0:
             return True
@@ -244,17 +243,6 @@ class Scheduler:
             self.pool.release(sequence.block_table)
         sequence.block_table = []
         sequence.computed = sequence.launched = 0
-
-    def _hashes(self, sequence: Sequence, count: int) -> Iterator[bytes]:
-        return (self._hash(sequence, index) for index in range(count if self.pool.caching else 0))
-
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        hashes, size = sequence.block_hashes, self.pool.block_size
-        while len(hashes) <= index:
-            start = len(hashes) * size
-            parent = hashes[-1] if hashes else first_parent(sequence.params.cache_salt)
-            hashes.append(hash_block(parent, sequence.tokens[start : start + size]))
-        return hashes[index]
 
 
 def _sits_out(sequence: Sequence) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Token

@@ -221,7 +221,7 @@ class NodeMachine:
             case Assign():
                 self._role_policy.assign(message.role, message.threads)
             case ForgetCache():
-                self.scheduler.pool.forget()
+                self.scheduler.pool.reset_cache()
                 self._heartbeat_due = True
             case Revoke():
                 self._sender.on_revoke(message)
@@ -274,7 +274,7 @@ class NodeMachine:
         stats = self.stats()
         if self._heartbeat_due or stats != self._reported:
             attempts = [sequence.id for sequence in self.scheduler.sequences]
-            changes = self.scheduler.pool.take_changes()
+            changes = self.scheduler.pool.cache.take_changes()
             self._outbox.messages.append(Heartbeat(attempts, stats, self._role_policy.costs(), *changes))
         self._reported, self._heartbeat_due = stats, False
 
@@ -291,7 +291,7 @@ class NodeMachine:
         self._outbox.tokens.clear()
         self._membership.restart()
         self._shared = ParamsReceiver()
-        self.scheduler.pool.restate()
+        self.scheduler.pool.cache.restate()
         self._role_policy.assign(self._membership.info.role, self._membership.info.threads)
         self._reported = None
         self.next_pulse_at = now

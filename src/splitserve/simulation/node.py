@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel, Work, cost_at
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token

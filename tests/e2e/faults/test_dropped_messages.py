@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler

@@ -125,7 +125,7 @@ def test_a_fetch_of_history_gives_the_right_tokens_whatever_fails(transport, fau
     elif fault == "cancel":
         world.cancel(client)
     elif fault == "cache":
-        decode.pool.forget()
+        decode.pool.reset_cache()
     world.links_cut = fault == "link"
     world.clock.run(3)
     world.links_cut = False

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.policy import MIXED_STEP_S
 from splitserve.core.sampling_params import SamplingParams

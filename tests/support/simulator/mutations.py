@@ -32,7 +32,7 @@ def _transfers_are_never_evicted(real, scheduler, sequence, *rest):
 
 @_instead(Scheduler, "_make_room")
 def _first_come_keeps_its_blocks(real, scheduler, sequence, needed, prefix, plan):
-    return needed + sum(map(scheduler.pool.is_cached, prefix)) <= scheduler.pool.available
+    return needed + len(scheduler.pool.cache.evictable.keys() & prefix) <= scheduler.pool.available
 
 
 @_instead(Receiver, "_end_transfer")

@@ -5,7 +5,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from splitserve.coordinator.membership.revisions import declared_name
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel, Work
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.step import DraftCounts

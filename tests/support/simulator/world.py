@@ -13,7 +13,7 @@ from splitserve.coordinator.metrics.observations import Ended, Refusal
 from splitserve.coordinator.requests.resumption import Progress, Resumption
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.coordinator.settings import ClusterOptions
-from splitserve.core.block_pool import short_key
+from splitserve.core.cache.hashing import short_key
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Offer
 from splitserve.protocol.session import HEARTBEAT_S, process_of
@@ -188,7 +188,7 @@ class World:
             node = self.processes[process_of(incarnation)]
             if member.ready and node.alive and not node.uplink.busy and not node.downlink.busy:
                 index = self.cluster.fleets[member.revision].index
-                assert index.keys_of(member) == set(map(short_key, node.pool._block_of))
+                assert index.keys_of(member) == set(map(short_key, node.pool.cache._block_of))
                 assert (member.role, member.threads) == (node.role_policy.role, node.role_policy.threads)
                 assert not node.machine._shared, "parameters outlived their request"
 

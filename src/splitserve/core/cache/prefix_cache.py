@@ -1,0 +1,73 @@
+"""Which full blocks a later prompt can reuse, and which of them goes first when room is needed."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from splitserve.core.cache.hashing import short_key
+
+
+class PrefixCache:
+    """The scheduler inserts and matches, the pool locks and evicts, and heartbeats carry the changes."""
+
+    def __init__(self) -> None:
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self.evictable: OrderedDict[int, None] = OrderedDict()
+        """The blocks that nothing else refers to, least recently used first."""
+        self._changes: dict[bytes, bool] = {}  # whether a hash came or went; the two cancel out
+
+    def insert(self, block: int, block_hash: bytes) -> None:
+        """Offer a full block in use, whose KV is all there, to later prompts."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+            self._note(block_hash, known=True)
+
+    def match(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest known prefix. The caller retains them before it allocates."""
+        blocks = []
+        for block_hash in hashes:
+            block = self._block_of.get(block_hash)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def lock(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.evictable.pop(block, None)
+
+    def unlock(self, blocks: list[int]) -> list[int]:
+        """Keep those that have a hash, to be evicted in this order. Returns the others."""
+        self.evictable.update((block, None) for block in blocks if block in self._hash_of)
+        return [block for block in blocks if block not in self._hash_of]
+
+    def evict(self) -> int:
+        block, _ = self.evictable.popitem(last=False)
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        self._note(block_hash, known=False)
+        return block
+
+    def reset(self) -> list[int]:
+        """Forget every hash. Returns the blocks that only the cache held."""
+        blocks = [self.evict() for _ in range(len(self.evictable))]
+        for block_hash in self._block_of:
+            self._note(block_hash, known=False)
+        self._block_of.clear()
+        self._hash_of.clear()
+        return blocks
+
+    def take_changes(self) -> tuple[list[int], list[int]]:
+        """The keys gained and lost since the last call."""
+        changes, self._changes = self._changes, {}
+        gained = [short_key(block_hash) for block_hash, known in changes.items() if known]
+        return gained, [short_key(block_hash) for block_hash, known in changes.items() if not known]
+
+    def restate(self) -> None:
+        """Count the whole cache as gained, for a listener that knows nothing of it."""
+        self._changes = dict.fromkeys(self._block_of, True)
+
+    def _note(self, block_hash: bytes, *, known: bool) -> None:
+        if self._changes.pop(block_hash, None) is None:
+            self._changes[block_hash] = known
