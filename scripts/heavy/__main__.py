@@ -23,10 +23,10 @@ import psutil
 
 from scripts.heavy import cases
 from scripts.heavy.cases import CONTEXT, VOCABULARY, Case
-from scripts.heavy.connections import stalled_bodies
 from scripts.heavy.watch import GUIDED, PLAIN, Memory, Neighbour
 from scripts.measure.running import Server, running
 from splitserve.options import DEFAULT_MODEL
+from tests.support.stalled import stalled_bodies
 
 LONGEST_PAUSE_S = 0.25
 MOST_GROWTH_BYTES = 500_000_000

@@ -1,19 +1,62 @@
 """Asking a server and the oracle the same thing, in forms that compare bit for bit."""
 
+import asyncio
+import io
 import json
 import random
 import socket
-import urllib.request
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import aiohttp
 from openai import OpenAI
+from yarl import URL
 
 from splitserve import SamplingParams
+from splitserve.client.sse import json_events
 
 from .tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
 from .waiting import eventually
 
 USUAL = {"max_tokens": 12, "temperature": 0.9, "seed": 7, "ignore_eos": True, "logprobs": 0}
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping
+    body: bytes
+
+    def json(self):
+        return json.loads(self.body)
+
+    def events(self):
+        return json_events(self.body)
+
+
+def request(method, url, body=None, headers=None, *, tls=None, timeout=60):
+    """One request on a new connection, whatever its status. Raises `OSError` if no whole answer comes."""
+    data = json.dumps(body) if isinstance(body, dict | list) else body
+    data = data.encode() if isinstance(data, str) else data
+
+    async def exchange():
+        async with (
+            aiohttp.ClientSession(skip_auto_headers=["Content-Type", "Accept-Encoding"]) as session,
+            session.request(
+                method,
+                URL(url, encoded=True),
+                data=io.BytesIO(data) if data else None,
+                headers=headers,
+                ssl=tls or True,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=timeout),
+            ) as response,
+        ):
+            return Response(response.status, response.headers, await response.read())
+
+    try:
+        return asyncio.run(exchange())
+    except aiohttp.ClientError as error:
+        raise ConnectionError(f"{method} {url}: {error!r}") from error
 
 
 class Answer(NamedTuple):
@@ -62,13 +105,21 @@ class Client:
         )
         return link
 
-    def cluster(self):
-        with urllib.request.urlopen(f"{self.url}/cluster", timeout=30) as response:
-            return json.load(response)
+    def request(self, method, path, body=None, headers=None):
+        return request(method, self.url + path, body, headers)
+
+    def get(self, path):
+        response = self.request("GET", path)
+        assert response.status == 200, response.body
+        return response
 
     def post(self, path):
-        with urllib.request.urlopen(self.url + path, b"", timeout=30) as response:
-            return response.status
+        response = self.request("POST", path)
+        assert response.status < 300, response.body
+        return response.status
+
+    def cluster(self):
+        return self.get("/cluster").json()
 
     def node(self, role):
         return next(node for node in self.cluster()["nodes"] if node["role"] == role)

@@ -5,12 +5,12 @@ import json
 import shutil
 import subprocess
 import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import pytest
 import yaml
 
+from .answers import request
 from .processes import free_port
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -49,10 +49,11 @@ def scraping(url, folder):
         """Its values; none while Prometheus starts."""
         path = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
         try:
-            with urllib.request.urlopen(path, timeout=30) as reply:
-                return [float(series["value"][1]) for series in json.load(reply)["data"]["result"]]
+            response = request("GET", path)
         except OSError:
             return []
+        result = response.json()["data"]["result"] if response.status == 200 else []
+        return [float(series["value"][1]) for series in result]
 
     with subprocess.Popen([program("prometheus"), *flags], cwd=folder) as process:
         try:

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from splitserve.benchmark.records import Failure, Reply, Request
+from splitserve.client.sse import DONE, EventReader
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
 
@@ -20,7 +21,7 @@ def error_text(body: Any) -> str:
 class StreamReader:
     def __init__(self) -> None:
         self.failure: Failure | None = None
-        self._unread = b""
+        self._events = EventReader()
         self._with_text: list[float] = []
         self._blank: list[float] = []
         self._blank_finish: float | None = None
@@ -29,17 +30,13 @@ class StreamReader:
         self._usage: dict[str, Any] = {}
 
     def feed(self, data: bytes, now: float) -> None:
-        *lines, self._unread = (self._unread + data).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                self._event(line[5:].strip(), now)
-            elif line.startswith(b"error:"):  # llama.cpp's older spelling
-                self._fail("error event", line[6:].strip().decode(errors="replace"))
+        for event in self._events.feed(data):
+            self._event(event, now)
 
     def finish(self, reply: Reply, request: Request, *, may_stop: bool) -> None:
         """Fill in the reply once the stream has ended."""
-        if self._unread.rstrip().endswith((b"}", b"[DONE]")):
-            self.feed(b"\n", reply.ended)
+        for event in self._events.finish():
+            self._event(event, reply.ended)
         counted = _count(self._usage, "completion_tokens")
         reply.arrivals = self._arrivals(request.output_tokens if counted is None else counted)
         reply.output_tokens = len(reply.arrivals) if counted is None else counted
@@ -72,9 +69,9 @@ class StreamReader:
         return arrivals
 
     def _event(self, data: bytes, now: float) -> None:
-        if data == b"[DONE]":
+        if data == DONE:
             self._done = True
-        elif data:
+        else:
             try:
                 event = from_json(data)
                 if event.get("error") or event.get("object") == "error":

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 from splitserve.client.credentials import Credentials
+from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
 from splitserve.launch.settings.api_key import ADMIN_KEY, API_KEY
 
@@ -78,11 +79,8 @@ class Connection:
         """Post a request and yield its server-sent events. Closing the generator hangs up."""
         request = Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
         with self._open(request, TOKEN_TIMEOUT_S) as response:
-            for line in response:
-                if not line.startswith(b"data:"):
-                    continue
-                data = line.removeprefix(b"data:").strip()
-                if data == b"[DONE]":
+            for data in read_events(response):
+                if data == DONE:
                     return
                 event = json.loads(data)
                 if isinstance(event, dict) and "error" in event:

@@ -1,13 +1,11 @@
 """A real server under the usual limit of 1,024 files, with more stalled connections than that."""
 
-import urllib.request
-
 import psutil
 import pytest
 
-from scripts.heavy.connections import stalled_bodies
 from support.answers import random_prompt
 from support.processes import Command
+from support.stalled import stalled_bodies
 
 
 @pytest.mark.slow
@@ -22,8 +20,7 @@ def test_stalled_bodies_take_neither_the_files_nor_the_memory(tiny_model, hard):
         before, expected = api.memory_info().rss, client.answer(random_prompt(20, 0))
         for count, size in ((1100, 100), (200, 8_000_000)):
             with stalled_bodies(client.url, count, size):
-                with urllib.request.urlopen(f"{client.url}/health", timeout=30) as health:
-                    assert health.status == 200
+                assert client.request("GET", "/health").status == 200
                 assert client.answer(random_prompt(20, 0)) == expected
                 assert api.memory_info().rss - before < 250e6
         assert ("over 768 connections" in server.output) == (hard == 1024)
