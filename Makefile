@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RAY_TESTS := tests/e2e/ray/test_on_ray.py
 
 # Each test's processes would otherwise compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-slow pytest lint lock
+.PHONY: serve test test-slow test-ray pytest lint lock
 
 # Flags go in ARGS: make serve ARGS="--mixed-nodes 1 --port 8080"
 serve: .venv/installed
@@ -16,8 +17,11 @@ test:
 pytest: .venv/installed-for-tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' $(ARGS)
 
-test-slow: .venv/installed-for-slow-tests
-	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
+test-slow: .venv/installed-for-tests
+	$(BIN)/pytest --numprocesses 2 -m slow --ignore $(RAY_TESTS) $(ARGS)
+
+test-ray: .venv/installed-with-ray
+	$(BIN)/pytest $(RAY_TESTS) $(ARGS)
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check
@@ -40,6 +44,6 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test,ucx]'
 	@touch $@ .venv/installed
 
-.venv/installed-for-slow-tests: .venv/installed-for-tests
+.venv/installed-with-ray: .venv/installed-for-tests
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[ray]'
 	@touch $@
