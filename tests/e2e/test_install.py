@@ -3,6 +3,7 @@
 import pkgutil
 import subprocess
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -25,11 +26,9 @@ def test_no_folder_hides_an_exported_name():
     assert not {module.name for module in pkgutil.iter_modules(splitserve.__path__)} & {*splitserve.__all__}
 
 
-def test_the_root_shadows_no_package_named_kernels(tmp_path):
-    (tmp_path / "kernels").mkdir()
-    (tmp_path / "kernels/__init__.py").touch()
-    script = "import sys; sys.path.append(sys.argv[1]); import kernels; print(kernels.__file__)"
-    assert python("-c", script, tmp_path).strip() == str(tmp_path / "kernels/__init__.py")
+def test_the_root_does_not_shadow_the_kernels_that_transformers_imports():
+    script = "from importlib.util import find_spec; print(find_spec('kernels').origin)"
+    assert python("-c", script).strip() == str(distribution("kernels").locate_file("kernels/__init__.py"))
 
 
 @pytest.mark.slow
@@ -75,6 +74,4 @@ def test_an_installed_copy_is_one_whole_package_and_serves(form, tmp_path, tiny_
 
     flags = "--served-model-name=m", "--port=0", "--device=cpu", "--num-gpu-blocks-override=16"
     with Command("serve", tiny_model, *flags, env={"PYTHONPATH": str(site)}) as command:
-        body = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
-        client = command.wait_until_ready()
-        assert client.post("/v1/completions", body)["usage"]["completion_tokens"] == 3
+        assert len(command.wait_until_ready().answer([5, 6], max_tokens=3).token_ids) == 3
