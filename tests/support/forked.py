@@ -29,8 +29,9 @@ class Forked(Command):
     def __init__(self, *arguments, freeze_at=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
-        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        given = arguments, self._log.name, freeze_at, dict(os.environ)
+        self._command = list(map(str, arguments))
+        self._log, self._log_start = tempfile.NamedTemporaryFile(), 0  # noqa: SIM115
+        given = self._command, self._log.name, freeze_at, dict(os.environ)
         self._child = context.Process(target=_run, args=given, daemon=True)
         self._child.start()
         self.process = psutil.Process(self._child.pid)
@@ -43,11 +44,10 @@ class Forked(Command):
         self._child.kill()
         self._child.join()
 
-    def __exit__(self, *exception):
+    def stop(self):
         self.kill()
         self._child.close()
         print(self.output)  # pytest shows it when a test fails
-        self._log.close()
 
 
 def forked_node(address, model, role, *flags, freeze_at=None):
@@ -75,7 +75,7 @@ def _run(arguments, log, freeze_at, environment):
             os.dup2(file.fileno(), descriptor)
     if freeze_at:
         _freeze_before(*freeze_at)
-    sys.argv = ["splitserve", *map(str, arguments)]
+    sys.argv = ["splitserve", *arguments]
     main()
 
 

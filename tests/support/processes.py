@@ -3,25 +3,17 @@
 import contextlib
 import mmap
 import os
-import re
-import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import psutil
 
+from splitserve.launch.local_server import SPLITSERVE, LocalServer
+from splitserve.launch.local_server import free_port as free_port
+
 from .answers import Client
-from .waiting import eventually
 
 START_S = 180
 """Long enough to compile the kernels on a slow machine."""
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def is_running(process):
@@ -36,51 +28,21 @@ def other_ranks(node):
     return [child for child in node.children() if "splitserve.engine.ranks" in child.cmdline()]
 
 
-class Command:
-    """`splitserve ARGUMENTS` for the length of a `with` block."""
+class Command(LocalServer):
+    """`splitserve ARGUMENTS`, after a `prefix` such as nsenter's. It must end when it is asked to."""
+
+    timeout_s = START_S
 
     def __init__(self, *arguments, env=None, prefix=()):
-        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
-        self.process = psutil.Popen(
-            [*prefix, sys.executable, "-m", "splitserve", *map(str, arguments)],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-        )
-
-    @property
-    def output(self):
-        return Path(self._log.name).read_text()
-
-    def wait_for(self, pattern):
-        def found():
-            running = self.process.poll() is None
-            match = re.search(pattern, self.output)
-            assert match or running, self.output
-            return match
-
-        return eventually(found, START_S)
+        super().__init__(*arguments, program=(*prefix, *SPLITSERVE), env=env)
 
     def wait_until_ready(self):
-        return Client(self.wait_for(r"ready at (\S+)/v1")[1])
+        return Client(self.url)
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        try:
-            # The first signal may start a drain or a shutdown that waits for requests. A second ends it.
-            for patience_s in (1, 15):
-                with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
-                    self.process.terminate()
-                    self.process.wait(patience_s)
-            self.process.wait(0)
-        except psutil.TimeoutExpired:
-            self.process.kill()
-            raise
-        finally:
-            print(self.output)  # pytest shows it when a test fails
-            self._log.close()
+    def stop(self):
+        ended = super().stop()
+        print(self.output)  # pytest shows it when a test fails
+        assert ended
 
 
 def serve(model, *flags):
