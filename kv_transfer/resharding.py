@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from splitserve.core.sharding import KvShape, Shard, Sharding
+from splitserve.core.cache.kinds import KvShape
+from splitserve.core.sharding import Shard, Sharding
 
 
 class Stripes(NamedTuple):

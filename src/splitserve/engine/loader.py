@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from splitserve.core.sharding import ALL, KvShape, Shard
+from splitserve.core.cache.kinds import KvShape
+from splitserve.core.sharding import ALL, Shard
 from splitserve.engine.back_ends import choose_device, choose_dtype, open_kernels
 from splitserve.engine.graphs import CudaRecorder, Record
 from splitserve.engine.inputs import StepInputs

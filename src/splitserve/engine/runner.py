@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from splitserve.core.cache.kinds import KvShape
 from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from splitserve.core.sequence import Sequence, Token
-from splitserve.core.sharding import KvShape
 from splitserve.core.step import BlockCopy, Chunk
 from splitserve.engine.graphs import DecodeGraphs, Record
 from splitserve.engine.inputs import StepInputs
