@@ -12,7 +12,6 @@ from tokenizers import Tokenizer
 
 from splitserve import SetupError
 from splitserve.benchmark.client import Client
-from splitserve.benchmark.load import run_load
 from splitserve.benchmark.records import Reply, Request
 
 Figures = dict[str, float]
@@ -46,7 +45,7 @@ class Prompts:
 
 def over_http(client: Client) -> Send:
     async def send(requests: Sequence[Request], at_once: int) -> list[Reply]:
-        replies = await run_load(client, requests, at_once)
+        replies = await client.send_all(requests, at_once)
         for reply in replies:
             if reply.failure:
                 raise SetupError(f"A request failed with {reply.failure}")

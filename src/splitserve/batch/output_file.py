@@ -17,8 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from splitserve.batch.index import BatchIndex, ByteRange
 from splitserve.batch.input_file import Entry, Fault
-from splitserve.batch.ledger import Ledger, Span
 from splitserve.batch.provenance import Provenance, changes
 from splitserve.client.connection import printable
 from splitserve.errors import SetupError
@@ -35,8 +35,8 @@ class Outcome(NamedTuple):
 
 
 class OutputFile:
-    def __init__(self, path: str, ledger: Ledger, model: str) -> None:
-        self._name, self._path, self._ledger = path, Path(os.path.realpath(path)), ledger
+    def __init__(self, path: str, index: BatchIndex, model: str) -> None:
+        self._name, self._path, self._index = path, Path(os.path.realpath(path)), index
         self._prefix = f"{_FORMAT}{hashlib.sha256(ascii(model).encode()).hexdigest()[:8]}_"
         self._synced_at = time.monotonic()
         self.provenance: Provenance = {}
@@ -65,7 +65,8 @@ class OutputFile:
                 if result is None and not line.endswith(b"\n") and self._is_torn(text):
                     break
                 if text:
-                    self._dropped |= not self._adopt(number, result, Span(self._end, len(line)), keep_failed)
+                    extent = ByteRange(self._end, len(line))
+                    self._dropped |= not self._adopt(number, result, extent, keep_failed)
                 self._end, self._ended = self._end + len(line), line.endswith(b"\n")
 
     def resume(self) -> None:
@@ -78,7 +79,7 @@ class OutputFile:
                 self._file.flush()
             if self._dropped:
                 self._rewrite()
-                self._ledger.forget_results()
+                self._index.forget_results()
                 self.read(keep_failed=True)
 
     def write(self, key: str, entry: Entry, outcome: Outcome) -> None:
@@ -99,24 +100,26 @@ class OutputFile:
             if time.monotonic() > self._synced_at + _SYNC_S:
                 os.fsync(self._file.fileno())
                 self._synced_at = time.monotonic()
-        self._ledger.record(entry.line, Span(start, len(line)), failed=fault is not None)
+        self._index.record(entry.line, ByteRange(start, len(line)), failed=fault is not None)
 
     def finish(self) -> None:
         """Put the results in the input's order."""
         with self._writing():
             end = 0
-            for span in self._ledger.spans():
-                if span.start < end:
+            for extent in self._index.byte_ranges():
+                if extent.start < end:
                     self._rewrite()
                     break
-                end = span.start + span.size
+                end = extent.start + extent.size
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # only what a failed write left, which has been reported
             self._file.close()
 
-    def _adopt(self, number: int, result: dict[str, Any] | None, span: Span, keep_failed: bool) -> bool:
+    def _adopt(
+        self, number: int, result: dict[str, Any] | None, extent: ByteRange, keep_failed: bool
+    ) -> bool:
         """Whether the line stays."""
         place = f"{self._name}, line {number}"
         if result is None or not result["id"].startswith(_FORMAT):
@@ -126,7 +129,7 @@ class OutputFile:
         failed = result.get("error") is not None
         if failed and not keep_failed:
             return False
-        line = self._ledger.line_of(result["id"].removeprefix(self._prefix))
+        line = self._index.line_of(result["id"].removeprefix(self._prefix))
         if line is None:
             mended = " If you have mended the lines that failed, pass --retry-failed." if failed else ""
             raise SetupError(f"{place} answers a request that the input does not hold. {ELSEWHERE}{mended}")
@@ -136,7 +139,7 @@ class OutputFile:
             self.provenance |= provenance
         else:
             self.unattributed += result.get("response") is not None
-        return self._ledger.record(line, span, failed=failed)
+        return self._index.record(line, extent, failed=failed)
 
     def _is_torn(self, text: bytes) -> bool:
         """Whether it is the beginning of a line of ours. A power cut can also leave zeros."""
@@ -144,13 +147,13 @@ class OutputFile:
         return text.isascii() and (text.startswith(opening) or opening.startswith(text))
 
     def _rewrite(self) -> None:
-        """Replace the file, in one step, by the results that the ledger holds."""
+        """Replace the file, in one step, by the results that the index holds."""
         draft_path = self._path.with_name(f".{self._path.name}.sorting")
         draft_path.unlink(missing_ok=True)
         draft = self._locked(draft_path, exclusive=True)
         try:
             shutil.copymode(self._path, draft_path)
-            for start, size in self._ledger.spans():
+            for start, size in self._index.byte_ranges():
                 line = os.pread(self._file.fileno(), size, start)
                 draft.write(line.removeprefix(codecs.BOM_UTF8).strip() + b"\n")
             draft.flush()

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import uvloop
 from tqdm import tqdm
 
+from splitserve.batch.index import BatchIndex
 from splitserve.batch.input_file import Entry, read_entries
-from splitserve.batch.ledger import Ledger
 from splitserve.batch.options import BatchOptions
 from splitserve.batch.output_file import ELSEWHERE, Outcome, OutputFile
 from splitserve.batch.provenance import Revision, changes
@@ -43,12 +43,12 @@ def run_batch(options: BatchOptions, target: Target) -> int:
     if os.path.exists(source) and os.path.exists(sink) and os.path.samefile(source, sink):
         raise SetupError(f"{sink} is the input. Name another file with -o.")
     try:
-        with _exit_on_signals(), contextlib.closing(Ledger()) as ledger:
-            ledger.add(read_entries(source))
-            if not ledger.total:
+        with _exit_on_signals(), contextlib.closing(BatchIndex()) as index:
+            index.add(read_entries(source))
+            if not index.total:
                 raise SetupError(f"{source} holds no request.")
-            with contextlib.closing(OutputFile(sink, ledger, target.model)) as output:
-                return _Run(options, ledger, output).complete(target)
+            with contextlib.closing(OutputFile(sink, index, target.model)) as output:
+                return _Run(options, index, output).complete(target)
     except sqlite3.OperationalError as error:
         raise SetupError(
             f"Cannot keep a copy of {source} in the temporary folder, $TMPDIR: {error}."
@@ -56,17 +56,17 @@ def run_batch(options: BatchOptions, target: Target) -> int:
 
 
 class _Run:
-    def __init__(self, options: BatchOptions, ledger: Ledger, output: OutputFile) -> None:
-        self._options, self._ledger, self._output = options, ledger, output
+    def __init__(self, options: BatchOptions, index: BatchIndex, output: OutputFile) -> None:
+        self._options, self._index, self._output = options, index, output
         self._errors_shown = 0
         if options.overwrite:
             output.clear()
         output.read(keep_failed=not options.retry_failed)
-        self._done, self._failed = ledger.counts()
+        self._done, self._failed = index.counts()
 
     def complete(self, target: Target) -> int:
-        total, path = self._ledger.total, self._options.output_file
-        asking = self._output.provenance or any(self._ledger.unanswered(faulty=False))
+        total, path = self._index.total, self._options.output_file
+        asking = self._output.provenance or any(self._index.unanswered(faulty=False))
         concurrency = min(self._options.max_concurrency or target.concurrency, total - self._done)
         allow_connections(concurrency)  # before the server starts, which inherits the limit
         with contextlib.ExitStack() as stack:
@@ -79,7 +79,7 @@ class _Run:
             self._output.resume()
             if self._done:
                 _say(f"Resuming: {self._done:,} of {total:,} lines have a result in {path}.")
-            for key, entry in self._ledger.unanswered(faulty=True):
+            for key, entry in self._index.unanswered(faulty=True):
                 self._write(key, entry, Outcome(None, entry.fault))
             if sender and self._done < total:
                 self._send(sender, revision, concurrency)
@@ -102,7 +102,7 @@ class _Run:
 
     @contextlib.contextmanager
     def _saying_how_to_resume(self) -> Iterator[None]:
-        options, total = self._options, self._ledger.total
+        options, total = self._options, self._index.total
         try:
             yield
         except (SystemExit, SetupError):
@@ -114,7 +114,7 @@ class _Run:
             raise
 
     def _send(self, sender: Sender, revision: Revision, concurrency: int) -> None:
-        options, total = self._options, self._ledger.total
+        options, total = self._options, self._index.total
 
         def deliver(key: str, entry: Entry, outcome: Outcome) -> None:
             self._write(key, entry, outcome)
@@ -130,7 +130,7 @@ class _Run:
             mininterval=0.5 if sys.stderr.isatty() else 10,
             smoothing=0,  # results come in waves, so the mean rate predicts best
         ) as bar:
-            entries = self._ledger.unanswered(faulty=False)
+            entries = self._index.unanswered(faulty=False)
             _until_signal(sender.send_all(entries, revision, concurrency, deliver))
 
     def _write(self, key: str, entry: Entry, outcome: Outcome) -> None:

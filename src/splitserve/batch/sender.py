@@ -14,35 +14,36 @@ from splitserve.batch.input_file import Entry, Fault
 from splitserve.batch.output_file import Outcome
 from splitserve.batch.provenance import UNKNOWN, Provenance, Revision, changes, ready_revisions
 from splitserve.client.connection import Connection, printable
+from splitserve.client.session import NETWORK_ERRORS, describe
 from splitserve.errors import SetupError
 
 _FIRST_WAIT_S = 0.1
 _LONGEST_WAIT_S = 5.0
-_CONNECT_S = 30.0
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=30)
 _TRIES_ON_500 = 3
 _AWAY = (408, 502, 503, 504)
 """A 408 says that the way to the server was slow, and nothing of the request."""
 _REVISION_HEADER = "x-splitserve-revision"
 
 
-class _Answer(NamedTuple):
+class _Response(NamedTuple):
     status: int
     request_id: str
     body: Any
 
 
-class _Patience:
+class _Backoff:
     """Waits longer before each try, and gives up on a server that stays away."""
 
-    def __init__(self, limit_s: float, complaint: str) -> None:
-        self._limit_s, self._complaint = limit_s, complaint
+    def __init__(self, limit_s: float, problem: str) -> None:
+        self._limit_s, self._problem = limit_s, problem
         self._wait_s = _FIRST_WAIT_S
         self._away_since: float | None = None
 
     async def wait(self, away: str | None) -> None:
         self._away_since = None if away is None else self._away_since or time.monotonic()
         if self._away_since and time.monotonic() - self._away_since >= self._limit_s:
-            raise SetupError(f"{self._complaint} for {self._limit_s:g} s: {printable(away or '')[:300]}")
+            raise SetupError(f"{self._problem} for {self._limit_s:g} s: {printable(away or '')[:300]}")
         await asyncio.sleep(self._wait_s * random.uniform(0.5, 1))
         self._wait_s = min(2 * self._wait_s, _LONGEST_WAIT_S)
 
@@ -50,19 +51,19 @@ class _Patience:
 class Sender:
     """Its methods raise `SetupError` if the server stays away, refuses the key or comes back changed."""
 
-    def __init__(self, connection: Connection, patience_s: float) -> None:
+    def __init__(self, connection: Connection, timeout_s: float) -> None:
         self._connection = connection
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         self._revision = UNKNOWN
-        self._absences = 0
-        self._absences_checked = 0
+        self._outages = 0
+        self._outages_checked = 0
         self._checking = asyncio.Lock()
 
     async def ready_revisions(self) -> list[Revision]:
-        patience = _Patience(self._patience_s, f"{self._connection.url} has not been ready")
-        async with self._session() as session:
+        backoff = _Backoff(self._timeout_s, f"{self._connection.url} has not been ready")
+        async with self._connection.session(_TIMEOUT) as session:
             while isinstance(ready := await self._ask_for_revisions(session), str):
-                await patience.wait(ready)
+                await backoff.wait(ready)
         return ready
 
     async def send_all(
@@ -77,7 +78,9 @@ class Sender:
                 deliver(key, entry, await self._send(session, entry))
 
         self._revision = revision
-        async with self._session() as session:
+        async with self._connection.session(_TIMEOUT) as session:
+            if revision.name:
+                session.headers[_REVISION_HEADER] = revision.name
             workers = [asyncio.create_task(work()) for _ in range(concurrency)]
             try:
                 await asyncio.gather(*workers)
@@ -86,23 +89,14 @@ class Sender:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
 
-    def _session(self) -> aiohttp.ClientSession:
-        pinned = {_REVISION_HEADER: self._revision.name} if self._revision.name else {}
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._connection.tls or True),
-            headers={"Content-Type": "application/json", **pinned, **self._connection.headers},
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
-            trust_env=not self._connection.local,
-        )
-
     async def _send(self, session: aiohttp.ClientSession, entry: Entry) -> Outcome:
-        patience = _Patience(self._patience_s, f"{self._connection.url} has not served line {entry.line}")
+        backoff = _Backoff(self._timeout_s, f"{self._connection.url} has not served line {entry.line}")
         failures = 0
         while True:
             answer = await self._request(session, "POST", entry.url, _payload(entry))
             if isinstance(answer, str):
-                self._absences += 1
-                await patience.wait(answer)
+                self._outages += 1
+                await backoff.wait(answer)
             elif answer.status == 401:
                 raise SetupError(
                     f"{self._connection.url}{entry.url} answered 401: give a valid key in --api-key."
@@ -110,17 +104,17 @@ class Sender:
             elif answer.status == 429 or (
                 answer.status == 500 and (failures := failures + 1) < _TRIES_ON_500
             ):
-                await patience.wait(None)
-            elif away := await self._check_after_absence(session):
-                await patience.wait(away)
+                await backoff.wait(None)
+            elif away := await self._check_after_outage(session):
+                await backoff.wait(away)
             else:
                 return _outcome(answer, self._revision.provenance)
 
-    async def _check_after_absence(self, session: aiohttp.ClientSession) -> str | None:
+    async def _check_after_outage(self, session: aiohttp.ClientSession) -> str | None:
         """A server that was away may have come back with another model. Returns why that cannot be told."""
         async with self._checking:
-            absences, (name, before) = self._absences, self._revision
-            if name is None or absences == self._absences_checked:
+            outages, (name, before) = self._outages, self._revision
+            if name is None or outages == self._outages_checked:
                 return None
             if isinstance(ready := await self._ask_for_revisions(session), str):
                 return ready
@@ -128,7 +122,7 @@ class Sender:
                 return f"/cluster shows no traffic to the revision {name}."
             if changed := changes(before, now):
                 raise SetupError(f"What answers at {self._connection.url} has changed: {printable(changed)}.")
-            self._absences_checked = absences
+            self._outages_checked = outages
             return None
 
     async def _ask_for_revisions(self, session: aiohttp.ClientSession) -> list[Revision] | str:
@@ -142,19 +136,19 @@ class Sender:
 
     async def _request(
         self, session: aiohttp.ClientSession, method: str, path: str, body: aiohttp.Payload | None = None
-    ) -> _Answer | str:
+    ) -> _Response | str:
         """The answer, or why the server is away."""
         url = self._connection.url + path
         try:
             async with session.request(method, url, data=body, allow_redirects=False) as response:
                 data = await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            return str(error) or type(error).__name__
+        except NETWORK_ERRORS as error:
+            return describe(error)
         try:
             parsed = json.loads(data)
         except (ValueError, RecursionError):
             parsed = data[:1000].decode(errors="replace")
-        answer = _Answer(response.status, response.headers.get("x-request-id", ""), parsed)
+        answer = _Response(response.status, response.headers.get("x-request-id", ""), parsed)
         return _fault(answer).message if answer.status in _AWAY else answer
 
 
@@ -163,13 +157,13 @@ def _payload(entry: Entry) -> aiohttp.Payload:
     return aiohttp.BytesIOPayload(io.BytesIO(entry.body))
 
 
-def _outcome(answer: _Answer, provenance: Provenance) -> Outcome:
+def _outcome(answer: _Response, provenance: Provenance) -> Outcome:
     response = {"status_code": answer.status, "request_id": answer.request_id, "body": answer.body}
     succeeded = answer.status == 200 and isinstance(answer.body, dict)
     return Outcome(response, None if succeeded else _fault(answer), provenance)
 
 
-def _fault(answer: _Answer) -> Fault:
+def _fault(answer: _Response) -> Fault:
     error = answer.body.get("error") if isinstance(answer.body, dict) else None
     if not isinstance(error, dict):
         return Fault("unexpected_response", f"the server answered {answer.status}, but not as an API does.")

@@ -5,7 +5,9 @@ import json
 import os
 import re
 import ssl
+import sys
 import time
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import aiohttp
@@ -15,19 +17,25 @@ from yarl import URL
 from splitserve.benchmark.options import SAMPLING, BenchOptions
 from splitserve.benchmark.records import Failure, Reply, Request
 from splitserve.benchmark.stream import StreamReader, error_text
-from splitserve.client.connection import printable, tls_advice
+from splitserve.client.connection import printable
+from splitserve.client.session import (
+    NETWORK_ERRORS,
+    QUERY_TIMEOUT_S,
+    describe,
+    open_session,
+    parse_address,
+    tls_advice,
+)
 from splitserve.errors import SetupError
 from splitserve.launch.settings.api_key import client_key
 from splitserve.launch.settings.tls import client_context
 
-_QUERY_TIMEOUT_S = 10
 _RETRY_S = 0.25
 _SLACK = 0.01
 """The share by which a timeout may be late, so that its timer need not be set again for every token."""
 _LONGEST_DETAIL = 300
 _SHORTEST_SECRET = 6
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class Client:
@@ -53,12 +61,8 @@ class Client:
         reuse: dict[str, Any] = (
             {"keepalive_timeout": 2} if self._base.scheme == "https" else {"force_close": True}
         )
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls or True, **reuse),
-            headers=self._headers,
-            timeout=aiohttp.ClientTimeout(total=None),
-            trust_env=self._base.host not in _LOOPBACK,
-        )
+        endless = aiohttp.ClientTimeout(total=None)
+        self._session = open_session(self._base, self._headers, self._tls, endless, netrc=True, **reuse)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -69,12 +73,12 @@ class Client:
         while True:
             try:
                 return await self._list_models()
-            except (aiohttp.ClientError, OSError, ValueError) as error:
+            except (*NETWORK_ERRORS, ValueError) as error:
                 if time.monotonic() >= self._ready_by:
-                    if advice := tls_advice(_cause(error), secure=self._tls is not None):
+                    if advice := tls_advice(error, secure=self._tls is not None):
                         raise SetupError(f"Cannot talk to {self.base_url}: {advice}") from None
                     raise SetupError(
-                        f"No server is ready at {self.base_url} ({self._safe(_describe(error))}). "
+                        f"No server is ready at {self.base_url} ({self._safe(describe(error))}). "
                         "Start one with `splitserve serve`, or name another with --base-url."
                     ) from None
             await asyncio.sleep(_RETRY_S)
@@ -90,7 +94,7 @@ class Client:
             await asyncio.sleep(_RETRY_S)
 
     async def _list_models(self) -> list[dict[str, Any]]:
-        timeout = aiohttp.ClientTimeout(total=_QUERY_TIMEOUT_S)
+        timeout = aiohttp.ClientTimeout(total=QUERY_TIMEOUT_S)
         url = f"{self._prefix}/v1/models"
         async with self._session.get(url, timeout=timeout, allow_redirects=False) as response:
             if response.status == 401:
@@ -102,6 +106,35 @@ class Client:
             return [card for card in json.loads(body)["data"] if isinstance(card["id"], str)]
         except (ValueError, LookupError, TypeError):
             return []
+
+    async def send_all(
+        self,
+        requests: Iterable[Request],
+        max_concurrency: int | None = None,
+        on_reply: Callable[[Reply], None] | None = None,
+    ) -> list[Reply]:
+        """Sends each request when it is due, whatever has become of those before it.
+
+        `requests` are in order of arrival. If all are due at once, `max_concurrency` makes a closed loop.
+        """
+        slots = asyncio.Semaphore(max_concurrency or sys.maxsize)
+
+        async def send(request: Request, due: float) -> Reply:
+            reply = await self.send(request)
+            slots.release()
+            reply.queued = max(reply.sent - due, 0.0)
+            if on_reply:
+                on_reply(reply)
+            return reply
+
+        start, tasks = time.perf_counter(), []
+        async with asyncio.TaskGroup() as group:
+            for request in requests:
+                due = start + request.arrival
+                await asyncio.sleep(max(due - time.perf_counter(), 0))
+                await slots.acquire()
+                tasks.append(group.create_task(send(request, due)))
+        return [task.result() for task in tasks]
 
     async def send(self, request: Request) -> Reply:
         """A failure is recorded in the reply, never raised."""
@@ -116,9 +149,9 @@ class Client:
         except TimeoutError:
             silence = f"nothing came for {silence_s:g} s"
             reader.failure = reader.failure or Failure("timeout", silence)
-        except (aiohttp.ClientError, OSError) as error:
+        except NETWORK_ERRORS as error:
             reason = "no connection" if isinstance(error, aiohttp.ClientConnectorError) else "cut off"
-            reader.failure = reader.failure or Failure(reason, _describe(error))
+            reader.failure = reader.failure or Failure(reason, describe(error))
         reply.ended = time.perf_counter()
         reader.finish(reply, request, may_stop=not self._options.ignore_eos)
         if reply.failure:
@@ -135,9 +168,9 @@ class Client:
 
     def _safe(self, text: str) -> str:
         """A server's words, fit for a terminal and a saved file. Some quote the key that they refuse."""
-        for name, value in self._headers.items():
+        for value in self._headers.values():
             secret = value.rpartition(" ")[2]
-            if name != "content-type" and len(secret) >= _SHORTEST_SECRET:
+            if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")
         return " ".join(printable(text[:_LONGEST_DETAIL]).split())
 
@@ -164,12 +197,6 @@ async def _read(
                 timeout.reschedule(asyncio.get_running_loop().time() + silence_s * (1 + _SLACK))
 
 
-def _cause(error: Exception) -> BaseException:
-    if isinstance(error, aiohttp.ServerDisconnectedError):
-        return ConnectionResetError()
-    return error.__cause__ or error
-
-
 def _tls(options: BenchOptions) -> ssl.SSLContext:
     context = client_context(options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
     if options.insecure:
@@ -177,27 +204,16 @@ def _tls(options: BenchOptions) -> ssl.SSLContext:
     return context
 
 
-def _describe(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
-        return "connection refused"
-    return str(error) or type(error).__name__
-
-
 def _base_url(options: BenchOptions) -> URL:
     host = f"[{options.host}]" if ":" in options.host and "[" not in options.host else options.host
-    given = options.base_url or f"{host}:{options.port}"
-    try:
-        url = URL(given if "://" in given else f"http://{given}")
-        if url.scheme in ("http", "https") and url.host and url.port and not url.query_string:
-            return url.with_fragment(None)
-    except ValueError:
-        pass
+    if url := parse_address(options.base_url or f"{host}:{options.port}"):
+        return url
     flag = "--base-url" if options.base_url else "--host"
     raise SetupError(f"{flag} does not give a server's address, such as http://127.0.0.1:8000.")
 
 
 def _headers(options: BenchOptions, url: URL) -> dict[str, str]:
-    headers = {"content-type": "application/json"}
+    headers = {}
     if url.user:
         headers["authorization"] = aiohttp.encode_basic_auth(url.user, url.password or "")
     elif key := (options.api_key or os.environ.get("OPENAI_API_KEY", "")).strip() or client_key(None):

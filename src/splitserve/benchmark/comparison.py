@@ -67,8 +67,7 @@ def run_comparison(base: Source, new: Source, options: CompareOptions) -> dict[s
         "figures": figures,
         "notes": list(_notes(base_result, new_result, paired, figures, options)),
     }
-    if options.output:
-        write_json(result, Path(options.output))
+    write_json(result, options.output)
     return result
 
 

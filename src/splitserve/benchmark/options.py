@@ -36,7 +36,7 @@ def from_keywords(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
         return kind(**given)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise SetupError(f"{problem['loc'][0]}: {problem['msg']}.") from None
+        raise SetupError(": ".join([*map(str, problem["loc"][:1]), problem["msg"]]) + ".") from None
 
 
 class BenchOptions(TraceOptions):

@@ -1,7 +1,8 @@
-"""Where a result is saved."""
+"""Where the results of bench, compare, profile, simulate and plan are saved."""
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,15 @@ def check_destinations(options: BenchOptions) -> None:
         check_writable(Path(options.output))
     if _saves(options):
         check_writable(Path(options.result_dir or "", options.result_filename or "result.json"))
+
+
+def check_outputs(*paths: str | None, inputs: Iterable[str | None] = ()) -> None:
+    taken = {Path(path).resolve() for path in inputs if path}
+    for path in map(Path, filter(None, paths)):
+        if path.resolve() in taken:
+            raise SetupError(f"Cannot write {path}: it is also an input, or the other output.")
+        taken.add(path.resolve())
+        check_writable(path)
 
 
 def check_writable(path: Path) -> None:
@@ -38,10 +48,16 @@ def save(result: dict[str, Any], options: BenchOptions) -> list[Path]:
     return list(targets)
 
 
-def write_json(result: dict[str, Any], path: Path, *, append: bool = False) -> None:
+def write_json(result: dict[str, Any], path: str | Path | None, *, append: bool = False) -> None:
+    if path:
+        text = json.dumps(result, allow_nan=False, indent=None if append else 2)
+        write_text(text + "\n", path, append=append)
+
+
+def write_text(text: str, path: str | Path, *, append: bool = False) -> None:
     try:
-        with path.open("a" if append else "w", encoding="utf-8") as file:
-            print(json.dumps(result, allow_nan=False, indent=None if append else 2), file=file)
+        with open(path, "a" if append else "w", encoding="utf-8", errors="replace") as file:
+            file.write(text)
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -1,11 +1,9 @@
 """One benchmark, from its options to its result."""
 
-import asyncio
 import math
 import sys
 import time
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import Any
 
@@ -14,7 +12,6 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 from splitserve.benchmark.client import Client
-from splitserve.benchmark.load import run_load
 from splitserve.benchmark.metrics import details, per_request, summarise
 from splitserve.benchmark.options import SAMPLING, BenchOptions, from_keywords
 from splitserve.benchmark.prompts import load_tokenizer
@@ -22,6 +19,7 @@ from splitserve.benchmark.rate_search import Target, Trial, search
 from splitserve.benchmark.records import Reply, Request
 from splitserve.benchmark.result_file import check_destinations, save
 from splitserve.benchmark.workload import Workload, bench_trace
+from splitserve.client.session import outside_a_loop
 from splitserve.errors import SetupError
 from splitserve.process.open_files import allow_connections
 from splitserve.traces.trace import Trace
@@ -55,11 +53,7 @@ _RECORDED = {
 def bench(**options: Any) -> dict[str, Any]:
     """Run `splitserve bench`, whose flags are the keywords, and return the result that it would save."""
     checked = from_keywords(BenchOptions, options)
-    if _loop_is_running():  # as in a notebook
-        with ThreadPoolExecutor(1) as thread:
-            result = thread.submit(run_benchmark, checked).result()
-    else:
-        result = run_benchmark(checked)
+    result = outside_a_loop(lambda: run_benchmark(checked))
     save(result, checked)
     return result
 
@@ -203,7 +197,7 @@ async def _run_with_progress(
                 bar.set_postfix(failed=failed, refresh=False)
             bar.update()
 
-        return await run_load(client, requests, options.max_concurrency, advance)
+        return await client.send_all(requests, options.max_concurrency, advance)
 
 
 def _choose_model(cards: list[dict[str, Any]], name: str | None) -> dict[str, Any]:
@@ -214,14 +208,6 @@ def _choose_model(cards: list[dict[str, Any]], name: str | None) -> dict[str, An
     if not cards:
         raise SetupError("The server lists no model at /v1/models. Name one with --model.")
     return cards[0]
-
-
-def _loop_is_running() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _rate(trace: Trace) -> float:

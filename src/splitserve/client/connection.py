@@ -1,22 +1,29 @@
-"""Requests to a server, with every failure as one clear `SetupError`."""
+"""Blocking requests to a server, with every failure as one clear `SetupError`."""
 
+import asyncio
+import contextlib
 import json
-import ssl
 import unicodedata
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from http.client import HTTPException, HTTPResponse
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
-from urllib.error import HTTPError, URLError
-from urllib.parse import urlsplit
-from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
+
+import aiohttp
+from yarl import URL
 
 from splitserve.client.credentials import Credentials
+from splitserve.client.session import (
+    NETWORK_ERRORS,
+    QUERY_TIMEOUT_S,
+    describe,
+    open_session,
+    outside_a_loop,
+    parse_address,
+    tls_advice,
+)
 from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
 from splitserve.launch.settings.api_key import ADMIN_KEY, API_KEY
 
-QUERY_TIMEOUT_S = 10
 TOKEN_TIMEOUT_S = 600
 """Long enough to wait in a queue and then for a long prompt to be read."""
 
@@ -30,103 +37,98 @@ def printable(text: str) -> str:
     return "".join(c for c in text if c in "\n\t" or unicodedata.category(c) not in ("Cc", "Cs"))
 
 
-def tls_advice(cause: BaseException | str, *, secure: bool) -> str | None:
-    """What to change, if TLS could be why a first request failed."""
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        return (
-            f"its certificate is not trusted ({cause.verify_message.rstrip('.')}). "
-            "Use the name that it was issued for, and give a private authority in --ssl-ca-certs."
-        )
-    if isinstance(cause, ssl.SSLError) and cause.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-        return "it does not speak TLS. Use http://."
-    if not isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
-        return None
-    if secure:
-        return "it hung up. If it asks for a client's certificate, give --ssl-certfile and --ssl-keyfile."
-    return "it hung up. If it serves TLS, use https://."
-
-
 class Connection:
+    """Each request has a socket and an event loop of its own, so threads can share it."""
+
     def __init__(self, url: str, credentials: Credentials | None = None, *, admin: bool = False) -> None:
         """`url` may lack its scheme, and may end in /v1. `admin` is for changing the cluster."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        try:
-            parts = urlsplit(self.url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
+        if (address := parse_address(url)) is None:
             raise SetupError(f"{url!r} is not a server's address, such as http://127.0.0.1:8000.")
-        # A proxy named in the environment cannot reach this machine's loopback.
-        self.local = parts.hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
         credentials = credentials or Credentials()
-        self.headers = credentials.headers(admin=admin)
+        self._address, self._headers = address, credentials.headers(admin=admin)
         self._key_source = ADMIN_KEY if admin or credentials.admin_key else API_KEY
-        self.tls = credentials.tls() if parts.scheme == "https" else None
-        if self.tls is None and (credentials.ssl_ca_certs or credentials.ssl_certfile):
+        self._tls = credentials.tls() if address.scheme == "https" else None
+        if self._tls is None and (credentials.ssl_ca_certs or credentials.ssl_certfile):
             raise SetupError(f"The --ssl flags need a --url that begins with https://, not {self.url}.")
-        self._opener = build_opener(ProxyHandler({} if self.local else None), HTTPSHandler(context=self.tls))
+
+    def session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
+        """For a caller that has many requests in flight in its own event loop."""
+        return open_session(self._address, self._headers, self._tls, timeout)
 
     def get(self, path: str) -> Any:
-        with self._open(Request(self.url + path), QUERY_TIMEOUT_S) as response:
-            return json.load(response)
+        return outside_a_loop(lambda: self._json("GET", path))
 
-    def post(self, path: str) -> Any:
-        with self._open(Request(self.url + path, b""), QUERY_TIMEOUT_S) as response:
-            return json.load(response)
+    def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        return outside_a_loop(lambda: self._json("POST", path, body))
 
-    def events(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
+    def events(
+        self, path: str, body: dict[str, Any], headers: Mapping[str, str] | None = None
+    ) -> Generator[Any, None, None]:
         """Post a request and yield its server-sent events. Closing the generator hangs up."""
-        request = Request(self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"})
-        with self._open(request, TOKEN_TIMEOUT_S) as response:
-            for data in read_events(response):
+        with self._open("POST", path, body, headers) as chunks:
+            for data in read_events(chunks):
                 if data == DONE:
                     return
                 event = json.loads(data)
                 if isinstance(event, dict) and "error" in event:
-                    raise RefusedError(
-                        f"The reply failed: {_error_field(data, 'message') or 'no reason given'}"
-                    )
+                    reason = _error_field(data, "message") or "no reason given"
+                    raise RefusedError(f"The reply failed: {reason}")
                 yield event
         raise SetupError(f"{self.url} hung up before the reply ended.")
 
     def unexpected(self) -> SetupError:
         return SetupError(f"{self.url} answers, but not as a Splitserve server does. Check --url.")
 
-    def _unreachable(self, cause: BaseException | str) -> SetupError:
-        if advice := tls_advice(cause, secure=self.tls is not None):
+    def _json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        with self._open(method, path, body) as chunks:
+            return json.loads(b"".join(chunks))
+
+    @contextlib.contextmanager
+    def _open(
+        self, method: str, path: str, body: dict[str, Any] | None, headers: Mapping[str, str] | None = None
+    ) -> Iterator[Iterator[bytes]]:
+        """The chunks of a successful response's body."""
+        silence_s = QUERY_TIMEOUT_S if body is None else TOKEN_TIMEOUT_S
+
+        async def send() -> aiohttp.ClientResponse:
+            session = self.session(aiohttp.ClientTimeout(sock_connect=silence_s, sock_read=silence_s))
+            stack.callback(lambda: runner.run(session.close()))
+            url = URL(self.url + path, encoded=True)
+            response = await session.request(method, url, json=body, headers=headers)
+            if response.status >= 300:
+                raise self._refusal(path, response, await response.read())
+            return response
+
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner, contextlib.ExitStack() as stack:
+            try:
+                response = runner.run(send())
+            except (aiohttp.ClientConnectionError, OSError) as error:
+                raise self._unreachable(error) from None
+            except (aiohttp.ClientError, ValueError):
+                raise self.unexpected() from None
+            try:
+                yield iter(lambda: runner.get_loop().run_until_complete(response.content.readany()), b"")
+            except NETWORK_ERRORS:
+                raise SetupError(f"{self.url} hung up before the reply ended.") from None
+            except ValueError:
+                raise self.unexpected() from None
+
+    def _refusal(self, path: str, response: aiohttp.ClientResponse, body: bytes) -> RefusedError:
+        reason = _error_field(body, "message") or printable(str(response.reason))
+        if response.status == 401:
+            reason = f"give a valid key in {self._key_source}."
+        elif _error_field(body, "code") == "admin_key_required":
+            reason += f" Give this command that key in {ADMIN_KEY}."
+        return RefusedError(f"{self.url}{path} answered {response.status}: {reason}")
+
+    def _unreachable(self, error: Exception) -> SetupError:
+        if advice := tls_advice(error, secure=self._tls is not None):
             return SetupError(f"Cannot talk to {self.url}: {advice}")
         return SetupError(
-            f"Nothing answers at {self.url} ({cause}). "
+            f"Nothing answers at {self.url} ({describe(error)}). "
             "Start a server with `splitserve serve`, or name another with --url."
         )
-
-    @contextmanager
-    def _open(self, request: Request, timeout_s: float) -> Iterator[HTTPResponse]:
-        for name, value in self.headers.items():
-            request.add_unredirected_header(name, value)
-        try:
-            response = self._opener.open(request, timeout=timeout_s)
-        except HTTPError as error:
-            with error:
-                body = error.read()
-            reason = _error_field(body, "message") or printable(str(error.reason))
-            if error.code == 401:
-                reason = f"give a valid key in {self._key_source}."
-            elif _error_field(body, "code") == "admin_key_required":
-                reason += f" Give this command that key in {ADMIN_KEY}."
-            raise RefusedError(f"{request.full_url} answered {error.code}: {reason}") from None
-        except OSError as error:
-            raise self._unreachable(error.reason if isinstance(error, URLError) else error) from None
-        except (HTTPException, ValueError):
-            raise self.unexpected() from None
-        try:
-            with response:
-                yield response
-        except (OSError, HTTPException):
-            raise SetupError(f"{self.url} hung up before the reply ended.") from None
-        except ValueError:
-            raise self.unexpected() from None
 
 
 def _error_field(body: bytes, name: str) -> str | None:

@@ -7,7 +7,6 @@ import pytest
 
 from splitserve import SetupError, bench
 from splitserve.benchmark.client import Client
-from splitserve.benchmark.load import run_load
 from splitserve.benchmark.options import BenchOptions
 from splitserve.benchmark.records import Reply, Request
 from splitserve.benchmark.stream import StreamReader
@@ -35,7 +34,7 @@ WHOLE = [text("a"), text("b"), text("c", "length"), usage(3), DONE]
 def load(server, requests=(THREE,), max_concurrency=None, **options):
     async def run():
         async with Client(BenchOptions(base_url=server.url, model="m", **options)) as client:
-            return await run_load(client, requests, max_concurrency)
+            return await client.send_all(requests, max_concurrency)
 
     return asyncio.run(run())
 

@@ -21,14 +21,14 @@ _TABLES = """
 _UNANSWERED = "FROM entries WHERE line NOT IN (SELECT line FROM results)"
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     """Of the output file, in bytes."""
 
     start: int
     size: int
 
 
-class Ledger:
+class BatchIndex:
     """An entry's key is a digest of its content, so it survives edits to the other lines."""
 
     def __init__(self) -> None:
@@ -47,9 +47,9 @@ class Ledger:
         row = self._db.execute("SELECT line FROM entries WHERE key = ?", (key,)).fetchone()
         return None if row is None else int(row[0])
 
-    def record(self, line: int, span: Span, *, failed: bool) -> bool:
+    def record(self, line: int, extent: ByteRange, *, failed: bool) -> bool:
         """False if that line has a result already."""
-        row = line, *span, failed
+        row = line, *extent, failed
         return self._db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", row).rowcount > 0
 
     def forget_results(self) -> None:
@@ -68,9 +68,9 @@ class Ledger:
             line, key, custom_id, url, body, fault = row
             yield key, Entry(line, json.loads(custom_id), url, body, fault and Fault(*json.loads(fault)))
 
-    def spans(self) -> Iterator[Span]:
+    def byte_ranges(self) -> Iterator[ByteRange]:
         """The results, in the input's order."""
-        return map(Span._make, self._db.execute("SELECT start, size FROM results ORDER BY line"))
+        return map(ByteRange._make, self._db.execute("SELECT start, size FROM results ORDER BY line"))
 
     def close(self) -> None:
         self._db.close()

@@ -1,0 +1,73 @@
+"""Where a key goes: through a proxy, and not after a redirect to another server."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from splitserve.client.connection import Connection
+from splitserve.client.credentials import Credentials
+from splitserve.errors import SetupError
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        seen = json.dumps([self.path, self.headers["Authorization"]]).encode()
+        self.wfile.write(self.server.reply or b"HTTP/1.0 200 OK\r\n\r\n" + seen)
+
+
+@pytest.fixture
+def listen():
+    """Starts a server that gives the reply, or else echoes the path and the key."""
+
+    def start(reply=b"", host="127.0.0.1"):
+        server = stack.enter_context(ThreadingHTTPServer((host, 0), Handler))
+        server.reply = reply
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        stack.callback(server.shutdown)
+        return f"{host}:{server.server_port}"
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+def get(url):
+    return Connection(url, Credentials(api_key="k")).get("/a%2Fb")
+
+
+def test_a_redirect_to_another_server_is_followed_without_the_key(listen):
+    other = listen()
+    assert get(other) == ["/a%2Fb", "Bearer k"]
+    assert get(listen(f"HTTP/1.0 302 Found\r\nLocation: http://{other}/c\r\n\r\n".encode())) == ["/c", None]
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_a_proxy_is_used_except_for_this_machine(listen, monkeypatch, scheme):
+    monkeypatch.setenv("http_proxy", scheme + listen())
+    monkeypatch.setenv("no_proxy", "")
+    remote = listen(host="127.0.0.2")
+    assert get(remote) == [f"http://{remote}/a%2Fb", "Bearer k"]
+    assert get(listen()) == ["/a%2Fb", "Bearer k"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (b"SSH-2.0\r\n\r\n", "not as a Splitserve server"),
+        (b"HTTP/1.0 200 OK\r\n\r\n<html>", "not as a Splitserve server"),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{", "hung up before the reply ended"),
+    ],
+)
+def test_a_bad_reply_gets_one_message(listen, reply, message):
+    with pytest.raises(SetupError, match=message):
+        get(listen(reply))
+
+
+def test_it_works_inside_a_running_loop_as_in_a_notebook(listen):
+    async def cell():
+        return get(listen())
+
+    assert asyncio.run(cell()) == ["/a%2Fb", "Bearer k"]
