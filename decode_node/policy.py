@@ -20,10 +20,6 @@ class DecodePolicy:
         """The policy of a node that reads its own prompts."""
         return cls(cost, MIXED_STEP_S)
 
-    def headroom(self, decoding: int) -> int:
-        """A block for each running sequence, so that a grant is not evicted by the very next step."""
-        return decoding
-
     def seconds(self, chunks: list[Chunk]) -> float:
         return self._cost.seconds(Work.of(chunks))
 

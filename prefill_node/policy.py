@@ -11,13 +11,6 @@ class PrefillPolicy:
         self._cost = cost
         self._block_size = block_size
 
-    def headroom(self, decoding: int) -> int:
-        """Usually none: a sequence leaves this node with its first token, unless it is kept."""
-        return decoding
-
-    def seconds(self, chunks: list[Chunk]) -> float:
-        return self._cost.seconds(Work.of(chunks))
-
     def prompt_chunks(
         self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
     ) -> list[Chunk]:

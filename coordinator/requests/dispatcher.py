@@ -37,7 +37,7 @@ in between. Of several that reach this count together, all but the newest get on
 
 
 @dataclass(slots=True, eq=False)
-class _Attempt:
+class Attempt:
     id: int
     request: Request
     target: Member
@@ -71,8 +71,8 @@ class Dispatcher:
         self._timeline = timeline
         self._ids = ids
         self._effects = effects
-        self._attempts: dict[int, _Attempt] = {}
-        self._attempt_of: dict[int, _Attempt] = {}  # by the request's id
+        self.attempts: dict[int, Attempt] = {}
+        self._attempt_of: dict[int, Attempt] = {}  # by the request's id
         self._stem_of: dict[int, Request] = {}  # likewise, for choices that have not yet forked
         self._shared: defaultdict[Member, ParamsSender] = defaultdict(ParamsSender)
         self.loads_changed = False
@@ -84,7 +84,7 @@ class Dispatcher:
 
     @property
     def requests(self) -> int:
-        return len(self._waiting) + len(self._attempts)
+        return len(self._waiting) + len(self.attempts)
 
     def adopt(self, request: Request) -> None:
         """Answer for a request that has been admitted, wherever it waits."""
@@ -130,11 +130,11 @@ class Dispatcher:
             self._effects.failures.append(Failure(failed.id, reason))
 
     def depends_on(self, node: Member) -> bool:
-        return any(attempt.involves(node) for attempt in self._attempts.values())
+        return any(attempt.involves(node) for attempt in self.attempts.values())
 
     def running_on(self, node: Member) -> list[Request]:
         """The requests that the node has to itself, oldest first."""
-        requests = (a.request for a in self._attempts.values() if a.target is node and a.link is None)
+        requests = (a.request for a in self.attempts.values() if a.target is node and a.link is None)
         return sorted(requests, key=attrgetter("admission"))
 
     def move(self, request: Request, link: Link, now: float) -> None:
@@ -147,14 +147,14 @@ class Dispatcher:
         new.moving = True
 
     def on_granted(self, node: Member, grant: Granted) -> None:
-        attempt = self._attempts.get(grant.attempt)
+        attempt = self.attempts.get(grant.attempt)
         if attempt and attempt.target is node and attempt.link:
             spec = self._shrunk(attempt.spec(), attempt.link.source)
             self._registry.send(attempt.link.source, Push(spec, attempt.link.id, grant))
 
     def on_tokens(self, node: Member, rows: list[Emitted], now: float) -> None:
         for attempt_id, position, token, cached_tokens in rows:
-            attempt = self._attempts.get(attempt_id)
+            attempt = self.attempts.get(attempt_id)
             if attempt is None or not attempt.involves(node):
                 continue
             request = attempt.request
@@ -162,46 +162,35 @@ class Dispatcher:
                 self._on_landed(attempt, now)
             if attempt.then or request.choices:
                 if node is attempt.target:
-                    go_on: Callable[[_Attempt, float], None] = (
+                    go_on: Callable[[Attempt, float], None] = (
                         self._after_fetch if attempt.then else self._fork
                     )
                     go_on(attempt, now)
             elif position == request.next_position:  # both ends of a handoff report its token
                 self._deliver(attempt, token, cached_tokens, now)
 
-    def skip(self, attempt_id: int, tokens: list[int], longest_gap_s: float, last_at: float) -> int | None:
-        """For a simulation: take many tokens from the middle of an output at once. Gives the request's id."""
-        if (attempt := self._attempts.get(attempt_id)) is None:
-            return None
-        request, load = attempt.request, attempt.target.load
-        request.tokens += tokens
-        request.longest_gap_s, request.last_token_at = max(request.longest_gap_s, longest_gap_s), last_at
-        load.tokens += len(tokens)
-        load.output_tokens += len(tokens)
-        return request.id
-
     def on_held(self, node: Member, attempts: list[int]) -> None:
         for attempt in attempts:
-            if attempt not in self._attempts:
+            if attempt not in self.attempts:
                 self._registry.send(node, Cancel(attempt))
 
     def link_of(self, attempt_id: int) -> Link | None:
-        attempt = self._attempts.get(attempt_id)
+        attempt = self.attempts.get(attempt_id)
         return attempt.link if attempt else None
 
     def on_evicted_grant(self, attempt_id: int) -> None:
-        if attempt := self._attempts.get(attempt_id):
+        if attempt := self.attempts.get(attempt_id):
             self._requeue(attempt, "evicted")
 
     def on_link_failed(self, link: Link) -> None:
-        for attempt in [attempt for attempt in self._attempts.values() if attempt.link is link]:
+        for attempt in [attempt for attempt in self.attempts.values() if attempt.link is link]:
             self.failed_transfers += 1
             attempt.request.recompute_on = None if attempt.then else attempt.target
             self._requeue(attempt, "failed_transfer")
 
     def on_node_lost(self, node: Member, now: float, *, crashed: bool) -> None:
         self._shared.pop(node, None)
-        lost = [attempt for attempt in self._attempts.values() if attempt.involves(node)]
+        lost = [attempt for attempt in self.attempts.values() if attempt.involves(node)]
         for attempt in lost:
             attempt.request.crashes += crashed
         suspects = [each.request for each in lost if crashed and each.request.crashes >= MOST_CRASHES]
@@ -220,7 +209,7 @@ class Dispatcher:
         """Have the nodes forget the parameters of requests that have ended."""
         if not any(self._shared.values()):
             return
-        placed = [attempt.request for attempt in self._attempts.values()]
+        placed = [attempt.request for attempt in self.attempts.values()]
         requests = placed + self._waiting.queue + self._waiting.background
         live = {identity_of((request.choices or [request])[0].params) for request in requests}
         for node, sender in self._shared.items():
@@ -233,7 +222,7 @@ class Dispatcher:
             self._registry.send(node, share)
         return spec
 
-    def _deliver(self, attempt: _Attempt, token: Token, cached_tokens: int, now: float) -> None:
+    def _deliver(self, attempt: Attempt, token: Token, cached_tokens: int, now: float) -> None:
         request = attempt.request
         self._effects.deliveries.append(Delivery(request.id, token, cached_tokens))
         if request.scored is None:
@@ -254,14 +243,14 @@ class Dispatcher:
             self._end(attempt)
             self._timeline.on_end(request, token.finish_reason, now)
 
-    def _on_landed(self, attempt: _Attempt, now: float) -> None:
+    def _on_landed(self, attempt: Attempt, now: float) -> None:
         if not (attempt.then or attempt.moving or attempt.request.choices):
             waited_s = 0.0 if attempt.reading else now - attempt.request.last_token_at
             self._effects.observations.append(Handoff(waited_s))
         self.moved += attempt.moving
         attempt.link, attempt.moving = None, False
 
-    def _after_fetch(self, attempt: _Attempt, now: float) -> None:
+    def _after_fetch(self, attempt: Attempt, now: float) -> None:
         """The history is in the reader's cache, as its newest entry."""
         assert attempt.then is not None
         self._withdraw(attempt)
@@ -276,7 +265,7 @@ class Dispatcher:
         else:
             self._waiting.put_back(attempt.request)
 
-    def _fork(self, stem: _Attempt, now: float) -> None:
+    def _fork(self, stem: Attempt, now: float) -> None:
         self._finish_reading(stem, now)
         self._end(stem)
         choices, branches = stem.request.choices, []
@@ -292,19 +281,19 @@ class Dispatcher:
             stem.target, Fork(stem.id, self._shrunk(choices[0].spec(), stem.target), branches)
         )
 
-    def _open(self, request: Request, placement: Placement, now: float, shared: int = 0) -> _Attempt:
+    def _open(self, request: Request, placement: Placement, now: float, shared: int = 0) -> Attempt:
         target, link = placement.target, placement.link
         route: Route = (
             "remote" if link else "kept" if target.role == "prefill" and request.decodes else "local"
         )
-        attempt = _Attempt(next(self._ids), request, target, link, placement.reader, route, now, None, shared)
-        self._attempts[attempt.id] = self._attempt_of[request.id] = attempt
+        attempt = Attempt(next(self._ids), request, target, link, placement.reader, route, now, None, shared)
+        self.attempts[attempt.id] = self._attempt_of[request.id] = attempt
         request.recompute_on = None
         target.load.add_sequence(request, shared)
         self.loads_changed = True
         return attempt
 
-    def _finish_reading(self, attempt: _Attempt, now: float) -> None:
+    def _finish_reading(self, attempt: Attempt, now: float) -> None:
         assert attempt.reading is not None
         load = attempt.reader.load
         if not attempt.reading.background:
@@ -316,9 +305,9 @@ class Dispatcher:
         attempt.target.load.decoding += 1
         self.loads_changed = True
 
-    def _end(self, attempt: _Attempt) -> None:
+    def _end(self, attempt: Attempt) -> None:
         request, load = attempt.request, attempt.target.load
-        del self._attempts[attempt.id], self._attempt_of[request.id]
+        del self.attempts[attempt.id], self._attempt_of[request.id]
         if attempt.reading:
             attempt.reader.load.remove_reading(attempt.reading)
         else:
@@ -326,13 +315,13 @@ class Dispatcher:
         load.remove_sequence(request, attempt.shared_tokens)
         self.loads_changed = True
 
-    def _withdraw(self, attempt: _Attempt) -> None:
+    def _withdraw(self, attempt: Attempt) -> None:
         self._end(attempt)
         self._registry.send(attempt.target, Cancel(attempt.id))
         if attempt.link:
             self._registry.send(attempt.link.source, Cancel(attempt.id))
 
-    def _requeue(self, attempt: _Attempt, cause: Literal["failover", "failed_transfer", "evicted"]) -> None:
+    def _requeue(self, attempt: Attempt, cause: Literal["failover", "failed_transfer", "evicted"]) -> None:
         self._withdraw(attempt)
         self._waiting.put_back(attempt.request)
         if not attempt.then:

@@ -5,25 +5,22 @@ sampled only once the token before it has been sampled and found to be the guess
 and the scheduler see an ordinary run of steps, and never learn of a wrong guess.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from splitserve.core.cost_model import CostModel, Work
 from splitserve.core.policy import LONGEST_STEP_S, step_limit_s
 from splitserve.core.scheduler import Scheduler
-from splitserve.core.sequence import Sequence, Token
-from splitserve.core.step import Chunk, DraftCounts
-from splitserve.core.stepping import Complete
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk, DraftCounts, StepOutput, Verifier
 from splitserve.decode_node.speculation.drafter import Drafter, Drafts
 from splitserve.decode_node.speculation.lengths import Acceptance, Budget, Prospect
 
-
-class Timing(Protocol):
-    cost: CostModel
-
-    def observe(self, chunks: list[Chunk], seconds: float) -> None: ...
+_LEARNING = 0.15
+_FORGETTING = 0.002
+"""For each step without guesses. A drafter that was timed on a busy machine is tried again in the end."""
 
 
 class SpeculationLimits(NamedTuple):
@@ -50,30 +47,21 @@ class Round:
         return max(map(len, self.rows.values()), default=0)
 
 
-SampleGuesses = Callable[[list[Sequence], list[int]], list[Token]]
-
-
 class Speculator:
-    def __init__(
-        self,
-        drafter: Drafter,
-        scheduler: Scheduler,
-        timing: Timing,
-        limits: SpeculationLimits,
-        counts: DraftCounts,
-    ) -> None:
+    """A draft needs the last token on the host, so its steps never overlap."""
+
+    def __init__(self, drafter: Drafter, scheduler: Scheduler, limits: SpeculationLimits) -> None:
         self._drafter = drafter
         self._scheduler = scheduler
-        self._timing = timing
         self._limits = limits
-        self._counts = counts
+        self.counts = DraftCounts()
         self._acceptances: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
         self.pass_share = drafter.pass_share
 
-    def begin(self, chunks: list[Chunk]) -> Round:
+    def propose(self, chunks: list[Chunk], cost: CostModel) -> Round:
         """A step that reads a prompt has no arithmetic to spare, and gets no guesses."""
         step, limits = Round(chunks), self._limits
-        budget = Budget(work := Work.of(chunks), self._timing.cost, self.pass_share)
+        budget = Budget(work := Work.of(chunks), cost, self.pass_share)
         if work.tokens > len(chunks) or (limits.adaptive and not budget.could_pay):
             return step
         most = {
@@ -99,26 +87,35 @@ class Speculator:
             step.rows[sequence] = range(first, len(step.guesses))
         return step
 
-    def finish(self, step: Round, sampled: list[Token], sample: SampleGuesses, complete: Complete) -> None:
-        """`sampled` is for the round's own chunks."""
+    def verify(self, step: Round, runner: Verifier) -> Iterator[StepOutput]:
+        """As `Stepper.run`: the planned step, and then one more for each depth of right guesses."""
         chunks, going = step.chunks, list(step.drafts)
+        sampled = runner.run_ahead(chunks, step.guesses)
         for depth in range(step.passes + 1):
             self._drafter.follow(chunks)
-            complete(chunks, sampled)
+            yield chunks, sampled
             sat_out = {chunk.sequence for chunk in chunks if chunk.samples}  # or it would have a token more
             going = [each for each in going if each not in sat_out and self._was_right(step, each, depth)]
             if not going:
                 break
-            self._counts.accepted_tokens += len(going)
+            self.counts.accepted_tokens += len(going)
             chunks = [Chunk(sequence, sequence.computed, sequence.computed + 1) for sequence in going]
-            sampled = sample(going, [step.rows[sequence][depth] for sequence in going])
-        self._counts.drafts += sum(map(bool, step.rows.values()))
-        self._counts.draft_tokens += len(step.guesses)
+            sampled = runner.sample_guesses(going, [step.rows[sequence][depth] for sequence in going])
+        self.counts.drafts += sum(map(bool, step.rows.values()))
+        self.counts.draft_tokens += len(step.guesses)
         pool = self._scheduler.pool
         for sequence in step.rows:
             needed = pool.blocks_for(len(sequence.tokens))
             pool.release(sequence.block_table[needed:])
             del sequence.block_table[needed:]
+
+    def observe(self, step: Round, drafting_s: float, cost: CostModel) -> None:
+        """Learn from the time that `propose` took what a pass of the drafter costs."""
+        if step.passes and self.pass_share:
+            expected_s = step.passes * self.pass_share * cost.seconds(Work.of(step.chunks))
+            self.pass_share *= min(max(drafting_s / expected_s, 0.5), 2) ** _LEARNING
+        else:
+            self.pass_share += _FORGETTING * (self._drafter.pass_share - self.pass_share)
 
     def _was_right(self, step: Round, sequence: Sequence, depth: int) -> bool:
         """And so has a row of logits that the sequence can go on from."""

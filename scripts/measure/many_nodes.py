@@ -40,7 +40,7 @@ def decisions(_model: str) -> dict[str, Any]:
 
 
 def _decisions(nodes: int, rate: float) -> dict[str, float]:
-    world = _cluster(nodes, strides=True)
+    world = _cluster(nodes, fast_forward=True)
     offer, times_s = _client(world, nodes * rate), []
     offer(WARM_S)
     world.cluster.submit = _timed(world.cluster.submit, times_s.append)
@@ -51,7 +51,7 @@ def _decisions(nodes: int, rate: float) -> dict[str, float]:
 
 def thousand(_model: str, nodes: int = 1000) -> dict[str, Any]:
     """What 1,000 busy simulated nodes cost their coordinator: CPU time by cause, links and memory."""
-    world = _cluster(nodes, strides=False)
+    world = _cluster(nodes, fast_forward=False)
     cluster, rate, seconds = world.cluster, nodes * BUSY, HEARTBEAT_S
     offer = _client(world, rate)
     offer(WARM_S)
@@ -89,9 +89,9 @@ def thousand(_model: str, nodes: int = 1000) -> dict[str, Any]:
     }
 
 
-def _cluster(nodes: int, *, strides: bool) -> VirtualCluster:
+def _cluster(nodes: int, *, fast_forward: bool) -> VirtualCluster:
     """Half of them begin as prefill nodes. Every node has its own host and a prefix cache."""
-    settings = {"max_num_batched_tokens": 2048, "step_noise": 0.03, "strides": strides}
+    settings = {"max_num_batched_tokens": 2048, "step_noise": 0.03, "fast_forward": fast_forward}
     roles = ["prefill"] * (nodes // 2) + ["decode"] * (nodes - nodes // 2)
     specs = [
         NodeSpec(role, {1: COST}, BLOCKS, 2 << 20, 35.0, host=f"host-{number}", **settings)

@@ -1,35 +1,28 @@
 """A node with the real protocol, scheduler and sockets, whose model only takes time."""
 
-import os
+import contextlib
+import multiprocessing
 import time
+from collections.abc import Iterator
 
-from splitserve.core.cache.block_pool import BlockPool
-from splitserve.core.cost_model import CostModel
-from splitserve.core.scheduler import Scheduler
+from scripts.measure.running import free_port
 from splitserve.core.sequence import Token
 from splitserve.core.step import Chunk
-from splitserve.core.stepping import PlainStepper
-from splitserve.engine.role_policy import RolePolicy
-from splitserve.kv_transfer.data_plane import DataPlane
-from splitserve.kv_transfer.host_pool import HostPool
 from splitserve.models.checkpoint.checkpoint import Checkpoint
-from splitserve.node.loop import NodeLoop
-from splitserve.node.machine import NodeMachine
 from splitserve.options import EngineOptions
 from splitserve.process.offer import offered_options, served_revision
-from splitserve.protocol.channel import NodeChannel
-from splitserve.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role
-from splitserve.protocol.network import Network
+from splitserve.protocol.messages import Role
+from tests.support.fake_node import fake_node
 
 MOST_SEQUENCES = 512
-_BLOCKS, _BLOCK_SIZE, _STEP_TOKENS = 32768, 16, 4096
+_BLOCKS, _STEP_TOKENS = 32768, 4096
 
 
 def revision_of(model: str) -> dict[str, str]:
     """What a coordinator of this model asks of its nodes."""
     options = EngineOptions(**offered_options(EngineOptions(model=model)))
     tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
-    return served_revision(options) | {"protocol": PROTOCOL_VERSION, "tokenizer": tokenizer}
+    return served_revision(options) | {"tokenizer": tokenizer}
 
 
 def scripted_token(seed: int, position: int) -> int:
@@ -50,23 +43,21 @@ class _Runner:
 
 
 def run_scripted_node(role: Role, coordinator: str, revision: dict[str, str], step_s: float) -> None:
-    channel, memory = NodeChannel(coordinator), HostPool(_BLOCKS, 64)
-    data = DataPlane(memory, Network())
-    info = NodeInfo(
-        name=None,
-        role=role,
-        pid=os.getpid(),
-        host="scripted",
-        addresses=data.addresses,
-        revision=revision,
-        blocks=_BLOCKS,
-        block_size=_BLOCK_SIZE,
-        max_model_len=1024,
-        max_num_seqs=MOST_SEQUENCES,
-        max_num_batched_tokens=_STEP_TOKENS,
-    )
-    role_policy = RolePolicy(role, {1: CostModel(step_s, 1e-9, 1e-12)}, _BLOCK_SIZE)
-    pool = BlockPool(_BLOCKS, _BLOCK_SIZE)
-    scheduler = Scheduler(pool, role_policy, max_num_seqs=MOST_SEQUENCES, max_tokens=_STEP_TOKENS)
-    machine = NodeMachine(channel.process, info, scheduler, role_policy)
-    NodeLoop(machine, PlainStepper(_Runner(step_s)), channel, data).run()
+    limits = {"max_num_seqs": MOST_SEQUENCES, "max_tokens": _STEP_TOKENS}
+    node = fake_node(coordinator, role, _Runner(step_s), _BLOCKS, step_s=step_s, revision=revision, **limits)
+    with node as (loop, _):
+        loop.run()
+
+
+@contextlib.contextmanager
+def scripted_nodes(model: str, roles: list[Role], step_s: float) -> Iterator[list[str]]:
+    """A process for each role. Yields the flags of a coordinator that they will join."""
+    revision, port = revision_of(model), free_port()
+    with contextlib.ExitStack() as stack:
+        for role in roles:
+            arguments = role, f"127.0.0.1:{port}", revision, step_s
+            node = multiprocessing.get_context("spawn").Process(target=run_scripted_node, args=arguments)
+            node.start()
+            stack.callback(node.join)
+            stack.callback(node.kill)
+        yield [f"--control-port={port}", f"--min-nodes={len(roles)}"]

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from scripts.measure.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.protocol.messages import Role
 from splitserve.simulation.cluster import Arrival, VirtualCluster
 from splitserve.simulation.node import NodeSpec
+from tests.support.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 
 NODES = 16
 

@@ -109,7 +109,7 @@ def scheduler_scaling(model: str) -> dict[str, Any]:
         sampled, seconds = [Token(5)] * count, []
         for _ in range(500):
             started = time.perf_counter()
-            scheduler.complete(scheduler.plan().chunks, sampled)
+            scheduler.record(scheduler.plan().chunks, sampled)
             seconds.append(time.perf_counter() - started)
         figures[str(count)] = 1e6 * statistics.median(seconds)
     return figures

@@ -2,10 +2,11 @@
 
 import random
 
-from scripts.measure.loads import LIMITS, ONE_CORE, arrivals
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.simulation.cluster import Arrival, VirtualCluster
 from splitserve.simulation.node import NodeSpec
+
+from .loads import LIMITS, ONE_CORE, arrivals
 
 
 def virtual(*roles, slo=LIMITS, node=None, **options):

@@ -17,9 +17,6 @@ FEWEST_TOKENS = 8
 
 
 class Policy(Protocol):
-    def headroom(self, decoding: int) -> int:
-        """Blocks that a newcomer must leave available for that many older, decoding sequences."""
-
     def seconds(self, chunks: list[Chunk]) -> float:
         """How long a step of these would take."""
 

@@ -110,26 +110,23 @@ class Scheduler:
             elif pending or not sequence.ends_with_next_token:
                 start = sequence.next_position
                 plan.chunks.append(Chunk(sequence, start, start + 1))
-        plan.chunks = (
-            [] if plan.postponed else within_shares(plan.chunks, self.sequences, self.policy.seconds)
-        )
-        if behind and not plan.postponed:
-            tokens = self.max_tokens - len(plan.chunks)
-            pace_s = self.pace_s(self.policy.seconds(plan.chunks))
-            if not plan.chunks and any(map(_sits_out, self.sequences)):
-                pace_s = min(pace_s or MIXED_STEP_S, MIXED_STEP_S)
-            plan.chunks += self.policy.prompt_chunks(plan.chunks, behind, tokens, pace_s)
+        if plan.postponed:
+            plan.chunks = []
+            return plan
+        plan.chunks = within_shares(plan.chunks, self.sequences, self.policy.seconds)
+        if behind:
+            plan.chunks += self._prompt_chunks(plan.chunks, behind)
             plan.chunks = list(within_logits(plan.chunks, most_sequences))
         return plan
 
     def launch(self, chunks: list[Chunk]) -> None:
-        """Note a step that will be completed only after the next one is planned."""
+        """Note a step that will be recorded only after the next one is planned."""
         self._in_flight.append([])
         for sequence, _, stop in chunks:
             sequence.launched = stop
 
-    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> list[Generated]:
-        """Record a step that has run. Sequences that it finished are removed."""
+    def record(self, chunks: list[Chunk], sampled: list[Token]) -> list[Generated]:
+        """Take in a step that has run. Sequences that it finished are removed."""
         tokens = iter(sampled)
         generated: list[Generated] = []
         for chunk in chunks:
@@ -157,6 +154,8 @@ class Scheduler:
             self.pool.release(block_table)
         return generated
 
+    complete = record  # TEMPORARY
+
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Note that the KV below `computed` is there. This is the only way into the prefix cache."""
         size = self.pool.block_size
@@ -176,6 +175,12 @@ class Scheduler:
         )
         return min(paces, default=None)
 
+    def _prompt_chunks(self, decodes: list[Chunk], behind: list[Sequence]) -> list[Chunk]:
+        pace_s = self.pace_s(self.policy.seconds(decodes))
+        if not decodes and any(map(_awaits_its_mask, self.sequences)):
+            pace_s = min(pace_s or MIXED_STEP_S, MIXED_STEP_S)
+        return self.policy.prompt_chunks(decodes, behind, self.max_tokens - len(decodes), pace_s)
+
     def _candidates(self) -> Iterator[Sequence]:
         readiness = self._readiness
         awake = (sequence for sequence in self.sequences if not sequence.parked)
@@ -187,8 +192,8 @@ class Scheduler:
         length = len(sequence.tokens) + sequence.receiving  # a peer supplies one more token
         prefix = pool.cache.match(prefix_hashes(sequence, length, pool.block_size)) if pool.caching else []
         fresh = pool.blocks_for(length) - len(prefix)
-        needed = fresh + self.policy.headroom(len(plan.chunks))
-        if not self._make_room(sequence, needed, prefix, plan):
+        # A block is left for each older sequence that decodes, or the very next step might evict this one.
+        if not self._make_room(sequence, fresh + len(plan.chunks), prefix, plan):
             return False
         pool.retain(prefix)
         sequence.block_table = prefix + pool.allocate(fresh)
@@ -245,7 +250,7 @@ class Scheduler:
         sequence.computed = sequence.launched = 0
 
 
-def _sits_out(sequence: Sequence) -> bool:
+def _awaits_its_mask(sequence: Sequence) -> bool:
     """Of a sequence that has no part in a step: whether it is a stream that waits for the next."""
     running = sequence.block_table and not (sequence.parked or sequence.receiving or sequence.leaving)
     return bool(running and sequence.output_len and sequence.pending == 1)

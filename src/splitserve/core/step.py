@@ -28,6 +28,10 @@ class Chunk(NamedTuple):
         return range(max(self.start, sequence.scored - 1), min(self.stop, sequence.prompt_len - 1))
 
 
+StepOutput = tuple[list[Chunk], list[Token]]
+"""The chunks of a step that has run, and what `Runner.run` returns for them."""
+
+
 class BlockCopy(NamedTuple):
     source: int
     target: int
@@ -43,7 +47,7 @@ class Runner(Copier, Protocol):
         """Write the chunks' KV, and return a token for each chunk that samples and each score, in order."""
 
 
-class Verifier(Copier, Protocol):
+class Verifier(Protocol):
     def run_ahead(self, chunks: list[Chunk], guesses: list[Chunk]) -> list[Token]:
         """`run` the chunks. The same pass computes `guesses`, of one token each, and keeps their logits."""
 

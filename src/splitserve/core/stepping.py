@@ -1,40 +1,46 @@
 """Two ways to run a scheduler's steps: one at a time, or each launched before the last one is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Token
-from splitserve.core.step import AsyncRunner, BlockCopy, Chunk, Copier, Runner
-
-Complete = Callable[[list[Chunk], list[Token]], None]
-"""Records a step that has run. It must end in `Scheduler.complete`."""
+from splitserve.core.step import AsyncRunner, BlockCopy, Chunk, Copier, Runner, StepOutput
 
 
 class Stepper(Copier, Protocol):
     @property
     def in_flight(self) -> bool:
-        """Whether a step has still to be completed, so that `advance` has work even with no chunks."""
+        """Whether a step has still to be recorded, so that `run` has work even with no chunks."""
 
-    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
-        """Start the step that was just planned, and complete the oldest one."""
+    def run(self, chunks: list[Chunk]) -> Iterator[StepOutput]:
+        """Start the step that was just planned, and yield those that have finished.
+
+        The caller records each with the scheduler before it takes the next, and takes them all.
+        """
 
 
-class PlainStepper:
+class _Old:  # TEMPORARY
+    def advance(self, chunks, complete):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        for output in self.run(chunks):  # type: ignore[attr-defined]
+            complete(*output)
+
+
+class PlainStepper(_Old):
     in_flight = False
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+    def run(self, chunks: list[Chunk]) -> Iterator[StepOutput]:
         if chunks:
-            complete(chunks, self._runner.run(chunks))
+            yield chunks, self._runner.run(chunks)
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
         self._runner.copy_blocks(copies)
 
 
-class OverlappedStepper:
+class OverlappedStepper(_Old):
     """Keeps a device busy while the host reads one step and plans the next.
 
     A forward pass needs only the ids that the last step sampled, and those are on the device already.
@@ -50,13 +56,13 @@ class OverlappedStepper:
     def in_flight(self) -> bool:
         return self._last is not None
 
-    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
+    def run(self, chunks: list[Chunk]) -> Iterator[StepOutput]:
         if chunks:
             self._runner.forward(chunks)
             self._scheduler.launch(chunks)
         if self._last:
             last_chunks, read = self._last
-            complete(last_chunks, read())
+            yield last_chunks, read()
         self._last = (chunks, self._runner.sample(chunks)) if chunks else None
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:

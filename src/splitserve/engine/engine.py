@@ -3,30 +3,28 @@
 import contextlib
 import mmap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
-from splitserve.core.scheduler import Scheduler
-from splitserve.core.sequence import Token
-from splitserve.core.step import BlockCopy, Chunk, DraftCounts
-from splitserve.core.stepping import Complete, OverlappedStepper, PlainStepper, Stepper
+from splitserve.core.step import BlockCopy, Chunk, DraftCounts, StepOutput
+from splitserve.core.stepping import OverlappedStepper, PlainStepper
 from splitserve.engine.back_ends import choose_device, own_threads
 from splitserve.engine.grammars.masks import GrammarMasks
 from splitserve.engine.loader import load_runner
 from splitserve.engine.ranks.followers import Followers
 from splitserve.engine.ranks.pipe import Allocate
 from splitserve.engine.ranks.runner import RankRunner
-from splitserve.engine.role_policy import RolePolicy
 from splitserve.engine.sizing.calibration import calibrate
 from splitserve.engine.sizing.pool_size import PoolBudget, format_bytes, host_budget, model_len, size_pool
-from splitserve.engine.speculation import speculative_stepper
+from splitserve.engine.speculation import new_speculator
 from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from splitserve.protocol.messages import Role
+from splitserve.role_policy import RoleScheduler
 
 _GPU_STEP_TOKENS = 4096
 """Steps that read prompts are not graphs, so a GPU needs large ones to hide the time of their launches."""
@@ -90,41 +88,48 @@ class Engine:
                 )
                 runner.warm_up()
                 before_timing()
-                self.role_policy = RolePolicy(
-                    role, self._calibrate(checkpoint), options.block_size, runner.use_threads
-                )
+                costs = self._calibrate(checkpoint)
             on_failure.pop_all()
         tokenizer_file = checkpoint.tokenizer_folder / "tokenizer.json"
         self.grammars = self.runner.grammars = GrammarMasks(tokenizer_file, checkpoint.tokenizer_size)
-        self.scheduler = Scheduler(
+        self.scheduler = RoleScheduler(
+            role,
+            costs,
             BlockPool(blocks, options.block_size, caching=options.enable_prefix_caching),
-            self.role_policy,
             max_num_seqs=options.max_num_seqs,
             max_tokens=options.max_num_batched_tokens,
             readiness=self.grammars,
+            use_threads=runner.use_threads,
         )
-        self.draft_counts = DraftCounts()
-        self._stepper = self._new_stepper(checkpoint)
-        self._step_began = 0.0
+        self.role_policy = self.scheduler.policy
+        self._speculator = new_speculator(checkpoint, options, runner, self.scheduler)
+        self.draft_counts = self._speculator.counts if self._speculator else DraftCounts()
+        overlap = options.async_scheduling
+        if overlap is None:
+            overlap = runner.device.type != "cpu" and runner.feeds_unread_tokens
+        self._stepper = OverlappedStepper(runner, self.scheduler) if overlap else PlainStepper(runner)
+        self._lap_began = 0.0
 
     @property
     def in_flight(self) -> bool:
         return self._stepper.in_flight or self.grammars.busy
 
-    def advance(self, chunks: list[Chunk], complete: Complete) -> None:
-        """As `Stepper.advance`, and each step's time corrects the cost model."""
-
-        def observe_and_complete(done: list[Chunk], sampled: list[Token]) -> None:
-            began, self._step_began = self._step_began, time.perf_counter()
-            self.role_policy.observe(done, self._step_began - began)
-            complete(done, sampled)
-
-        self.grammars.exchange(0 if chunks or self._stepper.in_flight else _GRAMMAR_WAIT_S)
-        if not self._stepper.in_flight and time.perf_counter() - self._step_began > _HOST_WORK_S:
-            self._step_began = time.perf_counter()
-        times_itself = self.options.speculative_config is not None
+    def run(self, chunks: list[Chunk]) -> Iterator[StepOutput]:
+        """As `Stepper.run`, and each step's time corrects the cost model."""
+        stepper, speculator, policy = self._stepper, self._speculator, self.role_policy
+        self.grammars.exchange(0 if chunks or stepper.in_flight else _GRAMMAR_WAIT_S)
+        if speculator or (not stepper.in_flight and time.perf_counter() - self._lap_began > _HOST_WORK_S):
+            self._lap()
         with self.followers.explaining():
-            self._stepper.advance(chunks, complete if times_itself else observe_and_complete)
+            if speculator and chunks:
+                step, drafting_s = speculator.propose(chunks, policy.cost), self._lap()
+                yield from speculator.verify(step, self.runner)
+                policy.observe(chunks + step.guesses, self._lap())
+                speculator.observe(step, drafting_s, policy.cost)
+            else:
+                for finished, sampled in stepper.run(chunks):
+                    policy.observe(finished, self._lap())
+                    yield finished, sampled
         self.grammars.exchange()
 
     def copy_blocks(self, copies: list[BlockCopy]) -> None:
@@ -135,16 +140,9 @@ class Engine:
         self.followers.close()
         self.runner.close()
 
-    def _new_stepper(self, checkpoint: Checkpoint) -> Stepper:
-        options, runner, scheduler = self.options, self.runner, self.scheduler
-        if options.speculative_config:
-            return speculative_stepper(
-                checkpoint, options, runner, scheduler, self.role_policy, self.draft_counts
-            )
-        overlap = options.async_scheduling
-        if overlap is None:
-            overlap = runner.device.type != "cpu" and runner.feeds_unread_tokens
-        return OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
+    def _lap(self) -> float:
+        began, self._lap_began = self._lap_began, time.perf_counter()
+        return self._lap_began - began
 
     def _pool_budget(self, pools_on_host: int) -> PoolBudget:
         if self.runner.device.type == "cpu":

@@ -51,9 +51,8 @@ class OfflineEngine(Engine):
 
     def step(self) -> list[tuple[Sequence, Token]]:
         generated: list[Generated] = []
-        self.advance(
-            self.scheduler.plan().chunks, lambda *step: generated.extend(self.scheduler.complete(*step))
-        )
+        for finished, sampled in self.run(self.scheduler.plan().chunks):
+            generated += self.scheduler.record(finished, sampled)
         for stem in [sequence for sequence, _, _ in generated if sequence.stem]:
             self.copy_blocks(fork(self.scheduler, stem, self._stems.pop(stem)))
         return [(sequence, token) for sequence, token, _ in generated if not sequence.stem]

@@ -16,11 +16,12 @@ from splitserve.kv_transfer.pools import new_pool
 from splitserve.kv_transfer.transports.shm import host_id
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.node.addresses import check_advertised
+from splitserve.node.builder import build_machine
 from splitserve.node.loop import NodeLoop
 from splitserve.node.machine import NodeMachine
 from splitserve.options import EngineOptions
 from splitserve.protocol.channel import NodeChannel
-from splitserve.protocol.messages import PROTOCOL_VERSION, NodeInfo, Role, TransportChoice
+from splitserve.protocol.messages import Role, TransportChoice
 from splitserve.protocol.network import Network
 
 log = logging.getLogger(__name__)
@@ -78,27 +79,20 @@ def assemble_node(
         if network.advertised_port or network.advertised_host not in (None, network.host):
             for address in data.addresses["zmq"].split(" "):
                 check_advertised(address)
-        info = NodeInfo(
+        machine = build_machine(
+            channel.process,
+            engine.scheduler,
+            engine.draft_counts,
             name=name,
-            role=role,
             pid=os.getpid(),
             host=host_id(),
             addresses=data.addresses,
-            revision={"protocol": PROTOCOL_VERSION, **(served or {}), **engine.runner.revision},
-            blocks=memory.blocks,
-            block_size=options.block_size,
+            revision={**(served or {}), **engine.runner.revision},
             max_model_len=engine.max_model_len,
-            max_num_seqs=options.max_num_seqs,
-            max_num_batched_tokens=engine.options.max_num_batched_tokens,
             vocab_size=checkpoint.config.vocab_size,
             block_bytes=shape.block_bytes(),
-            threads=engine.role_policy.own_threads,
-            max_threads=engine.role_policy.max_threads,
             sharding=followers.sharding,
             launch=launch,
-        )
-        machine = NodeMachine(
-            channel.process, info, engine.scheduler, engine.role_policy, engine.draft_counts
         )
         yield Node(NodeLoop(machine, engine, channel, data), machine, engine, memory, checkpoint)
 

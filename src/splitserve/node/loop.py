@@ -17,9 +17,9 @@ from splitserve.protocol.channel import NodeChannel
 class NodeLoop:
     """Heartbeats come from this loop too, so a node whose steps have stopped does not look healthy."""
 
-    def __init__(self, machine: NodeMachine, stepper: Stepper, channel: NodeChannel, data: DataPlane) -> None:
+    def __init__(self, machine: NodeMachine, engine: Stepper, channel: NodeChannel, data: DataPlane) -> None:
         self._machine = machine
-        self._stepper = stepper
+        self._engine = engine
         self._channel = channel
         self._data = data
         self._poller = zmq.Poller()
@@ -46,43 +46,52 @@ class NodeLoop:
     def run(self) -> None:
         with self._woken, self._waker:
             while self._machine.left_because is None:
-                self._turn()
-            self._flush()
+                now = time.monotonic()
+                self._receive(now)
+                if self._machine.left_because is None:
+                    self._step(now)
+            self._send()
 
-    def _turn(self) -> None:
-        machine, now = self._machine, time.monotonic()
+    def _step(self, now: float) -> None:
+        """Schedule, run, record, send."""
+        machine, engine = self._machine, self._engine
+        if copies := machine.take_copies():
+            engine.copy_blocks(copies)
+        chunks = machine.plan(now)
+        self._send()  # grants, and the closing of gates on blocks that this step may use
+        if chunks or engine.in_flight:
+            for finished, sampled in engine.run(chunks):
+                machine.record(finished, sampled)
+            self._send()
+        elif machine.left_because is None:
+            self._wait()
+
+    def _receive(self, now: float) -> None:
+        machine = self._machine
         self.health.on_turn()
         for event in self._data.events():
             machine.on_event(event, now)
         for envelope in self._channel.receive():
             self.health.on_message(envelope)
             machine.receive(envelope, now)
-        if self._drain_asked and not machine.draining:
+        if self._drain_asked:
             machine.drain()
         if self.stopping and machine.left_because is None:
             machine.leave("it was told to stop")
         if machine.draining or machine.left_because is not None:
             self.health.on_leaving()
-        if machine.left_because is not None:
-            return
-        if copies := machine.take_copies():
-            self._stepper.copy_blocks(copies)
-        chunks = machine.plan(now)
-        self._flush()
-        if chunks or self._stepper.in_flight:
-            self._stepper.advance(chunks, machine.complete)
-            self._flush()
-        elif machine.left_because is None:
-            ready = self._poller.poll(math.ceil(max(machine.next_pulse_at - time.monotonic(), 0) * 1000))
-            self._data.clear_wake()
-            if self._woken.fileno() in dict(ready):
-                self._woken.recv(1 << 12)
+
+    def _wait(self) -> None:
+        ready = self._poller.poll(math.ceil(max(self._machine.next_pulse_at - time.monotonic(), 0) * 1000))
+        self._data.clear_wake()
+        if self._woken.fileno() in dict(ready):
+            self._woken.recv(1 << 12)
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):  # already awake, or ended
             self._waker.send(b"\0")
 
-    def _flush(self) -> None:
+    def _send(self) -> None:
         commands, envelopes = self._machine.flush()
         for command in commands:
             self._data.execute(command)

@@ -8,11 +8,8 @@ the envelopes: a block that a closing gate frees may be in that very step, or in
 
 import logging
 from dataclasses import replace
-from typing import Protocol
 
-from splitserve.core.cost_model import CostModel
 from splitserve.core.forking import fork
-from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Token
 from splitserve.core.step import BlockCopy, Chunk, DraftCounts
 from splitserve.decode_node.receiver import Receiver
@@ -48,13 +45,13 @@ from splitserve.protocol.messages import (
     Park,
     Push,
     Revoke,
-    Role,
     Share,
     Tokens,
     Unshare,
 )
 from splitserve.protocol.session import HEARTBEAT_S, SessionBrokenError
 from splitserve.protocol.shared_params import ParamsReceiver
+from splitserve.role_policy import RoleScheduler
 
 log = logging.getLogger(__name__)
 
@@ -62,27 +59,12 @@ QUARANTINE_LIMIT_S = 60.0
 """After this long, a quarantine that holds up work, or a quarter of the pool, ends the node."""
 
 
-class Assignable(Protocol):
-    def assign(self, role: Role, threads: int) -> None:
-        """From the next step on."""
-
-    def costs(self) -> dict[int, CostModel]:
-        """Copies of the cost models, by thread count."""
-
-
 class NodeMachine:
-    def __init__(
-        self,
-        process: str,
-        info: NodeInfo,
-        scheduler: Scheduler,
-        role_policy: Assignable,
-        drafted: DraftCounts | None = None,
-    ) -> None:
-        self._drafted = drafted or DraftCounts()
+    def __init__(self, process: str, info: NodeInfo, scheduler: RoleScheduler, drafted: DraftCounts) -> None:
+        self.info = info
+        """As it first joined."""
         self.scheduler = scheduler
-        self._role_policy = role_policy
-        self._block_bytes = info.block_bytes
+        self._drafted = drafted
         self._membership = Membership(process, info)
         self._outbox = Outbox()
         self._sender = Sender(scheduler, self._outbox)
@@ -141,8 +123,8 @@ class NodeMachine:
         self._stepping = bool(plan.chunks)
         return plan.chunks
 
-    def complete(self, chunks: list[Chunk], sampled: list[Token]) -> None:
-        for sequence, token, position in self.scheduler.complete(chunks, sampled):
+    def record(self, chunks: list[Chunk], sampled: list[Token]) -> None:
+        for sequence, token, position in self.scheduler.record(chunks, sampled):
             self._outbox.emit(sequence, token, position)
             self._sender.on_token(sequence, token)
             if token.finish_reason:
@@ -188,8 +170,8 @@ class NodeMachine:
             prompt_tokens_computed=scheduler.prompt_tokens_computed,
             tokens_generated=scheduler.tokens_generated,
             preemptions=scheduler.preemptions,
-            kv_bytes_sent=self._sender.blocks_sent * self._block_bytes,
-            kv_bytes_received=self._receiver.blocks_received * self._block_bytes,
+            kv_bytes_sent=self._sender.blocks_sent * self.info.block_bytes,
+            kv_bytes_received=self._receiver.blocks_received * self.info.block_bytes,
             drafts=self._drafted.drafts,
             draft_tokens=self._drafted.draft_tokens,
             accepted_tokens=self._drafted.accepted_tokens,
@@ -219,7 +201,7 @@ class NodeMachine:
     def _obey_as_a_node(self, message: Control, now: float) -> None:
         match message:
             case Assign():
-                self._role_policy.assign(message.role, message.threads)
+                self.scheduler.policy.assign(message.role, message.threads)
             case ForgetCache():
                 self.scheduler.pool.reset_cache()
                 self._heartbeat_due = True
@@ -275,7 +257,7 @@ class NodeMachine:
         if self._heartbeat_due or stats != self._reported:
             attempts = [sequence.id for sequence in self.scheduler.sequences]
             changes = self.scheduler.pool.cache.take_changes()
-            self._outbox.messages.append(Heartbeat(attempts, stats, self._role_policy.costs(), *changes))
+            self._outbox.messages.append(Heartbeat(attempts, stats, self.scheduler.policy.costs(), *changes))
         self._reported, self._heartbeat_due = stats, False
 
     def _start_again(self, error: SessionBrokenError, now: float) -> None:
@@ -292,6 +274,6 @@ class NodeMachine:
         self._membership.restart()
         self._shared = ParamsReceiver()
         self.scheduler.pool.cache.restate()
-        self._role_policy.assign(self._membership.info.role, self._membership.info.threads)
+        self.scheduler.policy.assign(self._membership.info.role, self._membership.info.threads)
         self._reported = None
         self.next_pulse_at = now

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from splitserve.coordinator.backend import OverloadedError
 from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.effects import Effects
 from splitserve.coordinator.metrics.observations import Observation
 from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Envelope, Offer
 from splitserve.protocol.session import HEARTBEAT_S, process_of
-from splitserve.simulation.clock import Clock
+from splitserve.simulation.driver import ClusterDriver
 from splitserve.simulation.fast_forward import END, WORD, Skipped
 from splitserve.simulation.node import MESSAGE_S, NodeSpec, VirtualNode
 
@@ -57,19 +58,17 @@ class _UnfailingCluster(Cluster):
         """No connection can be lost."""
 
 
-class VirtualCluster:
+class VirtualCluster(ClusterDriver):
     def __init__(self, specs: list[NodeSpec], options: ClusterOptions) -> None:
-        self.clock = Clock()
-        self.cluster = _UnfailingCluster(
-            1, options.model_copy(update={"node_timeout_s": 1e12}), Offer({}), {}
-        )
+        options = options.model_copy(update={"node_timeout_s": 1e12})
+        super().__init__(_UnfailingCluster(1, options, Offer({}), {}))
         self.on_observation: Callable[[Observation], None] = lambda _: None
         self.nodes: dict[str, VirtualNode] = {}
         for number, spec in enumerate(specs):
             name = f"node-{number}"
             self.nodes[name] = VirtualNode(name, spec, self.clock, self.nodes, self._to_coordinator)
         self._open: dict[int, tuple[Outcome, Callable[[], None] | None]] = {}
-        self._tick()
+        self.tick()
         while not self.cluster.has_formed(len(specs)):
             self.clock.run(HEARTBEAT_S)
 
@@ -85,7 +84,7 @@ class VirtualCluster:
             outcome.refused = True
         else:
             self._open[request] = outcome, on_end
-        self._act()
+        self.dispatch()
         return outcome
 
     def replay(self, arrivals: Iterable[Arrival]) -> list[Outcome]:
@@ -102,37 +101,25 @@ class VirtualCluster:
             self.clock.run(HEARTBEAT_S)
 
     def _to_coordinator(self, news: list[Envelope] | Skipped) -> None:
-        self.clock.after(
-            MESSAGE_S,
-            partial(self._skip, news) if isinstance(news, Skipped) else partial(self._receive, news),
-        )
+        arrive = partial(self._skip, news) if isinstance(news, Skipped) else partial(self.receive, *news)
+        self.clock.after(MESSAGE_S, arrive)
 
     def _skip(self, skipped: Skipped) -> None:
+        """Leave the coordinator and the clients as if each of those tokens had been delivered."""
         attempts, steps, first_at, last_at, longest_s = skipped
-        words, take = [WORD.id] * steps, self.cluster.dispatcher.skip
-        for attempt in attempts:
-            if (request := take(attempt, words, longest_s, last_at)) is not None:
-                outcome, _ = self._open[request]
-                if (waited_s := first_at - outcome.last_at) > outcome.longest_gap_s:
-                    outcome.longest_gap_s = waited_s
-                    take(attempt, [], waited_s, last_at)
-                if longest_s > outcome.longest_gap_s:
-                    outcome.longest_gap_s = longest_s
-                outcome.output_tokens, outcome.last_at = outcome.output_tokens + steps, last_at
+        words = [WORD.id] * steps
+        for attempt in filter(None, map(self.cluster.dispatcher.attempts.get, attempts)):
+            request, load = attempt.request, attempt.target.load
+            outcome, _ = self._open[request.id]
+            outcome.longest_gap_s = max(outcome.longest_gap_s, first_at - outcome.last_at, longest_s)
+            outcome.output_tokens, outcome.last_at = outcome.output_tokens + steps, last_at
+            request.longest_gap_s, request.last_token_at = outcome.longest_gap_s, last_at
+            request.tokens += words
+            load.tokens += steps
+            load.output_tokens += steps
 
-    def _receive(self, envelopes: list[Envelope]) -> None:
-        for envelope in envelopes:
-            self.cluster.receive(envelope, self.clock.now)
-        self._act()
-
-    def _tick(self) -> None:
-        self.cluster.tick(self.clock.now)
-        self._act()
-        self.clock.after(HEARTBEAT_S, self._tick)
-
-    def _act(self) -> None:
-        now, effects = self.clock.now, self.cluster.effects
-        self.cluster.dispatch(now)
+    def _act(self, effects: Effects) -> None:
+        now = self.clock.now
         for envelope in effects.envelopes:
             self.clock.after(MESSAGE_S, partial(self.nodes[process_of(envelope.receiver)].deliver, envelope))
         for request, token, cached_tokens in effects.deliveries:

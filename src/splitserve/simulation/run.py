@@ -102,7 +102,7 @@ def run_trace(
         share = node.busy_s / max(duration_s, 1e-9) / deployment.count(spec.role) / len(worlds)
         busy[spec.role] = busy.get(spec.role, 0) + share
     steps_per_s = sum(node.steps for node in nodes) / max(sum(node.busy_s for node in nodes), 1e-9)
-    counts = [node.draft_counts for node in nodes]
+    counts = [node.speculator.counts for node in nodes if node.speculator]
     guesses = sum(each.draft_tokens for each in counts), sum(each.accepted_tokens for each in counts)
     return Run(
         trace, scenario.slo, outcomes, tally.stage_s, tally.harm, busy, steps_per_s, duration_s, *guesses

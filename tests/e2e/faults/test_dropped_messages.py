@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import random
 import socket
 
@@ -11,55 +10,24 @@ import psutil
 import pytest
 
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.core.cache.block_pool import BlockPool
-from splitserve.core.cost_model import CostModel
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.core.scheduler import Scheduler
-from splitserve.core.stepping import PlainStepper
-from splitserve.engine.role_policy import RolePolicy
-from splitserve.kv_transfer.data_plane import DataPlane
-from splitserve.kv_transfer.host_pool import HostPool
-from splitserve.node.loop import NodeLoop
-from splitserve.node.machine import NodeMachine
 from splitserve.protocol import channel as channels
-from splitserve.protocol.messages import PROTOCOL_VERSION, NodeInfo
-from splitserve.protocol.network import Network
 from support.fake_model import VOCABULARY, FakeRunner, expected_output
+from support.fake_node import BLOCK_SIZE, fake_node
 from support.threaded_cluster import LoopThread, ThreadedCoordinator
 from support.waiting import eventually
 
-STREAMS, BLOCKS, BLOCK_SIZE, AT_ONCE = 2000, 256, 16, 16
+STREAMS, BLOCKS, AT_ONCE = 2000, 256, 16
 HIGH_WATER_MARK, BUFFER_BYTES = 64, 4096
 PAUSED_AT, CUT_AT = 500, 1500
 """These two streams are long: each has more steps left, when its fault comes, than all the queues hold."""
 
 
 @contextlib.contextmanager
-def fake_node(address):
-    with (
-        contextlib.closing(channels.NodeChannel(address)) as channel,
-        contextlib.closing(HostPool(BLOCKS, 64)) as memory,
-        contextlib.closing(DataPlane(memory, Network(), "zmq")) as data,
-    ):
-        info = NodeInfo(
-            name=None,
-            role="mixed",
-            pid=os.getpid(),
-            host="fake",
-            addresses=data.addresses,
-            revision={"protocol": PROTOCOL_VERSION},
-            blocks=BLOCKS,
-            block_size=BLOCK_SIZE,
-            max_model_len=1024,
-            max_num_seqs=AT_ONCE,
-            max_num_batched_tokens=1024,
-        )
-        policy = RolePolicy("mixed", {1: CostModel(1e-3, 1e-9, 1e-12)}, 16)
-        scheduler = Scheduler(BlockPool(BLOCKS, BLOCK_SIZE), policy, max_num_seqs=AT_ONCE, max_tokens=1024)
-        machine = NodeMachine(channel.process, info, scheduler, policy)
-        stepper = PlainStepper(FakeRunner(BLOCKS, BLOCK_SIZE))
-        with LoopThread(NodeLoop(machine, stepper, channel, data), machine):
-            yield
+def running_node(address):
+    runner, limits = FakeRunner(BLOCKS, BLOCK_SIZE), {"max_num_seqs": AT_ONCE, "max_tokens": 1024}
+    with fake_node(address, "mixed", runner, BLOCKS, transport="zmq", **limits) as node, LoopThread(*node):
+        yield
 
 
 def connections_to(address):
@@ -126,7 +94,7 @@ def test_messages_silently_dropped(tiny_model, caplog):
         generations = [(await hub.backend.submit(*request, Terms()))[0] for request in requests]
         return await asyncio.gather(*map(read, range(STREAMS), generations))
 
-    with ThreadedCoordinator(tiny_model, listener=listener) as hub, fake_node(hub.address):
+    with ThreadedCoordinator(tiny_model, listener=listener) as hub, running_node(hub.address):
         hub.client.wait_for_nodes(1, links=0)
         before, cut = sockets(), []
         outputs = hub.run(stream_all()).result(240)

@@ -41,7 +41,7 @@ def lose_a_node_after_each_token(cluster):
         delivered = len(cluster.effects.deliveries)
         receive(envelope, now)
         if isinstance(envelope.message, Tokens) and len(cluster.effects.deliveries) > delivered:
-            for attempt in list(cluster.dispatcher._attempts.values()):
+            for attempt in list(cluster.dispatcher.attempts.values()):
                 cluster.on_unreachable(attempt.target.session.remote, now)
 
     cluster.receive = receive_then_lose

@@ -2,13 +2,13 @@
 
 import pytest
 
-from scripts.measure.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
 from splitserve.coordinator.backend import OverloadedError
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.metrics.observations import Ended, OutOfReach
 from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.coordinator.routing.margins import Margin
 from splitserve.core.sampling_params import SamplingParams
+from support.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
 from support.simulator.world import World
 from support.virtual import fresh, poisson, virtual
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from scripts.measure.loads import CHAT, SLO
 from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.coordinator.routing.placement import Router
 from splitserve.coordinator.routing.waiting import PRIORITY_S
 from splitserve.core.cost_model import CostModel
+from support.loads import CHAT, SLO
 from support.virtual import fresh, members, poisson, virtual
 
 TIGHT = [Slo(itl_s=0.04), Slo(tpot_s=0.02)]

@@ -2,12 +2,12 @@
 
 import pytest
 
-from scripts.measure.loads import ONE_CORE, SLO
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import CostModel
 from splitserve.simulation.cluster import VirtualCluster
 from splitserve.simulation.fast_forward import WORD
 from splitserve.simulation.node import NodeSpec
+from support.loads import ONE_CORE, SLO
 from support.simulator.setups import each_transport
 from support.simulator.world import World
 from support.virtual import computed, fresh, members, virtual
@@ -119,7 +119,7 @@ def test_a_fetch_of_history_gives_the_right_tokens_whatever_fails(transport, fau
         world.settle()
         history = client.prompt + [token for token, _ in client.output]
     before, client = prefill.scheduler.prompt_tokens_computed, world.submit([*history, 1, 2, 3])
-    assert [attempt.then is not None for attempt in world.cluster.dispatcher._attempts.values()] == [True]
+    assert [attempt.then is not None for attempt in world.cluster.dispatcher.attempts.values()] == [True]
     if fault in ("holder", "reader"):
         world.on_exit(decode if fault == "holder" else prefill)
     elif fault == "cancel":

@@ -14,7 +14,7 @@ from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
 from splitserve.core.step_shares import SHARE_S
 from splitserve.decode_node.policy import DecodePolicy
-from splitserve.engine.role_policy import RolePolicy
+from splitserve.role_policy import RoleScheduler
 from support.simulator.world import World
 
 
@@ -53,26 +53,23 @@ def test_a_stream_that_waits_for_its_mask_still_keeps_the_step_short(count, leng
     masks = SimpleNamespace(is_ready=lambda sequence: not sequence.output_len)
     scheduler = Scheduler(BlockPool(256, 16), policy, max_num_seqs=256, max_tokens=512, readiness=masks)
     scheduler.add(Sequence(0, 0, params, [1], 1))
-    scheduler.complete(scheduler.plan().chunks, [Token(1)])
+    scheduler.record(scheduler.plan().chunks, [Token(1)])
     for number in range(1, count + 1):
         scheduler.add(Sequence(number, number, params, [1] * length, length, group=7))
     assert SHARE_S / 2 < policy.seconds(scheduler.plan().chunks) <= MIXED_STEP_S
 
 
 def test_a_request_whose_sampling_is_dear_joins_by_degrees_and_is_held_to_what_it_took():
-    role_policy, params = (
-        RolePolicy("mixed", {1: CostModel(0.001, 0.0001, 0)}, 16),
-        SamplingParams(max_tokens=50),
-    )
-    scheduler = Scheduler(BlockPool(1024, 16), role_policy, max_num_seqs=256, max_tokens=512)
+    costs, params = {1: CostModel(0.001, 0.0001, 0)}, SamplingParams(max_tokens=50)
+    scheduler = RoleScheduler("mixed", costs, BlockPool(1024, 16), max_num_seqs=256, max_tokens=512)
     for number in range(256):
         scheduler.add(Sequence(number, number, params, [1], 1, group=7 if number else None))
     for _ in range(12):
         chunks = scheduler.plan().chunks
         seconds = 0.001 * len(chunks)  # ten times what the model says
         assert SHARE_S / 2 < seconds < 1.5 * SHARE_S
-        role_policy.observe(chunks, seconds)
-        scheduler.complete(chunks, [Token(1)] * len(chunks))
+        scheduler.policy.observe(chunks, seconds)
+        scheduler.record(chunks, [Token(1)] * len(chunks))
 
 
 def test_a_queue_of_long_prompts_is_placed_in_parts(monkeypatch):

@@ -55,7 +55,7 @@ def test_abort_races_completion(transport):
         post = decode.post
         decode.post = lambda event, post=post: [post(event) for _ in range(1 + isinstance(event, Arrived))]
         client = world.submit(PROMPT, max_tokens=3)
-        (attempt,) = world.cluster.dispatcher._attempts
+        (attempt,) = world.cluster.dispatcher.attempts
         world.wait(lambda countdown=iter(range(events)): next(countdown, None) is None)  # noqa: B008
         if client.ending:
             break

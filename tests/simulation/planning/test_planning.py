@@ -11,7 +11,6 @@ import pytest
 import typer
 
 import splitserve
-from scripts.measure.loads import CHAT, ONE_CORE
 from splitserve import SetupError
 from splitserve.cli.app import app
 from splitserve.hardware.formats import CARDS
@@ -24,6 +23,7 @@ from splitserve.simulation.deployment import Deployment, Group
 from splitserve.simulation.options import ScenarioOptions
 from splitserve.simulation.scenario import load_scenario
 from splitserve.simulation.text import format_simulation
+from support.loads import CHAT, ONE_CORE
 from support.processes import Command
 from support.virtual import poisson, virtual
 
@@ -95,7 +95,7 @@ def run(*arguments):
 @pytest.mark.parametrize("roles", [("mixed", "mixed"), ("prefill", "decode")], ids=str)
 def test_striding_over_steps_changes_little(roles):
     load = poisson(CHAT, 1, 200)
-    fast, exact = (virtual(*roles, slo={}, node={"strides": on}).replay(load) for on in (True, False))
+    fast, exact = (virtual(*roles, slo={}, node={"fast_forward": on}).replay(load) for on in (True, False))
     assert [o.output_tokens for o in fast] == [arrival.output_tokens for arrival in load]
     for name in ("ttft_s", "tpot_s", "longest_gap_s"):
         totals = [sum(getattr(outcome, name) for outcome in outcomes) for outcomes in (fast, exact)]

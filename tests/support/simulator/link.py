@@ -8,7 +8,7 @@ from functools import partial
 from splitserve.kv_transfer.effects import Accepted, Arrived, Closed, Drained, Write, Written
 from splitserve.protocol.messages import Landed
 
-from .clock import Pipe
+from .pipe import Pipe
 
 
 class SimulatedLink:

@@ -62,7 +62,7 @@ def _the_first_token_is_not_repeated(real, receiver, transfer, done):
 @_instead(Dispatcher, "on_tokens")
 def _positions_are_ignored(real, dispatcher, node, rows, now):
     for row in rows:
-        if attempt := dispatcher._attempts.get(row.attempt):
+        if attempt := dispatcher.attempts.get(row.attempt):
             request = attempt.request
             real(dispatcher, node, [row._replace(position=len(request.tokens) - request.prompt_len)], now)
 

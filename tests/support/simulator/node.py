@@ -2,27 +2,25 @@
 
 from collections import Counter
 from functools import partial
-from types import SimpleNamespace
+from typing import NamedTuple
 
 from splitserve.coordinator.membership.revisions import declared_name
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel, Work
-from splitserve.core.scheduler import Scheduler
-from splitserve.core.step import DraftCounts
 from splitserve.core.stepping import OverlappedStepper, PlainStepper
 from splitserve.decode_node.speculation.ngram import NgramDrafter
 from splitserve.decode_node.speculation.speculator import SpeculationLimits, Speculator
-from splitserve.decode_node.speculation.stepper import SpeculativeStepper
-from splitserve.engine.role_policy import RolePolicy
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.effects import CloseGate, Disconnect, OpenGate
 from splitserve.kv_transfer.gates import Gates
-from splitserve.node.machine import NodeMachine
-from splitserve.protocol.messages import PROTOCOL_VERSION, CloseLink, NodeInfo, OpenLink
+from splitserve.node.builder import build_machine
+from splitserve.protocol.messages import CloseLink, OpenLink
+from splitserve.role_policy import RoleScheduler
+from splitserve.simulation.driver import NodeDriver
 
 from ..fake_model import VOCABULARY, FakeRunner, LateMasks
-from .clock import Pipe, Process
 from .link import SimulatedLink
+from .pipe import Pipe
 
 BLOCK_SIZE = 2
 
@@ -32,102 +30,74 @@ def weights_of(revision_name):
     return int(revision_name[1:]) if revision_name[1:].isdigit() else 0
 
 
-class SimulatedNode(Process):
-    def __init__(
-        self,
-        world,
-        number,
-        role,
-        blocks,
-        *,
-        step_tokens=4,
-        max_num_seqs=8,
-        revision=None,
-        overlap=False,
-        guesses=0,
-        caching=True,
-        overbooking=1,
-        host="host",
-        max_threads=1,
-        transports=("shm", "ucx", "zmq"),
-    ):
-        """`overbooking` overstates the pool to the coordinator, so that the node must settle who gets it."""
-        super().__init__(world.clock)
+class Settings(NamedTuple):
+    step_tokens: int = 4
+    max_num_seqs: int = 8
+    revision: dict | None = None
+    overlap: bool = False
+    guesses: int = 0
+    caching: bool = True
+    overbooking: int = 1
+    """Overstates the pool to the coordinator, so that the node must settle who gets it."""
+    host: str = "host"
+    max_threads: int = 1
+    transports: tuple = ("shm", "ucx", "zmq")
+
+
+class SimulatedNode(NodeDriver):
+    """A process that can be frozen or killed."""
+
+    def __init__(self, world, number, role, blocks, **settings):
         self.world = world
         self.name = f"process-{number}"
-        self.settings = {"role": role, "blocks": blocks, "step_tokens": step_tokens, "overlap": overlap}
-        self.settings |= {
-            "guesses": guesses,
-            "caching": caching,
-            "overbooking": overbooking,
-            "host": host,
-            "max_threads": max_threads,
-            "transports": transports,
-            "revision": revision,
-        }
-        self.info = NodeInfo(
-            name=None,
-            role=role,
-            pid=number,
-            host=host,
-            addresses=dict.fromkeys(transports, self.name),
-            revision={"protocol": PROTOCOL_VERSION, "weights": "w"} | (revision or {}),
-            blocks=blocks * overbooking,
-            block_size=BLOCK_SIZE,
-            max_model_len=blocks * BLOCK_SIZE,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=step_tokens,
-            vocab_size=VOCABULARY,
-            max_threads=max_threads,
-        )
-        costs = {count: CostModel(0.01 / count, 0.002 / count, 1e-5) for count in (1, max_threads)}
-        self.role_policy = RolePolicy(role, costs, BLOCK_SIZE)
+        self.settings = {"role": role, "blocks": blocks, **settings}
+        own = Settings(**settings)
+        costs = {count: CostModel(0.01 / count, 0.002 / count, 1e-5) for count in (1, own.max_threads)}
         self.cost = costs[1]
-        self.pool = BlockPool(blocks, BLOCK_SIZE, caching=caching)
+        self.pool = BlockPool(blocks, BLOCK_SIZE, caching=own.caching)
         self.masks = LateMasks(world.random)
-        self.scheduler = Scheduler(
-            self.pool,
-            self.role_policy,
-            max_num_seqs=max_num_seqs,
-            max_tokens=step_tokens,
-            readiness=self.masks,
+        limits = {"max_num_seqs": own.max_num_seqs, "max_tokens": own.step_tokens}
+        scheduler = RoleScheduler(role, costs, self.pool, readiness=self.masks, **limits)
+        machine = build_machine(
+            self.name,
+            scheduler,
+            pid=number,
+            host=own.host,
+            addresses=dict.fromkeys(own.transports, self.name),
+            revision={"weights": "w"} | (own.revision or {}),
+            blocks=blocks * own.overbooking,
+            vocab_size=VOCABULARY,
         )
-        self.machine = NodeMachine(self.name, self.info, self.scheduler, self.role_policy)
-        self.runner = FakeRunner(
-            blocks, BLOCK_SIZE, weights_of(declared_name(self.info.revision)), self.masks
-        )
-        self.stepper = (
-            OverlappedStepper(self.runner, self.scheduler) if overlap else PlainStepper(self.runner)
-        )
-        self.draft_counts = DraftCounts()
-        if guesses:
-            limits = SpeculationLimits(guesses, step_tokens, adaptive=False)
-            timing = SimpleNamespace(cost=self.cost, observe=lambda *_: None)
-            speculator = Speculator(NgramDrafter(1, 3), self.scheduler, timing, limits, self.draft_counts)
-            self.stepper = SpeculativeStepper(speculator, self.runner, timing, lambda: 0)
+        super().__init__(machine, world.clock)
+        self.info, self.role_policy = machine.info, scheduler.policy
+        weights = weights_of(declared_name(self.info.revision))
+        self.runner = FakeRunner(blocks, BLOCK_SIZE, weights, self.masks)
+        self.stepper = OverlappedStepper(self.runner, scheduler) if own.overlap else PlainStepper(self.runner)
+        guessing = SpeculationLimits(own.guesses, own.step_tokens, adaptive=False)
+        self.speculator = Speculator(NgramDrafter(1, 3), scheduler, guessing) if own.guesses else None
         self.gates = Gates()
         self.links = {}
         self.uplink = Pipe(world.clock.after, world.delay)
         self.downlink = Pipe(world.clock.after, world.delay)
-        self.cut_off = False
-        self.refusal = None
-        self._events, self._envelopes = [], []
-        self._busy = self._signalled = False
-        self._pulse_at = None
-        self._wake()
+        self.alive = True
+        self.frozen = self.cut_off = self._signalled = self._had_news = False
+        self.refusal = self._pulse_at = None
+        self._postponed = []
+        self.wake()
 
-    def post(self, event):
-        self._events.append(event)
-        self._wake()
+    def after(self, seconds, action):
+        self.clock.after(seconds, partial(self._do, action))
 
-    def deliver(self, envelope):
-        self._envelopes.append(envelope)
-        self._wake()
+    def thaw(self):
+        self.frozen = False
+        postponed, self._postponed = self._postponed, []
+        for action in postponed:
+            self._do(action)
 
     def drain(self):
         """As SIGTERM does: between two steps."""
         self._signalled = True
-        self._wake()
+        self.wake()
 
     def kill(self):
         self.alive = self.frozen = False
@@ -157,65 +127,62 @@ class SimulatedNode(Process):
     def clean(self):
         return not self.scheduler.sequences and self.pool.available == self.pool.total
 
-    def _wake(self):
-        if not self._busy:
-            self._busy = True
-            self.after(0, self._turn)
+    def _do(self, action):
+        if self.frozen:
+            self._postponed.append(action)
+        elif self.alive:
+            try:
+                action()
+            except SetupError as error:
+                self.refusal = str(error)
+                self.world.on_exit(self)
 
-    def _turn(self):
-        machine, now = self.machine, self.clock.now
-        events, envelopes, self._events, self._envelopes = self._events, self._envelopes, [], []
-        for event in events:
-            machine.on_event(event, now)
-        try:
-            for envelope in envelopes:
-                machine.receive(envelope, now)
-        except SetupError as error:
-            self.refusal = str(error)
-            self.world.on_exit(self)
-            return
+    def _receive(self):
+        self._had_news = bool(self._events or self._envelopes)
+        super()._receive()
         if self._signalled:
-            machine.drain()
-        self.stepper.copy_blocks(machine.take_copies())
-        chunks = machine.plan(now)
-        self._flush()
-        if events or envelopes:
+            self.machine.drain()
+
+    def _begin_step(self, chunks):
+        if self._had_news:
             self.audit()
-        if machine.left_because:
+        if self.machine.left_because:
             self.world.on_exit(self)
         elif chunks or self.stepper.in_flight:
-            self.after(self.role_policy.cost.seconds(Work.of(chunks)), partial(self._complete, chunks))
-        else:
-            self._busy = False
-            if self._pulse_at != machine.next_pulse_at:
-                self._pulse_at = machine.next_pulse_at
-                self.after(self._pulse_at - now + 1e-6, self._wake)
+            self.after(self.role_policy.cost.seconds(Work.of(chunks)), partial(self._run, chunks))
+            return True
+        elif self._pulse_at != self.machine.next_pulse_at:
+            self._pulse_at = self.machine.next_pulse_at
+            self.after(self._pulse_at - self.clock.now + 1e-6, self.wake)
+        return False
 
-    def _complete(self, chunks):
+    def _run(self, chunks):
         if self.world.is_poison(chunks):
             self.world.on_exit(self)
-            return
-        self.stepper.advance(chunks, self.machine.complete)
-        self._flush()
-        self._turn()
+        elif self.speculator:
+            self._end_step(self.speculator.verify(self.speculator.propose(chunks, self.cost), self.runner))
+        else:
+            self._end_step(self.stepper.run(chunks))
 
-    def _flush(self):
-        commands, envelopes = self.machine.flush()
-        for command in commands:
-            match command:
-                case OpenLink():
-                    target = self.world.processes[command.address]
-                    link = SimulatedLink(self.world, command, self, target)
-                    self.links[link.id] = self.world.links[link.id] = link
-                case CloseLink():
-                    self.links[command.link].close()
-                case OpenGate():
-                    self.gates.open(command)
-                case CloseGate():
-                    self.gates.close(command.attempt)
-                case Disconnect():
-                    self.world.links[command.link].disconnect()
-                case _:
-                    self.links[command.link].execute(command)
+    def _copy_blocks(self, copies):
+        self.runner.copy_blocks(copies)
+
+    def _execute(self, command):
+        match command:
+            case OpenLink():
+                link = SimulatedLink(self.world, command, self, self.world.processes[command.address])
+                self.links[link.id] = self.world.links[link.id] = link
+            case CloseLink():
+                self.links[command.link].close()
+            case OpenGate():
+                self.gates.open(command)
+            case CloseGate():
+                self.gates.close(command.attempt)
+            case Disconnect():
+                self.world.links[command.link].disconnect()
+            case _:
+                self.links[command.link].execute(command)
+
+    def _send(self, envelopes):
         for envelope in envelopes:
             self.world.to_coordinator(self, envelope)

@@ -16,8 +16,8 @@ from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cache.hashing import short_key
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Offer
-from splitserve.protocol.session import HEARTBEAT_S, process_of
-from splitserve.simulation.clock import Clock
+from splitserve.protocol.session import process_of
+from splitserve.simulation.driver import ClusterDriver
 
 from ..fake_model import expected_output, expected_scores
 from .node import SimulatedNode, weights_of
@@ -57,10 +57,9 @@ class Client:
         self.ending = token.finish_reason
 
 
-class World:
+class World(ClusterDriver):
     def __init__(self, seed=0, transport="shm", *, restarts=True, resumes=False, **options):
         self.random = random.Random(seed)
-        self.clock = Clock()
         self.options = ClusterOptions(transport=transport, **{"node_timeout_s": NODE_TIMEOUT_S} | options)
         self.restarts = restarts
         self.resumes = resumes
@@ -79,8 +78,9 @@ class World:
         self._numbers = itertools.count()
         self._first_ids = itertools.count(1, 10**6)
         self._open = {}
-        self.restart_coordinator()
-        self._tick()
+        self._earlier_clients = 0
+        super().__init__(self._new_coordinator())
+        self.tick()
 
     @property
     def nodes(self):
@@ -117,14 +117,13 @@ class World:
     def score(self, prompt, terms=NO_TERMS):
         params, revision = SamplingParams(prompt_logprobs=0), self.cluster.fleets.choose(terms.revision)
         request = self.cluster.score(list(prompt), params, terms, self.clock.now, revision)
-        return self._watch([Client(list(prompt), params, terms, request, revision, None, len(self.clients))])[
-            0
-        ]
+        client = Client(list(prompt), params, terms, request, revision, None, len(self.clients))
+        return self._watch([client])[0]
 
     def _watch(self, clients):
         self.clients += clients
         self._open |= {client.request: client for client in clients}
-        self._act()
+        self.dispatch()
         return clients
 
     def cancel(self, client):
@@ -132,29 +131,32 @@ class World:
             client.ending = "cancelled"
             self.cluster.cancel(client.request, "abort", self.clock.now)
             del self._open[client.request]
-            self._act()
+            self.dispatch()
 
     def drain(self, node, **settings):
         """As `splitserve drain` does."""
         for member in list(self.cluster.registry.members.values()):
             if member.info.pid == node.info.pid:
                 self.cluster.drain(member.id, self.clock.now, **settings)
-        self._act()
+        self.dispatch()
 
     def set_weights(self, **by_name):
         self.cluster.set_weights(by_name)
-        self._act()
+        self.dispatch()
 
     def restart_coordinator(self):
         """With `resumes`, the clients come back as an API process would bring them."""
         live, self._open = list(self._open.values()), {}
-        self.cluster = Cluster(next(self._first_ids), self.options, Offer({}), {})
+        self.cluster = self._new_coordinator()
         for client in () if self.resumes else live:
             client.ending = "the coordinator restarted"
         live = sorted((client for client in live if not client.ending), key=attrgetter("group"))
         self._earlier_clients = len(self.clients) - len(live)
         for _, group in itertools.groupby(live, attrgetter("group")):
             self._resume(list(group))
+
+    def _new_coordinator(self):
+        return Cluster(next(self._first_ids), self.options, Offer({}), {})
 
     def _resume(self, clients):
         first = clients[0]
@@ -230,7 +232,7 @@ class World:
                 self.clock.after(0.5, partial(self.add_node, **node.settings))
 
     def to_coordinator(self, node, envelope):
-        self._carry(node, node.uplink, partial(self._receive, envelope))
+        self._carry(node, node.uplink, partial(self.receive, envelope))
 
     def _carry(self, node, pipe, arrive):
         if node.cut_off:
@@ -241,25 +243,14 @@ class World:
         if fault in (0, 1):  # a repeat, or the only copy, that later messages overtake
             self.clock.after(self.random.uniform(0, 2), arrive)
 
-    def _receive(self, envelope):
-        self.cluster.receive(envelope, self.clock.now)
-        self._act()
-
-    def _tick(self):
-        self.cluster.tick(self.clock.now)
-        self._act()
-        self.clock.after(HEARTBEAT_S, self._tick)
-
-    def _act(self):
-        cluster, effects = self.cluster, self.cluster.effects
-        cluster.dispatch(self.clock.now)
+    def _act(self, effects):
         while effects.envelopes:
             envelope = effects.envelopes.pop(0)
             node = self.processes[process_of(envelope.receiver)]
             if node.alive:
                 self._carry(node, node.downlink, partial(node.deliver, envelope))
             else:
-                cluster.on_unreachable(envelope.receiver, self.clock.now)
+                self.cluster.on_unreachable(envelope.receiver, self.clock.now)
         for request, revision in effects.reassignments:
             assert not self._open[request].output
             self._open[request].revision = revision

@@ -34,7 +34,7 @@ class Bench:
         assert plan.chunks, "the scheduler is stuck"
         assert sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.scheduler.max_tokens
         assert len(plan.chunks) <= self.scheduler.max_num_seqs
-        for sequence, token, _ in self.scheduler.complete(plan.chunks, self.runner.run(plan.chunks)):
+        for sequence, token, _ in self.scheduler.record(plan.chunks, self.runner.run(plan.chunks)):
             self.outputs[sequence].append((token.id, token.logprob))
         return plan
 

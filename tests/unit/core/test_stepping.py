@@ -31,12 +31,10 @@ class Bench:
     def turn(self):
         chunks = self.scheduler.plan().chunks
         assert chunks or self.stepper.in_flight, "the scheduler is stuck"
-        self.stepper.advance(chunks, self._complete)
+        for output in self.stepper.run(chunks):
+            for sequence, token, _ in self.scheduler.record(*output):
+                self.outputs[sequence].append((token.id, token.logprob))
         return [(start, stop) for _, start, stop in chunks]
-
-    def _complete(self, chunks, sampled):
-        for sequence, token, _ in self.scheduler.complete(chunks, sampled):
-            self.outputs[sequence].append((token.id, token.logprob))
 
 
 def test_each_step_is_launched_before_the_last_is_read_and_none_past_the_limit():

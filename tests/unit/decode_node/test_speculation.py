@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from scripts.measure.loads import ONE_CORE
 from splitserve.core.cost_model import Work
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.decode_node.speculation.lengths import Acceptance, Budget, Prospect
 from splitserve.decode_node.speculation.ngram import NgramDrafter
+from support.loads import ONE_CORE
 
 
 def sequence_of(tokens):

@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Callable
 
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_learner import CostLearner
 from splitserve.core.cost_model import CostModel, Work, cost_at
-from splitserve.core.policy import Policy
+from splitserve.core.scheduler import Readiness, Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
 from splitserve.core.step_shares import SHARE_S
@@ -15,14 +16,10 @@ from splitserve.protocol.messages import Role
 
 
 class RolePolicy:
-    """A scheduler's `Policy`, and a node machine's `Assignable`. It begins on its fewest threads."""
+    """A scheduler's `Policy`. It begins on its fewest threads."""
 
     def __init__(
-        self,
-        role: Role,
-        costs: dict[int, CostModel],
-        block_size: int,
-        use_threads: Callable[[int], None] = lambda _: None,
+        self, role: Role, costs: dict[int, CostModel], block_size: int, use_threads: Callable[[int], None]
     ) -> None:
         self._learners = {threads: CostLearner(cost) for threads, cost in costs.items()}
         self._overrun = 1.0
@@ -33,6 +30,7 @@ class RolePolicy:
         self.assign(role, self.own_threads)
 
     def assign(self, role: Role, threads: int) -> None:
+        """From the next step on."""
         self.role = role
         self.threads = threads = min(max(threads, self.own_threads), self.max_threads)
         if threads not in self._learners:
@@ -42,6 +40,7 @@ class RolePolicy:
         self._use_threads(threads)
 
     def costs(self) -> dict[int, CostModel]:
+        """Copies, by thread count."""
         return {threads: copy.copy(learner.cost) for threads, learner in self._learners.items()}
 
     def observe(self, chunks: list[Chunk], seconds: float) -> None:
@@ -49,11 +48,8 @@ class RolePolicy:
         self._overrun = max(seconds / self.cost.seconds(work), 1) if seconds > SHARE_S / 4 else 1
         self._learners[self.threads].observe(work, seconds)
 
-    def headroom(self, decoding: int) -> int:
-        return self._policy.headroom(decoding)
-
     def seconds(self, chunks: list[Chunk]) -> float:
-        return self._overrun * self._policy.seconds(chunks)
+        return self._overrun * self.cost.seconds(Work.of(chunks))
 
     def prompt_chunks(
         self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
@@ -61,7 +57,27 @@ class RolePolicy:
         return self._policy.prompt_chunks(decodes, behind, tokens, pace_s)
 
 
-def _policy_of(role: Role, cost: CostModel, block_size: int) -> Policy:
+class RoleScheduler(Scheduler):
+    """What every node and `LLM` schedule with."""
+
+    policy: RolePolicy
+
+    def __init__(
+        self,
+        role: Role,
+        costs: dict[int, CostModel],
+        pool: BlockPool,
+        *,
+        max_num_seqs: int,
+        max_tokens: int,
+        readiness: Readiness | None = None,
+        use_threads: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        policy = RolePolicy(role, costs, pool.block_size, use_threads)
+        super().__init__(pool, policy, max_num_seqs=max_num_seqs, max_tokens=max_tokens, readiness=readiness)
+
+
+def _policy_of(role: Role, cost: CostModel, block_size: int) -> PrefillPolicy | DecodePolicy:
     if role == "prefill":
         return PrefillPolicy(cost, block_size)
     return DecodePolicy(cost) if role == "decode" else DecodePolicy.mixed(cost)

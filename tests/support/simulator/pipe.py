@@ -1,29 +1,6 @@
-"""Processes that can be frozen or killed in virtual time, and the pipes between them."""
+"""A connection in virtual time."""
 
 from collections import deque
-
-
-class Process:
-    def __init__(self, clock):
-        self.clock = clock
-        self.alive = True
-        self.frozen = False
-        self._postponed = []
-
-    def after(self, seconds, action):
-        self.clock.after(seconds, lambda: self._run(action))
-
-    def thaw(self):
-        self.frozen = False
-        postponed, self._postponed = self._postponed, []
-        for action in postponed:
-            self._run(action)
-
-    def _run(self, action):
-        if self.frozen:
-            self._postponed.append(action)
-        elif self.alive:
-            action()
 
 
 class Pipe:
