@@ -20,8 +20,8 @@ from splitserve.core.cost_model import CostModel
 from splitserve.protocol.codec import EnvelopeCodec
 from splitserve.protocol.messages import Envelope, Heartbeat, Tokens
 from splitserve.protocol.session import HEARTBEAT_S
-from splitserve.simulation.cluster import Arrival, VirtualCluster
-from splitserve.simulation.node import NodeSpec
+from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
+from splitserve.simulation.virtual.node import NodeSpec
 
 COST = CostModel(step_s=0.007, token_s=2.4e-5, pair_s=1e-9, sequence_s=2e-6, read_s=5e-8)
 """About an 8B model on an H100."""

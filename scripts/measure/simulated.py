@@ -7,8 +7,8 @@ from typing import Any
 
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.protocol.messages import Role
-from splitserve.simulation.cluster import Arrival, VirtualCluster
-from splitserve.simulation.node import NodeSpec
+from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
+from splitserve.simulation.virtual.node import NodeSpec
 from tests.support.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 
 NODES = 16

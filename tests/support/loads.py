@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import CostModel, Work, pairs_of
-from splitserve.simulation.cluster import Arrival
+from splitserve.simulation.virtual.cluster import Arrival
 
 LIMITS = {"slo_ttft_ms": 3000, "slo_tpot_ms": 100, "slo_itl_ms": 250}
 SLO = ClusterOptions(**LIMITS).slo

@@ -3,8 +3,8 @@
 import random
 
 from splitserve.coordinator.settings import ClusterOptions
-from splitserve.simulation.cluster import Arrival, VirtualCluster
-from splitserve.simulation.node import NodeSpec
+from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
+from splitserve.simulation.virtual.node import NodeSpec
 
 from .loads import LIMITS, ONE_CORE, arrivals
 

@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from splitserve.simulation.cluster import Outcome
 from splitserve.simulation.run import Run
+from splitserve.simulation.virtual.cluster import Outcome
 from splitserve.traces.trace import Trace
 
 MOST_LOAD = 0.6

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from splitserve.coordinator.metrics.observations import Ended, FirstToken, Handoff, Observation, Refusal
 from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.coordinator.settings import ClusterOptions
-from splitserve.simulation.cluster import Arrival, Outcome, VirtualCluster
 from splitserve.simulation.deployment import Deployment, node_specs
 from splitserve.simulation.scenario import Scenario
+from splitserve.simulation.virtual.cluster import Arrival, Outcome, VirtualCluster
 from splitserve.traces.trace import Trace
 
 _API = Terms(waited_s=0.003)

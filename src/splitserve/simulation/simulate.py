@@ -17,7 +17,7 @@ from splitserve.simulation.miniature import attainment_by_rate
 from splitserve.simulation.options import SimulateOptions
 from splitserve.simulation.run import run_trace
 from splitserve.simulation.scenario import Scenario, load_scenario, model_config
-from splitserve.simulation.speculation import Speculation
+from splitserve.simulation.virtual.speculation import Speculation
 
 SIMULATION_VERSION = 1
 

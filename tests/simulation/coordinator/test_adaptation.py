@@ -5,8 +5,8 @@ import pytest
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import CostModel
-from splitserve.simulation.cluster import VirtualCluster
-from splitserve.simulation.node import NodeSpec
+from splitserve.simulation.virtual.cluster import VirtualCluster
+from splitserve.simulation.virtual.node import NodeSpec
 from support.loads import CHAT, LIMITS, ONE_CORE, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
 from support.simulator.world import World
 from support.virtual import computed, fresh, members, poisson, virtual

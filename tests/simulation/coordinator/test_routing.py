@@ -4,9 +4,9 @@ import pytest
 
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import CostModel
-from splitserve.simulation.cluster import VirtualCluster
-from splitserve.simulation.fast_forward import WORD
-from splitserve.simulation.node import NodeSpec
+from splitserve.simulation.virtual.cluster import VirtualCluster
+from splitserve.simulation.virtual.fast_forward import WORD
+from splitserve.simulation.virtual.node import NodeSpec
 from support.loads import ONE_CORE, SLO
 from support.simulator.setups import each_transport
 from support.simulator.world import World

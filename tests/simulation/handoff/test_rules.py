@@ -7,6 +7,7 @@ import pytest
 
 from splitserve.coordinator.membership.links import AVOID_S
 from splitserve.coordinator.requests.dispatcher import MOST_CRASHES
+from splitserve.coordinator.requests.request import Request
 from splitserve.coordinator.routing.admission import UNSERVABLE_S
 from splitserve.node.machine import QUARANTINE_LIMIT_S
 from splitserve.protocol.messages import Envelope, Heartbeat, Revoke
@@ -239,16 +240,35 @@ def test_a_node_of_another_revision_is_refused_with_the_field_and_both_values():
     assert "weights is other here and w on the other nodes" in stranger.refusal
 
 
-def test_a_request_is_never_continued_on_another_revision():
+def lose_a_stream_s_revision():
+    """Its only node dies in mid-answer. Other weights then join, under the same name and under their own."""
     world = World(restarts=False)
     (node,) = world.start("mixed")
-    client = world.submit(PROMPT)
+    client = world.submit(PROMPT, max_tokens=30)
+    world.wait(lambda: len(client.output) == 5)
     node.kill()
     world.wait(lambda: not world.cluster.registry.members)
     stranger = world.add_node("mixed", revision={"weights": "other"})
     world.wait(lambda: stranger.refusal)
-    world.cancel(client)
-    world.start("mixed", revision={"weights": "other"})
+    (other,) = world.start("mixed", revision={"name": "v2", "weights": "other"})
+    newcomer = world.submit(OTHER)
+    world.wait(lambda: newcomer.ending == "length")
+    assert client.ending is None
+    world.settle()
+    return world, client, other
+
+
+def test_a_request_is_never_continued_on_another_revision():
+    world, client, other = lose_a_stream_s_revision()
+    assert client.ending.startswith("No node could take")
+    assert other.scheduler.prompt_tokens_computed == len(OTHER)
+    world.start("mixed", revision={"weights": "other"})  # nothing holds the name any more
+
+
+def test_a_request_that_did_cross_revisions_would_be_noticed(monkeypatch):
+    monkeypatch.setattr(Request, "unbound", True)
+    with pytest.raises(AssertionError, match="changed its revision"):
+        lose_a_stream_s_revision()
 
 
 def test_a_node_is_not_ready_until_a_test_block_has_crossed():

@@ -18,25 +18,16 @@ from splitserve.options import EngineOptions
 from splitserve.planning.commands import command_of
 from splitserve.planning.spares import with_spares
 from splitserve.planning.text import format_plan
-from splitserve.simulation.cluster import VirtualCluster
 from splitserve.simulation.deployment import Deployment, Group
 from splitserve.simulation.options import ScenarioOptions
 from splitserve.simulation.scenario import load_scenario
 from splitserve.simulation.text import format_simulation
+from splitserve.simulation.virtual.cluster import VirtualCluster
 from support.loads import CHAT, ONE_CORE
+from support.plans import LLAMA_8B, folder, settings_of
 from support.processes import Command
 from support.virtual import poisson, virtual
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 16384,
-}
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
     "intermediate_size": 28672,
@@ -45,11 +36,6 @@ LLAMA_70B = LLAMA_8B | {
 }
 LOAD = {"workload": "code-qa", "request_rate": 40, "num_prompts": 200, "output_scale": 0.3}
 LIMITS = {"slo_ttft_ms": 200, "slo_tpot_ms": 20}
-
-
-def folder(tmp_path, config):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    return str(tmp_path)
 
 
 @pytest.fixture
@@ -68,16 +54,6 @@ def cpu_profile(tmp_path, model):
     return str(tmp_path / "box.json")
 
 
-def settings_of(candidate):
-    """The keywords with which `simulate` runs it."""
-    names = ("prefill_nodes", "decode_nodes", "mixed_nodes", "placement", "max_num_batched_tokens")
-    sizes = {
-        f"{group['role']}_tensor_parallel_size".removeprefix("mixed_"): group["tensor_parallel_size"]
-        for group in candidate["groups"]
-    }
-    return {name: candidate[name] for name in names} | sizes
-
-
 def engine_of(line):
     """The engine's options, as the real command reads that line."""
     _, name, *words = shlex.split(line.replace("$GPU", "0"), comments=True)
@@ -93,7 +69,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("roles", [("mixed", "mixed"), ("prefill", "decode")], ids=str)
-def test_striding_over_steps_changes_little(roles):
+def test_fast_forwarding_over_steps_changes_little(roles):
     load = poisson(CHAT, 1, 200)
     fast, exact = (virtual(*roles, slo={}, node={"fast_forward": on}).replay(load) for on in (True, False))
     assert [o.output_tokens for o in fast] == [arrival.output_tokens for arrival in load]

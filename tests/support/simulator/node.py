@@ -16,7 +16,7 @@ from splitserve.kv_transfer.gates import Gates
 from splitserve.node.builder import build_machine
 from splitserve.protocol.messages import CloseLink, OpenLink
 from splitserve.role_policy import RoleScheduler
-from splitserve.simulation.driver import NodeDriver
+from splitserve.simulation.virtual.driver import NodeDriver
 
 from ..fake_model import VOCABULARY, FakeRunner, LateMasks
 from .link import SimulatedLink

@@ -17,7 +17,7 @@ from splitserve.core.cache.hashing import short_key
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Offer
 from splitserve.protocol.session import process_of
-from splitserve.simulation.driver import ClusterDriver
+from splitserve.simulation.virtual.driver import ClusterDriver
 
 from ..fake_model import expected_output, expected_scores
 from .node import SimulatedNode, weights_of
@@ -252,7 +252,7 @@ class World(ClusterDriver):
             else:
                 self.cluster.on_unreachable(envelope.receiver, self.clock.now)
         for request, revision in effects.reassignments:
-            assert not self._open[request].output
+            assert not self._open[request].output, "a request changed its revision in mid-answer"
             self._open[request].revision = revision
         for request, token, _ in effects.deliveries:
             self._open[request].take(token)

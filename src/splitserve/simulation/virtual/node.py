@@ -1,0 +1,216 @@
+"""A node's real state machine, scheduler and policies. Its steps and transfers only take time."""
+
+import copy
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from splitserve.core.cache.block_pool import BlockPool
+from splitserve.core.cost_model import CostModel, Work, cost_at
+from splitserve.core.sequence import Sequence, Token
+from splitserve.core.step import BlockCopy, Chunk
+from splitserve.decode_node.speculation.speculator import Round, SpeculationLimits, Speculator
+from splitserve.kv_transfer.effects import (
+    Accepted,
+    Arrived,
+    Notify,
+    TransportCommand,
+    TransportEvent,
+    Write,
+    Written,
+)
+from splitserve.node.builder import build_machine
+from splitserve.protocol.messages import Envelope, Landed, OpenLink, Role
+from splitserve.role_policy import RoleScheduler
+from splitserve.simulation.virtual.driver import Clock, NodeDriver
+from splitserve.simulation.virtual.fast_forward import (
+    END,
+    WORD,
+    Skipped,
+    divide,
+    longest_of,
+    skip,
+    steps_alike,
+)
+from splitserve.simulation.virtual.speculation import ChanceDrafter, Speculation
+
+MESSAGE_S = 0.0003
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    role: Role
+    costs: dict[int, CostModel]
+    """By thread count. With more than one, it shares the cores of its host."""
+    blocks: int
+    block_bytes: int
+    gigabytes_per_s: float
+    """Of the links that leave it."""
+    block_size: int = 16
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 512
+    host: str = "host"
+    step_noise: float = 0.0
+    """The standard deviation of the logarithm of a step's time."""
+    caching: bool = True
+    """Without shared prefixes a cache changes nothing, and hashing is most of a simulation's time."""
+    fast_forward: bool = True
+    strides: bool = True  # TEMPORARY
+    speculation: Speculation | None = None
+
+
+@dataclass(slots=True)
+class _Link:
+    target: "VirtualNode"
+    free_at: float = 0.0
+
+
+class _MultiStep(NamedTuple):
+    chunks: list[Chunk]
+    began_at: float
+    step_s: float
+    steps: int
+
+
+class _Model:
+    """A `Verifier`, whose output is as long as its seed."""
+
+    def run_ahead(self, chunks: list[Chunk], guesses: list[Chunk]) -> list[Token]:
+        return self.sample_guesses([chunk.sequence for chunk in chunks if chunk.samples], [])
+
+    def sample_guesses(self, sequences: list[Sequence], guesses: list[int]) -> list[Token]:
+        return [END if s.output_len + 1 == s.params.seed else WORD for s in sequences]
+
+
+class VirtualNode(NodeDriver):
+    """Nothing fails in a simulation, so a node with nothing to do sends no heartbeats."""
+
+    def __init__(
+        self,
+        name: str,
+        spec: NodeSpec,
+        clock: Clock,
+        peers: dict[str, "VirtualNode"],
+        to_coordinator: Callable[[list[Envelope] | Skipped], None],
+    ) -> None:
+        self._spec = spec
+        self._fast_forward = spec.fast_forward and not spec.speculation
+        self._peers = peers
+        self._to_coordinator = to_coordinator
+        self._noise = random.Random(name)
+        scheduler = RoleScheduler(
+            spec.role,
+            copy.deepcopy(spec.costs),
+            BlockPool(spec.blocks, spec.block_size, caching=spec.caching),
+            max_num_seqs=spec.max_num_seqs,
+            max_tokens=spec.max_num_batched_tokens,
+        )
+        addresses = dict.fromkeys(("shm", "ucx", "zmq"), name)
+        machine = build_machine(
+            name,
+            scheduler,
+            name=name,
+            pid=0,
+            host=spec.host,
+            addresses=addresses,
+            block_bytes=spec.block_bytes,
+        )
+        super().__init__(machine, clock)
+        self._model = _Model()
+        self.speculator: Speculator | None = None
+        self._round = Round([])
+        if speculation := spec.speculation:
+            config, drafter = speculation.config, ChanceDrafter(speculation, self._noise)
+            rows = min(config.rows(spec.max_num_seqs), spec.max_num_batched_tokens)
+            limits = SpeculationLimits(config.most_tokens, rows, config.adaptive)
+            self.speculator = Speculator(drafter, scheduler, limits)
+        self._links: dict[int, _Link] = {}
+        self._running: _MultiStep | None = None
+        self.busy_s = 0.0
+        self.steps = 0
+        self.wake()
+
+    def wake(self) -> None:
+        if running := self._running:  # it ends with the step under way
+            steps = max(math.ceil((self.clock.now - running.began_at) / running.step_s), 1)
+            if steps < running.steps:
+                self._run(running._replace(steps=steps))
+        else:
+            super().wake()
+
+    def _begin_step(self, chunks: list[Chunk]) -> bool:
+        if not chunks:
+            return False
+        policy = self.scheduler.policy
+        cost = cost_at(self._spec.costs, policy.threads)
+        step_s = cost.seconds(Work.of(chunks))
+        if self.speculator:
+            self._round = self.speculator.propose(chunks, policy.cost)
+            step_s *= self._round.passes * self.speculator.pass_share
+            step_s += cost.seconds(Work.of(chunks + self._round.guesses))
+        steps = steps_alike(self.scheduler, chunks, step_s) if self._fast_forward else 1
+        step_s += (steps - 1) / 2 * len(chunks) * (cost.pair_s + cost.read_s)  # the contexts grow
+        step_s *= self._noise.lognormvariate(0, self._spec.step_noise / math.sqrt(steps))
+        self._run(_MultiStep(chunks, self.clock.now, step_s, steps))
+        return True
+
+    def _run(self, running: _MultiStep) -> None:
+        self._running = running
+        ends_in_s = running.began_at + running.steps * running.step_s - self.clock.now
+        self.clock.after(max(ends_in_s, 0), partial(self._finish, running))
+
+    def _finish(self, running: _MultiStep) -> None:
+        if running is not self._running:
+            return  # it was cut short
+        chunks, self._running = running.chunks, None
+        self.busy_s += running.steps * running.step_s
+        self.steps += running.steps
+        if self._fast_forward:
+            quiet, chunks = divide(chunks, running.steps)
+            self._skip(quiet, running, running.steps)
+            if before := running.steps - 1:
+                self._skip(chunks, running, before)
+                chunks = [Chunk(sequence, start + before, stop + before) for sequence, start, stop in chunks]
+        if self.speculator:
+            self._end_step(self.speculator.verify(self._round, self._model))
+        else:
+            self._end_step([(chunks, self._model.run_ahead(chunks, []))])
+
+    def _skip(self, chunks: list[Chunk], running: _MultiStep, steps: int) -> None:
+        if not chunks:
+            return
+        skip(self.scheduler, chunks, steps, and_the_next=steps < running.steps)
+        step_s, from_s = running.step_s, running.began_at + MESSAGE_S
+        longest_s = longest_of(steps, step_s, self._spec.step_noise, self._noise) if steps > 1 else step_s
+        attempts = [chunk.sequence.id for chunk in chunks]
+        self._to_coordinator(Skipped(attempts, steps, from_s + step_s, from_s + steps * step_s, longest_s))
+
+    def _copy_blocks(self, copies: list[BlockCopy]) -> None:
+        """Its blocks hold nothing."""
+
+    def _send(self, envelopes: list[Envelope]) -> None:
+        self._to_coordinator(envelopes)
+
+    def _execute(self, command: TransportCommand) -> None:
+        spec = self._spec
+        match command:
+            case OpenLink():
+                self._links[command.link] = _Link(self._peers[command.address])
+                self._carry(command.link, 0, Accepted(command.link, spec.gigabytes_per_s, one_sided=True))
+            case Write():
+                landed = Landed(command.attempt, command.start, command.start + len(command.sources))
+                copy_s = len(command.sources) * spec.block_bytes / spec.gigabytes_per_s / 1e9
+                done_in_s = self._carry(command.link, copy_s, Arrived(command.link, landed))
+                self.clock.after(done_in_s, partial(self.post, Written(command.link)))
+            case Notify():
+                self._carry(command.link, 0, Arrived(command.link, command.notice))
+
+    def _carry(self, link_id: int, seconds: float, event: TransportEvent) -> float:
+        """Behind all that the link was given before. Returns how long until it has left."""
+        link, now = self._links[link_id], self.clock.now
+        link.free_at = max(link.free_at, now) + seconds + 1e-6
+        self.clock.after(link.free_at - now + MESSAGE_S, partial(link.target.post, event))
+        return link.free_at - now

@@ -1,0 +1,52 @@
+"""Speculation on a virtual node: the real choice of draft lengths, and guesses that are right by chance."""
+
+import random
+from dataclasses import dataclass, replace
+from typing import Self
+
+from splitserve.core.cost_model import CostModel
+from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
+from splitserve.decode_node.speculation.drafter import Drafts
+from splitserve.hardware.roofline import ModelShape
+from splitserve.simulation.virtual.fast_forward import WORD
+from splitserve.speculative_config import SpeculativeConfig
+
+
+@dataclass(frozen=True)
+class Speculation:
+    config: SpeculativeConfig
+    acceptance_rate: float
+    pass_share: float = 0.0
+    upkeep: float = 0.0
+    """The draft model's arithmetic for each token, as a share of the target's."""
+    kv_share: float = 0.0
+
+    @classmethod
+    def of(cls, config: SpeculativeConfig, rate: float, target: ModelShape, draft: ModelShape | None) -> Self:
+        if draft is None:
+            return cls(config, rate)
+        shares = draft.streamed_bytes / target.streamed_bytes, draft.token_flops / target.token_flops
+        return cls(config, rate, *shares, draft.kv_bytes / target.kv_bytes)
+
+    def with_upkeep(self, cost: CostModel) -> CostModel:
+        return replace(cost, token_s=cost.token_s * (1 + self.upkeep), pair_s=cost.pair_s * (1 + self.upkeep))
+
+
+class ChanceDrafter:
+    def __init__(self, speculation: Speculation, pick: random.Random) -> None:
+        self._rate = speculation.acceptance_rate
+        self._pick = pick
+        self._longest = speculation.config.max_model_len
+        self.pass_share = speculation.pass_share
+
+    def draft(self, counts: dict[Sequence, int]) -> Drafts:
+        if longest := self._longest:
+            counts = {s: min(count, longest - len(s.tokens)) for s, count in counts.items()}
+        return {
+            sequence: [WORD.id + (self._pick.random() >= self._rate) for _ in range(count)]
+            for sequence, count in counts.items()
+        }
+
+    def follow(self, chunks: list[Chunk]) -> None:
+        """Its time is in the cost model."""
