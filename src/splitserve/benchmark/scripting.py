@@ -36,7 +36,7 @@ def save(result: dict[str, Any], output: str | None, report: str | None = None) 
     if output:
         _write(output, json.dumps(result, allow_nan=False, indent=2) + "\n")
     if report:
-        from splitserve.report.page import render_report  # matplotlib takes a second to import
+        from splitserve.simulation.report.page import render_report  # matplotlib takes a second to import
 
         _write(report, render_report(result))
 

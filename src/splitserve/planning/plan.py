@@ -8,7 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splitserve.benchmark.scripting import check_outputs, checked, save
+from splitserve.benchmark.options import from_keywords
+from splitserve.benchmark.result_file import check_outputs, write_json, write_text
 from splitserve.errors import SetupError
 from splitserve.planning.commands import command_of
 from splitserve.planning.options import PlanOptions
@@ -20,6 +21,7 @@ from splitserve.simulation.capacity import MOST_LOAD, CpuLoad, Traffic
 from splitserve.simulation.deployment import link_notes
 from splitserve.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.simulation.miniature import attainment_at, attainment_by_rate, effort
+from splitserve.simulation.report.page import render_report
 from splitserve.simulation.samples import shortened
 from splitserve.simulation.scenario import Scenario, load_scenario
 
@@ -37,7 +39,7 @@ _FEWEST_ANSWERS = 10
 
 def plan(model: str | None = None, **options: Any) -> dict[str, Any]:
     """Run `splitserve plan`, whose flags are the keywords, and return the result that it would save."""
-    return run_plan(checked(PlanOptions, options | {"model": model}))
+    return run_plan(from_keywords(PlanOptions, options | {"model": model}))
 
 
 def run_plan(options: PlanOptions) -> dict[str, Any]:
@@ -54,7 +56,9 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
 
         result = {"format": "splitserve-plan", "version": PLAN_VERSION, **scenario_figures(scenario)}
         result |= _decide(options, scenario, on_trial)
-    save(result, options.output, options.report)
+    write_json(result, options.output)
+    if options.report:
+        write_text(render_report(result), options.report)
     return result
 
 

@@ -3,17 +3,7 @@
 from typing import Any
 
 from splitserve.client.connection import printable
-from splitserve.simulation.text import cpu_load, latency_table, provenance
-
-
-def with_spares(candidate: dict[str, Any]) -> str:
-    spares = candidate["spare_nodes"]
-    return f"{candidate['summary']} ({spares} of them spare)" if spares else candidate["summary"]
-
-
-def runner_up(candidate: dict[str, Any], result: dict[str, Any]) -> str:
-    sampled = candidate["simulated_requests"] < result["recommendation"]["simulated_requests"]
-    return with_spares(candidate) + (", in miniature" if sampled else "")
+from splitserve.simulation.text import cpu_load, latency_table, provenance, runner_up, with_spares
 
 
 def format_plan(result: dict[str, Any]) -> str:

@@ -4,7 +4,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splitserve.benchmark.scripting import check_outputs, checked, save
+from splitserve.benchmark.options import from_keywords
+from splitserve.benchmark.result_file import check_outputs, write_json, write_text
 from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
 from splitserve.hardware.roofline import ModelShape
@@ -15,6 +16,7 @@ from splitserve.simulation.deployment import Deployment, Group, link_notes
 from splitserve.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.simulation.miniature import attainment_by_rate
 from splitserve.simulation.options import SimulateOptions
+from splitserve.simulation.report.page import render_report
 from splitserve.simulation.run import run_trace
 from splitserve.simulation.scenario import Scenario, load_scenario, model_config
 from splitserve.simulation.virtual.speculation import Speculation
@@ -24,7 +26,7 @@ SIMULATION_VERSION = 1
 
 def simulate(model: str | None = None, **options: Any) -> dict[str, Any]:
     """Run `splitserve simulate`, whose flags are the keywords, and return the result that it would save."""
-    return run_simulation(checked(SimulateOptions, options | {"model": model}))
+    return run_simulation(from_keywords(SimulateOptions, options | {"model": model}))
 
 
 def run_simulation(options: SimulateOptions) -> dict[str, Any]:
@@ -51,7 +53,9 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
         "by_rate": by_rate,
         "roofline": roofline_figures(deployment, run),
     }
-    save(result, options.output, options.report)
+    write_json(result, options.output)
+    if options.report:
+        write_text(render_report(result), options.report)
     return result
 
 

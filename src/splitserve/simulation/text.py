@@ -27,6 +27,16 @@ def provenance(result: dict[str, Any]) -> str:
     return "\n".join([*lines, *trace["notes"]])
 
 
+def with_spares(candidate: dict[str, Any]) -> str:
+    spares = candidate["spare_nodes"]
+    return f"{candidate['summary']} ({spares} of them spare)" if spares else candidate["summary"]
+
+
+def runner_up(candidate: dict[str, Any], result: dict[str, Any]) -> str:
+    sampled = candidate["simulated_requests"] < result["recommendation"]["simulated_requests"]
+    return with_spares(candidate) + (", in miniature" if sampled else "")
+
+
 def limits_ms(slo: dict[str, Any]) -> dict[str, float | None]:
     return {"ttft": slo["ttft_ms"], "tpot": slo["tpot_ms"], "longest_gap": slo["itl_ms"], "e2el": None}
 

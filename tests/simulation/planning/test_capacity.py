@@ -11,9 +11,9 @@ import typer
 import splitserve
 from splitserve.cli.app import app
 from splitserve.planning.text import format_plan
-from splitserve.report.page import render_report
 from splitserve.simulation import capacity
 from splitserve.simulation.capacity import MOST_LOAD, CpuLoad, Traffic
+from splitserve.simulation.report.page import render_report
 from splitserve.simulation.text import format_simulation
 from splitserve.traces.trace import Trace, TraceRequest
 from support.plans import LLAMA_8B, folder, settings_of

@@ -2,7 +2,8 @@
 
 import pytest
 
-from splitserve.core.sharding import WHOLE, KvShape, Sharding
+from splitserve.core.cache.kinds import KvShape
+from splitserve.core.sharding import WHOLE, Sharding
 from splitserve.kv_transfer.effects import (
     Accepted,
     Arrived,

@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.core.sharding import WHOLE, KvShape, Sharding, tensor_sizes
+from splitserve.core.cache.kinds import KvShape
+from splitserve.core.sharding import WHOLE, Sharding, tensor_sizes
 from splitserve.kv_transfer.resharding import Piece, Stripes, reshard
 
 

@@ -5,12 +5,20 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from splitserve.planning.text import runner_up, with_spares
-from splitserve.report import charts
-from splitserve.simulation.text import LATENCIES, cpu_load, judgement, limits_ms, provenance
+from splitserve.simulation.text import (
+    LATENCIES,
+    cpu_load,
+    judgement,
+    limits_ms,
+    provenance,
+    runner_up,
+    with_spares,
+)
 
 
 def render_report(result: dict[str, Any]) -> str:
+    from splitserve.simulation.report import charts  # matplotlib takes a second to import
+
     is_plan = "recommendation" in result
     figures, limits = result["recommendation"] if is_plan else result, limits_ms(result["slo"])
     drawn = {}
