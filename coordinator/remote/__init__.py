@@ -1,1 +1,1 @@
-"""The `Backend` across a local socket, so that the API can run in processes that outlive the coordinator."""
+"""The local socket by which the API reaches the coordinator. Only token ids cross it, never text."""

@@ -4,16 +4,29 @@ The API process numbers its calls and its *streams*, one for each sequence. The 
 connections, but the coordinator forgets everything of a connection that has ended.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import NonNegativeInt
 
+from splitserve.coordinator.backend import (
+    LastNodeError,
+    OverloadedError,
+    ServingError,
+    TooLongError,
+    UnavailableError,
+    UnknownNodeError,
+)
 from splitserve.coordinator.requests.resumption import Resumption
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
-from splitserve.protocol.messages import Share, Unshare
+from splitserve.protocol.messages import Role, Share, Unshare
+
+Result = TypeVar("Result")
+
+ERRORS = (OverloadedError, UnavailableError, TooLongError, UnknownNodeError, LastNodeError, ServingError)
+"""Those that cross the socket as they are."""
 
 # From an API process.
 
@@ -51,39 +64,48 @@ class Cancel:
     finished: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Describe:
-    call: int
+@dataclass(frozen=True)
+class Operation(Generic[Result]):
+    """Answered by `Answer` or `Failed`. To add one, subclass this and give it a case in `handle`."""
+
+    call: int = field(default=0, kw_only=True)
 
 
-@dataclass(frozen=True, slots=True)
-class Scrape:
-    call: int
+class Describe(Operation[dict[str, Any]]):
+    """Gives the body of `GET /cluster`."""
+
+
+@dataclass(frozen=True)
+class Scrape(Operation[bytes]):
+    """Gives the body of `GET /metrics`."""
+
     model_name: str
 
 
-@dataclass(frozen=True, slots=True)
-class ResetCache:
-    call: int
+class ResetCache(Operation[None]):
+    """No request admitted after this reuses a block that was cached before it."""
 
 
-@dataclass(frozen=True, slots=True)
-class DrainNode:
-    call: int
+@dataclass(frozen=True)
+class DrainNode(Operation[int]):
+    """Gives the node's pid. Raises `UnknownNodeError` or `LastNodeError`."""
+
     node_id: str
     force: bool
 
 
-@dataclass(frozen=True, slots=True)
-class SetRole:
-    call: int
+@dataclass(frozen=True)
+class SetRole(Operation[None]):
+    """A role given by hand stays until "auto" frees the node. Raises `UnknownNodeError`."""
+
     node_id: str
-    role: Literal["prefill", "decode", "mixed", "auto"]
+    role: Literal[Role, "auto"]
 
 
-@dataclass(frozen=True, slots=True)
-class SetWeights:
-    call: int
+@dataclass(frozen=True)
+class SetWeights(Operation[None]):
+    """Split new requests between revisions; with no weights, by their nodes. Raises `LastNodeError`."""
+
     by_name: dict[str, float]
 
 
@@ -95,7 +117,12 @@ class State:
     """The answer to `Hello`, and sent again whenever it changes."""
 
     ready: bool
+    """Whether any node is ready to serve."""
     max_model_len: int
+    """Most tokens of prompt plus output: the model's limit, or that of the pools if it is less.
+
+    A revision with smaller pools gets only prompts that fit it, and lowers their `max_tokens` further.
+    """
     nodes: int
 
 
@@ -126,11 +153,20 @@ class Answer:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    call: int
-    kind: Literal["overloaded", "unavailable", "too_long", "unknown_node", "last_node", "other"]
+    number: int
+    """Of a call, or of a stream."""
+    kind: str
     message: str
-    retry_after_s: int = 1
-    worth_retrying: bool = True
+    details: dict[str, int | bool]
+
+    @classmethod
+    def of(cls, number: int, error: Exception) -> Self:
+        return cls(number, type(error).__name__, str(error), vars(error))
+
+    def error(self) -> Exception:
+        error = next(kind for kind in ERRORS if kind.__name__ == self.kind)(self.message)
+        vars(error).update(self.details)
+        return error
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,14 +177,5 @@ class Tokens:
     """Each is a stream, its next token, and its cached tokens."""
 
 
-@dataclass(frozen=True, slots=True)
-class Broken:
-    """The sequence of this stream has failed."""
-
-    stream: int
-    reason: str
-
-
-Operation = Describe | Scrape | ResetCache | DrainNode | SetRole | SetWeights
-FromApi = Hello | Share | Unshare | Submit | Resume | Cancel | Operation
-ToApi = State | Admitted | Reassigned | Answer | Failed | Tokens | Broken
+FromApi = Hello | Share | Unshare | Submit | Resume | Cancel | Operation[Any]
+ToApi = State | Admitted | Reassigned | Answer | Failed | Tokens

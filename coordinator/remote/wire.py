@@ -1,7 +1,9 @@
 """Messages over a Unix socket, each behind its length."""
 
 import asyncio
+import functools
 import logging
+import operator
 import secrets
 import socket
 import struct
@@ -9,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from splitserve.coordinator.remote.messages import FromApi, ToApi
+from splitserve.coordinator.remote.messages import FromApi, Operation, ToApi
 from splitserve.protocol.codec import LONGEST_MESSAGE_BYTES, Codec, MalformedMessageError
 from splitserve.protocol.peer_user import own_users_pid
 
@@ -23,7 +25,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def wire_codec() -> Codec:
-    return Codec(FromApi | ToApi)
+    return Codec(functools.reduce(operator.or_, Operation.__subclasses__(), FromApi | ToApi))
 
 
 def listen() -> tuple[socket.socket, str]:

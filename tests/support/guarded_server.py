@@ -1,6 +1,5 @@
 """The scripted server behind the flags of `serve`, and certificates for it."""
 
-import asyncio
 import contextlib
 import functools
 import http.client
@@ -11,7 +10,6 @@ from typing import NamedTuple
 
 import pytest
 
-from splitserve.api.server import serve_http
 from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.settings.server_options import ServerOptions
 
@@ -22,15 +20,7 @@ _model = functools.cache(load_served_model)
 
 class GuardedServer(ApiServer):
     def __init__(self, backend=None, **flags):
-        self._access = load_access(ServerOptions(**flags))
-        super().__init__(_model(), backend or ScriptedBackend())
-        if self._access.tls:
-            self.url = f"https://127.0.0.1:{self.port}"
-
-    async def _serve(self):
-        stop, self._closing = asyncio.Event(), asyncio.Event()
-        self._started.put((asyncio.get_running_loop(), stop))
-        await serve_http(self.model, self.backend, self._listener, stop, self._closing, self._access)
+        super().__init__(_model(), backend or ScriptedBackend(), load_access(ServerOptions(**flags)))
 
 
 def ask(server, method, path, headers=None, body=None, tls=None):

@@ -1,15 +1,28 @@
-"""A `Backend` that emits chosen token ids, and the real HTTP server around it in a thread."""
+"""A coordinator that emits chosen token ids, and the real API in front of a coordinator, in a thread."""
 
 import asyncio
 import itertools
-import queue
 import socket
 import threading
 from collections.abc import Iterable
 
 import uvloop
 
-from splitserve.api.server import serve_http
+from splitserve.api.access.layers import Access
+from splitserve.api.coordinator_client.client import CoordinatorClient
+from splitserve.api.http.connection_limits import ConnectionLimits
+from splitserve.api.server import serve_api
+from splitserve.coordinator.remote.messages import (
+    Describe,
+    DrainNode,
+    ResetCache,
+    Scrape,
+    SetRole,
+    SetWeights,
+    State,
+)
+from splitserve.coordinator.remote.server import Accepted, CoordinatorServer
+from splitserve.coordinator.remote.wire import listen
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence, Token
 from splitserve.models.checkpoint.checkpoint import Checkpoint
@@ -53,46 +66,53 @@ class Gate:
 
 
 class ScriptedGeneration:
-    """Plays a script. A step is an id or `Token`, a list of them for one `read()`, a `Gate`, or an error.
+    """Plays a script. A step is an id or `Token`, a list of them that come together, a `Gate`, or an error.
 
     The engine's own `Sequence` decides when it ends, so stop ids and limits act as they do on a node.
     """
 
-    def __init__(self, prompt, params, script: Iterable, cached_tokens):
-        self.prompt = list(prompt)
+    def __init__(self, prompt, params, script: Iterable):
+        self.prompt = prompt
         self.params = params
-        self.cached_tokens = cached_tokens
-        self.revision = "default@0"
-        self.finished = False
         self.closed = threading.Event()
+        """Set once it has ended, failed or been cancelled."""
         self._script = iter(script)
-        self._sequence = Sequence(0, 0, params, list(prompt), len(prompt))
 
-    async def read(self):
-        assert not self.closed.is_set(), "read after close"
-        await asyncio.sleep(0)
-        step = next(self._script, None)
-        while isinstance(step, Gate):
-            await step.wait()
-            step = next(self._script, None)
-        assert step is not None, "the script ran out before the sequence ended"
-        if isinstance(step, Exception):
-            raise step
-        tokens = []
-        for item in step if isinstance(step, list) else [step]:
-            tokens.append(self._sequence.append(item if isinstance(item, Token) else Token(item)))
-            if tokens[-1].finish_reason:
-                break
-        return tokens
-
-    def close(self, *, finished=False):
-        self.finished = finished or self.finished
-        self.closed.set()
+    async def play(self, server, request, cached_tokens):
+        """If the script runs out, the sequence lives on in silence."""
+        sequence = Sequence(0, 0, self.params, list(self.prompt), len(self.prompt))
+        for step in self._script:
+            if isinstance(step, Gate):
+                await step.wait()
+            elif isinstance(step, Exception):
+                self.closed.set()
+                server.fail(request, step)
+            else:
+                for item in step if isinstance(step, list) else [step]:
+                    token = sequence.append(item if isinstance(item, Token) else Token(item))
+                    server.deliver([(request, token, cached_tokens)])
+                    if token.finish_reason:
+                        self.closed.set()
+                        break
+            server.flush()
+            if self.closed.is_set():
+                return
+            await asyncio.sleep(0)
 
 
 class ScriptedBackend:
+    """Stands where a `CoordinatorService` does, behind the real server and client."""
+
     def __init__(self):
+        self.publish = lambda: None
+        self._ids, self._playing = itertools.count(), {}
         self.reset()
+
+    def __setattr__(self, name, value):
+        changed = name in ("ready", "max_model_len") and getattr(self, name, value) != value
+        super().__setattr__(name, value)
+        if changed:
+            self.publish()
 
     def reset(self):
         self.ready = True
@@ -114,68 +134,97 @@ class ScriptedBackend:
     def last(self) -> ScriptedGeneration:
         return self.generations[-1]
 
-    async def submit(self, prompt, params, terms):
-        self.terms = terms
-        if self.refusal is not None:
-            raise self.refusal
-        for _ in range(params.n):
-            self.generations.append(ScriptedGeneration(prompt, params, self.script, self.cached_tokens))
-        return self.generations[-params.n :]
+    async def run(self, listener):
+        self.server = CoordinatorServer(self)
+        async with self.server.listening(listener):
+            await asyncio.Future()
 
-    async def score(self, prompt, params, terms):
-        """Token i of the prompt gets -i."""
-        scores = [Token(token_id, -float(i), ((7, -0.5),)) for i, token_id in enumerate(prompt[1:], 1)]
-        until_the_end = SamplingParams(max_tokens=len(scores))
-        return ScriptedGeneration(prompt, until_the_end, [scores], 0)
+    def state(self):
+        return State(self.ready, self.max_model_len, nodes=0)
 
-    async def reset_prefix_cache(self):
-        self.resets += 1
+    def seeded(self, params):
+        return params
 
-    async def describe(self):
-        return self.cluster
+    def admit(self, request, params):
+        if request.scoring:  # token i of the prompt gets -i
+            scores = [Token(id_, -float(i), ((7, -0.5),)) for i, id_ in enumerate(request.prompt[1:], 1)]
+            started = [ScriptedGeneration(request.prompt, SamplingParams(max_tokens=len(scores)), [scores])]
+        else:
+            self.terms = request.terms
+            if self.refusal:
+                raise self.refusal
+            started = [ScriptedGeneration(request.prompt, params, self.script) for _ in range(params.n)]
+            self.generations += started
+        by_id = {next(self._ids): generation for generation in started}
+        for id_, generation in by_id.items():
+            playing = generation.play(self.server, id_, 0 if request.scoring else self.cached_tokens)
+            self._playing[id_] = generation, asyncio.create_task(playing)
+        return Accepted(list(by_id), "default@0", None)
 
-    async def metrics(self, model_name):
-        return f'vllm:num_requests_running{{model_name="{model_name}"}} 0\n'.encode()
+    def cancel(self, request, finished):
+        generation, task = self._playing.pop(request)
+        task.cancel()
+        generation.closed.set()
 
-    async def set_role(self, node_id, role):
-        if self.refusal is not None:
-            raise self.refusal
-        for node in self.cluster["nodes"]:
-            if node["id"] == node_id and role != "auto":
-                node["role"] = role
-
-    async def set_weights(self, by_name):
-        if self.refusal is not None:
-            raise self.refusal
-        self.weights = by_name
-
-    async def drain(self, node_id, *, force):
-        if self.refusal is not None:
-            raise self.refusal
-        self.drains.append((node_id, force))
-        return 4242
+    def handle(self, operation):
+        match operation:
+            case Describe():
+                return self.cluster
+            case Scrape(model_name):
+                return f'vllm:num_requests_running{{model_name="{model_name}"}} 0\n'.encode()
+            case ResetCache():
+                self.resets += 1
+            case _ if self.refusal:
+                raise self.refusal
+            case DrainNode(node_id, force):
+                self.drains.append((node_id, force))
+                return 4242
+            case SetRole(node_id, role) if role != "auto":
+                for node in self.cluster["nodes"]:
+                    if node["id"] == node_id:
+                        node["role"] = role
+            case SetWeights(by_name):
+                self.weights = by_name
+        return None
 
 
 class ApiServer:
-    """`serve_http` on a loopback port, for the length of a `with` block."""
+    """`serve_api` on a loopback port, and its coordinator, for the length of a `with` block."""
 
-    def __init__(self, model, backend):
-        self.model = model
-        self.backend = backend
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._started = queue.SimpleQueue()
-        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), daemon=True)
+    def __init__(self, model, backend, access=None, limits=None):
+        self.model, self.backend = model, backend
+        self._access, self._limits = access or Access(), limits or ConnectionLimits()
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
+        self.url = f"{'https' if self._access.tls else 'http'}://127.0.0.1:{self.port}"
+        self._stop, self._closing, self._started = asyncio.Event(), asyncio.Event(), threading.Event()
+        self._thread = threading.Thread(target=lambda: uvloop.run(self.serve()), daemon=True)
 
-    async def _serve(self):
-        stop, self._closing = asyncio.Event(), asyncio.Event()
-        self._started.put((asyncio.get_running_loop(), stop))
-        await serve_http(self.model, self.backend, self._listener, stop, self._closing)
+    async def serve(self):
+        listener, name = listen()
+        self._loop, self.rpc = asyncio.get_running_loop(), CoordinatorClient(name, 1)
+        coordinating = asyncio.create_task(self.backend.run(listener))
+        self._started.set()
+        await serve_api(
+            self.model, self.rpc, self.listener, self._stop, self._closing, self._access, self._limits
+        )
+        coordinating.cancel()
+        await asyncio.wait([coordinating])
+
+    def run(self, coroutine):
+        """Start it on the server's event loop, and return its future."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def _publish(self):
+        """Wait until the API knows the coordinator's state."""
+        self._loop.call_soon_threadsafe(lambda: self.backend.server.flush())
+        self.run(self.rpc.call(Describe())).result(WAIT_S)
 
     def __enter__(self):
         self._thread.start()
-        self._loop, self._stop = self._started.get(timeout=WAIT_S)
+        assert self._started.wait(WAIT_S)
+        self.backend.publish = self._publish
+        self._publish()
         return self
 
     @property

@@ -1,6 +1,5 @@
 """A whole cluster as threads of the test, on real sockets and kernels, so that the test can hold any part."""
 
-import asyncio
 import contextlib
 import secrets
 import socket
@@ -55,23 +54,19 @@ class Hold:
 class ThreadedCoordinator(ApiServer):
     """The API and the control channel, for the length of a `with` block."""
 
-    def __init__(self, model, min_nodes=1, listener=None, **options):
-        super().__init__(load_served_model(model), None)
+    def __init__(self, model, min_nodes=1, listener=None, access=None, **options):
+        super().__init__(load_served_model(model), None, access)
         self.channel = CoordinatorChannel(listener or socket.create_server(("127.0.0.1", 0)))
         self.address = self.channel.address
         self.options = ClusterOptions(**{"node_timeout_s": 60} | options)
         self.client = Client(self.url)
         self._min_nodes = min_nodes
 
-    def run(self, coroutine):
-        """Start it on the coordinator's event loop, and return its future."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
     def __exit__(self, *exception):
         self.client.openai.close()
         self.stop()
 
-    async def _serve(self):
+    async def serve(self):
         self.backend = CoordinatorService(
             Cluster(secrets.randbits(62), self.options, Offer({}, self.options.transport), {}),
             self.channel,
@@ -80,10 +75,7 @@ class ThreadedCoordinator(ApiServer):
             min_nodes=self._min_nodes,
             on_silent_node=print,
         )
-        control = asyncio.create_task(self.backend.run())
-        await super()._serve()
-        control.cancel()
-        await asyncio.wait([control])
+        await super().serve()
         self.channel.close()
 
 
@@ -154,6 +146,6 @@ def threaded_cluster(model, nodes, **cluster_options):
         started = [stack.push(ThreadedNode(coordinator, model, role, **settings)) for role, settings in nodes]
         for node in started:
             node.__enter__()
-        eventually(lambda: coordinator.backend.ready)
+        eventually(lambda: coordinator.rpc.ready)
         yield coordinator.client, started
         coordinator.client.wait_until_clean()

@@ -47,8 +47,8 @@ def build_app(pipeline: Pipeline) -> FastAPI:
     _add_text_route(app, pipeline, "/detokenize", detokenize, threads)
     _add_information_routes(app, pipeline)
     _add_description_routes(app, pipeline.model)
-    add_cluster_routes(app, pipeline.backend)
-    add_watch_routes(app, pipeline.backend, pipeline.model.name)
+    add_cluster_routes(app, pipeline.coordinator)
+    add_watch_routes(app, pipeline.coordinator, pipeline.model.name)
     return app
 
 
@@ -69,7 +69,7 @@ def _add_text_route(
 
     @app.post(path)
     async def handle(request: Request) -> Response:
-        max_model_len = pipeline.backend.max_model_len
+        max_model_len = pipeline.coordinator.max_model_len
         # The context does not bound this work, and a megabyte takes about a second.
         body = await read_body(request, min(max(2 * 2**20, 16 * max_model_len), MAX_BODY_BYTES))
         async with threads:
@@ -79,7 +79,7 @@ def _add_text_route(
 
 
 def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
-    model, backend = pipeline.model, pipeline.backend
+    model, coordinator = pipeline.model, pipeline.coordinator
 
     def model_card(name: str) -> dict[str, Any]:
         return {
@@ -88,7 +88,7 @@ def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
             "created": model.created,
             "owned_by": "splitserve",
             "root": model.root,
-            "max_model_len": backend.max_model_len,
+            "max_model_len": coordinator.max_model_len,
         }
 
     @app.get("/v1/models")
@@ -106,7 +106,7 @@ def _add_information_routes(app: FastAPI, pipeline: Pipeline) -> None:
     async def health() -> Response:
         if pipeline.closing.is_set():
             raise shutting_down()
-        if not backend.ready:
+        if not coordinator.ready:
             raise ApiError("No node is ready.", status=503, code="unavailable")
         return Response()
 

@@ -1,11 +1,13 @@
-"""Runs a job on the back end, and reads the tokens of all its choices as text."""
+"""Runs a job on the coordinator, and reads the tokens of all its choices as text."""
 
 import asyncio
 from collections import deque
 from dataclasses import replace
 
+from splitserve.api.coordinator_client.client import CoordinatorClient
+from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.api.job import Job, Usage
-from splitserve.coordinator.backend import Backend, Generation, ServingError
+from splitserve.coordinator.backend import ServingError
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.sequence import Token
 from splitserve.text.served_model import ServedModel
@@ -24,7 +26,7 @@ Read = tuple[int, list[Delta]]
 
 
 class _Choice:
-    def __init__(self, index: int, generation: Generation, text: TextStream) -> None:
+    def __init__(self, index: int, generation: TokenStream, text: TextStream) -> None:
         self.index = index
         self.generation = generation
         self.text = text
@@ -50,14 +52,14 @@ class _Choice:
 class JobReader:
     """Call `admit`, then `read` until `finished`, and `close` whatever happens."""
 
-    def __init__(self, job: Job, model: ServedModel, backend: Backend, terms: Terms) -> None:
+    def __init__(self, job: Job, model: ServedModel, coordinator: CoordinatorClient, terms: Terms) -> None:
         self._terms = terms
         self._job = job
         self._model = model
-        self._backend = backend
-        self._generations: list[Generation] = []
+        self._coordinator = coordinator
+        self._generations: list[TokenStream] = []
         self._choices: list[_Choice] = []
-        self._cache_reports: list[Generation] = []
+        self._cache_reports: list[TokenStream] = []
         """For each prompt, the first sequence that read it."""
         self._unfinished = 0
         self._unread: deque[tuple[_Choice, list[Token] | bytes]] = deque()
@@ -83,7 +85,7 @@ class JobReader:
         scored, several = await self._score(), self.choice_count > 1
         index = 0
         for number, (ids, params, generates) in enumerate(self._job.prompts):
-            generations = await self._backend.submit(ids, params, self._terms) if generates else []
+            generations = await self._coordinator.submit(ids, params, self._terms) if generates else []
             self._keep(generations)
             self._cache_reports += [] if number in scored else generations[:1]
             for choice, generation in enumerate(generations, index):
@@ -91,8 +93,6 @@ class JobReader:
                 if several:
                     self._choices[-1].pump = asyncio.create_task(self._pump(self._choices[-1]))
             index += params.n
-            if several:
-                await asyncio.sleep(0)  # a back end in this process never waits
             if self._failure:
                 raise self._failure
         self._unfinished = len(self._choices)
@@ -135,7 +135,7 @@ class JobReader:
             generation.close()
         self._unread.clear()
 
-    def _keep(self, generations: list[Generation]) -> None:
+    def _keep(self, generations: list[TokenStream]) -> None:
         """The rest of the job follows its first sequence to that revision."""
         if generations and not self._generations:
             self._terms = replace(self._terms, revision=generations[0].revision)
@@ -166,9 +166,8 @@ class JobReader:
             if len(ids) == 1:
                 self._job.reply.take_scores(number, [])
                 continue
-            self._keep([await self._backend.score(ids, params, self._terms)])
+            self._keep([await self._coordinator.score(ids, params, self._terms)])
             reading[number] = self._generations[-1]
-            await asyncio.sleep(0)
         if reading:
             all_scores = await asyncio.gather(*map(_read_to_end, reading.values()), return_exceptions=True)
             for number, scores in zip(reading, all_scores, strict=True):
@@ -182,7 +181,7 @@ def _parts(tokens: list[Token]) -> list[list[Token]]:
     return [tokens[at : at + _AT_ONCE] for at in range(0, len(tokens), _AT_ONCE)]
 
 
-async def _read_to_end(generation: Generation) -> TokenLog[Token]:
+async def _read_to_end(generation: TokenStream) -> TokenLog[Token]:
     scores = score_log()
     while scores.last is None or scores.last.finish_reason is None:
         scores.extend(await generation.read())

@@ -18,6 +18,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.api.access.cache_scope import scoped
+from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.errors import (
     ApiError,
     RequestError,
@@ -32,7 +33,7 @@ from splitserve.api.http.json_pieces import Written
 from splitserve.api.http.upload import upload_of
 from splitserve.api.job import Adapter, Job, Reply
 from splitserve.api.job_reader import JobReader
-from splitserve.coordinator.backend import Backend, ServingError
+from splitserve.coordinator.backend import ServingError
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.text.served_model import ServedModel
 from splitserve.text.token_log import delta_log
@@ -62,7 +63,7 @@ _STREAM_HEADERS = (
 @dataclass(frozen=True)
 class Pipeline:
     model: ServedModel
-    backend: Backend
+    coordinator: CoordinatorClient
     stop: asyncio.Event
     """Set when live requests must end."""
     closing: asyncio.Event
@@ -111,7 +112,7 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> ApiError | None:
         """Send the answer, or return the error to send in its place."""
-        model, backend = self._pipeline.model, self._pipeline.backend
+        model, coordinator = self._pipeline.model, self._pipeline.coordinator
         try:
             began, headers = time.monotonic(), Headers(scope=scope)
             slo, revision = slo_of(headers), revision_of(headers)
@@ -121,7 +122,7 @@ class Exchange(Response):
             bulk = len(job.prompts) > 1
             group = secrets.randbits(62) if bulk or job.prompts[0].params.n > 1 else None
             terms = Terms(job.priority, slo, bulk, waited_s, revision, longest, group)
-            reader = JobReader(job, model, backend, terms)
+            reader = JobReader(job, model, coordinator, terms)
             try:
                 await reader.admit()
                 if job.stream:
@@ -140,7 +141,7 @@ class Exchange(Response):
         return None
 
     async def _prepare(self, scope: Scope) -> Job:
-        tenant, max_model_len = scope.get("tenant"), self._pipeline.backend.max_model_len
+        tenant, max_model_len = scope.get("tenant"), self._pipeline.coordinator.max_model_len
         model = self._pipeline.model.for_tenant(tenant)
         try:
             # The body is no argument, or a cancelled call would keep it in the executor's queue.

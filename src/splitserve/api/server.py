@@ -1,4 +1,4 @@
-"""Running the HTTP server inside its process's event loop."""
+"""Puts the API together: the HTTP server, the routes, and the client that reaches the coordinator."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ import uvicorn
 
 from splitserve.api.access.layers import Access
 from splitserve.api.app import build_app
+from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.http.connection import HttpConnection
 from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.http.connection_table import ConnectionTable
@@ -18,7 +19,6 @@ from splitserve.api.http.request_ids import ids_in_logs
 from splitserve.api.http.tls_layer import TlsLayer
 from splitserve.api.http.upload import track_uploads
 from splitserve.api.pipeline import Pipeline
-from splitserve.coordinator.backend import Backend
 from splitserve.text.served_model import ServedModel
 
 GOODBYE_S = 0.6
@@ -34,28 +34,27 @@ class _EmbeddedServer(uvicorn.Server):
         yield
 
 
-async def serve_http(
+async def serve_api(
     model: ServedModel,
-    backend: Backend,
+    coordinator: CoordinatorClient,
     listener: socket.socket,
     stop: asyncio.Event,
-    closing: asyncio.Event | None = None,
-    access: Access | None = None,
-    limits: ConnectionLimits | None = None,
+    closing: asyncio.Event,
+    access: Access,
+    limits: ConnectionLimits,
 ) -> None:
     """Serve on a bound socket until `stop` is set. Then fail the live requests, and close the socket.
 
     Once `closing` is set, new requests are refused, and `stop` is set when the last live one has ended.
     """
-    closing, access = closing or asyncio.Event(), access or Access()
-    table = ConnectionTable(limits or ConnectionLimits(), tls=access.tls is not None)
+    table = ConnectionTable(limits, tls=access.tls is not None)
 
     def accept(**settings: Any) -> asyncio.BaseProtocol:
         connection = HttpConnection(table, **settings)
         return TlsLayer(connection, table, access.tls) if access.tls else connection
 
     config = uvicorn.Config(
-        track_uploads(access.wrap(build_app(Pipeline(model, backend, stop, closing)))),
+        track_uploads(access.wrap(build_app(Pipeline(model, coordinator, stop, closing)))),
         http=cast(type[asyncio.Protocol], accept),
         ws="none",
         lifespan="off",
@@ -68,7 +67,10 @@ async def serve_http(
         timeout_graceful_shutdown=1,
     )
     with ids_in_logs():
-        await _run(_EmbeddedServer(config), table, listener, stop, closing)
+        async with asyncio.TaskGroup() as group:
+            connected = group.create_task(coordinator.run())
+            await _run(_EmbeddedServer(config), table, listener, stop, closing)
+            connected.cancel()
 
 
 async def _run(

@@ -1,18 +1,27 @@
-"""An API process: HTTP and text, for a coordinator in another process."""
+"""An API process: HTTP and text. With `--api-server-count 0`, the coordinator's process runs this too."""
 
 import asyncio
+import gc
 import socket
+from collections.abc import Awaitable, Callable
 
 import uvloop
 
-from splitserve.coordinator.remote.backend import RemoteBackend
+from splitserve.api.coordinator_client.client import CoordinatorClient
+from splitserve.api.http.connection_limits import ConnectionLimits
+from splitserve.api.server import serve_api
 from splitserve.engine.sizing.pool_size import model_len
-from splitserve.launch.api_server import ApiServer
+from splitserve.launch.listeners import plain_url
+from splitserve.launch.ready_message import ready_message
+from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from splitserve.process.launcher_link import LauncherLink, keep_pulsing
+from splitserve.process.open_files import allow_connections
 from splitserve.process.snapshot import Snapshot
-from splitserve.process.stop_signals import ignore_signals
+from splitserve.process.stop_signals import ignore_signals, watch_signals
+from splitserve.text.served_model import ServedModel
 
 _FROZEN_S = 60.0
 """Killing an API process ends its streams, so it is given far longer than any request can hold it up."""
@@ -28,18 +37,64 @@ def run_api(
     launcher: LauncherLink | None,
 ) -> None:
     checkpoint = snapshot.open_checkpoint()
-    max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
-    api = ApiServer(listener, server, engine, checkpoint)
+    api = load_api(listener, coordinator_socket, server, engine, checkpoint, shutdown_timeout_s, launcher)
 
     async def serve() -> None:
-        backend = RemoteBackend(coordinator_socket, max_model_len)
         async with asyncio.TaskGroup() as group:
-            background = [
-                group.create_task(job) for job in (backend.run(), keep_pulsing(launcher, _FROZEN_S))
-            ]
-            await api.serve(backend, backend.started, shutdown_timeout_s, launcher)
-            for task in background:
-                task.cancel()
+            pulsing = group.create_task(keep_pulsing(launcher, _FROZEN_S))
+            await api()
+            pulsing.cancel()
 
     uvloop.run(serve())
     ignore_signals()
+
+
+def load_api(
+    listener: socket.socket,
+    coordinator_socket: str,
+    server: ServerOptions,
+    engine: EngineOptions,
+    checkpoint: Checkpoint,
+    shutdown_timeout_s: float,
+    launcher: LauncherLink | None,
+) -> Callable[[], Awaitable[None]]:
+    """Blocks, and raises `SetupError`.
+
+    What it returns serves until SIGINT, or until the requests that are live at a SIGTERM have ended.
+    """
+    access = load_access(server)
+    max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
+    name, *aliases = server.model_names(engine.model)
+    model = ServedModel.load(
+        name=name,
+        aliases=tuple(aliases),
+        root=engine.model,
+        folder=checkpoint.folder,
+        tokenizer_folder=checkpoint.tokenizer_folder,
+        vocab_size=checkpoint.config.vocab_size,
+        chat_template=server.chat_template,
+        generation_config=server.generation_config,
+        tool_call_parser=server.tool_call_parser,
+        reasoning_parser=server.reasoning_parser,
+    )
+    message = ready_message(plain_url(listener), server, engine.model, chats=model.template.exists)
+
+    async def announce(coordinator: CoordinatorClient) -> None:
+        await coordinator.started.wait()
+        gc.freeze()  # or a full collection would walk all of transformers, and stall every stream
+        if launcher:
+            launcher.tell("ready", message)
+        else:
+            print(message, flush=True)
+
+    async def serve() -> None:
+        allow_connections(ConnectionLimits.connections)
+        stop, closing = watch_signals(shutdown_timeout_s)
+        coordinator = CoordinatorClient(coordinator_socket, max_model_len)
+        announcing = asyncio.create_task(announce(coordinator))
+        try:
+            await serve_api(model, coordinator, listener, stop, closing, access, ConnectionLimits())
+        finally:
+            announcing.cancel()
+
+    return serve

@@ -1,4 +1,4 @@
-"""The coordinator's process: the control channel, and either the API or a socket for API processes."""
+"""The coordinator's process: the nodes' channel, the API's socket, and perhaps the API itself."""
 
 import asyncio
 import contextlib
@@ -7,16 +7,14 @@ import json
 import logging
 import secrets
 import socket
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import uvloop
 
 from splitserve.coordinator.cluster import Cluster
 from splitserve.coordinator.membership.revisions import HeldModel
-from splitserve.coordinator.remote.hub import Hub
+from splitserve.coordinator.remote.wire import listen
 from splitserve.coordinator.service import CoordinatorService
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.engine.sizing.pool_size import model_len
@@ -78,18 +76,14 @@ def run_coordinator(
 
     cluster.registry.held = HeldModel(snapshot.folder, known, on_learning)
 
-    take_requests: Callable[[CoordinatorService], Awaitable[None]]
-    if listeners.requests.family == socket.AF_UNIX:
-        take_requests = partial(_serve_api_processes, listeners.requests, options, launcher)
-    else:
-        from splitserve.launch.api_server import (
-            ApiServer,  # its imports take seconds, which would lengthen a restart
+    api_listener, api = listeners.requests, None
+    if api_listener.family != socket.AF_UNIX:
+        from splitserve.launch.api_process import load_api  # it takes seconds, which would lengthen a restart
+
+        api_listener, name = listen()
+        api = load_api(
+            listeners.requests, name, server, engine, checkpoint, options.shutdown_timeout, launcher
         )
-
-        api = ApiServer(listeners.requests, server, engine, checkpoint)
-
-        def take_requests(service: CoordinatorService) -> Awaitable[None]:
-            return api.serve(service, service.started, options.shutdown_timeout, launcher)
 
     def on_silent_node(node: NodeInfo) -> None:
         if launcher and node.host == host_id():
@@ -98,8 +92,8 @@ def run_coordinator(
     async def on_start(service: CoordinatorService) -> None:
         await service.started.wait()
         restart_with("min-nodes", "1")  # by then some may have drained
-        if service.max_model_len < max_model_len:
-            log.warning("the smallest KV pool limits a request to %s tokens", f"{service.max_model_len:,}")
+        if (longest := service.state().max_model_len) < max_model_len:
+            log.warning("the smallest KV pool limits a request to %s tokens", f"{longest:,}")
 
     async def serve(channel: CoordinatorChannel) -> None:
         service = CoordinatorService(
@@ -111,8 +105,8 @@ def run_coordinator(
             on_silent_node=on_silent_node,
         )
         async with asyncio.TaskGroup() as group:
-            background = [group.create_task(service.run()), group.create_task(on_start(service))]
-            await take_requests(service)
+            background = [group.create_task(service.run(api_listener)), group.create_task(on_start(service))]
+            await (api() if api else _wait_for_the_end(service, options, launcher))
             for task in background:
                 task.cancel()
 
@@ -121,23 +115,20 @@ def run_coordinator(
         ignore_signals()
 
 
-async def _serve_api_processes(
-    listener: socket.socket,
-    options: ClusterOptions,
-    launcher: LauncherLink | None,
-    service: CoordinatorService,
+async def _wait_for_the_end(
+    service: CoordinatorService, options: ClusterOptions, launcher: LauncherLink | None
 ) -> None:
     gc.freeze()
     stop, closing = watch_signals(options.shutdown_timeout)
 
     async def stop_when_idle() -> None:
         await closing.wait()
-        while service.busy:
+        while service.server.busy:
             await asyncio.sleep(_IDLE_CHECK_S)
         stop.set()
 
     async with asyncio.TaskGroup() as group:
-        jobs = Hub(service).run(listener), keep_pulsing(launcher, options.node_timeout_s), stop_when_idle()
+        jobs = keep_pulsing(launcher, options.node_timeout_s), stop_when_idle()
         background = [group.create_task(job) for job in jobs]
         await stop.wait()
         for task in background:

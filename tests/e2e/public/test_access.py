@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from unittest.mock import Mock
 
 import anthropic
 import openai
@@ -14,6 +15,7 @@ from splitserve.coordinator.backend import ServingError
 from splitserve.errors import SetupError
 from splitserve.launch.settings.server_access import load_access, warn_of_gaps
 from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.text.stream import TextStream
 from support.guarded_server import GuardedServer, ask
 
 SITE = "https://app.example"
@@ -69,7 +71,7 @@ def test_anthropic_needs_one_of_the_keys(server, way):
 
 
 def test_only_health_and_the_empty_page_are_open(server):
-    app = build_app(Pipeline(server.model, server.backend, asyncio.Event(), asyncio.Event()))
+    app = build_app(Pipeline(server.model, server.rpc, asyncio.Event(), asyncio.Event()))
     paths = {re.sub("{.*}", "node-1", route.path) for route in app.routes} - {"/health", "/"}
     assert paths > {"/cluster", "/metrics", "/tokenize", *OPERATING}
     for path in (*paths, "/unknown", "/health/../cluster", "/healthy", "/cluster?/health"):
@@ -180,13 +182,13 @@ def test_a_sane_id_is_echoed_and_identifies_nothing(server):
         assert ask(server, "GET", "/health", {"X-Request-Id": odd}).headers["x-request-id"].startswith("req_")
 
 
-def test_the_log_of_a_failure_has_the_id(caplog):
+def test_the_log_of_a_failure_has_the_id(caplog, monkeypatch):
     with GuardedServer() as server:
-        server.backend.play(100, RuntimeError("in mid-stream"))
+        monkeypatch.setattr(TextStream, "push", Mock(side_effect=RuntimeError("in mid-stream")))
         ask(server, "POST", "/v1/chat/completions", {"X-Request-Id": "one"}, CHAT | {"stream": True})
         server.backend.refusal = ServingError("No.")
         ask(server, "POST", "/v1/chat/completions", {"X-Request-Id": "two"}, CHAT)
-        server.backend.refusal = RuntimeError("in a route")
+        monkeypatch.setattr(server.rpc, "call", Mock(side_effect=RuntimeError("in a route")))
         failed = ask(server, "POST", OPERATING[0], {"X-Request-Id": "three"})
     assert (failed.status, failed.headers["x-request-id"]) == (500, "three")
     causes = {str(r.exc_info[1]): r.getMessage().split()[0] for r in caplog.records if r.exc_info}

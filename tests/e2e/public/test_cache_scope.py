@@ -6,7 +6,6 @@ import types
 
 import pytest
 
-from splitserve.api.server import serve_http
 from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.settings.server_options import ServerOptions
 from splitserve.launch.settings.tls import client_context
@@ -22,13 +21,15 @@ def cluster(tiny_model):
     """Real nodes, behind an API that has two keys."""
     access = load_access(ServerOptions(api_key=("first", "second")))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("support.scripted_backend.serve_http", functools.partial(serve_http, access=access))
         patch.setattr(
             "support.answers.Client.cluster",
             lambda self: json.loads(ask(server, "GET", "/cluster", FIRST).body),
         )
         pool = {"num_gpu_blocks_override": 256}
-        with threaded_cluster(tiny_model, [("prefill", pool), ("decode", pool)]) as (client, _):
+        with threaded_cluster(tiny_model, [("prefill", pool), ("decode", pool)], access=access) as (
+            client,
+            _,
+        ):
             server = types.SimpleNamespace(port=int(client.url.rpartition(":")[2]))
             yield server
 

@@ -33,7 +33,7 @@ def test_the_document_is_valid_and_has_every_route(api, schema):
     schema.validate()
     for definition in schema.raw_schema["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(definition)
-    app = build_app(Pipeline(api.model, api.backend, asyncio.Event(), asyncio.Event()))
+    app = build_app(Pipeline(api.model, api.server.rpc, asyncio.Event(), asyncio.Event()))
     routes = {(method.lower(), route.path_format) for route in app.routes for method in route.methods}
     assert {(method, path) for path, at in schema.raw_schema["paths"].items() for method in at} == routes
     assert [api.raw("GET", page)[0] for page in ("/docs", "/redoc")] == [404, 404]

@@ -109,14 +109,14 @@ def test_one_failed_choice_fails_the_request_and_stops_the_others(api):
 
 
 def test_a_list_is_admitted_whole_or_not_at_all(api, stream, monkeypatch):
-    submit = api.backend.submit
+    submit = api.server.rpc.submit
 
     async def only_once(prompt, params, terms):
         generations = await submit(prompt, params, terms)
         api.backend.refusal = OverloadedError("full")
         return generations
 
-    monkeypatch.setattr(api.backend, "submit", only_once)
+    monkeypatch.setattr(api.server.rpc, "submit", only_once)
     assert api.raw("POST", "/v1/completions", {"prompt": ["a", "b"], "stream": stream})[0] == 429
 
 

@@ -1,4 +1,4 @@
-"""An API process's back end and the coordinator's hub, over their socket, with no nodes behind them."""
+"""The API's client and the coordinator's server, over their socket, with no nodes behind them."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,10 @@ import os
 import pytest
 import uvloop
 
+from splitserve.api.coordinator_client.client import MOST_LOSSES, CoordinatorClient
 from splitserve.coordinator.backend import LastNodeError, OverloadedError, ServingError, UnavailableError
-from splitserve.coordinator.remote.backend import MOST_LOSSES, RemoteBackend
-from splitserve.coordinator.remote.hub import Hub
+from splitserve.coordinator.remote.messages import Describe, DrainNode, State
+from splitserve.coordinator.remote.server import CoordinatorServer
 from splitserve.coordinator.remote.wire import dial, listen
 from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
@@ -20,17 +21,25 @@ PARAMS = SamplingParams(max_tokens=100)
 
 
 class Service:
-    """What the hub needs of a `CoordinatorService`."""
+    """What the server needs of a `CoordinatorService`."""
 
-    ready, max_model_len, ready_nodes, formed, refusal = True, 64, 2, True, None
-    room = None
+    formed, refusal, room = True, None, None
     description, described, seeds_drawn, unresumable = None, 0, 0, None
 
     def __init__(self):
-        self.ids, self.sinks, self.admitted, self.resumed = itertools.count(), {}, [], []
+        self.ids, self.live, self.admitted, self.resumed = itertools.count(), [], [], []
+        self.server = CoordinatorServer(self)
 
-    def attach(self, hub):
-        self.hub = hub
+    async def run(self, listener):
+        async with self.server.listening(listener):
+            await asyncio.Future()
+
+    def start(self, count):
+        self.live += itertools.islice(self.ids, count)
+        return self.live[-count:]
+
+    def state(self):
+        return State(True, 64, 2)
 
     def has_formed(self, nodes):
         return self.formed
@@ -39,36 +48,31 @@ class Service:
         self.seeds_drawn += 1
         return params.model_copy(update={"seed": 77})
 
-    def admit(self, prompt, params, terms, *, scoring):
+    def admit(self, request, params):
         if self.refusal:
             raise self.refusal
-        self.admitted.append(prompt)
+        self.admitted.append(request.prompt)
         self.params = params
-        return [next(self.ids) for _ in range(params.n)], "v1@0", self.room
+        return self.start(params.n), "v1@0", self.room
 
     def resume(self, resumption):
         if resumption.prompt == self.unresumable:
             raise KeyError("a bug")
         self.resumed.append(resumption)
-        return [next(self.ids) for _ in resumption.sequences]
-
-    def follow(self, request, sink):
-        self.sinks[request] = sink
+        return self.start(len(resumption.sequences))
 
     def cancel(self, request, finished):
-        del self.sinks[request]
+        self.live.remove(request)
 
-    async def describe(self):
+    def handle(self, operation):
+        if isinstance(operation, DrainNode):
+            raise LastNodeError(operation.node_id)
         self.described += 1
         return self.description
 
-    async def drain(self, node_id, *, force):
-        raise LastNodeError(node_id)
-
     def emit(self, request, *tokens):
-        for token in tokens:
-            self.sinks[request].put(token, 0)
-        self.hub.flush()
+        self.server.deliver((request, token, 0) for token in tokens)
+        self.server.flush()
 
 
 class Rig:
@@ -80,7 +84,7 @@ class Rig:
         self.tasks = []
 
     def api(self):
-        backend = RemoteBackend(self.name, 1024)
+        backend = CoordinatorClient(self.name, 1024)
         backend.task = asyncio.create_task(backend.run())
         self.tasks.append(backend.task)
         return backend
@@ -88,7 +92,7 @@ class Rig:
     def coordinator(self, **settings):
         service = Service()
         vars(service).update(settings)
-        service.task = asyncio.create_task(Hub(service).run(self.listener.dup()))
+        service.task = asyncio.create_task(service.run(self.listener.dup()))
         self.tasks.append(service.task)
         return service
 
@@ -122,8 +126,8 @@ async def test_what_is_resumed_is_what_the_api_had(rig, first, api):
     guide = StructuredOutputsParams(grammar='start: "a"')
     params = SamplingParams(n=3, max_tokens=9, logit_bias={5: 1.5}, structured_outputs=guide)
     choices = await api.submit([1, 2], params, Terms(priority=-(10**30), slo=Slo(ttft_s=2), waited_s=5))
-    for sink in first.sinks.values():
-        sink.reassign("v2@1")
+    for request in first.live:
+        first.server.reassign(request, "v2@1")
     first.emit(0, Token(7, finish_reason="stop"))
     first.emit(2, Token(8, float("-inf"), ((3, -0.5),)), Token(9))
     assert await choices[2].read() == [Token(8, float("-inf"), ((3, -0.5),)), Token(9)]
@@ -139,7 +143,7 @@ async def test_what_is_resumed_is_what_the_api_had(rig, first, api):
     second.emit(1, Token(4))
     assert await choices[2].read() == [Token(4)]
     choices[1].close()
-    await until(lambda: list(second.sinks) == [1])
+    await until(lambda: second.live == [1])
 
 
 @with_rig
@@ -149,22 +153,22 @@ async def test_a_request_waits_out_the_pause_and_the_nodes_return(rig, first, ap
     await until(lambda: api._wire is None)
     kept, abandoned = (asyncio.create_task(api.submit([n], PARAMS, Terms())) for n in (1, 2))
     second = rig.coordinator(formed=False)
-    await until(lambda: hasattr(second, "hub") and second.hub.describe())
+    await until(lambda: second.server.describe())
     abandoned.cancel()
     assert api.ready
     assert not second.admitted
     second.formed = True
-    second.hub.flush()
+    second.server.flush()
     await kept
     assert second.admitted == [[1]]
 
 
 @with_rig
 async def test_waiting_has_a_limit_and_service_returns_after_it(rig, first, api):
-    rig.patch("splitserve.coordinator.remote.backend.ABSENCE_S", 0.05)
+    rig.patch("splitserve.api.coordinator_client.client.ABSENCE_S", 0.05)
     (live,) = await api.submit([1], PARAMS, Terms())
     await end(first)
-    for call in (live.read, api.describe, lambda: api.submit([1], PARAMS, Terms())):
+    for call in (live.read, lambda: api.call(Describe()), lambda: api.submit([1], PARAMS, Terms())):
         with pytest.raises(UnavailableError, match=r"No coordinator has answered for 0\.05 s"):
             await call()
     assert not api.ready
@@ -176,14 +180,14 @@ async def test_waiting_has_a_limit_and_service_returns_after_it(rig, first, api)
 
 @with_rig
 async def test_large_parameters_cross_once_and_are_forgotten_with_their_request(rig, service, api):
-    rig.patch("splitserve.coordinator.remote.backend._RELEASE_EVERY_S", 0.01)
+    rig.patch("splitserve.api.coordinator_client.client._RELEASE_EVERY_S", 0.01)
     params, streams, biases = SamplingParams(logit_bias={5: 1.5}, max_tokens=9), [], []
     for room in (1, 2, 3):
         streams += await api.submit([1], params.within(room), Terms())
         assert (service.params.logit_bias, service.params.max_tokens) == ({5: 1.5}, room)
         biases.append(service.params.logit_bias)
     assert biases[0] is biases[1] is biases[2]
-    (peer,) = service.hub._peers.values()
+    (peer,) = service.server._peers.values()
     assert len(peer.shared) == 1
     for stream in streams:
         stream.close()
@@ -213,7 +217,7 @@ async def test_errors_keep_their_kind(rig, service, api):
         await api.submit([1], PARAMS, Terms())
     assert (refusal.value.retry_after_s, refusal.value.worth_retrying) == (7, False)
     with pytest.raises(LastNodeError, match="node-3"):
-        await api.drain("node-3", force=False)
+        await api.call(DrainNode("node-3", force=False))
     service.refusal = KeyError("a bug")
     with pytest.raises(ServingError, match="Its log has the cause"):
         await api.submit([1], PARAMS, Terms())
@@ -222,7 +226,7 @@ async def test_errors_keep_their_kind(rig, service, api):
     with pytest.raises(ServingError, match="cannot be sent"):
         await api.submit([1], huge, Terms())
     (live,) = await api.submit([1], PARAMS, Terms())
-    service.sinks[0].fail(UnavailableError("No node."))
+    service.server.fail(0, UnavailableError("No node."))
     with pytest.raises(UnavailableError, match="No node"):
         await live.read()
 
@@ -233,10 +237,10 @@ async def test_a_dead_api_process_loses_only_its_own_sequences(rig, service, api
     await api.submit([1], PARAMS, Terms())
     (kept,) = await other.submit([2], PARAMS, Terms())
     await end(api)
-    await until(lambda: list(service.sinks) == [1])
+    await until(lambda: service.live == [1])
     service.emit(1, Token(5))
     assert await kept.read() == [Token(5)]
-    assert service.hub.describe() == [{"pid": os.getpid(), "sequences": 1}]
+    assert service.server.describe() == [{"pid": os.getpid(), "sequences": 1}]
 
 
 @with_rig
@@ -247,7 +251,7 @@ async def test_one_that_stops_reading_is_dropped_and_then_resumes(rig, service, 
     (kept,) = await other.submit([2], PARAMS, Terms())
     transport = api._wire._transport
     transport.pause_reading()
-    for token in itertools.takewhile(lambda _: 0 in service.sinks, itertools.count()):
+    for token in itertools.takewhile(lambda _: 0 in service.live, itertools.count()):
         service.emit(0, Token(token, 0.0, ((1, 0.5),) * 20))
         await asyncio.sleep(0)
     service.emit(1, Token(5))
@@ -263,7 +267,7 @@ async def test_long_answers_do_not_pass_for_a_process_that_has_stopped_reading(r
     rig.patch("splitserve.coordinator.remote.wire.LONGEST_MESSAGE_BYTES", 1 << 20)
     service.description = {"links": [f"{number:0500}" for number in range(6000)]}
     (live,) = await api.submit([1], PARAMS, Terms())
-    answers = asyncio.gather(*(api.describe() for _ in range(8)))
+    answers = asyncio.gather(*(api.call(Describe()) for _ in range(8)))
     while not service.described:
         await asyncio.sleep(0)
     service.emit(0, Token(5))
@@ -275,7 +279,7 @@ async def test_long_answers_do_not_pass_for_a_process_that_has_stopped_reading(r
 @with_rig
 async def test_an_answer_that_was_cut_short_comes_whole_from_the_next_coordinator(rig, first, api):
     first.description = {"links": "a" * (16 << 20)}
-    answer = asyncio.create_task(api.describe())
+    answer = asyncio.create_task(api.call(Describe()))
     while not any(call.received for call in api._calls.values()):
         await asyncio.sleep(0)
     await end(first)
@@ -286,7 +290,7 @@ async def test_an_answer_that_was_cut_short_comes_whole_from_the_next_coordinato
 @with_rig
 async def test_a_turn_may_hold_more_tokens_than_a_message(rig, service, api):
     rig.patch("splitserve.protocol.codec._MOST_CONTAINERS", 2000)
-    rig.patch("splitserve.coordinator.remote.hub.MOST_ROWS", 100)
+    rig.patch("splitserve.coordinator.remote.server.MOST_ROWS", 100)
     scores, tokens, read = await api.score([1], PARAMS, Terms()), [Token(n) for n in range(1000)], []
     service.emit(0, *tokens)
     while len(read) < len(tokens) and not service.resumed:
@@ -295,7 +299,7 @@ async def test_a_turn_may_hold_more_tokens_than_a_message(rig, service, api):
 
 
 @with_rig
-async def test_scoring_draws_no_seed_as_in_the_coordinators_own_process(rig, service, api):
+async def test_scoring_draws_no_seed(rig, service, api):
     await api.score([1, 2], PARAMS, Terms())
     await api.submit([1, 2], PARAMS, Terms())
     assert service.seeds_drawn == 1
@@ -309,7 +313,7 @@ async def test_a_sequence_that_cannot_be_resumed_fails_alone(rig, first, api):
     second = rig.coordinator(unresumable=[1])
     with pytest.raises(UnavailableError, match="Its log has the cause"):
         await odd.read()
-    await until(lambda: second.sinks)
+    await until(lambda: second.live)
     second.emit(0, Token(5))
     assert await kept.read() == [Token(5)]
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
+from splitserve.api.coordinator_client.token_stream import MOST_UNREAD_TOKENS, TokenStream
 from splitserve.coordinator.backend import ServingError
-from splitserve.coordinator.requests.token_stream import MOST_UNREAD_TOKENS, TokenStream
 from splitserve.core.sequence import Token
 
 

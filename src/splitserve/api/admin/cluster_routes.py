@@ -6,9 +6,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from splitserve.api.access.sites import LOCAL_NAMES, is_own_page
+from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.errors import ApiError
 from splitserve.api.fields.revision_choice import parse_weights
-from splitserve.coordinator.backend import Backend, LastNodeError, UnknownNodeError
+from splitserve.coordinator.backend import LastNodeError, UnknownNodeError
+from splitserve.coordinator.remote.messages import (
+    Describe,
+    DrainNode,
+    ResetCache,
+    SetRole,
+    SetWeights,
+)
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 ROLE_CHOICES: tuple[Literal["prefill", "decode", "mixed", "auto"], ...] = (
@@ -25,30 +33,32 @@ def changes_cluster(method: str, path: str) -> bool:
     return not reads and path.startswith(("/cluster/", "/reset_prefix_cache"))
 
 
-def add_cluster_routes(app: FastAPI, backend: Backend) -> None:
-    _add_node_routes(app, backend)
+def add_cluster_routes(app: FastAPI, coordinator: CoordinatorClient) -> None:
+    _add_node_routes(app, coordinator)
 
     @app.get("/cluster")
     async def cluster() -> Response:
-        return JSONResponse(await backend.describe())
+        return JSONResponse(await coordinator.call(Describe()))
 
     @app.post("/cluster/traffic")
     async def split_traffic(request: Request) -> Response:
         _refuse_web_pages(request, "split the traffic")
         try:
-            await backend.set_weights(parse_weights(",".join(request.query_params.getlist("weights"))))
+            await coordinator.call(
+                SetWeights(parse_weights(",".join(request.query_params.getlist("weights"))))
+            )
         except LastNodeError as error:
             raise ApiError(str(error), status=409, code="no_weighted_revision") from None
-        return JSONResponse({"revisions": (await backend.describe())["revisions"]})
+        return JSONResponse({"revisions": (await coordinator.call(Describe()))["revisions"]})
 
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
         _refuse_web_pages(request, "reset the prefix cache")
-        await backend.reset_prefix_cache()
+        await coordinator.call(ResetCache())
         return Response()
 
 
-def _add_node_routes(app: FastAPI, backend: Backend) -> None:
+def _add_node_routes(app: FastAPI, coordinator: CoordinatorClient) -> None:
     @app.post("/cluster/nodes/{node_id:path}/drain")
     async def drain(node_id: str, request: Request) -> Response:
         _refuse_web_pages(request, "drain a node")
@@ -56,7 +66,7 @@ def _add_node_routes(app: FastAPI, backend: Backend) -> None:
         if force is None:
             raise ApiError("'force' must be true or false.", param="force")
         try:
-            pid = await backend.drain(node_id, force=force)
+            pid = await coordinator.call(DrainNode(node_id, force))
         except UnknownNodeError as error:
             raise ApiError(str(error), status=404, code="node_not_found") from None
         except LastNodeError as error:
@@ -71,11 +81,13 @@ def _add_node_routes(app: FastAPI, backend: Backend) -> None:
         if role is None:
             raise ApiError(f"The query must have 'role', as one of {', '.join(ROLE_CHOICES)}.", param="role")
         try:
-            await backend.set_role(node_id, role)
+            await coordinator.call(SetRole(node_id, role))
         except UnknownNodeError as error:
             raise ApiError(str(error), status=404, code="node_not_found") from None
         # A node is not listed until its first heartbeat.
-        listed = (node["role"] for node in (await backend.describe())["nodes"] if node["id"] == node_id)
+        listed = (
+            node["role"] for node in (await coordinator.call(Describe()))["nodes"] if node["id"] == node_id
+        )
         return JSONResponse({"id": node_id, "role": next(listed, role), "role_pinned": role != "auto"})
 
 

@@ -3,12 +3,15 @@
 from fastapi import FastAPI, Response
 
 from splitserve.api.admin.page import page_response
-from splitserve.coordinator.backend import Backend
+from splitserve.api.coordinator_client.client import CoordinatorClient
+from splitserve.coordinator.remote.messages import (
+    Scrape,
+)
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def add_watch_routes(app: FastAPI, backend: Backend, model_name: str) -> None:
+def add_watch_routes(app: FastAPI, coordinator: CoordinatorClient, model_name: str) -> None:
     page = page_response()
 
     @app.get("/")
@@ -17,4 +20,4 @@ def add_watch_routes(app: FastAPI, backend: Backend, model_name: str) -> None:
 
     @app.get("/metrics")
     async def show_metrics() -> Response:
-        return Response(await backend.metrics(model_name), media_type=METRICS_TYPE)
+        return Response(await coordinator.call(Scrape(model_name)), media_type=METRICS_TYPE)

@@ -1,6 +1,5 @@
 """Clients that stall, trickle, flood or stop reading, over plain HTTP and TLS."""
 
-import asyncio
 import contextlib
 import http.client
 import itertools
@@ -60,24 +59,17 @@ class LimitedServer(ApiServer):
     """No deadline passes but those that the test names."""
 
     def __init__(self, model, access, client_tls, limits):
-        super().__init__(model, ScriptedBackend())
-        self._listener.listen(2048)
-        self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
-        self.tls, self._access, self.links = client_tls, access, contextlib.ExitStack()
         deadlines = ("idle_s", "handshake_s", "head_s", "body_s", "linger_s", "unread_s")
-        self._limits = ConnectionLimits(**dict.fromkeys(deadlines, NEVER_S) | limits)
+        limits = ConnectionLimits(**dict.fromkeys(deadlines, NEVER_S) | limits)
+        super().__init__(model, ScriptedBackend(), access, limits)
+        self.listener.listen(2048)
+        self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        self.tls, self.links = client_tls, contextlib.ExitStack()
         self.table = None
 
     def make_table(self, *arguments, **settings):
         self.table = ConnectionTable(*arguments, **settings)
         return self.table
-
-    async def _serve(self):
-        stop = asyncio.Event()
-        self._started.put((asyncio.get_running_loop(), stop))
-        await server.serve_http(
-            self.model, self.backend, self._listener, stop, None, self._access, self._limits
-        )
 
     def send(self, data=b"", *, handshake=True):
         link = socket.create_connection(("127.0.0.1", self.port), WAIT_S)
@@ -92,7 +84,7 @@ class LimitedServer(ApiServer):
         async def call():
             return function()
 
-        return asyncio.run_coroutine_threadsafe(call(), self._loop).result(WAIT_S)
+        return self.run(call()).result(WAIT_S)
 
     def status(self, request):
         with self.send(request) as link:

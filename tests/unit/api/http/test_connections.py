@@ -13,9 +13,8 @@ import openai
 import pytest
 import uvloop
 
-from splitserve.api.server import serve_http
 from splitserve.core.sequence import Token
-from support.scripted_backend import WAIT_S, Gate, ScriptedBackend
+from support.scripted_backend import WAIT_S, ApiServer, Gate, ScriptedBackend
 
 EOS = 2
 
@@ -46,7 +45,7 @@ def test_a_disconnect_cancels_an_admission_that_waits(api, monkeypatch):
         finally:
             cancelled.set()
 
-    monkeypatch.setattr(api.backend, "submit", submit)
+    monkeypatch.setattr(api.server.rpc, "submit", submit)
     link = post(api)
     assert gate.reached.wait(WAIT_S)
     link.close()
@@ -149,17 +148,19 @@ def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serv
 
 
 def test_the_server_leaves_signals_alone_and_closes_its_socket(smollm):
-    listener = socket.create_server(("127.0.0.1", 0))
+    api = ApiServer(smollm, ScriptedBackend())
+    listener = api.listener
 
     async def main():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        stop = asyncio.Event()
         reader, writer = await asyncio.open_connection(*listener.getsockname())
-        server = asyncio.create_task(serve_http(smollm, ScriptedBackend(), listener, stop))
+        server = asyncio.create_task(api.serve())
+        await asyncio.sleep(0)
+        await api.rpc.started.wait()
         writer.write(b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n")
         assert b"200" in await reader.readline()
         assert [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)] == handlers
-        stop.set()
+        api.refuse_new_requests()
         await server
         writer.close()
 

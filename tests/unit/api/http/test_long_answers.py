@@ -16,6 +16,7 @@ from splitserve.core.sequence import Token
 from splitserve.text import stop_strings
 from splitserve.text.stop_strings import StopMatcher
 from splitserve.text.token_log import score_log
+from support.scripted_backend import WAIT_S
 
 RATED = Token(100, -0.5, tuple((200 + rank, -1.0 - rank) for rank in range(20)))
 CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
@@ -89,7 +90,7 @@ def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch
         status, answer = api.raw("POST", "/v1/completions", fields | {"ignore_eos": certain})
         assert (status, json.loads(answer)["error"]["code"]) == (400, "answer_too_large")
         assert bool(api.backend.generations) != certain
-        assert all(generation.closed.is_set() for generation in api.backend.generations)
+        assert all(generation.closed.wait(WAIT_S) for generation in api.backend.generations)
     assert api.raw("POST", "/v1/completions", fields | {"max_tokens": 10})[0] == 200
     assert b"error" not in api.raw("POST", "/v1/completions", fields | {"stream": True})[1]
 
@@ -118,7 +119,7 @@ def test_unread_tokens_are_counted_over_all_choices(api, monkeypatch):
     api.backend.play([100] * 60)
     fields = {"prompt": "Hi", "n": 2, "max_tokens": 60, "stream": True}
     assert b"fell 1000 bytes of tokens behind" in api.raw("POST", "/v1/completions", fields)[1]
-    assert all(generation.closed.is_set() for generation in api.backend.generations)
+    assert all(generation.closed.wait(WAIT_S) for generation in api.backend.generations)
 
 
 def test_long_stop_strings_cost_a_search_or_two_for_each_character(monkeypatch):

@@ -1,37 +1,34 @@
 """The coordinator's end: it serves any number of API processes."""
 
 import asyncio
+import contextlib
 import logging
 import socket
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import msgpack
 
-from splitserve.coordinator.backend import ServingError
-from splitserve.coordinator.remote.failures import as_message
+from splitserve.coordinator.backend import ServingError, UnavailableError
 from splitserve.coordinator.remote.messages import (
+    ERRORS,
     Admitted,
     Answer,
-    Broken,
     Cancel,
-    Describe,
-    DrainNode,
+    Failed,
     FromApi,
     Hello,
     Operation,
     Reassigned,
-    ResetCache,
     Resume,
-    Scrape,
-    SetRole,
-    SetWeights,
     State,
     Submit,
     ToApi,
     Tokens,
 )
 from splitserve.coordinator.remote.wire import Wire, wire_codec
-from splitserve.coordinator.service import CoordinatorService
+from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Share, Unshare
 from splitserve.protocol.shared_params import ParamsReceiver
@@ -49,7 +46,29 @@ MOST_ROWS = 4096
 """Of one message. A turn may have more than the codec would take at once."""
 
 
+class Accepted(NamedTuple):
+    requests: list[int]
+    """The ids of its sequences."""
+    revision: str
+    room: int | None
+    """What their lengths were lowered to fit."""
+
+
+class Coordinator(Protocol):
+    """What stands behind the server: a `CoordinatorService`, which says what each of these does."""
+
+    def state(self) -> State: ...
+    def has_formed(self, nodes: int) -> bool: ...
+    def seeded(self, params: SamplingParams) -> SamplingParams: ...
+    def admit(self, request: Submit, params: SamplingParams) -> Accepted: ...
+    def resume(self, resumption: Resumption) -> list[int]: ...
+    def cancel(self, request: int, finished: bool) -> None: ...
+    def handle(self, operation: Operation[Any]) -> Any: ...
+
+
 class _Peer:
+    """One API process."""
+
     def __init__(self, wire: Wire, expected_nodes: int) -> None:
         self.wire = wire
         self.expected_nodes = expected_nodes
@@ -70,43 +89,29 @@ class _Peer:
             self.wire.send(Tokens(rows[start : start + MOST_ROWS]))
 
 
-class _Outlet(NamedTuple):
-    """The `Sink` of one stream."""
-
-    peer: _Peer
-    stream: int
-
-    def put(self, token: Token, cached_tokens: int) -> None:
-        self.peer.rows.append((self.stream, token, cached_tokens))
-        if token.finish_reason:
-            del self.peer.requests[self.stream]
-
-    def reassign(self, revision: str) -> None:
-        self.peer.send(Reassigned(self.stream, revision))
-
-    def fail(self, error: ServingError) -> None:
-        del self.peer.requests[self.stream]
-        self.peer.send(Broken(self.stream, str(error)))
-
-
-class Hub:
-    def __init__(self, service: CoordinatorService) -> None:
-        self._service = service
+class CoordinatorServer:
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._first_node_at: float | None = None
         self._codec = wire_codec()
         self._peers: dict[Wire, _Peer] = {}
         self._operations: set[asyncio.Task[None]] = set()
-        service.attach(self)
+        self._streams: dict[int, tuple[_Peer, int]] = {}
+        """Where each live sequence's tokens go."""
 
-    async def run(self, listener: socket.socket) -> None:
-        """Serve until cancelled."""
+    @property
+    def busy(self) -> bool:
+        return bool(self._streams)
+
+    @contextlib.asynccontextmanager
+    async def listening(self, listener: socket.socket) -> AsyncIterator[None]:
         server = await self._loop.create_unix_server(
             lambda: Wire(self._codec, self._on_message, self._on_lost), sock=listener
         )
         try:
-            await self._loop.create_future()
+            yield
         finally:
             server.close()
             for wire in list(self._peers):
@@ -115,9 +120,30 @@ class Hub:
     def describe(self) -> list[dict[str, int]]:
         return [{"pid": wire.peer_pid, "sequences": len(peer.requests)} for wire, peer in self._peers.items()]
 
+    def deliver(self, tokens: Iterable[tuple[int, Token, int]]) -> None:
+        """Each is a sequence's id, its next token, and its cached tokens. They wait for `flush`."""
+        streams = self._streams
+        for request, token, cached_tokens in tokens:
+            if found := streams.get(request):
+                peer, stream = found
+                peer.rows.append((stream, token, cached_tokens))
+                if token.finish_reason:
+                    del streams[request], peer.requests[stream]
+
+    def reassign(self, request: int, revision: str) -> None:
+        if found := self._streams.get(request):
+            peer, stream = found
+            peer.send(Reassigned(stream, revision))
+
+    def fail(self, request: int, error: Exception) -> None:
+        if found := self._streams.pop(request, None):
+            peer, stream = found
+            del peer.requests[stream]
+            peer.send(_failure(stream, error))
+
     def flush(self) -> None:
-        service = self._service
-        state = State(service.ready, service.max_model_len, service.ready_nodes)
+        """Send each API process its tokens, and the coordinator's state if that has changed."""
+        state = self._coordinator.state()
         if state.ready and self._first_node_at is None:
             self._first_node_at = self._loop.time()
         for peer in list(self._peers.values()):
@@ -131,7 +157,7 @@ class Hub:
 
     def _has_recovered(self, peer: _Peer) -> bool:
         now = self._loop.time()
-        if not peer.expected_nodes or self._service.has_formed(peer.expected_nodes):
+        if not peer.expected_nodes or self._coordinator.has_formed(peer.expected_nodes):
             return True
         if self._first_node_at is None:
             return now > self._began + FIRST_NODE_S
@@ -149,8 +175,7 @@ class Hub:
         elif peer and isinstance(message, Resume):
             self._resume(peer, message)
         elif peer and isinstance(message, Cancel):
-            if (request := peer.requests.pop(message.stream, None)) is not None:
-                self._service.cancel(request, message.finished)
+            self._cancel(peer, message.stream, message.finished)
         elif peer and isinstance(message, Operation):
             task = self._loop.create_task(self._operate(peer, message))
             self._operations.add(task)
@@ -163,18 +188,21 @@ class Hub:
         if peer := self._peers.pop(wire, None):
             if peer.requests:
                 log.warning("API process %d is gone, with %d sequences", wire.peer_pid, len(peer.requests))
-            for request in peer.requests.values():
-                self._service.cancel(request, False)
+            for stream in list(peer.requests):
+                self._cancel(peer, stream, False)
+
+    def _cancel(self, peer: _Peer, stream: int, finished: bool) -> None:
+        if (request := peer.requests.pop(stream, None)) is not None:
+            del self._streams[request]
+            self._coordinator.cancel(request, finished)
 
     def _submit(self, peer: _Peer, message: Submit) -> None:
         try:
             message = peer.shared.restore(message)
-            params = message.params if message.scoring else self._service.seeded(message.params)
-            requests, revision, room = self._service.admit(
-                message.prompt, params, message.terms, scoring=message.scoring
-            )
+            params = message.params if message.scoring else self._coordinator.seeded(message.params)
+            requests, revision, room = self._coordinator.admit(message, params)
         except Exception as error:
-            peer.send(as_message(message.call, error))
+            peer.send(_failure(message.call, error))
             return
         self._follow(peer, dict(enumerate(requests, message.call)))
         peer.send(Admitted(message.call, params.seed, revision, room))
@@ -182,43 +210,33 @@ class Hub:
     def _resume(self, peer: _Peer, message: Resume) -> None:
         streams = [message.call + each.choice for each in message.request.sequences]
         try:
-            requests = self._service.resume(peer.shared.restore(message.request))
+            requests = self._coordinator.resume(peer.shared.restore(message.request))
         except Exception as error:  # raised here, it would end the connection and every other stream on it
-            reason = as_message(message.call, error).message
+            reason = _failure(message.call, error).message
             for stream in streams:
-                peer.send(Broken(stream, reason))
+                peer.send(Failed.of(stream, UnavailableError(reason)))
             return
         self._follow(peer, dict(zip(streams, requests, strict=True)))
 
     def _follow(self, peer: _Peer, requests: dict[int, int]) -> None:
         peer.requests |= requests
         for stream, request in requests.items():
-            self._service.follow(request, _Outlet(peer, stream))
+            self._streams[request] = peer, stream
 
-    async def _operate(self, peer: _Peer, operation: Operation) -> None:
+    async def _operate(self, peer: _Peer, operation: Operation[Any]) -> None:
         try:
-            result: bytes = msgpack.packb(await self._result_of(operation))
+            result: bytes = msgpack.packb(self._coordinator.handle(operation))
         except Exception as error:
-            peer.send(as_message(operation.call, error))
+            peer.send(_failure(operation.call, error))
             return
         for start in range(0, len(result), PIECE_BYTES):
             await peer.wire.drained()
             stop = start + PIECE_BYTES
             peer.send(Answer(operation.call, result[start:stop], last=stop >= len(result)))
 
-    async def _result_of(self, operation: Operation) -> Any:
-        service = self._service
-        match operation:
-            case Describe():
-                return await service.describe()
-            case Scrape():
-                return await service.metrics(operation.model_name)
-            case ResetCache():
-                await service.reset_prefix_cache()
-            case DrainNode():
-                return await service.drain(operation.node_id, force=operation.force)
-            case SetRole():
-                await service.set_role(operation.node_id, operation.role)
-            case SetWeights():
-                await service.set_weights(operation.by_name)
-        return None
+
+def _failure(number: int, error: Exception) -> Failed:
+    if type(error) not in ERRORS:
+        log.error("A request failed", exc_info=error)
+        error = ServingError("The coordinator failed on this request. Its log has the cause.")
+    return Failed.of(number, error)

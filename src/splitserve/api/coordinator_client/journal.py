@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
+from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.coordinator.remote.messages import Resume, Submit
 from splitserve.coordinator.requests.resumption import Progress, Resumption
-from splitserve.coordinator.requests.token_stream import TokenStream
 from splitserve.core.sequence import Token
 
 

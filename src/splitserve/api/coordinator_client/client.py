@@ -1,34 +1,28 @@
-"""An API process's end: a `Backend` whose sequences outlive the coordinator."""
+"""Submits sequences and operations to the coordinator, and resumes them on the next one if it dies."""
 
 import asyncio
 import logging
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, cast
 
 import msgpack
 
-from splitserve.coordinator.backend import Generation, OverloadedError, ServingError, UnavailableError
-from splitserve.coordinator.remote.failures import as_error
-from splitserve.coordinator.remote.journal import Entry, resumptions
+from splitserve.api.coordinator_client.journal import Entry, resumptions
+from splitserve.api.coordinator_client.token_stream import TokenStream
+from splitserve.coordinator.backend import OverloadedError, ServingError, UnavailableError
 from splitserve.coordinator.remote.messages import (
     Admitted,
     Answer,
-    Broken,
     Cancel,
-    Describe,
-    DrainNode,
     Failed,
     FromApi,
     Hello,
     Operation,
     Reassigned,
-    ResetCache,
+    Result,
     Resume,
-    Scrape,
-    SetRole,
-    SetWeights,
     State,
     Submit,
     ToApi,
@@ -36,7 +30,6 @@ from splitserve.coordinator.remote.messages import (
 )
 from splitserve.coordinator.remote.wire import Wire, dial, wire_codec
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.coordinator.requests.token_stream import TokenStream
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.shared_params import ParamsSender, identity_of
 
@@ -59,7 +52,7 @@ _MOST_PRIORITY = 2**31
 
 @dataclass(slots=True, eq=False)
 class _Call:
-    message: Submit | Operation
+    message: Submit | Operation[Any]
     made_at: float
     answer: asyncio.Future[Any]
     losses: int = 0
@@ -67,7 +60,9 @@ class _Call:
     """Of its `Answer`."""
 
 
-class RemoteBackend:
+class CoordinatorClient:
+    """Any of its calls raises `UnavailableError` if the coordinator stays away."""
+
     def __init__(self, socket_name: str, max_model_len: int) -> None:
         self._socket_name = socket_name
         self._loop = asyncio.get_running_loop()
@@ -94,29 +89,16 @@ class RemoteBackend:
     def max_model_len(self) -> int:
         return self._state.max_model_len
 
-    async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[Generation]:
+    async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[TokenStream]:
+        """Admit `n` choices or raise `ServingError`. `params` is complete, except perhaps for its seed."""
         return await self._submit(prompt, params, terms, scoring=False)
 
-    async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> Generation:
+    async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> TokenStream:
+        """Likewise, a sequence whose tokens are the prompt's from the second on, with `prompt_logprobs`."""
         return (await self._submit(prompt, params, terms, scoring=True))[0]
 
-    async def reset_prefix_cache(self) -> None:
-        await self._call(ResetCache(self._numbers(1)))
-
-    async def describe(self) -> dict[str, Any]:
-        return dict(await self._call(Describe(self._numbers(1))))
-
-    async def metrics(self, model_name: str) -> bytes:
-        return bytes(await self._call(Scrape(self._numbers(1), model_name)))
-
-    async def drain(self, node_id: str, *, force: bool) -> int:
-        return int(await self._call(DrainNode(self._numbers(1), node_id, force)))
-
-    async def set_role(self, node_id: str, role: Literal["prefill", "decode", "mixed", "auto"]) -> None:
-        await self._call(SetRole(self._numbers(1), node_id, role))
-
-    async def set_weights(self, by_name: dict[str, float]) -> None:
-        await self._call(SetWeights(self._numbers(1), by_name))
+    async def call(self, operation: Operation[Result]) -> Result:
+        return cast(Result, await self._call(replace(operation, call=self._numbers(1))))
 
     async def run(self) -> None:
         """Stay connected to whichever coordinator there is, until cancelled."""
@@ -154,7 +136,7 @@ class RemoteBackend:
 
     async def _submit(
         self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool
-    ) -> list[Generation]:
+    ) -> list[TokenStream]:
         if len(self._calls) >= MOST_CALLS or (self._wire and self._wire.backed_up):
             raise OverloadedError("Too many requests are waiting for the coordinator. Try again in 1 s.")
         terms = replace(terms, priority=min(max(terms.priority, -_MOST_PRIORITY), _MOST_PRIORITY))
@@ -168,7 +150,7 @@ class RemoteBackend:
                     self._wire.send(Cancel(stream, finished=False))
             raise
 
-    async def _call(self, message: Submit | Operation) -> Any:
+    async def _call(self, message: Submit | Operation[Any]) -> Any:
         if self._given_up:
             raise _absent()
         call = self._calls[message.call] = _Call(message, time.monotonic(), self._loop.create_future())
@@ -179,7 +161,7 @@ class RemoteBackend:
         finally:
             del self._calls[message.call]
 
-    def _send(self, wire: Wire, call: _Call, message: Submit | Operation) -> None:
+    def _send(self, wire: Wire, call: _Call, message: Submit | Operation[Any]) -> None:
         call.received.clear()
         shares, message = self._shared.shrink(message) if isinstance(message, Submit) else ([], message)
         try:
@@ -216,17 +198,17 @@ class RemoteBackend:
             case State():
                 self._on_state(wire, message)
             case Reassigned() if entry := self._entries.get(message.stream):
-                entry.stream.reassign(message.revision)
-            case Broken() if entry := self._entries.pop(message.stream, None):
-                entry.stream.fail(UnavailableError(message.reason))
+                entry.stream.revision = message.revision
+            case Failed() if entry := self._entries.pop(message.number, None):
+                entry.stream.fail(message.error())
             case Admitted() if call := self._unanswered(message.call):
                 call.answer.set_result(self._open_streams(call, message))
             case Answer() if call := self._unanswered(message.call):
                 call.received += message.piece
                 if message.last:
                     call.answer.set_result(msgpack.unpackb(call.received, strict_map_key=False))
-            case Failed() if call := self._unanswered(message.call):
-                call.answer.set_exception(as_error(message))
+            case Failed() if call := self._unanswered(message.number):
+                call.answer.set_exception(message.error())
 
     def _unanswered(self, number: int) -> _Call | None:
         call = self._calls.get(number)

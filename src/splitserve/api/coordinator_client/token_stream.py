@@ -10,14 +10,18 @@ MOST_UNREAD_TOKENS = 8192
 
 
 class TokenStream:
+    """One admitted sequence."""
+
     def __init__(self, cancel: Callable[[bool], None], revision: str = "") -> None:
         self.revision = revision
+        """The id to put in the `Terms` of the same request's other prompts."""
         self._cancel = cancel
         self._unread: list[Token] = []
-        self._error: ServingError | None = None
+        self._error: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
         self._started = False
         self.cached_tokens = 0
+        """Prompt tokens that a prefix cache supplied. Known from the first token on."""
 
     def put(self, token: Token, cached_tokens: int) -> None:
         if not self._started:
@@ -27,15 +31,13 @@ class TokenStream:
             self.fail(ServingError(f"The client fell more than {MOST_UNREAD_TOKENS} tokens behind."))
         self._wake()
 
-    def reassign(self, revision: str) -> None:
-        self.revision = revision
-
-    def fail(self, error: ServingError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = error
         self._wake()
         self.close()
 
     async def read(self) -> list[Token]:
+        """Wait for at least one. The sequence's last has a finish reason. Raises if the sequence failed."""
         while not self._unread:
             if self._error:
                 raise self._error
@@ -45,6 +47,7 @@ class TokenStream:
         return tokens
 
     def close(self, *, finished: bool = False) -> None:
+        """Stop the work, if any. `finished` says that the answer is whole, as after a stop string."""
         self._cancel(finished)
 
     def _wake(self) -> None:
