@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 import splitserve
 from splitserve import LLM, SamplingParams, SetupError
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from support.scripted_backend import ApiServer, ScriptedBackend, load_served_model
 from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 
-from scripts.heavy.connections import stalled_bodies
+from support.stalled import stalled_bodies
 from splitserve.api import app, server
 from splitserve.api.access.layers import Access
 from splitserve.api.http.connection_limits import ConnectionLimits
