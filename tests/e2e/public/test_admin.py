@@ -105,7 +105,7 @@ def test_an_admin_key_is_no_api_key_and_is_not_empty(monkeypatch):
 
 
 def test_the_log_says_who_called(caplog):
-    caplog.set_level(logging.INFO, "coordinator")
+    caplog.set_level(logging.INFO, "splitserve")
     callers = (ADMIN, USER, {"x-api-key": "wrong-secret"}, {}, ADMIN | {"Host": "site.example"})
     with GuardedServer(api_key=("user-secret",), admin_key=("admin-secret",), allowed_hosts=()) as server:
         for number, headers in enumerate(callers):

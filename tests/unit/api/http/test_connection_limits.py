@@ -11,7 +11,6 @@ import threading
 
 import pytest
 
-from support.stalled import stalled_bodies
 from splitserve.api import app, server
 from splitserve.api.access.layers import Access
 from splitserve.api.http.connection_limits import ConnectionLimits
@@ -20,6 +19,7 @@ from splitserve.core.sequence import Token
 from splitserve.launch.settings.tls import server_context
 from support.guarded_server import write_certificates
 from support.scripted_backend import WAIT_S, ApiServer, Gate, ScriptedBackend
+from support.stalled import stalled_bodies
 from support.waiting import eventually
 
 SOON_S, NEVER_S = 0.05, 600

@@ -137,8 +137,8 @@ def test_code_in_a_checkpoint_never_runs_and_torch_is_not_loaded(sentencepiece_f
     custom = {"tokenizer_class": "CustomTokenizer", "auto_map": {"AutoTokenizer": [None, "custom.Custom"]}}
     path.write_text(json.dumps(json.loads(path.read_text()) | custom))
     program = (
-        "import sys, pathlib, coordinator.api.server\n"
-        "from coordinator.api.served_model import ServedModel\n"
+        "import sys, pathlib, splitserve.api.server\n"
+        "from splitserve.text.served_model import ServedModel\n"
         "folder = pathlib.Path(sys.argv[1])\n"
         "ServedModel.load(name='m', root='m', folder=folder, tokenizer_folder=folder, vocab_size=300)\n"
         "assert 'torch' not in sys.modules"
