@@ -1,7 +1,6 @@
 """A node's start-up, readiness and liveness probes."""
 
 import contextlib
-import http.client
 import socket
 
 import pytest
@@ -10,7 +9,7 @@ from splitserve.errors import SetupError
 from splitserve.node.health import LIVE, READY, STARTUP, Health
 from splitserve.node.probes import MOST_CLIENTS, answering, bind_probes
 from splitserve.protocol.messages import Envelope, Welcome
-from support.answers import random_prompt
+from support.answers import random_prompt, request
 from support.forked import forked_node
 from support.processes import START_S, free_port
 from support.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
@@ -18,10 +17,8 @@ from support.waiting import eventually
 
 
 def ask(port, path, method="GET"):
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
-        connection.request(method, path)
-        response = connection.getresponse()
-        return response.status, response.read().decode()
+    response = request(method, f"http://127.0.0.1:{port}{path}")
+    return response.status, response.body.decode()
 
 
 def passing(port):

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -114,23 +113,20 @@ def test_a_node_does_not_rejoin_a_coordinator_of_another_model(tiny_model, tmp_p
         assert f"model is {tiny_model} here and {other} on the coordinator" in node.output
 
 
-def processes_mentioning(text):
-    found = []
-    for command_line in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            if text.encode() in command_line.read_bytes():
-                found.append(command_line)
-    return found
+def processes_with(variables):
+    found = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
+    return [environment for environment in found if variables.items() <= environment.items()]
 
 
 def fails_with_one_message(*arguments):
     control_port = free_port()
-    with Command("serve", "--port=0", f"--control-port={control_port}", *arguments) as server:
+    mark = {"STARTED_FOR_PORT": str(control_port)}
+    with Command("serve", "--port=0", f"--control-port={control_port}", *arguments, env=mark) as server:
         assert server.process.wait(120) in (1, 2)
         output = server.output
     assert output.count("Error:") == 1
     assert "Traceback" not in output
-    assert not processes_mentioning(f"127.0.0.1:{control_port}")
+    assert not processes_with(mark)
     socket.create_server(("127.0.0.1", control_port)).close()
     return output[output.index("Error:") :]
 

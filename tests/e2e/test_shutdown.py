@@ -2,15 +2,16 @@
 
 import signal
 import time
-import urllib.error
-import urllib.request
 
 import openai
 import psutil
 import pytest
 
+from splitserve.errors import SetupError
 from splitserve.launch.child import Child
 from splitserve.node.machine import NodeMachine
+from splitserve.node.spec import NodeSpec
+from splitserve.options import EngineOptions
 from support.answers import answer_alone, join_chunks, random_prompt
 from support.forked import Forked, after_ten_tokens, forked_node
 from support.processes import free_port, is_running, serve
@@ -21,12 +22,7 @@ PROMPT = random_prompt(20, 0)
 
 
 def health(client):
-    try:
-        with urllib.request.urlopen(f"{client.url}/health", timeout=30) as response:
-            return response.status
-    except urllib.error.HTTPError as error:
-        with error:
-            return error.code
+    return client.request("GET", "/health").status
 
 
 def coordinator(model, *flags):
@@ -109,10 +105,15 @@ def test_a_dead_node_is_noticed_with_no_ping(tiny_model, monkeypatch):
         eventually(lambda: head.client.cluster()["nodes"] == [])
 
 
+BAD_NODE = NodeSpec(name="node", role="mixed", coordinator="nowhere", engine=EngineOptions())
+
+
 def test_the_wait_before_a_restart_doubles_until_a_run_is_healthy(monkeypatch):
-    child = Child("node", ["--no-such-flag"])
-    assert child.read_news() is None
-    assert child.reap() == "exited with code 2"
+    child = Child(BAD_NODE)
+    with pytest.raises(SetupError, match="--coordinator nowhere is not HOST:PORT"):
+        child.wait_until_ready()
+    assert child.receive() is None
+    assert child.reap() == "exited with code 1"
     assert [child.schedule_restart() for _ in range(9)] == [0.25, 0.5, 1, 2, 4, 8, 16, 30, 30]
     monkeypatch.setattr("splitserve.launch.child._HEALTHY_AFTER_S", 0)
     assert child.schedule_restart() == 0.25
@@ -122,6 +123,7 @@ def test_the_wait_before_a_restart_doubles_until_a_run_is_healthy(monkeypatch):
     ("number", "name"), [(signal.SIGTERM, "SIGTERM"), (signal.SIGRTMIN + 1, f"signal {signal.SIGRTMIN + 1}")]
 )
 def test_the_signal_that_ended_a_child_is_named(number, name):
-    child = Child("node", ["--version"])
+    child = Child(BAD_NODE)
     child.process.send_signal(number)
+    assert child.receive() is None
     assert child.reap() == f"ended with {name}"

@@ -1,23 +1,35 @@
 """The server that a batch runs on: one that is started for it, or one that is running."""
 
 import contextlib
+import secrets
+from collections.abc import Iterator
 
-from splitserve.batch.local_server import local_server
 from splitserve.batch.runner import Target
 from splitserve.client.connection import Connection, RefusedError, printable
 from splitserve.client.credentials import Credentials
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.errors import SetupError
+from splitserve.launch.local_server import serving
+from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 
 _SEQUENCES_A_NODE = EngineOptions().max_num_seqs
 _MOST_BY_DEFAULT = 4096
 
 
-def started_target(flags: list[str], decoders: int, cluster: ClusterOptions, engine: EngineOptions) -> Target:
-    """`flags` are those of `serve`, and `decoders` the nodes of them that write tokens."""
-    concurrency = min(_filling(decoders * engine.max_num_seqs), cluster.max_queued_requests)
-    return Target(engine.model, concurrency, local_server([*flags, "--", engine.model]))
+@contextlib.contextmanager
+def private_server(spec: ServeSpec) -> Iterator[Connection]:
+    """On a free port, with a key that keeps this machine's other users out."""
+    key = secrets.token_hex(16)
+    server = spec.server.model_copy(update={"port": 0, "api_key": (key,)})
+    with serving(spec.model_copy(update={"server": server})) as url:
+        yield Connection(url, Credentials(api_key=key))
+
+
+def started_target(spec: ServeSpec) -> Target:
+    _, decode, mixed = spec.counts
+    places = ((decode or 0) + (mixed or 0) or 1) * spec.engine.max_num_seqs
+    concurrency = min(_filling(places), spec.cluster.max_queued_requests)
+    return Target(spec.engine.model, concurrency, private_server(spec))
 
 
 def running_target(url: str, credentials: Credentials, model: str | None) -> Target:

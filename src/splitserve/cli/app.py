@@ -5,17 +5,13 @@ from typing import Annotated, Literal
 import typer
 
 import splitserve
-from splitserve.cli.api_server import api_server
-from splitserve.cli.bench import BenchCommand, bench
-from splitserve.cli.client_options import ClientOptions, OperatorOptions
-from splitserve.cli.compare import compare
+from splitserve.cli.bench import BenchCommand, bench, compare
 from splitserve.cli.configured import ConfiguredCommand
-from splitserve.cli.coordinator import coordinator
 from splitserve.cli.flags import flags_from
-from splitserve.cli.node import node
 from splitserve.cli.planning import plan, profile, simulate
 from splitserve.cli.run_batch import run_batch
-from splitserve.cli.serve import serve
+from splitserve.cli.serve import coordinator, node, serve
+from splitserve.client.options import ClientOptions, OperatorOptions
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -51,7 +47,6 @@ def _splitserve(
 
 for command in (serve, coordinator, node):
     app.command(cls=ConfiguredCommand)(command)
-app.command(hidden=True)(api_server)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""`splitserve bench`, which reads the command lines of `vllm bench serve`."""
+"""`splitserve bench`, which reads the command lines of `vllm bench serve`, and `compare`."""
 
 import sys
 from typing import Annotated, Any
@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from splitserve.benchmark.options import LIMITS, METRICS, BenchOptions
+from splitserve.benchmark.options import LIMITS, METRICS, BenchOptions, CompareOptions
 from splitserve.cli.flags import flags_from
 
 REQUESTS_FAILED = 3
 """The exit code of a run in which any request failed. Under an SLO, a 429 is a miss instead."""
-SLO_MISSED = 4
+SLO_MISSED = REGRESSED = 4
 
 _LISTS = ("--goodput", "--header", "--metadata")
 _ALIASES = {"--input-len": "--random-input-len", "--output-len": "--random-output-len"}
@@ -83,3 +83,19 @@ def bench(
         raise typer.Exit(REQUESTS_FAILED)
     if result["slo_met"] is False:
         raise typer.Exit(SLO_MISSED)
+
+
+@flags_from(options=CompareOptions)
+def compare(
+    options: CompareOptions,
+    base: Annotated[str, typer.Argument(metavar="BASE.json", help="An earlier result of bench.")],
+    new: Annotated[str, typer.Argument(metavar="NEW.json", help="The result to judge.")],
+) -> None:
+    """Compare two results of bench, with confidence intervals. Exits with 4 if latency or errors worsen."""
+    from splitserve.benchmark.comparison import run_comparison
+    from splitserve.benchmark.report import format_comparison
+
+    result = run_comparison(base, new, options)
+    print(format_comparison(result), flush=True)
+    if not result["passed"]:
+        raise typer.Exit(REGRESSED)

@@ -64,7 +64,7 @@ def _params_by_key(command: Any) -> dict[str, Any]:
     return {
         spelling.removeprefix("--"): param
         for param in command.params
-        if param.name != "config" and not param.hidden
+        if param.name != "config"
         for spelling in (*param.opts, *param.secondary_opts)
         if spelling.startswith("--") or param.param_type_name == "argument"
     }

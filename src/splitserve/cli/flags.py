@@ -1,9 +1,8 @@
-"""Turns the fields of an options class into flags, and options back into a command line."""
+"""Turns the fields of an options class into flags."""
 
 import difflib
 import functools
 import inspect
-import json
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -13,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from splitserve.errors import SetupError
+from splitserve.launch.settings.flags import flag_of
+from splitserve.launch.settings.flags import to_flags as to_flags
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
@@ -27,15 +28,12 @@ class FlagError(SetupError):
         self.field = field
 
 
-def flag_of(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
 def flags_from(**groups: type[BaseModel]) -> Callable[[Command], Command]:
     """Replace each named parameter of a command by the flags of an options class.
 
     The command is called with an instance in which only the flags given count as set. A field that is also
-    a parameter of the command, such as the positional MODEL, is filled from that parameter.
+    a parameter of the command, such as the positional MODEL, is filled from that parameter. A field's
+    title, if it has one, stands for its value in the help.
     """
 
     def decorate(command: Command) -> Command:
@@ -60,20 +58,6 @@ def flags_from(**groups: type[BaseModel]) -> Callable[[Command], Command]:
     return decorate
 
 
-def to_flags(options: BaseModel, *, exclude: set[str] | None = None) -> list[str]:
-    flags = []
-    for name, value in options.model_dump(exclude_unset=True, exclude_none=True, exclude=exclude).items():
-        if isinstance(value, bool):
-            flags.append(flag_of(name if value else f"no_{name}"))
-        elif isinstance(value, tuple) and value:
-            flags += [f"{flag_of(name)}={item}" for item in value]
-        elif isinstance(value, tuple | dict):
-            flags.append(f"{flag_of(name)}={json.dumps(value)}")
-        else:
-            flags.append(f"{flag_of(name)}={value}")
-    return flags
-
-
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, flag = _kind(field), flag_of(name)
     choices = _choices(field)
@@ -86,7 +70,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         f"{flag}/{flag_of(f'no_{name}')}" if kind is bool else flag,
         *_SHORT_FLAGS.get(name, []),
         help=f"{field.description}{default}",
-        metavar="|".join(map(str, choices)) or metavars.get(kind, "JSON"),
+        metavar=field.title or "|".join(map(str, choices)) or metavars.get(kind, "JSON"),
         show_default=False,
     )
     annotation = {bool: bool | None, tuple: list[str] | None}.get(kind, str | None)

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from splitserve.cli.client_options import ClientOptions
 from splitserve.cli.flags import flags_from
+from splitserve.client.options import ClientOptions
 from splitserve.hardware.options import ProfileOptions
 from splitserve.options import EngineOptions
 from splitserve.planning.options import PlanOptions

@@ -6,12 +6,14 @@ import typer
 
 from splitserve.batch.options import BatchOptions
 from splitserve.cli.bench import REQUESTS_FAILED
-from splitserve.cli.client_options import ClientOptions
 from splitserve.cli.configured import ConfigFile
-from splitserve.cli.flags import NodeCount, flag_of, flags_from, to_flags
+from splitserve.cli.flags import NodeCount, flags_from
+from splitserve.client.options import ClientOptions
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_options import TextOptions
+from splitserve.launch.settings.flags import flag_of, to_flags
+from splitserve.launch.settings.server_options import ServerOptions, TextOptions
+from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 
 
@@ -48,7 +50,8 @@ def run_batch(
     if url is None:
         if client.model_fields_set:
             raise SetupError(f"{flag_of(min(client.model_fields_set))} is for the server of --url.")
-        target = started_target(flags, (decode_nodes or 0) + (mixed_nodes or 0) or 1, cluster, engine)
+        server, numbers = ServerOptions(**text.model_dump()), (prefill_nodes, decode_nodes, mixed_nodes)
+        target = started_target(ServeSpec(server=server, cluster=cluster, engine=engine, counts=numbers))
     elif flags:
         raise SetupError(f"{flags[0].partition('=')[0]} cannot change the running server of --url.")
     else:

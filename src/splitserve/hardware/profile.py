@@ -11,17 +11,18 @@ from typing import Any, get_args
 
 from tqdm import tqdm
 
-from splitserve.batch.local_server import local_server
+from splitserve.batch.targets import private_server
 from splitserve.benchmark.scripting import check_outputs, checked, save
-from splitserve.cli.client_options import ClientOptions
-from splitserve.cli.flags import to_flags
 from splitserve.client.connection import Connection, RefusedError
 from splitserve.client.credentials import Credentials
+from splitserve.client.options import ClientOptions
 from splitserve.core.sharding import Sharding
 from splitserve.errors import SetupError
 from splitserve.hardware.formats import MeasuredProfile
 from splitserve.hardware.options import ProfileOptions
 from splitserve.launch.layout import usable_cores, usable_gpus
+from splitserve.launch.settings.flags import to_flags
+from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 from splitserve.protocol.messages import Role
 
@@ -54,7 +55,7 @@ def measure_profile(
         raise SetupError("A model and engine flags cannot change the running server of --url.")
     if options.passive and not options.url:
         raise SetupError("--passive needs --url: a server that was just started has no traffic of its own.")
-    for server in _servers(options, engine, flags, credentials):
+    for server in _servers(options, engine, credentials):
         try:
             model = server.get("/v1/models")["data"][0]
             watched.append(_watch(server, model["max_model_len"], options))
@@ -87,7 +88,7 @@ def measure_profile(
 
 
 def _servers(
-    options: ProfileOptions, engine: EngineOptions, flags: list[str], credentials: Credentials
+    options: ProfileOptions, engine: EngineOptions, credentials: Credentials
 ) -> Iterator[Connection]:
     """One node on a whole device; then a split, which has a link and, on a CPU, fewer threads."""
     if options.url:
@@ -96,8 +97,8 @@ def _servers(
     gpus = usable_gpus(engine)
     ranks = _one_size({engine.sharding_of("mixed")}, on_cpu=not gpus)
     divisible = (len(gpus) or usable_cores()) >= 2 * ranks
-    for layout in (["--mixed-nodes=1"], *[["--prefill-nodes=1", "--decode-nodes=1"]] * divisible):
-        with local_server([engine.model, *layout, *flags]) as server:
+    for counts in [(0, 0, 1), *[(1, 1, 0)] * divisible]:
+        with private_server(ServeSpec(engine=engine, counts=counts)) as server:
             yield server
 
 

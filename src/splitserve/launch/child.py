@@ -2,12 +2,17 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
 from typing import Any
+
+from splitserve.errors import SetupError
+from splitserve.launch.settings.api_key import ADMIN_KEY, API_KEY
+from splitserve.process.spec import ProcessSpec
 
 _FIRST_BACK_OFF_S = 0.25
 _LONGEST_BACK_OFF_S = 30.0
@@ -16,56 +21,86 @@ _SIGNAL_NAMES = {each.value: each.name for each in signal.Signals}
 """Most real-time signals have none."""
 
 
+class ChildEndedError(SetupError):
+    """It ended before it was ready, and gave no reason."""
+
+
+class BackOff:
+    """The wait before a restart, which doubles for as long as a process keeps failing."""
+
+    def __init__(self) -> None:
+        self._next_s = _FIRST_BACK_OFF_S
+
+    def after(self, started_at: float) -> float:
+        wait_s = _FIRST_BACK_OFF_S if time.monotonic() - started_at > _HEALTHY_AFTER_S else self._next_s
+        self._next_s = min(2 * wait_s, _LONGEST_BACK_OFF_S)
+        return wait_s
+
+
 class Child:
-    def __init__(
-        self, name: str, arguments: list[str], descriptors: tuple[int, ...] = (), module: str = "splitserve"
-    ) -> None:
-        self.name = name
-        self._module = module
-        self._arguments = arguments
-        self._descriptors = descriptors
-        self._back_off_s = _FIRST_BACK_OFF_S
-        self.restart_at: float | None = None
-        self.restart_flags: list[str] = []
-        """What the process has asked to be started with next time."""
+    """It begins in `launch/__main__.py`. Keys reach it in its spec, and never in `ps` or its environment."""
+
+    def __init__(self, spec: ProcessSpec, *, stdout: int | None = None, stderr: int | None = None) -> None:
+        self.name = spec.name
+        self._spec_class = f"{type(spec).__module__}:{type(spec).__name__}"
+        self._fields = spec.model_dump(exclude_unset=True)
+        self._descriptors = [value for name, value in spec if name.endswith("_fd") and value is not None]
+        self._stdout, self._stderr = stdout, stderr
+        self._back_off = BackOff()
         self.start()
 
     def start(self) -> None:
         self.link, theirs = socket.socketpair()
         self._unread = b""
         self._started_at = time.monotonic()
-        self.restart_at = None
+        self.restart_at: float | None = None
         self._killed_for: str | None = None
-        self.pulse_due_at: float | None = None
-        """By the supervisor's clock, once the process has begun to send pulses."""
-        self._interrupted = False
+        self.heartbeat_due_at: float | None = None
+        """By the supervisor's clock, once the process has begun to send heartbeats."""
         self.ready = False
         """Whether this run of the process has said that it serves requests."""
+        keys = (*API_KEY.variables, *ADMIN_KEY.variables)
         with theirs:
             # -P keeps the working directory's modules from shadowing ours. In its own process group, the
             # child does not see the terminal's Ctrl-C, so the launcher decides the order of stopping.
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    self._module,
-                    *self._arguments,
-                    *self.restart_flags,
-                    f"--launcher-fd={theirs.fileno()}",
-                ],
+                [sys.executable, "-P", "-m", "splitserve.launch", self.name, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
+                stdout=self._stdout,
+                stderr=self._stderr,
+                env={name: value for name, value in os.environ.items() if name not in keys},
                 pass_fds=(theirs.fileno(), *self._descriptors),
                 start_new_session=True,
             )
+        with contextlib.suppress(ConnectionError):  # `receive` will say that it has ended
+            self.link.sendall(json.dumps([self._spec_class, self._fields]).encode() + b"\n")
 
-    def read_news(self) -> list[tuple[str, Any]] | None:
-        """None when the process has ended."""
-        data = self.link.recv(1 << 16)
-        if not data:
+    def receive(self) -> list[tuple[str, Any]] | None:
+        """The messages that have come, or None when the process has ended."""
+        try:
+            data = self.link.recv(1 << 16)
+        except ConnectionResetError:  # it had not read its spec
             return None
         *lines, self._unread = (self._unread + data).split(b"\n")
-        return [tuple(json.loads(line)) for line in lines]
+        messages = [tuple(json.loads(line)) for line in lines]
+        for kind, detail in messages:
+            if kind == "restart_with":
+                if isinstance(detail, list):
+                    from splitserve.launch.specs import coordinator_changes
+
+                    detail = coordinator_changes(detail)
+                self._fields |= detail
+        return messages if data else None
+
+    def wait_until_ready(self) -> Any:
+        """What it says when it is ready, for a child that nobody restarts."""
+        while (messages := self.receive()) is not None:
+            for kind, detail in messages:
+                if kind == "error":
+                    raise SetupError(detail)
+                if kind == "ready":
+                    return detail
+        raise ChildEndedError(f"{self.name} {self.reap()} while starting.")
 
     def reap(self) -> str:
         """Wait for a process that has closed its link, and say how it ended."""
@@ -84,27 +119,21 @@ class Child:
         self.process.kill()
 
     def kill_as_frozen(self) -> None:
-        self._killed_for, self.pulse_due_at = "being frozen", None
+        self._killed_for, self.heartbeat_due_at = "being frozen", None
         self.process.kill()
 
     def schedule_restart(self) -> float:
-        """The wait doubles for as long as the process keeps failing."""
-        now = time.monotonic()
-        if now - self._started_at > _HEALTHY_AFTER_S:
-            self._back_off_s = _FIRST_BACK_OFF_S
-        wait_s, self._back_off_s = self._back_off_s, min(2 * self._back_off_s, _LONGEST_BACK_OFF_S)
-        self.restart_at = now + wait_s
+        wait_s = self._back_off.after(self._started_at)
+        self.restart_at = time.monotonic() + wait_s
         return wait_s
 
     def interrupt(self) -> None:
-        if self.ready and not self._interrupted:
-            self._interrupted = True
-            self.process.send_signal(signal.SIGINT)
+        self.process.send_signal(signal.SIGINT)
 
-    def stop(self, patience_s: float) -> None:
-        """A process that serves requests gets this long to end them with an error. Others hold nothing."""
-        if self.ready:
-            self.interrupt()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(patience_s)
+    def close(self, patience_s: float = 0) -> None:
+        """Kill it, unless it ends in that time."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience_s)
         self.process.kill()
+        self.process.wait()
+        self.link.close()

@@ -1,29 +1,25 @@
 """Starts a coordinator, its API processes and its nodes, and leaves none behind."""
 
-import contextlib
 import logging
-import os
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
 
-from splitserve.cli.flags import to_flags
 from splitserve.coordinator.remote.wire import listen
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.engine.sizing.pool_size import model_len
 from splitserve.errors import SetupError
-from splitserve.launch.child import Child
-from splitserve.launch.key_file import key_flag, key_in_memory
+from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
 from splitserve.launch.listeners import Listeners, plain_url
-from splitserve.launch.nodes import Nodes
+from splitserve.launch.ray.nodes import find_ray, plan_driver, reachable_by
 from splitserve.launch.ready_message import api_url, join_command
-from splitserve.launch.settings.server_access import export_keys, load_access, warn_of_gaps
+from splitserve.launch.settings.server_access import load_access, warn_of_gaps
 from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.launch.supervisor import COORDINATOR, STOP_S, Supervisor, exit_on_signals
+from splitserve.launch.specs import ApiSpec, CoordinatorSpec, ServeSpec
+from splitserve.launch.supervisor import Supervisor, exit_on_signals
 from splitserve.launch.take_snapshot import take_snapshot
 from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.node.spec import NodeSpec
 from splitserve.options import EngineOptions
-from splitserve.process.logs import log_to_stderr
-from splitserve.process.stop_signals import ignore_signals
+from splitserve.process.launcher_link import LauncherLink
+from splitserve.process.spec import ProcessSpec
 from splitserve.protocol.cluster_key import read_key
 from splitserve.protocol.network import split_address
 from splitserve.protocol.user_key import user_key
@@ -31,16 +27,13 @@ from splitserve.protocol.user_key import user_key
 log = logging.getLogger(__name__)
 
 
-def launch(
-    nodes: Nodes, server: ServerOptions, cluster: ClusterOptions, engine: EngineOptions, control_port: int
-) -> None:
-    """Serve until SIGINT or SIGTERM. A failure before the cluster is first ready raises `SetupError`."""
-    log_to_stderr("serve")
+def serve(spec: ServeSpec, launcher: LauncherLink | None) -> None:
+    """Until SIGINT or SIGTERM. A failure before the cluster is first ready raises `SetupError`."""
     exit_on_signals()
-    key = read_key(server.cluster_key_file)
-    # The launcher keeps every listening socket, so that the ports survive a restart of any child.
-    listeners = Listeners.bind(server, control_port)
-    warn_of_gaps(server, load_access(server), listeners.requests.getsockname()[0])
+    server, engine, given_key = spec.server, spec.engine, read_key(spec.server.cluster_key_file)
+    if ray := None if spec.ray is None else find_ray(spec.ray):
+        server, given_key = reachable_by(ray.hosts, ray.own_address, server, given_key)
+    listeners, server = _listen(server, spec.control_port, given_key)
     # Its own nodes join where others do, so they listen on an address that others can reach.
     address, *others = listeners.control_addresses
     if others:
@@ -48,82 +41,105 @@ def launch(
             f"--control-host {server.control_host} leaves open which address this host's nodes should "
             f"advertise. Give one of: {', '.join(split_address(each)[0] for each in (address, *others))}."
         )
-    if key is not None:
+    key = given_key or user_key()
+    nodes: Sequence[ProcessSpec]
+    if ray:
+        driver = plan_driver(spec, ray, address, key)
+        nodes, count = [driver], len(driver.nodes)
+    else:
+        nodes = _local_nodes(spec, address, key)
+        count = len(nodes)
+    if given_key is not None:
         log.info("more nodes can join with: %s", join_command([address], key))
-    key = key or user_key()
     log.info("fetching %s", engine.model)
     checkpoint = Checkpoint.open(engine)
     model_len(engine, checkpoint.config.max_position_embeddings)
-    if nodes.remark:
-        log.info(nodes.remark)
-    _supervise(
-        listeners, key, checkpoint, server, cluster, engine, nodes.count, partial(nodes.start, address)
+    with take_snapshot(checkpoint, engine, server) as (snapshot, server):
+        coordinator = _coordinator(spec, server, listeners, key, snapshot.folder, count)
+        _supervise(coordinator, nodes, launcher)
+
+
+def coordinate(spec: ServeSpec, min_nodes: int) -> None:
+    """Like `serve`, for nodes that someone else starts. With no API processes it needs no child."""
+    key = read_key(spec.server.cluster_key_file)
+    listeners, server = _listen(spec.server, spec.control_port, key)
+    url = api_url(plain_url(listeners.requests), server)
+    log.info("listening on %s; start nodes with: %s", url, join_command(listeners.control_addresses, key))
+    if server.api_server_count:
+        exit_on_signals()
+    checkpoint = Checkpoint.open(spec.engine, weights=False)
+    with take_snapshot(checkpoint, spec.engine, server) as (snapshot, server):
+        coordinator = _coordinator(spec, server, listeners, key or user_key(), snapshot.folder, min_nodes)
+        if server.api_server_count:
+            _supervise(coordinator, [], None)
+        else:
+            coordinator.run(None)
+
+
+def _listen(server: ServerOptions, control_port: int, key: bytes | None) -> tuple[Listeners, ServerOptions]:
+    """The options come back with the environment's keys in them, since children do not inherit those."""
+    listeners, access = Listeners.bind(server, control_port, key), load_access(server)
+    warn_of_gaps(server, access, listeners.requests.getsockname()[0])
+    keys = {"api_key": access.keys or None, "admin_key": access.admin_keys or None}
+    return listeners, server.model_copy(update=keys)
+
+
+def _local_nodes(spec: ServeSpec, coordinator: str, key: bytes) -> list[NodeSpec]:
+    engine, cores = spec.engine, usable_cores()
+    plans, remark = lay_out(*spec.counts, cores, engine.threads, usable_gpus(engine), engine.ranks_of)
+    if remark:
+        log.info(remark)
+    shared_threads = min(sum(plan.threads for plan in plans), cores)
+    nodes = []
+    for index, (role, threads, gpu, gpu_share) in enumerate(plans):
+        own: dict[str, object] = {"threads": threads}
+        if gpu is not None:
+            # Every node sees every card under the same number, which CUDA IPC relies on.
+            own["device"] = f"cuda:{gpu}"
+            own["gpu_memory_utilization"] = engine.gpu_memory_utilization * gpu_share
+        elif spec.cluster.adaptive and engine.max_threads is None and threads < shared_threads:
+            own["max_threads"] = shared_threads
+        nodes.append(
+            NodeSpec(
+                name=f"node-{index}",
+                node_id=f"node-{index}",
+                role=role,
+                coordinator=coordinator,
+                key=key,
+                nodes_on_host=len(plans),
+                engine=EngineOptions.model_validate(own),
+            )
+        )
+    return nodes
+
+
+def _coordinator(
+    spec: ServeSpec, server: ServerOptions, listeners: Listeners, key: bytes, snapshot: str, min_nodes: int
+) -> CoordinatorSpec:
+    """This process keeps the listening sockets open, so that the ports survive a restart of any child."""
+    return CoordinatorSpec(
+        server=server,
+        cluster=spec.cluster,
+        engine=spec.engine,
+        key=key,
+        snapshot=snapshot,
+        requests_fd=listeners.requests.detach(),
+        control_fd=listeners.control.detach(),
+        min_nodes=min_nodes,
     )
 
 
-def listen_for_nodes(server: ServerOptions, control_port: int, key: bytes | None) -> Listeners:
-    """The sockets of a coordinator whose nodes someone else starts."""
-    listeners = Listeners.bind(server, control_port)
-    warn_of_gaps(server, load_access(server), listeners.requests.getsockname()[0])
-    url = api_url(plain_url(listeners.requests), server)
-    log.info("listening on %s; start nodes with: %s", url, join_command(listeners.control_addresses, key))
-    return listeners
-
-
-def launch_without_nodes(
-    listeners: Listeners,
-    key: bytes | None,
-    server: ServerOptions,
-    cluster: ClusterOptions,
-    engine: EngineOptions,
-    min_nodes: int,
-) -> None:
-    """Like `launch`."""
-    exit_on_signals()
-    key, checkpoint = key or user_key(), Checkpoint.open(engine, weights=False)
-    _supervise(listeners, key, checkpoint, server, cluster, engine, min_nodes, lambda *_: None)
-
-
 def _supervise(
-    listeners: Listeners,
-    key: bytes,
-    checkpoint: Checkpoint,
-    server: ServerOptions,
-    cluster: ClusterOptions,
-    engine: EngineOptions,
-    min_nodes: int,
-    start_nodes: Callable[[int, list[Child]], None],
+    coordinator: CoordinatorSpec, nodes: Sequence[ProcessSpec], launcher: LauncherLink | None
 ) -> None:
-    """Children get copies of the key and of the model's small files, since the originals may change."""
-    export_keys(load_access(server))
-    count = 1 if server.api_server_count is None else server.api_server_count
-    http, control = listeners.requests.fileno(), listeners.control.fileno()
-    with contextlib.ExitStack() as stack:
-        snapshot, server = stack.enter_context(take_snapshot(checkpoint, engine, server))
-        stack.callback(os.close, key_file := key_in_memory(key))
-        hub, hub_name = listen()
-        stack.callback(hub.close)
-        requests = hub.fileno() if count else http
-        common = [engine.model, *to_flags(engine, exclude={"model"}), f"--snapshot={snapshot.folder}"]
-        common += to_flags(server, exclude={"cluster_key_file"})
-        api = ["api-server", *common, f"--http-fd={http}", f"--coordinator-socket={hub_name}"]
-        api.append(f"--shutdown-timeout={cluster.shutdown_timeout}")
-        coordinator = ["coordinator", *common, *to_flags(cluster), f"--min-nodes={min_nodes}"]
-        coordinator += [f"--requests-fd={requests}", f"--control-fd={control}", key_flag(key_file)]
-        children: list[Child] = []
-        stack.callback(_stop, children)
-        for name in (f"api-{index}" for index in range(count)):
-            children.append(Child(name, [*api, f"--name={name}"], (http,)))
-        children.append(Child(COORDINATOR, coordinator, (requests, control, key_file)))
-        start_nodes(key_file, children)
-        Supervisor(children, cluster.shutdown_timeout, api_children=max(count, 1)).run()
-
-
-def _stop(children: list[Child]) -> None:
-    ignore_signals()
-    for child in children:
-        child.interrupt()
-    for child in children:
-        child.stop(STOP_S)
-    for child in children:
-        child.process.wait()
+    count = coordinator.server.api_server_count
+    common = {name: getattr(coordinator, name) for name in ("server", "cluster", "engine", "snapshot")}
+    hub, hub_name = listen()
+    with hub:
+        apis = [
+            ApiSpec(name=f"api-{i}", http_fd=coordinator.requests_fd, coordinator_socket=hub_name, **common)
+            for i in range(1 if count is None else count)
+        ]
+        if apis:
+            coordinator = coordinator.model_copy(update={"requests_fd": hub.fileno()})
+        Supervisor(launcher, coordinator.cluster.shutdown_timeout).run(apis, coordinator, nodes)

@@ -24,17 +24,13 @@ class Listeners(NamedTuple):
     control: socket.socket
 
     @classmethod
-    def bind(cls, server: ServerOptions, control_port: int) -> Self:
+    def bind(cls, server: ServerOptions, control_port: int, key: bytes | None) -> Self:
         host, control_host = _resolve(server.host, "--host"), _resolve(server.control_host, "--control-host")
-        if server.cluster_key_file is None and not is_loopback(control_host):
+        if key is None and not is_loopback(control_host):
             raise key_needed(f"--control-host {server.control_host}")
         return cls(
             _listen(host, server.port, "--port"), _listen(control_host, control_port, "--control-port")
         )
-
-    @classmethod
-    def inherit(cls, requests_descriptor: int, control_descriptor: int) -> Self:
-        return cls(socket.socket(fileno=requests_descriptor), socket.socket(fileno=control_descriptor))
 
     @property
     def control_addresses(self) -> list[str]:

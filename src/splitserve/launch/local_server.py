@@ -11,19 +11,23 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
 import psutil
 
 from splitserve.errors import SetupError
+from splitserve.launch.child import Child
+from splitserve.launch.ready_message import ANNOUNCED_URL
+from splitserve.launch.specs import ServeSpec
 
 T = TypeVar("T")
 
 SPLITSERVE = (sys.executable, "-P", "-m", "splitserve")
 
 _POLL_S = 0.01
+_STOP_S = 15.0
 _END_WITH_PARENT = (
     "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, int(sys.argv[1])); "
     "os.execvp(sys.argv[2], sys.argv[2:])"
@@ -34,6 +38,17 @@ _END_WITH_PARENT = (
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def serving(spec: ServeSpec) -> Iterator[str]:
+    """The URL of a server that is a launcher's child: it shares our log, and its error becomes ours."""
+    child = Child(spec, stdout=subprocess.DEVNULL)
+    try:
+        yield re.findall(ANNOUNCED_URL, child.wait_until_ready())[0]
+    finally:
+        child.interrupt()
+        child.close(_STOP_S)
 
 
 class LocalServer:
@@ -88,7 +103,7 @@ class LocalServer:
     @property
     def url(self) -> str:
         """Waits until `splitserve serve` or `splitserve coordinator` says that it is ready."""
-        return self.wait_for(r"Splitserve is ready at (\S+)/v1\n")[1]
+        return self.wait_for(ANNOUNCED_URL)[1]
 
     def processes(self) -> list[psutil.Process]:
         """The server and its descendants."""
@@ -100,7 +115,7 @@ class LocalServer:
         """Whether it ended when asked to. Whatever is left is killed."""
         processes = self.processes()
         # The first signal may start a drain, or a shutdown that waits for requests. A second ends it.
-        for patience_s in (1, 15):
+        for patience_s in (1, _STOP_S):
             with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
                 self.process.terminate()
                 self.process.wait(patience_s)

@@ -1,11 +1,13 @@
 """What is printed once the server can answer."""
 
 import json
-import re
 import shlex
 
 from splitserve.launch.settings.api_key import KEY_VARIABLE, server_keys
 from splitserve.launch.settings.server_options import ServerOptions
+
+ANNOUNCED_URL = r"Splitserve is ready at (\S+)/v1\n"
+"""Finds the address in a `ready_message`."""
 
 
 def join_command(addresses: list[str], key: bytes | None) -> str:
@@ -31,9 +33,3 @@ def ready_message(plain_url: str, server: ServerOptions, model: str, *, chats: b
         f"    {key}-d {shlex.quote(body)}\n\n"
         f"Or run {commands}, with --url {url}\n"
     )
-
-
-def announced_url(line: str) -> str | None:
-    """The address, if this is the line of `ready_message` that gives it."""
-    match = re.match(r"Splitserve is ready at (\S+)/v1$", line)
-    return match[1] if match else None

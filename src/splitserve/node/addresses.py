@@ -4,10 +4,10 @@ import errno
 import ipaddress
 import os
 import socket
-from typing import NamedTuple
 
 from splitserve.errors import SetupError
-from splitserve.protocol.cluster_key import key_needed, read_key
+from splitserve.node.spec import NodeOptions
+from splitserve.protocol.cluster_key import key_needed
 from splitserve.protocol.network import (
     Network,
     is_loopback,
@@ -18,19 +18,8 @@ from splitserve.protocol.network import (
 )
 
 
-class NodeAddresses(NamedTuple):
-    """The flags, as given."""
-
-    coordinator: str
-    kv_host: str | None = None
-    kv_port: int = 0
-    advertise: str | None = None
-    key_file: str | None = None
-
-
-def plan_network(flags: NodeAddresses) -> Network:
+def plan_network(flags: NodeOptions, key: bytes | None) -> Network:
     """Everything that can be refused is refused here, before the model is loaded."""
-    key = read_key(flags.key_file)
     host, port = _split("--coordinator", flags.coordinator, "HOST:PORT, as in 127.0.0.1:8100", port=True)
     coordinator = _resolve("--coordinator", host)
     if is_wildcard(coordinator):

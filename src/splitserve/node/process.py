@@ -10,13 +10,14 @@ from collections.abc import Callable
 from splitserve.errors import SetupError
 from splitserve.node.assembly import assemble_node
 from splitserve.node.health import Health
+from splitserve.node.spec import NodeSpec
 from splitserve.node.weights import fingerprints, require_unchanged
 from splitserve.options import EngineOptions
 from splitserve.process.launcher_link import LauncherLink
 from splitserve.process.offer import served_revision, taken_options
 from splitserve.process.snapshot import Snapshot
 from splitserve.protocol.channel import NodeChannel
-from splitserve.protocol.messages import Envelope, Hello, Offer, Role
+from splitserve.protocol.messages import Envelope, Hello, Offer
 from splitserve.protocol.network import Network
 from splitserve.protocol.session import incarnation_of
 
@@ -26,42 +27,42 @@ _REMARK_AFTER_S = 5.0
 _GIVE_UP_AFTER_S = 120.0
 
 
-def run_node(
-    role: Role,
-    coordinator: str,
-    network: Network,
-    own: EngineOptions,
-    name: str | None,
-    nodes_on_host: int,
-    launcher: LauncherLink | None,
-    health: Health,
-    revision_name: str | None = None,
-    weights_at_launch: list[str] | None = None,
-) -> None:
-    """`weights_at_launch` is what an earlier run of this node told its launcher."""
+def run_node(spec: NodeSpec, network: Network, health: Health, launcher: LauncherLink | None) -> None:
+    role, weights_at_launch = spec.role, spec.weights_at_launch
     with contextlib.ExitStack() as stack:
-        channel = stack.enter_context(contextlib.closing(NodeChannel(coordinator, network.key)))
-        offer = _ask_what_to_load(channel, coordinator)
-        options = taken_options(offer, own).for_role(role)
+        channel = stack.enter_context(contextlib.closing(NodeChannel(spec.coordinator, network.key)))
+        offer = _ask_what_to_load(channel, spec.coordinator)
+        options = taken_options(offer, spec.engine).for_role(role)
         launch = None
-        if offer.snapshot and revision_name is None:  # a named revision is there to bring other files
+        if offer.snapshot and spec.revision_name is None:  # a named revision is there to bring other files
             snapshot = Snapshot(**offer.snapshot)
             launch = snapshot.folder if snapshot.is_loaded_by(options) else None
             options = stack.enter_context(snapshot.for_node(options, checks_weights=bool(weights_at_launch)))
         if weights_at_launch:
             require_unchanged(options, weights_at_launch)
-        served = served_revision(EngineOptions(**offer.options), revision_name)
+        served = served_revision(EngineOptions(**offer.options), spec.revision_name)
         node = stack.enter_context(
             assemble_node(
-                channel, role, options, name, nodes_on_host, served, network, offer.transport, launch
+                channel,
+                role,
+                options,
+                spec.node_id,
+                spec.nodes_on_host,
+                served,
+                network,
+                offer.transport,
+                launch,
             )
         )
         node.loop.health = health
         if launcher:
             # Less memory will be free by then, and a smaller pool could not hold its own requests.
-            pool = [f"--num-gpu-blocks-override={node.memory.blocks}", "--nodes-on-host=1"]
-            weights = [f"--weights-at-launch={each}" for each in fingerprints(node.checkpoint)]
-            launcher.tell("restart_with", pool + weights)
+            engine = spec.engine.model_dump(exclude_unset=True)
+            engine["num_gpu_blocks_override"] = node.memory.blocks
+            weights = fingerprints(node.checkpoint)
+            launcher.tell(
+                "restart_with", {"engine": engine, "nodes_on_host": 1, "weights_at_launch": weights}
+            )
         node.engine.grammars.warm_up()
         _on_signals([node.loop.drain, node.loop.stop])
         gc.freeze()  # or a full collection would walk all of torch between two tokens

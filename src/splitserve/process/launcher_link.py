@@ -1,4 +1,7 @@
-"""A child's end of its socket to the launcher: news goes up, and the socket's end means that it must exit."""
+"""A child's end of its socket to the launcher.
+
+The child's spec comes down it, messages go up, and its end means that the child must exit.
+"""
 
 import asyncio
 import contextlib
@@ -6,30 +9,27 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Iterator
 from typing import Literal
 
-from splitserve.errors import SetupError
-from splitserve.process.logs import log_to_stderr
+MessageKind = Literal["ready", "error", "silent_node", "restart_with", "heartbeat"]
+"""`restart_with` carries the fields of the child's spec that should differ in its next run."""
 
-News = Literal["ready", "error", "silent_node", "restart_with", "pulse"]
-
-_PULSE_S = 0.25
+_HEARTBEAT_S = 0.25
 
 
 class LauncherLink:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
+    def __init__(self, link: socket.socket) -> None:
+        self._socket = link
         threading.Thread(target=self._exit_with_launcher, name="launcher-watch", daemon=True).start()
 
-    def tell(self, news: News, detail: str | int | list[str] | None = None) -> None:
+    def tell(self, kind: MessageKind, detail: object = None) -> None:
         with contextlib.suppress(OSError):  # the launcher is gone, and this process is about to follow
-            self._socket.sendall(json.dumps([news, detail]).encode() + b"\n")
+            self._socket.sendall(json.dumps([kind, detail]).encode() + b"\n")
 
-    def pulse(self, patience_s: float) -> None:
-        """Ask to be killed unless another pulse comes in that time. A stopped launcher holds nobody up."""
+    def heartbeat(self, timeout_s: float) -> None:
+        """Ask to be killed unless another comes in that time. A stopped launcher holds nobody up."""
         with contextlib.suppress(OSError):
-            self._socket.send(json.dumps(["pulse", patience_s]).encode() + b"\n", socket.MSG_DONTWAIT)
+            self._socket.send(json.dumps(["heartbeat", timeout_s]).encode() + b"\n", socket.MSG_DONTWAIT)
 
     def _exit_with_launcher(self) -> None:
         with contextlib.suppress(OSError):
@@ -37,22 +37,8 @@ class LauncherLink:
         os._exit(1)
 
 
-async def keep_pulsing(launcher: LauncherLink | None, patience_s: float) -> None:
+async def keep_pulsing(launcher: LauncherLink | None, timeout_s: float) -> None:
     """For as long as the event loop turns."""
     while launcher:
-        launcher.pulse(patience_s)
-        await asyncio.sleep(_PULSE_S)
-
-
-@contextlib.contextmanager
-def launcher_link(descriptor: int | None, process_name: str) -> Iterator[LauncherLink | None]:
-    """Set up a process of the cluster. Under a launcher, errors go to it, and it prints the first only."""
-    log_to_stderr(process_name)
-    link = None if descriptor is None else LauncherLink(descriptor)
-    try:
-        yield link
-    except SetupError as error:
-        if link is None:
-            raise
-        link.tell("error", str(error))
-        raise SystemExit(1) from error
+        launcher.heartbeat(timeout_s)
+        await asyncio.sleep(_HEARTBEAT_S)

@@ -86,16 +86,13 @@ def test_kustomize_builds_what_these_tests_check(tmp_path):
 @pytest.mark.parametrize(("components", "transport"), [((), "zmq"), (("rdma",), "ucx")])
 def test_the_coordinator_starts_with_its_flags(monkeypatch, components, transport):
     started = []
-    monkeypatch.setattr("splitserve.launch.launcher.listen_for_nodes", lambda server, port, key: port)
-    monkeypatch.setattr("splitserve.protocol.cluster_key.read_key", lambda path: f"the key in {path}")
-    monkeypatch.setattr("splitserve.launch.launcher.launch_without_nodes", lambda *got: started.extend(got))
-    monkeypatch.setattr("splitserve.process.launcher_link.log_to_stderr", lambda name: None)
+    monkeypatch.setattr("splitserve.launch.launcher.coordinate", lambda spec, min_nodes: started.append(spec))
+    monkeypatch.setattr("splitserve.cli.serve.log_to_stderr", lambda name: None)
     pod = pod_of(rendered(*components), "coordinator")
     words = command_line(pod, "a-pod", "10.1.2.3")
     (config,) = (word.removeprefix("--config=") for word in words if word.startswith("--config="))
     app([word.replace(config, str(CONFIG)) for word in words], standalone_mode=False)
-    control_port, key, server, cluster, *_ = started
-    assert key == f"the key in {server.cluster_key_file}"
+    control_port, server, cluster = started[0].control_port, started[0].server, started[0].cluster
     assert (control_port, server.port) == (port_of(pod, "control"), port_of(pod, "http"))
     assert (server.control_host, cluster.transport) == ("10.1.2.3", transport)
     assert {config, server.cluster_key_file} == set(mounted_files(pod))
@@ -111,10 +108,12 @@ def test_a_node_has_its_flags_and_answers_its_probes(resources, role):
     assert (flags["role"], flags["kv_host"], flags["probe_host"]) == (role, "10.1.2.3", "10.1.2.3")
     assert int(flags["threads"]) > 0
     assert [flags["cluster_key_file"]] == list(mounted_files(pod))
-    assert flags["probe_port"] < flags["kv_port"] == port_of(pod, "kv"), "its ranks take the ports above"
+    assert int(flags["probe_port"]) < int(flags["kv_port"]) == port_of(pod, "kv"), (
+        "its ranks take the ports above"
+    )
     for probe, path in zip(PROBES, (STARTUP, READY, LIVE), strict=True):
         request = pod["containers"][0][probe]["httpGet"]
-        assert (request["path"], port_of(pod, request["port"])) == (path, flags["probe_port"])
+        assert (request["path"], port_of(pod, request["port"])) == (path, int(flags["probe_port"]))
 
 
 @pytest.mark.parametrize("role", ROLES)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -88,8 +87,7 @@ def test_each_process_answers_for_all_and_a_dead_one_is_replaced(cluster):
     head, client, decode = cluster
 
     def finished():
-        with urllib.request.urlopen(f"{client.url}/metrics", timeout=30) as response:
-            return Scrape(response.read())("vllm:request_success_total", finished_reason="length")
+        return Scrape(client.get("/metrics").body)("vllm:request_success_total", finished_reason="length")
 
     client.wait_for_nodes(2, links=1)
     first, second = (psutil.Process(each["pid"]) for each in client.cluster()["api_servers"])

@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from splitserve.errors import SetupError
-from splitserve.node.addresses import NodeAddresses, plan_network
+from splitserve.node.addresses import plan_network
+from splitserve.node.spec import NodeOptions
 from splitserve.protocol.channel import CoordinatorChannel
 from splitserve.protocol.cluster_key import read_key
 from support.answers import answer_alone, random_prompt
@@ -92,14 +93,14 @@ def test_ipv6_a_host_name_and_a_fixed_port(tiny_model, alone, key_file):
 )
 def test_a_misspelt_address_is_named(change, message):
     with pytest.raises(SetupError, match=message):
-        plan_network(NodeAddresses("127.0.0.1:8100")._replace(**change))
+        plan_network(NodeOptions(**change), None)
 
 
 def test_a_busy_kv_port_is_named_before_loading():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(SetupError, match=f"127.0.0.1:{port}: Address already in use. Check --kv-port"):
-            plan_network(NodeAddresses("127.0.0.1:8100", kv_port=port))
+            plan_network(NodeOptions(kv_port=port), None)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

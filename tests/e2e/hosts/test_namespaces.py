@@ -11,8 +11,10 @@ from splitserve.errors import SetupError
 from splitserve.kv_transfer.effects import Accepted
 from splitserve.launch.listeners import Listeners
 from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.node.addresses import NodeAddresses, plan_network
+from splitserve.node.addresses import plan_network
+from splitserve.node.spec import NodeOptions
 from splitserve.protocol.channel import CoordinatorChannel, NodeChannel
+from splitserve.protocol.cluster_key import read_key
 from splitserve.protocol.messages import Envelope, Hello, OpenLink
 from support.answers import answer_alone, join_chunks, random_prompt
 from support.link_ends import End
@@ -128,7 +130,9 @@ def test_a_node_gives_up_a_connection_to_a_host_that_vanished_and_finds_the_next
 @pytest.mark.parametrize("kv_host", [None, "0.0.0.0"])
 def test_a_node_advertises_the_address_that_routes_to_its_coordinator(hosts, key_file, kv_host):
     with hosts.inside("decode"):
-        network = plan_network(NodeAddresses(f"{hosts.address('head')}:8100", kv_host, key_file=key_file))
+        network = plan_network(
+            NodeOptions(coordinator=f"{hosts.address('head')}:8100", kv_host=kv_host), read_key(key_file)
+        )
     assert network.host == (kv_host or hosts.address("decode"))
     assert network.address(5000) == f"{hosts.address('decode')}:5000"
 
@@ -143,7 +147,9 @@ def test_a_node_that_listens_on_the_ipv6_wildcard_is_reached_over_ipv4(
 
     def connect():
         with hosts.inside("decode"):
-            network = plan_network(NodeAddresses(f"{hosts.address('head')}:8100", "::", key_file=key_file))
+            network = plan_network(
+                NodeOptions(coordinator=f"{hosts.address('head')}:8100", kv_host="::"), read_key(key_file)
+            )
             with contextlib.closing(End(0, transport, network)) as end:
                 end.execute(OpenLink(1, transport, end.addresses[transport]))
                 assert isinstance(end.next_event(), Accepted)
@@ -157,7 +163,7 @@ def test_a_node_that_listens_on_the_ipv6_wildcard_is_reached_over_ipv4(
 
 
 def test_addresses_that_other_hosts_could_not_use_are_refused(hosts, key_file):
-    usual = NodeAddresses(f"{hosts.address('head')}:8100", key_file=key_file)
+    usual = NodeOptions(coordinator=f"{hosts.address('head')}:8100")
     with hosts.inside("decode"):
         for change, message in [
             ({"advertise": "localhost:9000"}, "--advertise localhost:9000 is loopback.* use 10.77.0.3"),
@@ -167,10 +173,11 @@ def test_addresses_that_other_hosts_could_not_use_are_refused(hosts, key_file):
             ({"key_file": None}, "--coordinator 10.77.0.1:8100 is beyond loopback.* Add --cluster-key-file"),
             ({"coordinator": "127.0.0.1:1", "kv_host": "::", "key_file": None}, "--kv-host :: is beyond"),
         ]:
+            key = read_key(change.pop("key_file", key_file))
             with pytest.raises(SetupError, match=message):
-                plan_network(usual._replace(**change))
+                plan_network(usual.model_copy(update=change), key)
         with pytest.raises(SetupError, match=r"--control-host 0\.0\.0\.0 is beyond loopback"):
-            Listeners.bind(ServerOptions(control_host="0.0.0.0"), 0)
+            Listeners.bind(ServerOptions(control_host="0.0.0.0"), 0, None)
         with socket.create_server(("0.0.0.0", 0)) as listener, pytest.raises(SetupError, match="key"):
             CoordinatorChannel(listener)
         with pytest.raises(SetupError, match="key"):

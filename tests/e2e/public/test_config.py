@@ -1,13 +1,12 @@
 """--config, and the flags whose spelling is vLLM's."""
 
-import os
+import json
 
 import pytest
 
 from splitserve.cli.app import app
-from splitserve.cli.flags import to_flags
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_access import export_keys, load_access
+from splitserve.launch.specs import ServeSpec
 from splitserve.options import DEFAULT_MODEL
 
 CLEAN = """version: 1
@@ -28,11 +27,10 @@ api-key: 007
 
 @pytest.fixture
 def serve(monkeypatch, tmp_path):
-    """The arguments that `serve` would launch with."""
+    """The spec that `serve` would launch with."""
     launched = []
-    monkeypatch.setattr("splitserve.launch.launcher.launch", lambda *arguments: launched.append(arguments))
-    monkeypatch.setattr("splitserve.process.launcher_link.log_to_stderr", lambda name: None)
-    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr("splitserve.launch.launcher.serve", lambda spec, launcher: launched.append(spec))
+    monkeypatch.setattr("splitserve.cli.serve.log_to_stderr", lambda name: None)
     monkeypatch.chdir(tmp_path)
 
     def run(config, *flags, command="serve"):
@@ -44,7 +42,8 @@ def serve(monkeypatch, tmp_path):
 
 
 def test_values_are_read_as_on_a_command_line(serve):
-    nodes, server, _, engine, _ = serve(CLEAN)
+    spec = serve(CLEAN)
+    server, engine = spec.server, spec.engine
     assert engine.model_dump(exclude_unset=True) == {
         "model": "café/model",
         "max_model_len": 8192,
@@ -52,19 +51,20 @@ def test_values_are_read_as_on_a_command_line(serve):
         "enable_prefix_caching": False,
         "enforce_eager": True,
     }
-    assert (server.served_model_name, server.api_key, nodes.count) == (("no",), ("007",), 2)
+    assert (server.served_model_name, server.api_key, spec.counts) == (("no",), ("007",), (None, None, 2))
     assert server.allowed_origins == ("https://a.example", "https://b.example")
 
 
 def test_the_command_line_wins(serve):
     flags = ("other", "--api_key", "a", "b", "--enable-prefix-caching", "--allowed-origins", '["*"]')
-    nodes, server, _, engine, _ = serve(CLEAN, *flags, "--mixed-nodes=1")
+    spec = serve(CLEAN, *flags, "--mixed-nodes=1")
+    server, engine = spec.server, spec.engine
     assert (engine.model, engine.enable_prefix_caching, engine.max_model_len) == ("other", True, 8192)
-    assert (server.api_key, server.allowed_origins, nodes.count) == (("a", "b"), ("*",), 1)
+    assert (server.api_key, server.allowed_origins, spec.counts) == (("a", "b"), ("*",), (None, None, 1))
 
 
 def test_an_empty_list_is_not_the_default(serve):
-    assert serve("allowed-origins: '*'\nallowed-headers: []")[1].allowed_headers == ()
+    assert serve("allowed-origins: '*'\nallowed-headers: []").server.allowed_headers == ()
 
 
 def test_no_model_or_flag_is_taken_for_a_key(serve):
@@ -72,7 +72,7 @@ def test_no_model_or_flag_is_taken_for_a_key(serve):
         serve(CLEAN, "org/model", "--api-key", "--port", "8001")
     with pytest.raises(SetupError, match="Put MODEL first"):
         serve(CLEAN, "--api-key", "a", "org/model")
-    assert serve("# nothing", "--api-key", "a", "--api-key=b", "org/model")[1].api_key == ("a", "b")
+    assert serve("# nothing", "--api-key", "a", "--api-key=b", "org/model").server.api_key == ("a", "b")
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,8 @@ def test_no_model_or_flag_is_taken_for_a_key(serve):
 )
 def test_every_name_is_kept_and_told_from_the_model(serve, tmp_path, config, line, model, names):
     (tmp_path / "folder").mkdir()
-    _, server, _, engine, _ = serve(f"{config}\n# end", *line.split())
+    spec = serve(f"{config}\n# end", *line.split())
+    server, engine = spec.server, spec.engine
     assert (engine.model, server.model_names(model)) == (model, tuple(names.split()))
 
 
@@ -111,28 +112,27 @@ def test_a_word_that_could_be_the_model_or_not_is_refused(serve, config, line):
         serve(config, *line.split())
 
 
-def test_children_get_every_list_and_keys_only_in_the_environment(serve):
+def test_children_get_every_list_and_key_and_which_fields_were_set(serve):
     lists = ("--served-model-name", "[a]", "b,c", "--allowed-hosts", "A.example:80", "*.b.example,[::1]")
     config = (
         "api-key: user-secret\nadmin-key: [secret-1, secret-2]\nallowed-origins: '*'\nallowed-headers: []"
     )
-    server = serve(config, "o/m", *lists)[1]
+    spec = serve(config, "o/m", *lists)
+    server = spec.server
     assert server.served_model_name == ("[a]", "b,c")
     assert server.allowed_hosts == ("a.example", "*.b.example", "[::1]")
-    assert "secret" not in f"{to_flags(server)} {server!r}"
-    export_keys(load_access(server))  # as the launcher does
-    assert os.environ["SPLITSERVE_ADMIN_KEY"] == "secret-1 secret-2"
-    assert serve("#", "o/m", *to_flags(server))[1].model_dump() == server.model_dump()
+    assert "secret" not in repr(spec)
+    received = ServeSpec.model_validate(json.loads(json.dumps(spec.model_dump(exclude_unset=True))))
+    assert received.server.admin_key == ("secret-1", "secret-2")
+    assert (received, received.engine.model_fields_set) == (spec, {"model"})
 
 
 def test_a_batch_hands_every_name_to_its_server(monkeypatch):
     started = []
-    monkeypatch.setattr(
-        "splitserve.batch.targets.local_server", lambda flags, *_, **__: started.extend(flags)
-    )
+    monkeypatch.setattr("splitserve.batch.targets.private_server", started.append)
     monkeypatch.setattr("splitserve.batch.runner.run_batch", lambda *arguments: 0)
     app(["run-batch", "-i", "a", "-o", "b", "--served-model-name", "prod", "o/alias"], standalone_mode=False)
-    assert {"--served-model-name=prod", "--served-model-name=o/alias"} < set(started)
+    assert started[0].server.served_model_name == ("prod", "o/alias")
 
 
 def test_a_repeated_list_flag_of_the_planner_adds_up(monkeypatch):

@@ -1,10 +1,12 @@
 """Keeping a node's process running on its host."""
 
+import os
 from pathlib import Path
 
 import pytest
 
 from splitserve.launch.ray.keeper import Keeper
+from support.scripted_node import ScriptedNode
 
 
 @pytest.mark.timeout(120)
@@ -12,10 +14,10 @@ def test_a_node_is_restarted_until_it_drains(tmp_path, monkeypatch):
     monkeypatch.setattr("splitserve.launch.ray.keeper._PROBE_S", 0.05)
     monkeypatch.setattr("splitserve.launch.ray.keeper._EXIT_S", 0)
     monkeypatch.setattr("splitserve.launch.child._FIRST_BACK_OFF_S", 0.01)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     script = tmp_path / "script"
     script.write_text("refuse wedge freeze drain")
-    keeper = Keeper("node-0", [str(script)], 0.5, module="support.scripted_node")
+    keeper = Keeper(ScriptedNode(name="node-0", script=str(script)), 0.5)
     events = []
     while ("drained", "") not in events:
         events += keeper.events(1)

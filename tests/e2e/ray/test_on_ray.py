@@ -37,7 +37,7 @@ def running(hosts, name, *words):
 
 
 def node_on(hosts, name):
-    (process,) = running(hosts, name, "-m splitserve node")
+    (process,) = running(hosts, name, "-m splitserve.launch node-")
     return process
 
 
@@ -103,7 +103,7 @@ def test_a_frozen_node_is_restarted_and_a_drained_one_is_not(hosts, tiny_model, 
         wait_until_nothing_is_left(hosts, "second")
 
         first = node_on(hosts, "head")
-        (driver,) = running(hosts, "head", "ray_cluster.driver")
+        (driver,) = running(hosts, "head", "Ray driver")
         driver.kill()
         eventually(lambda: [n for n in client.cluster()["nodes"] if n["pid"] != first.pid], START_S)
         client.wait_for_nodes(1, links=0)

@@ -1,6 +1,5 @@
 """What `serve --ray` decides and refuses before it needs Ray."""
 
-import os
 import sys
 
 import pytest
@@ -13,7 +12,6 @@ from splitserve.launch.ray.plan import Host, Need, plan_nodes, spread
 from splitserve.launch.settings.server_options import ServerOptions
 from splitserve.node.probes import answering, bind_probes
 from splitserve.options import EngineOptions
-from splitserve.protocol.cluster_key import read_key
 from support.processes import free_port
 
 DEFAULT = None, None, None
@@ -89,14 +87,14 @@ def test_a_card_keeps_its_number_where_it_can(granted, environment, expected):
 
 
 def test_other_hosts_get_an_address_and_a_key():
-    server = reachable_by(hosts(1, 1), "10.0.0.1", ServerOptions())
+    server, key = reachable_by(hosts(1, 1), "10.0.0.1", ServerOptions(), None)
     assert (server.control_host, server.host) == ("10.0.0.1", "127.0.0.1")
-    assert len(read_key(server.cluster_key_file)) == 64
-    assert os.stat(server.cluster_key_file).st_mode & 0o777 == 0o600
+    assert len(key) == 64
+    assert server.cluster_key_file is None, "no file holds it"
     given = ServerOptions(control_host="127.0.0.1", cluster_key_file="mine")
-    assert reachable_by(hosts(1), "10.0.0.1", given) == given
+    assert reachable_by(hosts(1), "10.0.0.1", given, b"mine") == (given, b"mine")
     with pytest.raises(SetupError, match=r"is loopback.* Leave it out to use 10\.0\.0\.1"):
-        reachable_by(hosts(1, 1), "10.0.0.1", given)
+        reachable_by(hosts(1, 1), "10.0.0.1", given, b"mine")
 
 
 @pytest.mark.parametrize("address", ["", "local", "10.0.0.1", "ray://10.0.0.1:10001", "h:99999"])

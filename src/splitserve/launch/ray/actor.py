@@ -5,9 +5,9 @@ import os
 import ray
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from splitserve.launch.key_file import file_in_memory
 from splitserve.launch.ray.cards import device_for
 from splitserve.launch.ray.keeper import Event, Keeper
+from splitserve.node.spec import NodeSpec
 
 _LONGEST_WAIT_S = 5.0
 
@@ -26,12 +26,12 @@ class NodeActor:
         host = ray.get_runtime_context().get_node_id()
         return host, ray.util.get_node_ip_address(), bytes(self._private_key.public_key)
 
-    def start(self, name: str, arguments: list[str], sealed_key: bytes, node_timeout_s: float) -> None:
-        key_file = file_in_memory(SealedBox(self._private_key).decrypt(sealed_key))
+    def start(self, spec: NodeSpec, sealed_key: bytes, node_timeout_s: float) -> None:
+        key = SealedBox(self._private_key).decrypt(sealed_key)
         device, variables = device_for(ray.get_runtime_context().get_accelerator_ids()["GPU"], os.environ)
         os.environ.update(variables)
-        own = [f"--cluster-key-file={key_file}", f"--device={device}"]
-        self._keeper = Keeper(name, arguments + own, node_timeout_s)
+        engine = spec.engine.model_copy(update={"device": device})
+        self._keeper = Keeper(spec.model_copy(update={"key": key, "engine": engine}), node_timeout_s)
 
     def events(self) -> list[Event]:
         return self._keeper.events(_LONGEST_WAIT_S)

@@ -4,9 +4,7 @@ Ray ends the groups and their actors when this process ends. Each node has a gro
 group's lost bundles all or none, and cannot release one bundle when its node has drained.
 """
 
-import argparse
 import asyncio
-import json
 import logging
 import sys
 import time
@@ -16,40 +14,37 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from splitserve.launch.child import BackOff
 from splitserve.launch.ray.actor import NodeActor, seal
 from splitserve.launch.ray.cards import LEAVE_CARDS_VISIBLE
-from splitserve.launch.ray.connection import connect, live_hosts
+from splitserve.launch.ray.inventory import connect, live_hosts
+from splitserve.launch.ray.nodes import DriverSpec
 from splitserve.launch.ray.plan import Need, describe_room, spread
-from splitserve.process.launcher_link import LauncherLink, launcher_link
-from splitserve.protocol.cluster_key import read_key
+from splitserve.node.spec import NodeSpec
+from splitserve.options import EngineOptions
+from splitserve.process.launcher_link import LauncherLink
 
-log = logging.getLogger("splitserve.launch.ray.driver")
+log = logging.getLogger(__name__)
 
 _RESERVE_S = 5.0
 _ACTOR_START_S = 120.0
-_FIRST_BACK_OFF_S = 0.25
-_LONGEST_BACK_OFF_S = 30.0
-_HEALTHY_AFTER_S = 60.0
 
 
 class Driver:
-    def __init__(self, coordinator: str, key: bytes, node_timeout_s: float, launcher: LauncherLink) -> None:
-        self._coordinator = coordinator
-        self._key = key
-        self._node_timeout_s = node_timeout_s
+    def __init__(self, spec: DriverSpec, launcher: LauncherLink) -> None:
+        self._spec = spec
         self._launcher = launcher
-        self._remaining: list[Need] = []
+        self._remaining = list(spec.nodes)
         self._hosts: dict[Need, str] = {}
         """The id of the host that each node is on, or is meant for."""
 
-    async def run(self, needs: list[Need]) -> None:
+    async def run(self) -> None:
         """Until every node has drained."""
-        self._remaining += needs
-        self._choose_hosts(needs)
-        await asyncio.gather(*map(self._keep, needs))
+        self._choose_hosts(self._spec.nodes)
+        await asyncio.gather(*map(self._keep, self._spec.nodes))
 
     async def _keep(self, need: Need) -> None:
-        back_off_s = _FIRST_BACK_OFF_S
+        back_off = BackOff()
         while True:
             group = await self._reserve(need)
             started_at = time.monotonic()
@@ -58,13 +53,10 @@ class Driver:
             self._hosts.pop(need, None)
             if drained:
                 break
-            if time.monotonic() - started_at > _HEALTHY_AFTER_S:
-                back_off_s = _FIRST_BACK_OFF_S
-            await asyncio.sleep(back_off_s)
-            back_off_s = min(2 * back_off_s, _LONGEST_BACK_OFF_S)
+            await asyncio.sleep(back_off.after(started_at))
             self._choose_hosts([need])
         self._remaining.remove(need)
-        self._launcher.tell("restart_with", [f"--nodes={json.dumps(self._remaining)}"])
+        self._launcher.tell("restart_with", {"nodes": self._remaining})
         log.info("%s has drained, and is not restarted", need.name)
 
     def _choose_hosts(self, needs: list[Need]) -> None:
@@ -109,11 +101,16 @@ class Driver:
             return False
         self._hosts[need] = host
         log.info("%s (%s) starts on %s", need.name, need.role, address)
-        arguments = ["node", f"--role={need.role}", f"--node-id={need.name}", f"--threads={need.cpus}"]
-        neighbours = list(self._hosts.values()).count(host)
-        arguments += [f"--coordinator={self._coordinator}", f"--nodes-on-host={neighbours}"]
+        node = NodeSpec(
+            name=need.name,
+            node_id=need.name,
+            role=need.role,
+            coordinator=self._spec.coordinator,
+            nodes_on_host=list(self._hosts.values()).count(host),
+            engine=EngineOptions(threads=need.cpus),
+        )
         try:
-            await actor.start.remote(need.name, arguments, seal(self._key, public_key), self._node_timeout_s)
+            await actor.start.remote(node, seal(self._spec.key, public_key), self._spec.node_timeout_s)
             await self._relay(actor, need.name, address)
         except RayError as error:
             self._fail(f"Ray lost {need.name} on {address}: {_cause(error)}.")
@@ -154,23 +151,6 @@ def _cause(error: Exception) -> str:
     return str(error).strip().rpartition("\n")[2].strip().rstrip(".")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("address")
-    parser.add_argument("--coordinator", required=True)
-    parser.add_argument("--cluster-key-file", required=True)
-    parser.add_argument("--node-timeout-s", type=float, required=True)
-    parser.add_argument("--nodes", type=json.loads, required=True)
-    parser.add_argument("--launcher-fd", type=int, required=True)
-    given = parser.parse_args()
-    with launcher_link(given.launcher_fd, "ray") as launcher:
-        key = read_key(given.cluster_key_file)
-        assert launcher
-        assert key
-        connect(given.address)
-        driver = Driver(given.coordinator, key, given.node_timeout_s, launcher)
-        asyncio.run(driver.run([Need(*need) for need in given.nodes]))
-
-
-if __name__ == "__main__":
-    main()
+def run_driver(spec: DriverSpec, launcher: LauncherLink) -> None:
+    connect(spec.address)
+    asyncio.run(Driver(spec, launcher).run())

@@ -1,61 +1,93 @@
-"""The launcher's side: it plans the nodes, and starts the driver that places them."""
+"""The launcher's side: it plans the nodes, for the driver to place."""
 
-import json
+import logging
 import secrets
-import select
-from dataclasses import dataclass
+from collections import Counter
+from importlib import import_module
+from typing import NamedTuple
+
+from pydantic import Field
 
 from splitserve.errors import SetupError
-from splitserve.launch.child import Child
-from splitserve.launch.key_file import file_in_memory, key_flag
+from splitserve.launch.child import Child, ChildEndedError
 from splitserve.launch.ray.address import check_installed, check_reachable, head_address
 from splitserve.launch.ray.plan import Host, Need, plan_nodes
 from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.options import EngineOptions
+from splitserve.launch.specs import ServeSpec
+from splitserve.process.launcher_link import LauncherLink
+from splitserve.process.spec import ClusterKey, ProcessSpec
 from splitserve.protocol.network import is_loopback
 
-_SURVEY_S = 45.0
+log = logging.getLogger(__name__)
+
+_INVENTORY_S = 45.0
 
 
-@dataclass(frozen=True)
-class RayNodes:
+class RayCluster(NamedTuple):
     address: str
-    needs: list[Need]
+    own_address: str
+    """This host's, in Ray."""
+    hosts: list[Host]
+
+
+class InventorySpec(ProcessSpec):
+    name: str = "Ray inventory"
+    address: str
+
+    def run(self, launcher: LauncherLink | None) -> None:
+        import_module("splitserve.launch.ray.inventory").report_hosts(self.address, launcher)
+
+
+class DriverSpec(ProcessSpec):
+    name: str = "Ray driver"
+    address: str
+    coordinator: str
+    key: ClusterKey = Field(repr=False)
     node_timeout_s: float
-    remark: str | None
+    nodes: list[Need]
 
-    @property
-    def count(self) -> int:
-        return len(self.needs)
-
-    def start(self, control_address: str, key_file: int, children: list[Child]) -> None:
-        arguments = [self.address, f"--coordinator={control_address}", key_flag(key_file)]
-        arguments += [f"--node-timeout-s={self.node_timeout_s}", f"--nodes={json.dumps(self.needs)}"]
-        children.append(Child("the Ray driver", arguments, (key_file,), "splitserve.launch.ray.driver"))
+    def run(self, launcher: LauncherLink | None) -> None:
+        import_module("splitserve.launch.ray.driver").run_driver(self, launcher)
 
 
-def nodes_on_ray(
-    given_address: str,
-    counts: tuple[int | None, int | None, int | None],
-    server: ServerOptions,
-    engine: EngineOptions,
-    node_timeout_s: float,
-) -> tuple[RayNodes, ServerOptions]:
-    """The nodes, and the server's options with the address and the key that other hosts need."""
+def find_ray(given_address: str) -> RayCluster:
+    """A child asks, because Ray takes over signals and ends a process that has lost its head."""
     address = head_address(given_address)
     check_installed()
     check_reachable(address)
-    own_address, hosts = _inventory(address)
-    needs = plan_nodes(*counts, engine, hosts)
-    sizes = dict.fromkeys((need.role, need.size) for need in needs)
-    roles = [need.role for need in needs]
-    remark = "asking Ray for nodes: " + "; ".join(f"{roles.count(r)} {r}, with {size}" for r, size in sizes)
-    if server.cluster_key_file is None:
+    child = Child(InventorySpec(address=address))
+    child.link.settimeout(_INVENTORY_S)
+    try:
+        own_address, hosts = child.wait_until_ready()
+    except TimeoutError:
+        raise SetupError(
+            f"Ray at {address} did not answer in {_INVENTORY_S:g} s. Check it with `ray status`, and that "
+            "this host has joined it with `ray start`."
+        ) from None
+    except ChildEndedError as error:
+        raise SetupError(f"Cannot join Ray at {address}: {error}") from None
+    finally:
+        child.close()
+    return RayCluster(address, own_address, [Host(*host) for host in hosts])
+
+
+def plan_driver(spec: ServeSpec, ray: RayCluster, coordinator: str, key: bytes) -> DriverSpec:
+    nodes = plan_nodes(*spec.counts, spec.engine, ray.hosts)
+    kinds = Counter((node.role, node.size) for node in nodes)
+    remark = "; ".join(f"{count} {role}, with {size}" for (role, size), count in kinds.items())
+    if spec.server.cluster_key_file is None:
         remark += ". Their key was made for this run: to add nodes by hand, give --cluster-key-file."
-    return RayNodes(address, needs, node_timeout_s, remark), reachable_by(hosts, own_address, server)
+    log.info("asking Ray for nodes: %s", remark)
+    timeout_s = spec.cluster.node_timeout_s
+    return DriverSpec(
+        address=ray.address, coordinator=coordinator, key=key, node_timeout_s=timeout_s, nodes=nodes
+    )
 
 
-def reachable_by(hosts: list[Host], own_address: str, server: ServerOptions) -> ServerOptions:
+def reachable_by(
+    hosts: list[Host], own_address: str, server: ServerOptions, key: bytes | None
+) -> tuple[ServerOptions, bytes]:
+    """With the address and the key that other hosts need."""
     if "control_host" not in server.model_fields_set:
         server = server.model_copy(update={"control_host": own_address})
     elif any(host.address != own_address for host in hosts) and _is_loopback(server.control_host):
@@ -63,10 +95,7 @@ def reachable_by(hosts: list[Host], own_address: str, server: ServerOptions) -> 
             f"--control-host {server.control_host} is loopback, which Ray's other hosts cannot reach. "
             f"Leave it out to use {own_address}."
         )
-    if server.cluster_key_file is None:
-        key_file = file_in_memory(secrets.token_hex(32).encode())
-        server = server.model_copy(update={"cluster_key_file": key_file})
-    return server
+    return server, key or secrets.token_hex(32).encode()
 
 
 def _is_loopback(host: str) -> bool:
@@ -74,25 +103,3 @@ def _is_loopback(host: str) -> bool:
         return is_loopback(host)
     except OSError:
         return False  # binding it gives the error
-
-
-def _inventory(address: str) -> tuple[str, list[Host]]:
-    """In a child, because Ray takes over signals and ends a process that has lost its head."""
-    child = Child("Ray's inventory", [address], module="splitserve.launch.ray.inventory")
-    try:
-        while select.select([child.link], [], [], _SURVEY_S)[0]:
-            if (news := child.read_news()) is None:
-                raise SetupError(f"Cannot join Ray at {address}: the process that tried {child.reap()}.")
-            for kind, detail in news:
-                if kind == "error":
-                    raise SetupError(detail)
-                own_address, hosts = json.loads(detail)
-                return own_address, [Host(*host) for host in hosts]
-        raise SetupError(
-            f"Ray at {address} did not answer in {_SURVEY_S:g} s. Check it with `ray status`, and that this "
-            "host has joined it with `ray start`."
-        )
-    finally:
-        child.process.kill()
-        child.process.wait()
-        child.link.close()

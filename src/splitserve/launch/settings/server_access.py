@@ -2,14 +2,12 @@
 
 import ipaddress
 import logging
-import os
 import socket
 
 from splitserve.api.access.layers import Access
 from splitserve.errors import SetupError
 from splitserve.launch.settings.api_key import (
     ADMIN_KEY,
-    ADMIN_KEY_VARIABLE,
     API_KEY,
     KEY_VARIABLE,
     server_keys,
@@ -59,13 +57,6 @@ def _is_public(host: str) -> bool:
         return not is_loopback(host)
     except OSError:  # binding to it will say so
         return False
-
-
-def export_keys(access: Access) -> None:
-    """For child processes to inherit, since any user can read a command line."""
-    for variable, keys in ((KEY_VARIABLE, access.keys), (ADMIN_KEY_VARIABLE, access.admin_keys)):
-        if keys:
-            os.environ[variable] = " ".join(keys)
 
 
 def warn_of_gaps(server: ServerOptions, access: Access, bound_ip: str) -> None:

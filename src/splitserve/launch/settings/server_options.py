@@ -80,14 +80,12 @@ class ServerOptions(TextOptions):
         default=None,
         min_length=1,
         repr=False,
-        exclude=True,  # from the command lines of child processes
         description=f"Keys, of which all routes but /health and / need one. Default: ${KEY_VARIABLE}.",
     )
     admin_key: tuple[str, ...] | None = Field(
         default=None,
         min_length=1,
         repr=False,
-        exclude=True,
         description="Keys that may also drain nodes, set roles, split traffic and reset the prefix cache. "
         f"Once any key is set, only they may. Default: ${ADMIN_KEY_VARIABLE}.",
     )

@@ -1,0 +1,82 @@
+"""The settings of the launcher, the coordinator and an API process. A node's are in `node/spec.py`."""
+
+import json
+import socket
+
+from pydantic import Field
+
+from splitserve.coordinator.settings import ClusterOptions
+from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.options import EngineOptions
+from splitserve.process.launcher_link import LauncherLink
+from splitserve.process.spec import ClusterKey, ProcessSpec
+
+NodeCounts = tuple[int | None, int | None, int | None]
+"""Of prefill, decode and mixed nodes, where they were given."""
+
+
+class _ServerSpec(ProcessSpec):
+    server: ServerOptions = ServerOptions()
+    cluster: ClusterOptions = ClusterOptions()
+    engine: EngineOptions
+
+
+class ServeSpec(_ServerSpec):
+    name: str = "serve"
+    counts: NodeCounts = (None, None, None)
+    control_port: int = 0
+    ray: str | None = None
+
+    def run(self, launcher: LauncherLink | None) -> None:
+        from splitserve.launch.launcher import serve
+
+        serve(self, launcher)
+
+
+class CoordinatorSpec(_ServerSpec):
+    name: str = "coordinator"
+    key: ClusterKey = Field(repr=False)
+    snapshot: str
+    """The folder of the model's files as they were at launch."""
+    requests_fd: int
+    """The API's port; or, if there are API processes, the Unix socket that they dial."""
+    control_fd: int
+    min_nodes: int
+    held_model: dict[str, str] = Field(default_factory=dict)
+    """What an earlier run learnt of the model from its nodes."""
+
+    def run(self, launcher: LauncherLink | None) -> None:
+        from splitserve.launch.coordinator_process import Launch, run_coordinator
+        from splitserve.launch.listeners import Listeners
+        from splitserve.process.snapshot import Snapshot
+
+        listeners = Listeners(socket.socket(fileno=self.requests_fd), socket.socket(fileno=self.control_fd))
+        snapshot = Snapshot.read(self.snapshot)
+        with snapshot.naming_originals():
+            launch = Launch(self.key, snapshot, self.held_model)
+            run_coordinator(
+                listeners, launch, self.server, self.cluster, self.engine, self.min_nodes, launcher
+            )
+
+
+def coordinator_changes(flags: list[str]) -> dict[str, object]:
+    pairs = (flag.removeprefix("--").split("=", 1) for flag in flags)
+    return {name.replace("-", "_"): json.loads(value) for name, value in pairs}
+
+
+class ApiSpec(_ServerSpec):
+    snapshot: str
+    http_fd: int
+    """Shared with the other API processes."""
+    coordinator_socket: str
+
+    def run(self, launcher: LauncherLink | None) -> None:
+        from splitserve.launch.api_process import run_api
+        from splitserve.process.snapshot import Snapshot
+
+        listener, snapshot = socket.socket(fileno=self.http_fd), Snapshot.read(self.snapshot)
+        with snapshot.naming_originals():
+            timeout_s = self.cluster.shutdown_timeout
+            run_api(
+                listener, self.coordinator_socket, self.server, self.engine, snapshot, timeout_s, launcher
+            )
