@@ -107,7 +107,7 @@ def test_a_wedged_step_fails_liveness_and_a_drain_only_readiness(tiny_model):
         ThreadedNode(coordinator, tiny_model, "mixed") as node,
     ):
         node.loop.health = Health(lambda: now)
-        step = node.engine.advance = Hold(node.engine.advance)
+        step = node.engine.run = Hold(node.engine.run)
         with probed(node.loop.health.probes) as port:
             eventually(lambda: coordinator.backend.ready and passing(port) == {STARTUP, READY, LIVE})
             with step:

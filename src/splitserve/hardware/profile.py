@@ -1,6 +1,6 @@
 """Measures a profile: the cost models that running nodes have learnt, averaged over a varied load."""
 
-import contextlib
+import asyncio
 import random
 import statistics
 import threading
@@ -9,13 +9,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, get_args
 
+import aiohttp
 from tqdm import tqdm
 
 from splitserve.batch.targets import private_server
-from splitserve.benchmark.scripting import check_outputs, checked, save
-from splitserve.client.connection import Connection, RefusedError
+from splitserve.benchmark.options import from_keywords
+from splitserve.benchmark.result_file import check_outputs, write_json
+from splitserve.client.connection import TOKEN_TIMEOUT_S, Connection
 from splitserve.client.credentials import Credentials
 from splitserve.client.options import ClientOptions
+from splitserve.client.session import NETWORK_ERRORS
 from splitserve.core.sharding import Sharding
 from splitserve.errors import SetupError
 from splitserve.hardware.formats import MeasuredProfile
@@ -41,8 +44,8 @@ def profile(model: str | None = None, **options: Any) -> dict[str, Any]:
         for kind in (EngineOptions, ClientOptions)
     )
     engine |= {"model": model} if model else {}
-    groups = checked(ProfileOptions, options), checked(EngineOptions, engine)
-    return measure_profile(*groups, checked(ClientOptions, client).credentials)
+    groups = from_keywords(ProfileOptions, options), from_keywords(EngineOptions, engine)
+    return measure_profile(*groups, from_keywords(ClientOptions, client).credentials)
 
 
 def measure_profile(
@@ -83,7 +86,7 @@ def measure_profile(
         "flags": [flag for flag in flags if "-parallel-size=" not in flag],  # a plan writes those itself
     }
     result = MeasuredProfile.model_validate(fields).model_dump(mode="json")
-    save(result, options.output)
+    write_json(result, options.output)
     return result
 
 
@@ -116,18 +119,23 @@ def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> l
     def progress() -> float:
         return (time.monotonic() - began) / options.seconds
 
-    def client(number: int) -> None:
+    async def client(session: aiohttp.ClientSession, number: int) -> None:
         pick = random.Random()
         while not stop.is_set():
             if number < clients[int(progress() * 2 * len(clients)) % len(clients)]:
                 # One client brings the long prompts, so that the others spend their time decoding.
                 longest = min(_LONGEST_PROMPT[device] // (8 if number else 1), max_model_len // 2)
-                _request(server, pick.choices(range(3, 100), k=pick.randint(1, max(longest, 1))), stop)
-            stop.wait(0.02)
+                prompt = pick.choices(range(3, 100), k=pick.randint(1, max(longest, 1)))
+                await _request(session, server.url, prompt, stop)
+            await asyncio.sleep(0.02)
+
+    async def load() -> None:
+        async with server.session(aiohttp.ClientTimeout(sock_read=TOKEN_TIMEOUT_S)) as session:
+            await asyncio.gather(*(client(session, n) for n in range(0 if options.passive else max(clients))))
 
     bar = tqdm(total=round(options.seconds), unit="s", desc="Measuring", disable=None, leave=False)
-    with bar, ThreadPoolExecutor(max(clients)) as threads:
-        running = [threads.submit(client, number) for number in range(0 if options.passive else max(clients))]
+    with bar, ThreadPoolExecutor(1) as thread:
+        loading = thread.submit(asyncio.run, load())
         try:
             while progress() < 1 or not polls:
                 time.sleep(_POLL_S)
@@ -136,22 +144,23 @@ def _watch(server: Connection, max_model_len: int, options: ProfileOptions) -> l
                     polls.append(server.get("/cluster"))
         finally:
             stop.set()
-    for each in running:
-        each.result()
+    loading.result()
     if not any(node["tokens_generated"] for node in polls[-1]["nodes"]):
         raise SetupError(f"{server.url} has served nothing, so its nodes have learnt nothing to measure.")
     return polls
 
 
-def _request(server: Connection, prompt: list[int], stop: threading.Event) -> None:
+async def _request(
+    session: aiohttp.ClientSession, url: str, prompt: list[int], stop: threading.Event
+) -> None:
+    """A refusal is no error: the load is meant to be more than the server can take."""
     body = {"prompt": prompt, "max_tokens": 48, "ignore_eos": True, "temperature": 0, "stream": True}
-    with (
-        contextlib.suppress(RefusedError),
-        contextlib.closing(server.events("/v1/completions", body)) as events,
-    ):
-        for _ in events:
-            if stop.is_set():
-                return
+    try:
+        async with session.post(f"{url}/v1/completions", json=body) as response:
+            while await response.content.readany() and not stop.is_set():
+                pass
+    except NETWORK_ERRORS:
+        raise SetupError(f"{url} hung up before the reply ended.") from None
 
 
 def _one_size(shardings: set[Sharding], *, on_cpu: bool) -> int:

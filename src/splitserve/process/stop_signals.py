@@ -8,7 +8,7 @@ log = logging.getLogger(__name__)
 
 
 def watch_signals(timeout_s: float) -> tuple[asyncio.Event, asyncio.Event]:
-    """The `stop` and `closing` of `serve_http`."""
+    """The `stop` and `closing` of `serve_api`."""
     loop, stop, closing = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
 
     def on_sigterm() -> None:

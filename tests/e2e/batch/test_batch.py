@@ -38,9 +38,9 @@ class FlakyBackend(ScriptedBackend):
         self.refusals = iter(())
         self.cluster |= {"revisions": [revision()], "text": dict(TEXT)}
 
-    async def submit(self, prompt, params, terms):
+    def admit(self, request, params):
         self.refusal = next(self.refusals, None)
-        return await super().submit(prompt, params, terms)
+        return super().admit(request, params)
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -301,7 +301,11 @@ def test_mended_and_added_lines_run_without_the_rest(batch):
 
 
 def test_a_request_that_arrived_too_slowly_is_sent_again(batch):
-    batch.backend.refusals = iter([ApiError("Late.", status=408, code="request_timeout")])
+    def refuse_once(*request):
+        del batch.server.rpc.submit
+        raise ApiError("Late.", status=408, code="request_timeout")
+
+    batch.server.rpc.submit = refuse_once
     assert batch.run(THREE[:1]) == 0
 
 

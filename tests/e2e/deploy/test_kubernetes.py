@@ -166,6 +166,8 @@ def test_the_image_is_built_from_all_of_the_wheel_and_nothing_else():
     project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())
     lines = (DEPLOY.parent / ".dockerignore").read_text().splitlines()
     needed = {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
-    needed.update(project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"])
+    (package,) = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    linked = (path.resolve().name for path in (DEPLOY.parent / package).iterdir() if path.is_symlink())
+    needed |= {package.partition("/")[0], *linked}
     assert "*" in lines
     assert {line[1:] for line in lines if line.startswith("!")} == needed
