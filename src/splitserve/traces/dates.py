@@ -1,24 +1,25 @@
-"""A column of dates and times, in any common spelling. One that has two readings is refused."""
+"""A column of dates and times. dateutil reads the spellings, and what it could only guess is refused."""
 
 import re
-from contextlib import suppress
 from datetime import datetime
-from itertools import pairwise
+from functools import cache, partial
+from itertools import pairwise, takewhile
+
+from dateutil.parser import parse
 
 from splitserve.traces.table import Column
 
 DAY_S = 86_400
 
-_MOMENT = re.compile(
-    r"(?P<date>.*?)[\sT,_]*(?<!\d)(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d))?"
-    r"(?P<fraction>[.,]\d+)?\s*(?:(?P<half>[AP])\.?M\.?)?\s*"
-    r"(?P<zone>Z|UTC|GMT)?\s*(?:(?P<sign>[+-])(?P<hours>\d\d?):?(?P<minutes>\d\d)?)?(?: UTC)?",
+# dateutil is slow and drops nanoseconds, so it is given only the day and the minute, which rows share.
+_PARTS = re.compile(
+    r"(?P<date>.*?)[\sT,_]*(?<!\d)(?P<minute>\d\d?:[0-5]\d)(?::(?P<second>[0-6]\d))?(?:[.,](?P<fraction>\d+))?"
+    r"\s*(?:(?P<half>[AP])\.?M\.?)?\s*(?P<utc>Z|UTC|GMT)?\s*(?P<offset>[+-][\d:]{1,5})?(?: UTC)?",
     re.IGNORECASE,
 )
-_LONGEST_MOMENT = 80
-_FILLER = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bat\b|(?<=\d)(st|nd|rd|th)\b", re.IGNORECASE)
-_CERTAIN = ("%Y %m %d", "%Y%m%d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y")
-_ORDERS = (("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y"), ("%y %m %d",))
+_LONGEST_CELL = 80
+_ORDERS = ("dmy", "mdy", "ymd")
+_UNLIKE_DAYS = (datetime(1970, 1, 1), datetime(1972, 3, 3))
 _HOUR_S = 3600
 _REPEATED_HOURS = (22, 23, 0, 1, 2, 3)
 """Clocks are put back at night."""
@@ -29,32 +30,31 @@ _EXPORT_AGAIN = "Export it again in the form 2024-01-31 18:15:46.680."
 
 
 def read_dates(column: Column) -> list[float]:
-    """In seconds from the start of the earliest day."""
-    dates, seconds, zoned = [], [], None
+    """In seconds from the start of the first row's day."""
+    dates, seconds, zoned, minute_s = [], [], None, cache(_minute_s)
     for row, cell in enumerate(column.cells):
-        match = _MOMENT.fullmatch(cell) if len(cell) <= _LONGEST_MOMENT else None
-        if match is None:
+        if len(cell) > _LONGEST_CELL or not (match := _PARTS.fullmatch(cell)):
             raise column.error(row, f"is not a date with a time of day. {_EXPORT_AGAIN}")
-        if match["second"] is None:
-            lost = "date and hour" if match["fraction"] else "seconds"
+        date, minute, second, fraction, half, utc, offset = match.groups("")
+        if not second:
+            lost = "date and hour" if fraction else "seconds"
             raise column.error(row, f"has lost its {lost}, as spreadsheets save times. {_EXPORT_AGAIN}")
-        if int(match["hour"]) > (12 if match["half"] else 23):
-            raise column.error(row, "is not a time of day.")
-        has_zone = bool(match["zone"] or match["sign"])
-        if zoned not in (None, has_zone):
+        if zoned not in (None, has_zone := bool(utc or offset)):
             raise column.error(row, f"has {'a' if has_zone else 'no'} time zone, unlike the rows above.")
         zoned = has_zone
-        dates.append(match["date"])
-        seconds.append(_seconds(match))
+        dates.append(date)
+        try:
+            seconds.append(minute_s(minute, half, offset) + int(second) + float(f"0.{fraction}"))
+        except ValueError:
+            raise column.error(row, "is not a time of day.") from None
     if len(set(seconds)) < len(seconds) and len(seconds) > 2 and not any(time % 60 for time in seconds):
         raise column.error(0, f"is a whole minute, like all below it: the seconds are lost. {_EXPORT_AGAIN}")
-    if not any(dates):
+    if any(dates):
+        seconds = [day * DAY_S + time for day, time in zip(_days(column, dates), seconds, strict=True)]
+    else:
         for row, (earlier, later) in enumerate(pairwise(seconds), 1):
             if abs(later - earlier) > DAY_S / 2:
                 raise column.error(row, f"has no date, and may be on another day. {_EXPORT_AGAIN}")
-    else:
-        days = _days(column, dates)
-        seconds = [days[date] * DAY_S + time for date, time in zip(dates, seconds, strict=True)]
     if not zoned:
         check_summer_time(column, seconds)
     return seconds
@@ -77,44 +77,40 @@ def check_summer_time(column: Column, seconds: list[float]) -> None:
             )
 
 
-def _seconds(match: re.Match[str]) -> float:
-    hour = int(match["hour"])
-    if match["half"]:
-        hour = hour % 12 + (12 if match["half"] in "pP" else 0)
-    minutes = 60 * hour + int(match["minute"])
-    if match["sign"]:
-        minutes -= int(match["sign"] + "1") * (60 * int(match["hours"]) + int(match["minutes"] or 0))
-    fraction = match["fraction"]
-    return 60 * minutes + int(match["second"]) + (float("." + fraction[1:]) if fraction else 0.0)
+def _minute_s(minute: str, half: str, offset: str) -> float:
+    """From midnight in UTC, which a time with no offset is taken to be in."""
+    return parse(f"{minute} {half} {offset or 'Z'}", default=_UNLIKE_DAYS[0]).timestamp()
 
 
-def _days(column: Column, dates: list[str]) -> dict[str, int]:
+def _days(column: Column, dates: list[str]) -> list[int]:
     """Only the distances between days matter, so orders of day and month that agree on them are as one."""
     distinct = list(dict.fromkeys(dates))
-    readings, misfits = [], []
-    for order in _ORDERS:
-        days = {}
-        for date in distinct:
-            if (day := _day(date, order)) is None:
-                misfits.append(dates.index(date))
-                break
-            days[date] = day
-        else:
-            readings.append({date: day - days[distinct[0]] for date, day in days.items()})
-    if not readings:
-        raise column.error(max(misfits), f"is not a date, or not in the order of the others. {_EXPORT_AGAIN}")
-    for date in distinct:
-        if len({reading[date] for reading in readings}) > 1:
+    tried = [list(takewhile(bool, (_day(date, order) for date in distinct))) for order in _ORDERS]
+    if (fitting := max(map(len, tried))) < len(distinct):
+        row = dates.index(distinct[fitting])
+        raise column.error(row, f"is not a date, or not in the order of the others. {_EXPORT_AGAIN}")
+    distances = {}
+    for index, date in enumerate(distinct):
+        distances[date], *others = {days[index] - days[0] for days in tried if len(days) == fitting}
+        if others:
             raise column.error(dates.index(date), f"does not show which number is the day. {_EXPORT_AGAIN}")
-    return readings[0]
+    return [distances[date] for date in dates]
 
 
-def _day(date: str, order: tuple[str, ...]) -> int | None:
-    words = re.findall(r"\d+|[^\W\d_]+", _FILLER.sub(" ", date))
-    text = " ".join(word if word.isdigit() else word[:3] for word in words)
-    if re.fullmatch(r"\d\d?\. ?\d\d?\. ?\d{4}", date):  # no country writes the month first with dots
-        order = _ORDERS[0]
-    for spelling in (*_CERTAIN, *order):
-        with suppress(ValueError):
-            return datetime.strptime(text, spelling).toordinal()
-    return None
+def _day(date: str, order: str) -> int:
+    """Its ordinal, or 0. dateutil fills in missing parts and takes an order as a hint: both are checked."""
+    words = [word if word.isdigit() else word[:3] for word in re.findall(r"\d+|[^\W\d_]+", date)]
+    numbers = [word for word in words if word.isdigit()]
+    if len(numbers) > 3 or any(len(number) not in (1, 2, 4, 8) for number in numbers):
+        return 0
+    if len(numbers) < 3 or len(numbers[0]) == 4:  # the month is named, or the year leads
+        order = ""
+    elif re.fullmatch(r"\d\d?\. ?\d\d?\. ?\d{4}", date):  # no country writes the month first with dots
+        order = "dmy"
+    read = partial(parse, " ".join(words), dayfirst=order == "dmy", yearfirst=order == "ymd")
+    try:
+        day, again = (read(default=default) for default in _UNLIKE_DAYS)
+        in_order = not order or [int(numbers[order.index(part)]) for part in "dm"] == [day.day, day.month]
+    except (ValueError, OverflowError):
+        return 0
+    return day.toordinal() if day == again and in_order else 0

@@ -4,7 +4,6 @@ import math
 import re
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -17,7 +16,7 @@ from splitserve.traces.dates import DAY_S, check_summer_time, read_dates
 from splitserve.traces.numbers import is_number, read_lengths, read_numbers
 from splitserve.traces.options import TraceOptions
 from splitserve.traces.sharegpt import is_conversation, read_sharegpt
-from splitserve.traces.table import Column, Table, csv_table, json_table, plain, unit_in_title
+from splitserve.traces.table import Column, Table, csv_table, json_table, normalised, unit_in_title
 from splitserve.traces.text_file import LineError, is_json, json_records, read_text
 from splitserve.traces.trace import Segment, Trace, TraceRequest
 
@@ -55,19 +54,11 @@ def read_trace(
             records = chain([first], rest)
             if options.trace_format == "sharegpt" or (not options.trace_format and is_conversation(first[1])):
                 count = options.num_prompts or default_requests
-                return _noting_a_shortfall(
-                    read_sharegpt(path.name, records, tokenizer, count), options
-                ), False
+                return read_sharegpt(path.name, records, tokenizer, count), False
             table = json_table(records, options)
-        return _noting_a_shortfall(_from_table(path, table, options), options), table.time is not None
+        return _from_table(path, table, options), table.time is not None
     except LineError as error:
         raise SetupError(f"{path}, {error}") from None
-
-
-def _noting_a_shortfall(trace: Trace, options: TraceOptions) -> Trace:
-    if len(trace.requests) >= (options.num_prompts or 0):
-        return trace
-    return replace(trace, notes=(*trace.notes, f"{trace.name} has only {len(trace.requests)} requests."))
 
 
 def _from_table(path: Path, table: Table, options: TraceOptions) -> Trace:
@@ -75,7 +66,7 @@ def _from_table(path: Path, table: Table, options: TraceOptions) -> Trace:
         raise SetupError(f"{path} has a header and no requests.")
     notes: list[str] = []
     times = _times(table.time, table, options, notes) if table.time else [0.0] * len(table.input.cells)
-    prompts, outputs = read_lengths(table.input, table.delimiter), read_lengths(table.output, table.delimiter)
+    prompts, outputs = read_lengths(table.input), read_lengths(table.output)
     rows = [row for row in range(len(times)) if prompts[row] and outputs[row]]
     if not rows:
         raise SetupError(f"Every request in {path} has a length of 0.")
@@ -106,7 +97,7 @@ def _times(column: Column, table: Table, options: TraceOptions, notes: list[str]
         if len(set(times)) < len(times) and not any(at_s % 1 for at_s in times):
             notes.append("The times are whole seconds, so the requests of each second arrive together.")
         return times
-    numbers = read_numbers(column, table.delimiter)
+    numbers = read_numbers(column)
     start, span = min(numbers), max(numbers) - min(numbers)
     if not span:
         return [0.0] * len(numbers)  # in any unit
@@ -118,14 +109,14 @@ def _times(column: Column, table: Table, options: TraceOptions, notes: list[str]
         unit = usual
     if unit is None:
         raise column.error(
-            numbers.index(max(numbers)), f"is in no certain unit: {_readings(start, span, unix)}"
+            numbers.index(max(numbers)), f"is in no certain unit: {_possible_units(start, span, unix)}"
         )
     if unit == "days":
         check_summer_time(column, [number * DAY_S for number in numbers])
     return [(number - start) * _SECONDS_IN[unit] for number in numbers]
 
 
-def _readings(start: float, span: float, unix: str | None) -> str:
+def _possible_units(start: float, span: float, unix: str | None) -> str:
     if unix:
         seconds = span * _SECONDS_IN[unix]
         return (
@@ -143,10 +134,10 @@ def _unit_by_format(numbers: list[float], table: Table, options: TraceOptions) -
         return _FORMAT_UNITS[options.trace_format]
     whole = all(map(float.is_integer, numbers))
     hashed = any(ids is not None for ids in table.hash_ids or ())
-    match [plain(column.title) for column in (table.time, table.input, table.output) if column]:
+    match [normalised(column.title) for column in (table.time, table.input, table.output) if column]:
         case ["timestamp", "inputlength", "outputlength"] if whole and hashed:
             return _FORMAT_UNITS["mooncake"]
-        case ["timestamp", "requesttokens", "responsetokens"] if whole and table.delimiter:
+        case ["timestamp", "requesttokens", "responsetokens"] if whole and table.input.delimiter:
             return _FORMAT_UNITS["burstgpt"]
         case ["arrivedat", "numprefilltokens", "numdecodetokens"]:  # Vidur's
             return "s"
@@ -162,7 +153,7 @@ def _unit_as_unix_time(numbers: list[float]) -> str | None:
 
 def _is_surely_unix_time(title: str, numbers: list[float], unit: str) -> bool:
     """A monotonic clock in a finer unit has the same size, so read as one they must make no likely trace."""
-    if unit == "ns" or re.search("unix|epoch", plain(title)):
+    if unit == "ns" or re.search("unix|epoch", normalised(title)):
         return True
     first_s, last_s = min(numbers) * _SECONDS_IN[unit], max(numbers) * _SECONDS_IN[unit]
     recorded = first_s >= _EARLIEST_RECORDING_S and last_s < time.time() + DAY_S

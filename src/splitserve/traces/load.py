@@ -28,6 +28,8 @@ def load_trace(
         timed = False
     else:
         trace, timed = read_trace(options, tokenizer, default_requests)
+    if (count := len(trace.requests)) < (options.num_prompts or 0):
+        trace = replace(trace, notes=(*trace.notes, f"{trace.name} has only {count} requests."))
     return shaped(trace, options, timed=timed)
 
 

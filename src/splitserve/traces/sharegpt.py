@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from splitserve.errors import SetupError
-from splitserve.traces.table import plain
+from splitserve.traces.table import normalised
 from splitserve.traces.text_file import LineError
 from splitserve.traces.trace import Trace, TraceRequest
 
@@ -62,4 +62,4 @@ def _first_exchange(line: int, record: dict[str, Any]) -> tuple[str, str] | None
 
 
 def _field(record: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((value for key, value in record.items() if plain(key) in names), None)
+    return next((value for key, value in record.items() if normalised(key) in names), None)

@@ -9,11 +9,18 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from splitserve.traces.options import TraceOptions
-from splitserve.traces.text_file import LineError, is_json, quoted
+from splitserve.traces.text_file import LineError, quoted
 
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 50
-_UNIT = r"(s|secs?|seconds|ms|millis|milliseconds|us|micros|microseconds|ns|nanos|nanoseconds|utc)"
+_MOST_TITLE_LINES, _TITLE_CHARACTERS = 50, 1 << 16
+_JSON_LINE = re.compile(r'^ *(\[\s*)?\{\s*"\w', re.MULTILINE)
+_UNITS = {
+    "s": "s|secs?|seconds",
+    "ms": "ms|millis(econds)?",
+    "us": "us|micros(econds)?",
+    "ns": "ns|nanos(econds)?",
+}
+_UNIT = f"({'|'.join(_UNITS.values())}|utc)"
 _COUNT = r"(tokens?|tokencount|toks|len|length|size)+"
 _TIME = r"(timestamp|ts|t|time|datetime|arrival|arrived|created|start|started|received|sent|offset)"
 _SUMMARY = re.compile(r"((grand |sub)?totals?|average):?", re.IGNORECASE)
@@ -30,6 +37,8 @@ _RECOGNISED = {
 class Column:
     title: str
     lines: list[int]
+    delimiter: str | None
+    """None for JSON."""
     cells: list[str] = field(default_factory=list)
 
     def error(self, row: int, cause: str) -> LineError:
@@ -42,12 +51,10 @@ class Table(NamedTuple):
     time: Column | None
     input: Column
     output: Column
-    delimiter: str | None
-    """None for JSON."""
-    hash_ids: list[Any] | None = None
+    hash_ids: list[Any] | None
 
 
-def plain(title: str) -> str:
+def normalised(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold().replace("\u03bc", "u"))
 
 
@@ -55,27 +62,26 @@ def unit_in_title(title: str) -> str | None:
     """As in `arrival_ms` or `Time (s)`. A mere plural, as in `timestamps`, names none."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", re.sub("[\u00b5\u03bc]", "u", title))
     last = words[-1].lower() if len(words) > 1 else ""
-    starts = {"ms": ("ms", "milli"), "us": ("us", "micro"), "ns": ("ns", "nano"), "s": ("s",)}
-    known = re.fullmatch(_UNIT, last)
-    return next((unit for unit, start in starts.items() if known and last.startswith(start)), None)
+    return next((unit for unit, names in _UNITS.items() if re.fullmatch(names, last)), None)
 
 
 def csv_table(text: str, options: TraceOptions) -> Table:
     delimiter, header_line, header = _find_header(text, options)
-    if is_json(header[0] if header else "") and not _matches(header, "input", options):
-        raise LineError(1, f"this is not JSON, and line {header_line} is. Remove what comes before the JSON.")
+    if not _matches(header, "input", options) and (start := _JSON_LINE.search(text, 0, _TITLE_CHARACTERS)):
+        line = text.count("\n", 0, start.start()) + 1
+        raise LineError(1, f"this is not JSON, and line {line} is. Remove what comes before the JSON.")
     places = _places(header, header_line, options)
     width = max(index for index, title in enumerate(header) if title) + 1
     lines: list[int] = []
-    columns = {role: Column(header[index], lines) for role, index in places.items()}
+    columns = {role: Column(header[index], lines, delimiter) for role, index in places.items()}
     wanted = [(columns[role].cells.append, index) for role, index in places.items()]
-    titles = list(map(plain, header[:width]))
+    titles = list(map(normalised, header[:width]))
     for line, row in _rows(text, delimiter):
         first = row[0].strip("\ufeff\x1a \t\xa0") if row else ""
         # A comment is one cell long. An error such as #VALUE! has neighbours.
         if line <= header_line or (first[:1] in ("", "#") and not "".join(row[1:]).strip()):
             continue
-        if first == header[0] and list(map(plain, row[:width])) == titles:  # files that were joined
+        if first == header[0] and list(map(normalised, row[:width])) == titles:  # files that were joined
             continue
         if len(row) > width and "".join(row[width:]).strip():
             raise LineError(
@@ -90,7 +96,7 @@ def csv_table(text: str, options: TraceOptions) -> Table:
         lines.append(line)
         for append, index in wanted:
             append(row[index].strip())
-    return _table(columns, delimiter)
+    return _table(columns)
 
 
 def json_table(records: Iterator[tuple[int, dict[str, Any]]], options: TraceOptions) -> Table:
@@ -98,8 +104,8 @@ def json_table(records: Iterator[tuple[int, dict[str, Any]]], options: TraceOpti
     header = list(first)
     lines: list[int] = []
     places = _places(header, first_line, options)
-    columns = {role: Column(header[index], lines) for role, index in places.items()}
-    hash_key = next((key for key in header if plain(key) == "hashids"), "hash_ids")
+    columns = {role: Column(header[index], lines, None) for role, index in places.items()}
+    hash_key = next((key for key in header if normalised(key) == "hashids"), "hash_ids")
     hash_ids = []
     for line, record in chain([(first_line, first)], records):
         lines.append(line)
@@ -107,15 +113,15 @@ def json_table(records: Iterator[tuple[int, dict[str, Any]]], options: TraceOpti
         for column in columns.values():
             value = record.get(column.title)
             column.cells.append("" if value is None else str(value).strip())
-    return _table(columns, None)._replace(hash_ids=hash_ids)
+    return _table(columns, hash_ids)
 
 
-def _table(columns: dict[str, Column], delimiter: str | None) -> Table:
+def _table(columns: dict[str, Column], hash_ids: list[Any] | None = None) -> Table:
     time = columns.get("time")
     if time and (date := columns.get("date")):
         pairs = zip(date.cells, time.cells, strict=True)
         time.cells = [f"{day} {clock}" if ":" in clock[:3] else clock for day, clock in pairs]
-    return Table(time, columns["input"], columns["output"], delimiter)
+    return Table(time, columns["input"], columns["output"], hash_ids)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -134,7 +140,7 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 def _find_header(text: str, options: TraceOptions) -> tuple[str, int, list[str]]:
     """The early line with the most columns that we know, or else the first with the most cells."""
     candidates = []
-    for number, line in enumerate(islice(io.StringIO(text[: 1 << 16]), _MOST_TITLE_LINES), 1):
+    for number, line in enumerate(islice(io.StringIO(text[:_TITLE_CHARACTERS]), _MOST_TITLE_LINES), 1):
         for delimiter in _DELIMITERS:
             row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             cells = [cell.strip() for cell in row]
@@ -146,8 +152,10 @@ def _find_header(text: str, options: TraceOptions) -> tuple[str, int, list[str]]
 def _matches(header: Sequence[str], role: str, options: TraceOptions) -> list[int]:
     if name := getattr(options, f"{role}_column"):
         exact = [index for index, title in enumerate(header) if title == name]
-        return exact or [index for index, title in enumerate(header) if title and plain(title) == plain(name)]
-    return [index for index, title in enumerate(header) if _RECOGNISED[role].fullmatch(plain(title))]
+        return exact or [
+            index for index, title in enumerate(header) if title and normalised(title) == normalised(name)
+        ]
+    return [index for index, title in enumerate(header) if _RECOGNISED[role].fullmatch(normalised(title))]
 
 
 def _places(header: Sequence[str], line: int, options: TraceOptions) -> dict[str, int]:
@@ -157,7 +165,7 @@ def _places(header: Sequence[str], line: int, options: TraceOptions) -> dict[str
     only_lengths = sum(map(bool, header)) == len(places) and not options.time_column
     if only_lengths or (options.time_column or "").lower() == "none":
         return places
-    dates = [index for index, title in enumerate(header) if plain(title) in ("date", "day")]
+    dates = [index for index, title in enumerate(header) if normalised(title) in ("date", "day")]
     if dates and not options.time_column and not _matches(header, "time", options):
         return places | {"time": dates[0]}
     places["time"] = _place(header, line, "time", options)

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import io
 import json
 import re
 import zlib
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.errors import SetupError
+from splitserve.text_file import open_text
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
@@ -27,34 +29,30 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
 
 
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    """For bytes that are not UTF-8. Excel saves a CSV file's separators of thousands, µs and titles so."""
+    encoding = "cp1252" if error.encoding == "utf-8" else error.encoding
+    return error.object[error.start : error.end].decode(encoding, "replace"), error.end
+
+
+codecs.register_error("as_windows_1252", _as_windows_1252)
+
+
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
+        with path.open("rb") as raw:
+            file = (
+                io.BufferedReader(gzip.GzipFile(fileobj=raw)) if raw.peek().startswith(b"\x1f\x8b") else raw
+            )
+            if file.peek().startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+                raise SetupError(f"{path} is a workbook, an archive or Parquet. Save it as CSV.")
+            with open_text(file, "as_windows_1252") as lines:
+                text = lines.read().lstrip("\ufeff")
     except (OSError, EOFError, zlib.error) as error:
         raise SetupError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise SetupError(f"{path} is a workbook, an archive or Parquet. Save it as CSV.")
-    # What is read of a table is ASCII, so a byte in some other code page may be replaced.
-    text = data.decode(_encoding(data), errors="replace").lstrip("\ufeff")
     if not text or text.isspace():
         raise SetupError(f"{path} is empty.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in data[:2]:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(data[: 1 << 20])
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+    return text
 
 
 def is_json(text: str) -> bool:

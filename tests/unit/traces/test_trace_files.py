@@ -54,6 +54,7 @@ SPELLINGS = {
     "gzip": gzip.compress(AZURE.encode()),
     "old Mac lines": AZURE.replace("\n", "\r"),
     "title rows": f'sep=,\n"Trafic, relevé",,\n\n{AZURE}'.encode("cp1252"),
+    "Windows-1252": table([0, "1\xa0500\xa0000", "3\u2019750\u2019000"], title="time (µs)").encode("cp1252"),
     "letter case": AZURE.replace("ContextTokens", " CONTEXT tokens ").lower(),
     "empty rows and columns": "\n,,,,\n\n".join(f",{line}," for line in (HEADER, *ROWS)),
     "unsorted": "\n".join([HEADER, *reversed(ROWS)]),
@@ -64,6 +65,10 @@ SPELLINGS = {
     "month names": dated("Thu, Nov 16, 2023", "17th November 2023"),
     "one ambiguous day": dated("01/02/2023", "01/02/2023", ("9:00:00", "9:00:01.5", "9:00:03.75")),
     "zones": table(["2023-11-16T12:00:00Z", "2023-11-16T17:30:01.5+05:30", "2023-11-16 04:00:03.75 -0800"]),
+    "hours from GMT": table(
+        ["16 Nov 2023 12:00:00 GMT", "16 Nov 2023 2:00:01.5 p.m. GMT+2", "20231116 12:00:03.75Z"]
+    ),
+    "year first": dated("2023/12/31", "2024/1/1"),
     "date beside time": "date," + AZURE.replace(" ", ","),
     "Unix seconds": table([1700000000, 1700000001.5, 1700000003.75], title="time"),
     "Unix milliseconds": table([1700000000000, 1700000001500, 1700000003750], title="time"),
@@ -87,6 +92,15 @@ def test_a_spelling_gives_the_clean_result(read, name):
     [
         (dated("01/02/2023", "01/03/2023"), "line 4: .* which number is the day"),
         (dated("16/11/2023", "11/17/2023"), "line 4: .* not in the order"),
+        (dated("2023-11-12", "2023-13-11"), "line 4: .* not a date"),
+        (dated("Nov 16", "Nov 17"), "line 2: .* not a date"),
+        (dated("Nov 2023", "Dec 2023"), "line 2: .* not a date"),
+        (dated("2023-064", "2023-065"), "line 2: .* not a date"),
+        (dated("231116", "231117"), "line 2: .* not a date"),
+        (table(["2023-11-16 1:00:00 EST"] * 3), "line 2: .* not a date with a time of day"),
+        (table(["2023-11-16 13:00:01 PM"] * 3), "line 2: .* not a time of day"),
+        (AZURE.strip().encode("utf-16")[:-1], "line 4: .* not a number"),
+        ('// log\n[\n {\n  "conversations": []\n }\n]', "line 1: this is not JSON, and line 2 is"),
         (dated("2023-02-28", "2023-02-30"), "line 4: .* not a date"),
         (dated("11/16/2023", "11/17/2023", ("23:59", "23:59", "0:00")), "line 2: .* lost its seconds"),
         (dated("2023-11-16", "2023-11-17", ("23:59:00", "23:59:00", "0:00:00")), "line 2: .* whole minute"),
@@ -132,6 +146,15 @@ def test_columns_and_the_unit_can_be_named(read):
     content = "Report\nid,When,Asked,Got\n7,0,374,44\n8,1500,1200,109\n9,3750,12345,7"
     trace = read(content, time_column="when", input_column="asked", output_column="Got", time_unit="ms")
     assert (plain(trace), trace.notes) == (RIGHT, ())
+
+
+def test_a_title_in_windows_1252_can_be_named(read):
+    assert plain(read(table(title="Reçu").encode("cp1252"), time_column="Reçu", time_unit="s")) == RIGHT
+
+
+def test_times_are_subtracted_before_they_are_rounded(read):
+    trace = read(log(["2023-11-16 12:00:00.0000009", "2023-11-16 12:00:01.0000001"]))
+    assert trace.requests[1].at_s == 0.999999
 
 
 def like_mooncake(times, **more):
