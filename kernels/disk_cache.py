@@ -18,6 +18,12 @@ def entry_path(kind: str, key: str) -> Path:
     return cache_folder() / kind / hashlib.sha256(os.fsencode(key)).hexdigest()[:32]
 
 
+def source_digest(*patterns: str) -> str:
+    """Of the files under `kernels/` that match, for a key that must change when they do."""
+    files = [file for pattern in patterns for file in sorted(Path(__file__).parent.glob(pattern))]
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
 def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
     """Return what `make` returned for this key before, or call it. `key` must name all that it depends on."""
     path = entry_path(kind, key)

@@ -12,7 +12,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import Samples, SamplingBatch
 
 
@@ -68,62 +69,6 @@ Replay = Callable[[StepShape], None]
 """Runs a captured forward pass on whatever its batch holds, which must lie within the shape."""
 
 
-@dataclass(frozen=True)
-class Heads:
-    """The shape of attention. A row of `qkv` is the query heads, then the keys, then the values."""
-
-    query_heads: int
-    kv_heads: int
-    head_dim: int
-    block_size: int
-    window: int | None = None
-    """If set, a query sees only this many positions, its own included."""
-
-    @property
-    def query_width(self) -> int:
-        return self.query_heads * self.head_dim
-
-    @property
-    def qkv_width(self) -> int:
-        return (self.query_heads + 2 * self.kv_heads) * self.head_dim
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weights, in the layout of the back end that packed them."""
-
-    data: Tensor
-    bias: Tensor | None
-    outputs: int
-    inputs: int
-    gated: bool
-    scales: Tensor | None = None
-    """Those of quantised weights, unless the back end keeps them within `data`."""
-
-
-class Norm(NamedTuple):
-    """RMSNorm, or with a bias LayerNorm, which first takes the mean away. The tensors are float32."""
-
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
-
-
-class HeadNorms(NamedTuple):
-    """An RMSNorm of each query head and each key head. The weights are float32 [head_dim]."""
-
-    query_weight: Tensor
-    key_weight: Tensor
-    eps: float
-
-
-class Update(NamedTuple):
-    """What a sublayer adds to the residual, with its last product still to be taken."""
-
-    x: Tensor
-    matrix: Matrix
-
-
 class Sampling(NamedTuple):
     """Sampling that may still be running. Both members hold until the next one is started."""
 
@@ -161,7 +106,7 @@ class Kernels(Protocol):
     def head_elements(self, heads: Heads) -> int:
         """How many elements the keys and values of one head take in one block."""
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: WeightFormat, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Prepare a [outputs, inputs] matrix. If `gated`, it is a gate matrix on top of an up matrix."""
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:

@@ -11,18 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.interface import (
-    Batch,
-    HeadNorms,
-    Heads,
-    Matrix,
-    Norm,
-    Replay,
-    Sampling,
-    StepShape,
-    Update,
-)
-from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.formats import FORMATS
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.interface import Batch, Replay, Sampling, StepShape
+from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Masks, Samples, SamplingBatch, mix
 
 
@@ -43,10 +35,9 @@ class ReferenceKernels:
     def head_elements(self, heads: Heads) -> int:
         return 2 * heads.block_size * heads.head_dim
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        data, scales = weight if isinstance(weight, Quantized) else (weight.clone(), None)
-        outputs = len(data) // 2 if gated else len(data)
-        return Matrix(data, None if bias is None else bias.float(), outputs, data.shape[1], gated, scales)
+    def pack(self, weight: WeightFormat, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        bias = None if bias is None else bias.float()
+        return Matrix.of(weight, weight.values.clone(), weight.scales, bias, gated)
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         out[: int(rows)] = _weights(table, token_ids[: int(rows)])
@@ -172,9 +163,8 @@ class ReferenceKernels:
 
 
 def _weights(matrix: Matrix, outputs: Tensor | slice) -> Tensor:
-    if matrix.scales is None:
-        return matrix.data[outputs].float()
-    return Quantized(matrix.data[outputs], matrix.scales[outputs]).dequantize()
+    scales = None if matrix.scales is None else matrix.scales[outputs]
+    return FORMATS[matrix.format](matrix.data[outputs], scales).dequantize()
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

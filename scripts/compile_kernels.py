@@ -22,6 +22,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -31,18 +32,23 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import splitserve.kernels.gpu
-from splitserve.kernels.gpu import attention, sampling
+from splitserve.kernels.formats import weight_format
+from splitserve.kernels.gpu import attention
 from splitserve.kernels.gpu.attention_kernels import attend
 from splitserve.kernels.gpu.attention_tiles import HEIGHTS
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.blocks import copy_blocks
 from splitserve.kernels.gpu.launch import Card, Launch
-from splitserve.kernels.interface import Batch, Heads, Matrix, StepShape
-from splitserve.kernels.quantization import GROUP, Quantized
+from splitserve.kernels.gpu.sampling import passes
+from splitserve.kernels.interface import Batch, StepShape
+from splitserve.kernels.operands import Heads, Matrix
 from splitserve.kernels.sampling import EDIT, SAMPLE, SETTINGS
-from splitserve.models.config import ModelConfig, RopeConfig
 from splitserve.models.decoder import Decoder
-from splitserve.models.layers import Workspace
+from splitserve.models.families import FAMILIES
+from splitserve.models.layers.linear import Linear, Parameter
+from splitserve.models.layers.rope import RopeConfig
+from splitserve.models.layers.rope_table import rotation_table
+from splitserve.models.workspace import Workspace
 
 CARDS = {
     "sm_80": Card("sm_80", 108, 163 << 10),  # A100
@@ -54,30 +60,25 @@ CARDS = {
 DEFAULT_TARGETS = ("sm_80", "sm_90", "sm_100", "gfx942")
 
 HEADS = Heads(query_heads=32, kv_heads=8, head_dim=128, block_size=16)
-MODEL = ModelConfig(
-    model_type="llama",
-    vocab_size=128256,
-    hidden_size=4096,
-    intermediate_size=14336,
-    num_hidden_layers=2,  # the last differs from the others, which are all alike
-    num_attention_heads=HEADS.query_heads,
-    num_key_value_heads=HEADS.kv_heads,
-    head_dim=HEADS.head_dim,
-    rope=RopeConfig(),
-)
-OTHER_FAMILIES = (
-    MODEL.model_copy(update={"model_type": "qwen3"}),
-    MODEL.model_copy(update={"model_type": "gpt2", "rope": None}),
-)
+SIZES = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 2,  # the last differs from the others, which are all alike
+    "num_attention_heads": HEADS.query_heads,
+    "num_key_value_heads": HEADS.kv_heads,
+}
+OTHER_FAMILIES: dict[str, dict[str, Any]] = {"qwen3": {}, "gpt2": {}}
+"""Those that launch a kernel in a way that Llama does not, with the settings that make them."""
 LIMITS = StepShape(tokens=8192, chunks=256, samples=256, longest_chunk=8192, longest_context=131072)
 POOL_BLOCKS = 1 << 18
 """More than 2 GiB, like any real pool. Triton compiles other code for AMD cards if a tensor is smaller."""
 TILE_SIDES = ("TILE_ROWS", "TILE_KEYS", "TILE_DIM", "OUTPUTS", "ROWS")
 MODES = {
-    "default": (False, False),
-    "deterministic": (True, False),
-    "int8": (False, True),
-    "deterministic int8": (True, True),
+    "default": (False, None),
+    "deterministic": (True, None),
+    "int8": (False, "int8"),
+    "deterministic int8": (True, "int8"),
 }
 
 
@@ -149,7 +150,7 @@ def _dump_cubin(cubin: bytes, disassemble: bool) -> str:
 def entry_kernels() -> set[tuple[str, str]]:
     """The module and name of each of the package's kernels that no other kernel calls."""
     kernels, called = set(), set()
-    for found in pkgutil.iter_modules(splitserve.kernels.gpu.__path__, "splitserve.kernels.gpu."):
+    for found in pkgutil.walk_packages(splitserve.kernels.gpu.__path__, "splitserve.kernels.gpu."):
         module = importlib.import_module(found.name)
         for _, kernel in inspect.getmembers(module, lambda member: isinstance(member, JITFunction)):
             if kernel.fn.__module__ == found.name:
@@ -171,7 +172,7 @@ def empty_batch() -> Batch:
 
 
 def empty_pool(heads: Heads, dtype: torch.dtype) -> torch.Tensor:
-    block_shape = (MODEL.num_hidden_layers, heads.kv_heads, attention.head_elements(heads))
+    block_shape = (SIZES["num_hidden_layers"], heads.kv_heads, attention.head_elements(heads))
     return empty(POOL_BLOCKS, *block_shape, dtype=dtype)
 
 
@@ -185,25 +186,25 @@ def attention_launches(heads: Heads, card: Card, dtype: torch.dtype) -> Iterator
 class EmptyWeights:
     """A checkpoint's tensors, with their shapes and no memory."""
 
-    def __init__(self, config: ModelConfig, kernels: TritonKernels, quantized: bool) -> None:
+    def __init__(self, kernels: TritonKernels, quantization: str | None) -> None:
         self._kernels = kernels
-        self._quantized = quantized
-        self._shapes = config.tensor_shapes()
+        self._format = weight_format(quantization)
 
-    def floats(self, name: str) -> torch.Tensor:
-        return empty(*self._shapes[name], dtype=torch.float32)
+    def floats(self, parameter: Parameter) -> torch.Tensor:
+        return empty(*parameter.shape, dtype=torch.float32)
 
-    def matrix(self, *names: str, gated: bool = False) -> Matrix:
-        shapes = [self._shapes[f"{name}.weight"] for name in names]
-        outputs, inputs = sum(outputs for outputs, _ in shapes), shapes[0][1]
-        if not self._quantized:
-            return self._kernels.pack(empty(outputs, inputs), gated=gated)
-        weight = Quantized(empty(outputs, inputs, dtype=torch.int8), empty(outputs, inputs // GROUP))
-        return self._kernels.pack(weight, gated=gated)
+    def matrix(self, linear: Linear) -> Matrix:
+        row = self._format.of(empty(1, linear.modules[0][1].shape[1]))
+        outputs = sum(spec.shape[0] for _, spec in linear.modules)
+        whole = (None if each is None else each.repeat(outputs, 1) for each in vars(row).values())
+        return self._kernels.pack(self._format(*whole), gated=linear.gated)
+
+    def rotations(self, rope: RopeConfig, head_dim: int) -> torch.Tensor:
+        return empty(LIMITS.longest_context, rotation_table(rope, head_dim, 1).shape[1], dtype=torch.float32)
 
 
 def model_launches(
-    card: Card, dtype: torch.dtype, deterministic: bool, quantized: bool, config: ModelConfig = MODEL
+    card: Card, dtype: torch.dtype, deterministic: bool, quantization: str | None, family: str = "llama"
 ) -> list[Launch]:
     """What the back end launches while it warms up, and then to sample and to copy blocks."""
     launches: list[Launch] = []
@@ -216,35 +217,35 @@ def model_launches(
         multiply=lambda _: None,
     )
     batch, pool = empty_batch(), empty_pool(HEADS, dtype)
-    rotations = empty(LIMITS.longest_context, HEADS.head_dim, dtype=torch.float32)
-    work = Workspace(kernels, config, HEADS, batch, rotations if config.rope else None)
-    model = Decoder(config, EmptyWeights(config, kernels, quantized))
-    replay = kernels.capture(lambda: model.forward(work, pool), batch)
+    fields = SIZES | {"model_type": family} | OTHER_FAMILIES.get(family, {})
+    description = FAMILIES[family].read(fields, Path(__file__), family).describe()
+    work = Workspace(kernels, description, batch, HEADS.block_size)
+    model = Decoder(description, EmptyWeights(kernels, quantization), work)
+    replay = kernels.capture(lambda: model.forward(pool), batch)
     for shape in kernels.shapes_to_warm(HEADS, LIMITS):
         replay(shape)
 
     rows = LIMITS.samples
     records = (empty(rows, record.itemsize // 4, dtype=torch.int32) for record in (SETTINGS, EDIT, SAMPLE))
-    launches += sampling.sample(work.logits, *records, sampling.scratch(rows, MODEL.vocab_size, "meta"), rows)
+    launches += passes.sample(work.logits, *records, passes.scratch(rows, SIZES["vocab_size"], "meta"), rows)
     block_bytes, ids = pool.flatten(1).view(torch.uint8), empty(rows, dtype=torch.int32)
     return [*launches, copy_blocks(block_bytes, ids, block_bytes[:rows], ids)]
 
 
 def launches_to_compile(card: Card, everything: bool) -> Iterator[tuple[str, Launch]]:
     """Each launch, with a name for the settings that make it."""
-    for mode, (deterministic, quantized) in MODES.items():
-        if everything or not (deterministic and quantized):
+    for mode, (deterministic, quantization) in MODES.items():
+        if everything or not (deterministic and quantization):
             yield from (
-                (mode, each) for each in model_launches(card, torch.bfloat16, deterministic, quantized)
+                (mode, each) for each in model_launches(card, torch.bfloat16, deterministic, quantization)
             )
-    for config in OTHER_FAMILIES:
-        launches = model_launches(card, torch.bfloat16, False, False, config)
-        yield from ((config.model_type, each) for each in launches)
+    for family in OTHER_FAMILIES:
+        yield from ((family, each) for each in model_launches(card, torch.bfloat16, False, None, family))
     others = [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (64, 80, 96, 256)]
     others.append((replace(HEADS, window=4096), torch.bfloat16))
     if everything:
         for dtype in (torch.float16, torch.float32):
-            yield from ((_short(dtype), each) for each in model_launches(card, dtype, False, False))
+            yield from ((_short(dtype), each) for each in model_launches(card, dtype, False, None))
         others += [(replace(HEADS, head_dim=size), torch.float32) for size in (64, 256)]
         others += [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (16, 32)]
         others += [(replace(HEADS, query_heads=8 * group), torch.bfloat16) for group in (1, 7)]

@@ -14,18 +14,10 @@ from splitserve.kernels.cpu.compiler import Library
 from splitserve.kernels.cpu.records import LANES, SPAN, TILE_ROWS, round_up
 from splitserve.kernels.cpu.target import Target, Tiling
 from splitserve.kernels.cpu.team import Operation, Panels, Program, Team
-from splitserve.kernels.interface import (
-    Batch,
-    HeadNorms,
-    Heads,
-    Matrix,
-    Norm,
-    Replay,
-    Sampling,
-    StepShape,
-    Update,
-)
-from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.formats import FORMATS
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.interface import Batch, Replay, Sampling, StepShape
+from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import SAMPLE, Masks, Samples, SamplingBatch
 
 _BLOCK_BYTES = 256 << 10
@@ -70,11 +62,11 @@ class CpuKernels:
             raise ValueError(f"the block size must be a multiple of {LANES}")
         return heads.block_size * (heads.head_dim + round_up(heads.head_dim, LANES))
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: WeightFormat, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return packing.pack(weight, bias, gated, self._tiling)
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
-        kernel = self._library.address("linear.embed", _dtype_name(table.data), self._tiling)
+        kernel = self._library.address("linear.embed", _variant(table), self._tiling)
         fields = {"table": table.data, "token_ids": token_ids, "width": table.inputs}
         fields["strip_bytes"] = table.data[0, 0].nbytes
         self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
@@ -95,7 +87,7 @@ class CpuKernels:
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, *, gelu: bool = False, add: bool = False
     ) -> None:
-        kernel = self._library.address("linear.linear", _dtype_name(matrix.data), self._tiling)
+        kernel = self._library.address("linear.linear", _variant(matrix), self._tiling)
         fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
         fields |= {
             "panels": matrix.data,
@@ -273,6 +265,10 @@ def _rows_of(name: str, buffer: Tensor, width: int) -> dict[str, object]:
     if buffer.dtype != torch.float32 or buffer.shape[1] != width or buffer.stride(1) != 1:
         raise ValueError(f"{name} must have contiguous rows of {width} float32 numbers")
     return {name: buffer, f"{name}_stride": 4 * buffer.stride(0)}
+
+
+def _variant(matrix: Matrix) -> str:
+    return FORMATS[matrix.format].cpu_variant(matrix.data)
 
 
 def _dtype_name(tensor: Tensor) -> str:

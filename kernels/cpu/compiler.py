@@ -4,31 +4,25 @@ import hashlib
 import importlib
 import importlib.metadata
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import llvmlite
 from llvmlite import binding
 
 from splitserve.kernels.cpu.target import Target
-from splitserve.kernels.disk_cache import cached
+from splitserve.kernels.disk_cache import cached, source_digest
 from splitserve.kernels.interface import UnsupportedMachineError
 
 _C_LIBRARY = frozenset({"memcpy", "memmove", "memset", "sched_yield", "sem_post", "sem_wait"})
-
-
-def source_digest() -> str:
-    """Covers every file that the machine code depends on."""
-    folder = Path(__file__).parent
-    files = [*sorted(folder.rglob("*.py")), folder.parent / "sampling.py", folder.parent / "quantization.py"]
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
 class Library:
     """The kernels that this process has loaded. Their addresses are valid for as long as it lives."""
 
     def __init__(self, target: Target, report: Callable[[str], None]) -> None:
-        self.version = source_digest()
+        self.version = source_digest(
+            "cpu/**/*.py", "formats/*.py", "sampling.py"
+        )  # all that the code depends on
         self._target = target
         self._report = report
         self._key = f"{self.version} {target} {importlib.metadata.version('numba')} {llvmlite.__version__}"

@@ -12,7 +12,8 @@ from torch import Tensor
 from splitserve.kernels.gpu.attention_kernels import attend, merge_splits
 from splitserve.kernels.gpu.attention_tiles import HEIGHTS, Tiles, choose_tiles, tile_height
 from splitserve.kernels.gpu.launch import Card, Launch
-from splitserve.kernels.interface import Batch, Heads, StepShape
+from splitserve.kernels.interface import Batch, StepShape
+from splitserve.kernels.operands import Heads
 
 LAYOUT = "[key or value, token, dim]"
 

@@ -1,31 +1,22 @@
 """The kernel interface on a GPU: each call becomes Triton launches, or a product by the vendor's library."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from splitserve.kernels.disk_cache import source_digest
+from splitserve.kernels.formats import FORMATS
+from splitserve.kernels.formats.base import WeightFormat
 from splitserve.kernels.gpu import attention, matmul, rope, rowwise
 from splitserve.kernels.gpu.card import find_card
 from splitserve.kernels.gpu.launch import Card, Launch
-from splitserve.kernels.gpu.sampling_queue import SamplingQueue
-from splitserve.kernels.interface import (
-    Batch,
-    HeadNorms,
-    Heads,
-    Matrix,
-    Norm,
-    Replay,
-    Sampling,
-    StepShape,
-    Update,
-)
-from splitserve.kernels.quantization import Quantized
+from splitserve.kernels.gpu.sampling.queue import SamplingQueue
+from splitserve.kernels.interface import Batch, Replay, Sampling, StepShape
+from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import Samples, SamplingBatch
 
 _ROW_ALIGNMENT = 16
@@ -79,7 +70,7 @@ class TritonKernels:
         self.device = torch.empty(0, device=device).device  # with its index, as tensors give it
         self.card = card or find_card(self.device)
         self.default_kv_dtype = self._dtype = dtype
-        self.version = _source_digest()
+        self.version = source_digest("gpu/**/*.py", "formats/*.py")
         if deterministic:
             # The tiles follow the card's size too, and the order of a sum follows the compiler.
             self.version += (
@@ -103,13 +94,9 @@ class TritonKernels:
     def head_elements(self, heads: Heads) -> int:
         return attention.head_elements(heads)
 
-    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        if isinstance(weight, Quantized):
-            data, scales = (part.to(self.device).contiguous() for part in weight)
-        else:
-            data, scales = weight.to(self.device, self._dtype).contiguous(), None
+    def pack(self, weight: WeightFormat, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self._dtype)
-        return Matrix(data, bias, len(data) // 2 if gated else len(data), data.shape[1], gated, scales)
+        return Matrix.of(weight, *weight.gpu_operands(self.device, self._dtype), bias, gated)
 
     def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
         if most := self._most(rows, out):
@@ -209,7 +196,7 @@ class TritonKernels:
     def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, most: int) -> None:
         product = self._product_buffer(x, 2 * matrix.outputs) if matrix.gated else out
         bias, scales, fixed = matrix.bias, matrix.scales, self._deterministic
-        if scales is None and not fixed:
+        if FORMATS[matrix.format].vendor_product and not fixed:
             self._multiply(Product(x[:most], matrix.data, bias, product[:most]))
         else:
             operands = (x, matrix.data, product, rows, most, self.card)
@@ -240,8 +227,3 @@ class TritonKernels:
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the current card, which in a new thread is the first."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
-
-
-def _source_digest() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.kernels.formats.int8 import GROUP
 from splitserve.kernels.gpu.launch import Card, Launch
-from splitserve.kernels.quantization import GROUP
 
 _BAND = 8  # tiles of rows that cross the weights together, sharing them in the L2 cache
 _ROW_TILES = (16, 32, 64, 128)
@@ -146,7 +146,7 @@ def matmul(
     scales: Tensor | None = None,
     deterministic: bool,
 ) -> Launch:
-    """out = x @ weight.T + bias. `weight` is in x's type, or int8 with the `scales` of a `Quantized`.
+    """out = x @ weight.T + bias. `weight` is in x's type, or int8 with the `scales` of an `Int8`.
 
     With `deterministic` the tile follows only the weights and the card, so a row has the same bits in any
     batch.

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.gpu.launch import Launch
-from splitserve.kernels.interface import Batch, HeadNorms, Heads, StepShape
+from splitserve.kernels.interface import Batch, StepShape
+from splitserve.kernels.operands import HeadNorms, Heads
 
 _QUERY_ELEMENTS = 2048
 """What one program rotates: with four warps, a 16-byte load of each half for each thread."""

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.kernels.formats.int8 import GROUP
 from splitserve.kernels.gpu.launch import Launch
-from splitserve.kernels.interface import Norm
-from splitserve.kernels.quantization import GROUP
+from splitserve.kernels.operands import Norm
 
 _COLUMNS = 1024  # one 16-byte load of 16-bit elements for each thread of four warps
 _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(u)) / 2 is the logistic function of 2u

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import Setting
 from splitserve.kernels.gpu.backend import TritonKernels
-from splitserve.kernels.interface import Heads
+from splitserve.kernels.operands import Heads
 
 DECODE_SHARE_OF_BANDWIDTH = 0.85
 PREFILL_SPEED_OVER_SDPA = 0.9

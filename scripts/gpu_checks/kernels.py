@@ -12,10 +12,12 @@ from torch import Tensor
 
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import Setting
+from splitserve.kernels.formats.int8 import Int8
+from splitserve.kernels.formats.unquantized import Unquantized
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.blocks import copy_blocks
-from splitserve.kernels.interface import HeadNorms, Heads, Kernels, Norm, Update
-from splitserve.kernels.quantization import quantize
+from splitserve.kernels.interface import Kernels
+from splitserve.kernels.operands import HeadNorms, Heads, Norm, Update
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kernels.sampling import EDIT, SETTINGS, Masks, SamplingBatch
 
@@ -99,7 +101,7 @@ def _cases(setting: Setting) -> Iterator[tuple[str, bool, Case]]:
 def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels) -> Tensor:
     """The embedding, both norms, the gated product and the gather, as a layer chains them."""
     inputs = _Inputs(kernels, dtype)
-    stored = quantize if mode == "int8" else torch.clone
+    stored = (Int8 if mode == "int8" else Unquantized).of
     table = kernels.pack(stored(inputs.random(50, width)))
     gate_up = kernels.pack(stored(inputs.random(4 * width, width, scale=width**-0.5)), gated=True)
     down = kernels.pack(stored(inputs.random(width, 2 * width, scale=width**-0.5)), inputs.random(width))
@@ -120,7 +122,7 @@ def _gelu_mlp(dtype: torch.dtype, count: int, width: int, kernels: Kernels) -> T
     inputs = _Inputs(kernels, dtype)
     positions, weight, bias = inputs.random(count, width), inputs.random(width), inputs.random(width)
     norm = Norm(weight.float().to(kernels.device), 1e-5, bias.float().to(kernels.device))
-    matrix = kernels.pack(inputs.random(width, width, scale=width**-0.5), inputs.random(width))
+    matrix = kernels.pack(Unquantized(inputs.random(width, width, scale=width**-0.5)), inputs.random(width))
     residual, rows = inputs.buffer(count, width, wide=True), inputs.integers(count)
     normed, inner = inputs.buffer(count, width), inputs.buffer(count, width)
 

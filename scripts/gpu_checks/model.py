@@ -1,6 +1,5 @@
 """The forward pass alone on Llama-3.1-8B's shapes: the device's time, with no engine around it."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -8,59 +7,60 @@ from torch import Tensor
 
 from scripts.gpu_checks.paged import paged_step
 from scripts.gpu_checks.setting import STEP_OVER_FLOOR, Setting
+from splitserve.kernels.formats.unquantized import Unquantized
 from splitserve.kernels.gpu.backend import TritonKernels
-from splitserve.kernels.interface import Heads, Matrix
+from splitserve.kernels.operands import Matrix
 from splitserve.models.decoder import Decoder
-from splitserve.models.families.llama import LLAMA
-from splitserve.models.layers import Workspace
+from splitserve.models.description import Layer, ModelDescription
+from splitserve.models.layers.attention import Attention
+from splitserve.models.layers.embedding import Embedding, Head
+from splitserve.models.layers.linear import Linear, Parameter
+from splitserve.models.layers.mlp import MLP
+from splitserve.models.layers.norm import RMSNorm
+from splitserve.models.workspace import Workspace
 
 
 class _RandomWeights:
-    def __init__(self, config: Any, heads: Heads, kernels: TritonKernels) -> None:
-        hidden, inner = config.hidden_size, config.intermediate_size
-        self._kernels, self._hidden = kernels, hidden
-        self._shapes = {
-            "embed_tokens": (config.vocab_size, hidden),
-            "q_proj": (heads.qkv_width, hidden),
-            "o_proj": (hidden, heads.query_width),
-            "gate_proj": (2 * inner, hidden),
-            "down_proj": (hidden, inner),
-            "lm_head": (config.vocab_size, hidden),
-        }
-        self.read_bytes = 0
-        """What a step reads: all but the embedding."""
+    def __init__(self, kernels: TritonKernels, positions: int) -> None:
+        self._kernels, self._positions = kernels, positions
 
-    def floats(self, name: str) -> Tensor:
-        return torch.ones(self._hidden, device=self._kernels.device)
+    def floats(self, parameter: Parameter) -> Tensor:
+        return torch.ones(parameter.shape, device=self._kernels.device)
 
-    def matrix(self, *names: str, gated: bool = False) -> Matrix:
-        kind = names[0].rpartition(".")[2]
-        outputs, inputs = self._shapes[kind]
-        weight = self._kernels.buffer(outputs, inputs).normal_(std=inputs**-0.5)
-        self.read_bytes += 0 if kind == "embed_tokens" else weight.nbytes
-        return self._kernels.pack(weight, gated=gated)
+    def matrix(self, linear: Linear) -> Matrix:
+        ((_, spec),) = linear.modules
+        weight = self._kernels.buffer(*spec.shape).normal_(std=spec.shape[1] ** -0.5)
+        return self._kernels.pack(Unquantized(weight), gated=linear.gated)
+
+    def rotations(self, rope: object, head_dim: int) -> Tensor:
+        return torch.rand(self._positions, head_dim, device=self._kernels.device)
+
+
+def _describe(config: dict[str, Any]) -> ModelDescription:
+    """From parts, because a family needs pydantic."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    rope: Any = "random"
+    attention = Attention("qkv", "o", hidden, heads, config["num_key_value_heads"], hidden // heads, rope)
+    norm, embedding = RMSNorm("norm", hidden, 1e-5), Embedding("table", config["vocab_size"], hidden)
+    layer = Layer(norm, attention, norm, MLP("gate_up", "down", hidden, config["intermediate_size"]))
+    return ModelDescription(embedding, (layer,) * config["num_hidden_layers"], Head(norm, embedding.table))
 
 
 def run(setting: Setting) -> dict[str, Any]:
     sequences, length = setting.pick((64, 4096), (2, 32))
-    config: Any = SimpleNamespace(**setting.config(), family=LLAMA, norm_eps=1e-5, window=lambda _: None)
-    head_dim = config.hidden_size // config.num_attention_heads
-    heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_dim, 16)
-    kernels = TritonKernels(setting.device, setting.dtype)
-    weights = _RandomWeights(config, heads, kernels)
-    model = Decoder(config, weights)
-    rotations = torch.rand(length, head_dim, device=setting.device)
+    description, kernels = _describe(setting.config()), TritonKernels(setting.device, setting.dtype)
 
     def seconds(spans: list[tuple[int, int]]) -> float:
-        batch, shape, blocks = paged_step(spans, heads.block_size, setting.device)
-        work = Workspace(kernels, config, heads, batch, rotations)
-        block = (config.num_hidden_layers, heads.kv_heads, kernels.head_elements(heads))
-        pool = work.qkv.new_empty(blocks, *block).normal_()
-        replay = kernels.capture(lambda: model.forward(work, pool), batch)
+        batch, shape, blocks = paged_step(spans, 16, setting.device)
+        work = Workspace(kernels, description, batch, 16)
+        model = Decoder(description, _RandomWeights(kernels, length), work)
+        block = (len(model.layers), work.heads.kv_heads, kernels.head_elements(work.heads))
+        pool = work.normed.new_empty(blocks, *block).normal_()
+        replay = kernels.capture(lambda: model.forward(pool), batch)
         return setting.seconds(lambda: replay(shape))
 
     alone_s = seconds([(length // 32, length // 32 + 1)])
-    over_floor = alone_s / (weights.read_bytes / setting.bytes_per_s)
+    over_floor = alone_s / (description.cost().weights_read * setting.dtype.itemsize / setting.bytes_per_s)
     return {
         f"prefill of {length} tokens, tokens/s": length / seconds([(0, length)]),
         f"decode step, {sequences} sequences, ms": 1e3

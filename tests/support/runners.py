@@ -1,15 +1,18 @@
 """Runners on pools full of NaN, and a scheduler that drives them with or without overlap."""
 
 import contextlib
+import mmap
 import random
 
 import torch
+from transformers import AutoModelForCausalLM
 
-from splitserve.core.block_pool import BlockPool
+from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
+from splitserve.core.step import Chunk
 from splitserve.core.stepping import OverlappedStepper, PlainStepper
 from splitserve.decode_node.policy import DecodePolicy
 from splitserve.engine.loader import load_runner
@@ -18,7 +21,8 @@ from splitserve.options import EngineOptions
 
 from .tiny_models import TOKENIZER_SIZE
 
-BLOCKS = 24
+BLOCKS, MANY_BLOCKS = 24, 120
+EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "max_model_len": 128, "threads": 1}
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 1.0, "presence_penalty": 0.5}
 
@@ -58,3 +62,61 @@ def generate(runner, sequences, *, overlap, blocks=BLOCKS, max_tokens=SMALL["max
     while scheduler.sequences or stepper.in_flight:
         stepper.advance(scheduler.plan().chunks, complete)
     return list(outputs.values())
+
+
+@contextlib.contextmanager
+def running(folder, back_end=None, blocks=MANY_BLOCKS, **options):
+    options = EngineOptions(model=str(folder), device="cpu", **options)
+    runner = load_runner(Checkpoint.open(options), options, lambda _: None, back_end)
+    # Leaving the block unmaps the pool, which fails if the runner still holds it.
+    with mmap.mmap(-1, blocks * runner.block_bytes) as pool, contextlib.closing(runner):
+        pool.write(b"\xff" * len(pool))  # NaN in every type
+        runner.attach(memoryview(pool))
+        runner.warm_up()
+        yield runner, pool
+
+
+def make_sequences(lengths, **params):
+    rng = random.Random(0)
+    return [
+        Sequence(n, n, SamplingParams(seed=n, **params), rng.choices(range(TOKENIZER_SIZE), k=length), length)
+        for n, length in enumerate(lengths)
+    ]
+
+
+def generate_in_chunks(runner, sequences, rng=None):
+    """Run to `max_tokens`: one sequence at a time, or with `rng` in random batches of random chunks."""
+    block_size = int(runner.revision["block_size"])
+    free, outputs = random.Random(1).sample(range(MANY_BLOCKS), MANY_BLOCKS), {each: [] for each in sequences}
+    while waiting := [each for each in sequences if each.output_len < each.params.max_tokens]:
+        chunks = []
+        for each in rng.sample(waiting, rng.randint(1, len(waiting))) if rng else waiting[:1]:
+            stop = each.computed + min(each.pending, rng.choice([1, 2, 7, 16, 75]) if rng else 512)
+            while len(each.block_table) * block_size < stop:
+                each.block_table.append(free.pop())
+            chunks.append(Chunk(each, each.computed, stop))
+            each.computed = stop
+        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+        for each, token in zip(sampling, runner.run(chunks), strict=True):
+            outputs[each].append(each.append(token))
+    return list(outputs.values())
+
+
+def last_logprobs(folder, length, rows, **options):
+    """Score a prompt. Its last `rows` positions come from one chunk, which thus has that many samples."""
+    each = sequence(0, length + 1, block_table=range(23, 0, -1))
+    each.scored = length + 1 - rows
+    limits = {"max_num_seqs": rows, "max_num_batched_tokens": length, "max_model_len": length + 1}
+    with attached(folder, **limits | options) as (runner, _):
+        runner.forward([Chunk(each, 0, length - rows - 1)])
+        runner.forward([Chunk(each, length - rows - 1, length)])
+        return each.tokens[:length], runner._logits.float().log_softmax(-1).cpu()
+
+
+def difference(folder, length, rows, **options):
+    tokens, ours = last_logprobs(folder, length, rows, **EXACT | options)
+    with torch.no_grad():
+        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
+            torch.tensor([tokens])
+        ).logits
+    return float((ours - logits[0, -rows:].log_softmax(-1)).abs().max())

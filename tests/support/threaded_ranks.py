@@ -10,6 +10,11 @@ import torch
 from splitserve.engine.loader import load_runner
 from splitserve.engine.ranks.orders import Run
 from splitserve.models.checkpoint.checkpoint import Checkpoint
+from splitserve.options import EngineOptions
+
+from .runners import BLOCKS, SMALL, generate, sequence
+
+LONG_STEPS = 80
 
 
 class _Followers:
@@ -56,3 +61,22 @@ def threaded_ranks(options, blocks):
             for runner, future in zip(runners[1:], following, strict=True):
                 future.result(60)
                 runner.close()
+
+
+def ranks(model, tensor=1, pipeline=1, **options):
+    options = SMALL | {"kv_cache_dtype": "float32", "max_num_batched_tokens": LONG_STEPS} | options
+    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
+    return threaded_ranks(EngineOptions(model=str(model), device="cpu", **sizes, **options), BLOCKS)
+
+
+def answers(runners, max_tokens=LONG_STEPS):
+    prompts = [sequence(n, length, temperature=0, max_tokens=3) for n, length in enumerate((67, 1, 35))]
+    tokens = generate(runners[0], prompts, overlap=False, max_tokens=max_tokens)
+    return [token.id for each in tokens for token in each], [
+        token.logprob for each in tokens for token in each
+    ]
+
+
+def answers_of(model, *sizes, **options):
+    with ranks(model, *sizes, **options) as (runners, _):
+        return answers(runners)

@@ -1,4 +1,4 @@
-"""The kernels that read packed matrices; `packing.py` describes the layout."""
+"""The kernels that read packed matrices; `packing.py` and the weight formats describe the layout."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from splitserve.kernels.cpu.native.tiles import panel_product, quantized_panel_p
 from splitserve.kernels.cpu.native.vectors import Vector, fma, load, load_first, minimum, splat, store_first
 from splitserve.kernels.cpu.records import ITEM_BYTES, LANES, TILE_ROWS
 from splitserve.kernels.cpu.target import Tiling
-from splitserve.kernels.quantization import GROUP
+from splitserve.kernels.formats.int8 import GROUP
 
 _FEW_TILES = 3
 """With more tiles than this, arithmetic hides the wait for a matrix's first panel."""

@@ -18,7 +18,7 @@ from splitserve.kernels.cpu.native.language import F32, I64, Value, emit_prefetc
 from splitserve.kernels.cpu.native.vectors import emit_fma, emit_splat
 from splitserve.kernels.cpu.records import CACHE_LINE, ITEM_BYTES, LANES, SPAN, TILE_ROWS
 from splitserve.kernels.cpu.target import Tiling
-from splitserve.kernels.quantization import GROUP
+from splitserve.kernels.formats.int8 import GROUP
 
 _STREAMS = 4
 """Memory delivers more when it is read at several places at once."""

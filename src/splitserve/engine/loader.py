@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from splitserve.core.cache.kinds import KvShape
+from splitserve.core.cache.kinds import CacheKind, KvShape
 from splitserve.core.sharding import ALL, Shard
 from splitserve.engine.back_ends import choose_device, choose_dtype, open_kernels
 from splitserve.engine.graphs import CudaRecorder, Record
@@ -22,19 +22,19 @@ from splitserve.engine.runner import ModelRunner
 from splitserve.engine.sizing import gpu_memory
 from splitserve.errors import SetupError
 from splitserve.host_memory import available_bytes
-from splitserve.kernels.interface import Heads, Kernels, StepShape
-from splitserve.kernels.quantization import SCHEME, quantize
+from splitserve.kernels.formats import weight_format
+from splitserve.kernels.interface import Kernels, StepShape
+from splitserve.kernels.operands import Matrix
 from splitserve.models.checkpoint import dummy_weights
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.checkpoint.packed_weights import shared_matrices
 from splitserve.models.checkpoint.weight_files import fingerprint
 from splitserve.models.checkpoint.weight_room import check_room, may_use_gpu
-from splitserve.models.checkpoint.weights import LoadedWeights, Read, Survey, read_stored, take
+from splitserve.models.checkpoint.weights import LoadedWeights, ShardReader
 from splitserve.models.config import ModelConfig
-from splitserve.models.cuts import Cut, cuts_of, inner_columns
 from splitserve.models.decoder import Decoder
-from splitserve.models.layers import Workspace
-from splitserve.models.rope import rotation_table
+from splitserve.models.layers.linear import Linear
+from splitserve.models.workspace import Workspace
 from splitserve.options import EngineOptions
 
 
@@ -112,7 +112,7 @@ def _load(
     record: Record | None,
     shard: Shard = ALL,
 ) -> ModelRunner:
-    config, device = checkpoint.config, kernels.device
+    config, device, matrix_format = checkpoint.config, kernels.device, weight_format(options.quantization)
     auto_kv = options.kv_cache_dtype == "auto"
     kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
     revision = {
@@ -122,7 +122,7 @@ def _load(
         "kernels": kernels.name,
         "kernel_version": kernels.version,
         "dtype": dtype,
-        "quantization": SCHEME if options.quantization else "none",
+        "quantization": matrix_format.scheme,
         "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
         "block_size": str(options.block_size),
         "layout": kernels.layout,
@@ -131,24 +131,26 @@ def _load(
 
     place = "" if device.type == "cpu" else f" onto {device}"
     place += f", as one of {shard.sharding.ranks} ranks" if shard != ALL else ""
-    layers = len(shard.layers(config.num_hidden_layers))
-    report(f"Loading {layers} layers of {options.quantization or dtype} weights{place}")
+    model, limits = config.describe(), step_limits(config, options)
+    report(f"Loading {len(model.layers_of(shard))} layers of {options.quantization or dtype} weights{place}")
     # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
     torch.set_num_threads(1)
-    weights = _weights(checkpoint, options, report, kernels, revision, shard)
+    dummy = options.load_format == "dummy"
+    reader = ShardReader(model, matrix_format, shard, checkpoint.tensors, device, dummy=dummy)
+    matrices = _matrices(checkpoint, options, report, kernels, revision, reader)
+    weights = LoadedWeights(reader, matrices, limits.longest_context)
 
-    limits = step_limits(config, options)
+    def head_bytes(kind: CacheKind) -> int:
+        return kernels.head_elements(replace(work.heads, head_dim=kind.head_dim)) * kv_dtype.itemsize
+
     inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
-    work = _workspace(config, options, kernels, inputs, shard)
-    head_bytes = kernels.head_elements(work.heads) * kv_dtype.itemsize
+    work = Workspace(kernels, model, inputs.batch, options.block_size, shard)
     peers = Collectives(shard, device, ordered=device.type == "cpu" or options.deterministic)
-    residual = residual_of(work, config, peers, sequence_parallel=options.enable_sequence_parallel)
+    residual = residual_of(work, model.embedding, peers, sequence_parallel=options.enable_sequence_parallel)
     runner = (ModelRunner if shard == ALL else RankRunner)(
-        Decoder(config, weights, shard, residual),
-        work,
+        Decoder(model, weights, work, residual),
         inputs,
-        kv_shape=KvShape(config.num_hidden_layers, config.num_key_value_heads, head_bytes),
-        layers=layers,
+        kv_shape=KvShape.of(model.caches(), head_bytes),
         kv_dtype=kv_dtype,
         tokenizer_size=checkpoint.tokenizer_size,
         revision=revision,
@@ -161,47 +163,22 @@ def _load(
     return runner
 
 
-def _weights(
+def _matrices(
     checkpoint: Checkpoint,
     options: EngineOptions,
     report: Callable[[str], None],
     kernels: Kernels,
     revision: dict[str, str],
-    shard: Shard,
-) -> LoadedWeights:
-    cuts = cuts_of(checkpoint.config, shard)
-    read: Read = partial(read_stored, checkpoint.tensors, cuts, kernels.device)
-    if options.load_format == "dummy":
-        read = partial(_read_dummy, dummy_weights.DummyWeights(checkpoint.tensors, kernels.device), cuts)
-    present = checkpoint.tensors.keys() - {name for name, cut in cuts.items() if cut is None}
-    survey = Survey(present, read, getattr(torch, revision["dtype"]), bool(options.quantization), kernels)
-    Decoder(checkpoint.config, survey, shard)
+    reader: ShardReader,
+) -> dict[str, Matrix]:
+    """Packed for the kernels: from the cache on disk, if they allow one."""
+    packers = reader.packers(kernels, getattr(torch, revision["dtype"]))
     if kernels.packed_layout is None:
-        return LoadedWeights(read, {name: pack() for name, pack in survey.packers.items()})
+        return {name: pack() for name, pack in packers.items()}
     sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
-    key = f"{sources} {cuts} {kernels.packed_layout} {_packing_code()}"
+    key = f"{sources} {reader.slices} {kernels.packed_layout} {_packing_code()}"
     check = partial(_check_unchanged, checkpoint, options, revision["weights"])
-    return LoadedWeights(read, shared_matrices(key, survey.packers, report, check))
-
-
-def _read_dummy(whole: Read, cuts: dict[str, Cut | None], name: str) -> Any:
-    return take(whole(name), cuts.get(name))
-
-
-def _workspace(
-    config: ModelConfig, options: EngineOptions, kernels: Kernels, inputs: StepInputs, shard: Shard
-) -> Workspace:
-    counts = (len(shard.heads(count)) for count in (config.num_attention_heads, config.num_key_value_heads))
-    heads = Heads(next(counts), next(counts), config.head_dim, options.block_size)
-    rotations = None
-    if config.rope:
-        table = rotation_table(config.rope, config.head_dim, inputs.limits.longest_context)
-        rotations = torch.from_numpy(table).to(kernels.device)
-    widths = {
-        "intermediate_size": len(inner_columns(config, shard)),
-        "vocab_size": 1 if shard.rank else config.vocab_size,  # only the leader has the logits
-    }
-    return Workspace(kernels, config.model_copy(update=widths), heads, inputs.batch, rotations)
+    return shared_matrices(key, packers, report, check)
 
 
 def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
@@ -226,6 +203,6 @@ def _check_unchanged(checkpoint: Checkpoint, options: EngineOptions, expected: s
 
 
 def _packing_code() -> str:
-    """Names the code that decides the packed bytes, apart from the back end's own."""
-    sources = (Path(inspect.getfile(part)).read_bytes() for part in (quantize, Survey, shared_matrices))
+    """Names the code that decides the packed bytes, apart from the back end's and the formats'."""
+    sources = (Path(inspect.getfile(part)).read_bytes() for part in (Linear, ShardReader, shared_matrices))
     return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

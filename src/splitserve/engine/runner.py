@@ -17,7 +17,7 @@ from splitserve.engine.sampling.sampler import Row, rows_of, sampling_batch, to_
 from splitserve.engine.sizing import gpu_memory
 from splitserve.kernels.interface import Replay, Sampling
 from splitserve.kernels.staging import mark
-from splitserve.models.layers import Model, Workspace
+from splitserve.models.decoder import Decoder
 
 if TYPE_CHECKING:
     from splitserve.engine.grammars.masks import GrammarMasks
@@ -36,12 +36,10 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Model,
-        work: Workspace,
+        model: Decoder,
         inputs: StepInputs,
         *,
         kv_shape: KvShape,
-        layers: int,
         kv_dtype: torch.dtype,
         tokenizer_size: int,
         revision: dict[str, str],
@@ -50,12 +48,13 @@ class ModelRunner:
         record: Record | None,
     ) -> None:
         self._model = model
-        self._work = work
+        self._work = work = model.work
         self._inputs = inputs
         self._kv_dtype = kv_dtype
         self._utilization = gpu_memory_utilization
         self._record = record
-        self._block_shape = torch.Size([layers, work.heads.kv_heads, work.kernels.head_elements(work.heads)])
+        head_elements = kv_shape.head_bytes // kv_dtype.itemsize
+        self._block_shape = torch.Size([len(model.layers), work.heads.kv_heads, head_elements])
         self._logits = work.logits[:, :tokenizer_size]  # any further columns are padding, not tokens
         self._penalties = Penalties(self._logits.shape[1])
         self._replay: Replay | None = None
@@ -72,7 +71,7 @@ class ModelRunner:
         self.draft: ModelRunner | None = None
         self.limits = inputs.limits
         self.device = work.kernels.device
-        self.block_bytes = self._block_shape.numel() * kv_dtype.itemsize
+        self.block_bytes = kv_shape.block_bytes(work.shard)
         self.kv_shape = kv_shape
         self.weight_bytes = weight_bytes
         self.revision = revision
@@ -210,7 +209,7 @@ class ModelRunner:
         pool = own.view(self._kv_dtype).view(len(blocks), *self._block_shape)
         self._inputs.use_pool(len(blocks))
         work, model, self._pool = self._work, self._model, blocks
-        self._replay = work.kernels.capture(lambda: model.forward(work, pool), work.batch)
+        self._replay = work.kernels.capture(lambda: model.forward(pool), work.batch)
         if self.draft:
             self.draft._use_blocks(blocks[:, own.shape[1] :])
 

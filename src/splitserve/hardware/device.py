@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitserve.core.cost_model import CostModel, cost_at
-from splitserve.core.sharding import tensor_sizes
 from splitserve.hardware.formats import DataSheet, MeasuredProfile
 from splitserve.hardware.roofline import LINK_EFFICIENCY, ModelShape, estimate_cost, kv_tokens
 from splitserve.protocol.messages import Role
@@ -51,9 +50,7 @@ class Device:
         """The cards that a node can have, from the fewest. A profile holds only for those that it had."""
         if isinstance(self.source, MeasuredProfile):
             return [self.source.tensor_parallel_size]
-        config = self.shape.config
-        sizes = tensor_sizes(config.num_attention_heads, config.num_key_value_heads)
-        return [size for size in sizes if size <= self.per_host]
+        return [size for size in self.shape.tensor_parallel_sizes if size <= self.per_host]
 
     @property
     def step_noise(self) -> float:

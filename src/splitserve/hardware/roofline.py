@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from splitserve.core.cost_model import CostModel
+from splitserve.core.sharding import Shard, Sharding
 from splitserve.hardware.formats import DataSheet
+from splitserve.kernels.formats import weight_format
 from splitserve.models.config import ModelConfig
+from splitserve.models.description import ModelDescription
 
 LINK_EFFICIENCY = 0.7
 _ATTENTION_EFFICIENCY = 0.6
@@ -20,6 +23,7 @@ _WORKSPACE_BYTES = 2e9
 @dataclass(frozen=True)
 class ModelShape:
     config: ModelConfig
+    description: ModelDescription
     weight_bytes: float
     streamed_bytes: float
     """Those that a step reads: all but an embedding that is not also the head."""
@@ -28,35 +32,50 @@ class ModelShape:
     pair_flops: float
     kv_bytes: float
     """Of one token."""
+    tensor_parallel_sizes: list[int]
 
     @classmethod
-    def of(cls, config: ModelConfig, *, narrow: bool = False) -> Self:
-        """`narrow` weights are int8, with their scales."""
-        bytes_per_weight = 1.04 if narrow else 2
-        weights = config.count_parameters()
-        table = config.vocab_size * config.hidden_size
-        in_layers = weights - table * (1 if config.tie_word_embeddings else 2)
-        per_head = config.num_hidden_layers * config.head_dim
-        attention = 4 * per_head * config.num_attention_heads, 4 * per_head * config.num_key_value_heads
-        sizes = weights * bytes_per_weight, (in_layers + table) * bytes_per_weight
-        return cls(config, *sizes, 2 * in_layers, 2 * table, *attention)
+    def of(cls, config: ModelConfig, quantization: str | None = None, *, narrow: bool = False) -> Self:
+        """Whatever is not quantised is taken to have 16 bits."""
+        model, each = (
+            config.describe(),
+            weight_format("int8" if narrow else quantization).bytes_per_weight("bfloat16"),
+        )
+        cost = model.cost()
+        sizes = model.count_parameters() * each, cost.weights_read * each
+        return cls(
+            config,
+            model,
+            *sizes,
+            cost.token_flops,
+            cost.sample_flops,
+            cost.pair_flops,
+            _kv_bytes(model, 1),
+            model.tensor_parallel_sizes(),
+        )
 
     def kv_bytes_on(self, cards: int) -> float:
-        """KV heads are repeated once there are more cards than heads."""
-        return self.kv_bytes * max(cards / self.config.num_key_value_heads, 1)
+        """Of all the cards together, between which KV heads may be repeated."""
+        return _kv_bytes(self.description, cards)
+
+
+def _kv_bytes(model: ModelDescription, cards: int) -> int:
+    shard = Shard(Sharding(cards))
+    return 2 * cards * sum(kind.token_elements(shard) for kind in model.caches())
 
 
 def estimate_cost(shape: ModelShape, card: DataSheet, cards: int) -> CostModel:
     """`cards` share each layer by tensor parallelism."""
     flops = cards * card.teraflops * 1e12 * card.arithmetic_efficiency
     bandwidth = cards * card.memory_gigabytes_per_s * 1e9 * card.memory_efficiency
-    layers, reductions = shape.config.num_hidden_layers, 2 * shape.config.num_hidden_layers * (cards > 1)
-    ring_bytes = reductions * 2 * shape.config.hidden_size * 2 * (cards - 1) / cards
+    layers, embedding = len(shape.description.layers), shape.description.embedding
+    reductions = 2 * layers * (cards > 1)
+    ring_bytes = reductions * 2 * embedding.hidden_size * 2 * (cards - 1) / cards
     return CostModel(
         step_s=shape.streamed_bytes / bandwidth + layers * _LAYER_S + reductions * _ALL_REDUCE_S,
         token_s=shape.token_flops / flops + ring_bytes / (card.link_gigabytes_per_s * 1e9 * LINK_EFFICIENCY),
         pair_s=shape.pair_flops / flops / _ATTENTION_EFFICIENCY,
-        sequence_s=shape.head_flops / flops + 8 * shape.config.vocab_size * cards / bandwidth,
+        sequence_s=shape.head_flops / flops + 8 * embedding.vocab_size * cards / bandwidth,
         read_s=shape.kv_bytes_on(cards) / bandwidth,
     )
 

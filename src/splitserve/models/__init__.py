@@ -1,1 +1,1 @@
-"""One decoder, built from shared layers, and a file for each family that says how its checkpoints differ."""
+"""Models. A family reads config.json into a description made of parts, and all else derives from that."""

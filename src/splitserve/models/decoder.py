@@ -1,45 +1,28 @@
-"""The pre-norm decoder that every family is a case of."""
+"""The forward pass of any description: a pre-norm decoder."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from splitserve.core.sharding import ALL, Shard
-from splitserve.kernels.interface import HeadNorms, Norm
-from splitserve.models.layers import MLP, Attention, Embedding, Head, Workspace
+from splitserve.models.description import Layer, ModelDescription
+from splitserve.models.layers.part import Weights
 from splitserve.models.residual import Residual
-
-if TYPE_CHECKING:  # so that a model can run where pydantic is not installed
-    from splitserve.models.checkpoint.weights import Weights
-    from splitserve.models.config import ModelConfig
+from splitserve.models.workspace import Workspace
 
 
 class DecoderLayer:
-    def __init__(self, config: "ModelConfig", weights: "Weights", index: int) -> None:
-        parts = config.family.parts
-        layer = f"{parts.layer}.{index}"
-        gains = [weights.floats(f"{layer}.{name}.weight") for name in parts.head_norms]
-        self.attention_norm = _norm(config, weights, f"{layer}.{parts.attention_norm}")
-        self.attention = Attention(
-            qkv=weights.matrix(*(f"{layer}.{name}" for name in parts.qkv)),
-            output=weights.matrix(f"{layer}.{parts.attention_output}"),
-            head_norms=HeadNorms(gains[0], gains[1], config.norm_eps) if gains else None,
-            window=config.window(index),
-        )
-        self.mlp_norm = _norm(config, weights, f"{layer}.{parts.mlp_norm}")
-        inputs = [f"{layer}.{name}" for name in parts.mlp_input]
-        self.mlp = MLP(
-            up=weights.matrix(*inputs, gated=len(inputs) == 2),
-            down=weights.matrix(f"{layer}.{parts.mlp_output}"),
-        )
+    def __init__(self, layer: Layer, weights: Weights, work: Workspace) -> None:
+        self.mixer_norm = layer.mixer_norm.load(weights)
+        self.mixer = layer.mixer.load(weights, work)
+        self.feed_forward_norm = layer.feed_forward_norm.load(weights)
+        self.feed_forward = layer.feed_forward.load(weights, work)
 
-    def __call__(self, work: Workspace, hidden: Residual, cache: Tensor, *, last: bool) -> None:
-        normed = hidden.norm(self.attention_norm)
+    def __call__(self, hidden: Residual, cache: Tensor, *, last: bool) -> None:
+        normed = hidden.norm(self.mixer_norm)
         if last:
             hidden.keep_samples()
-        hidden.add(self.attention(work, normed, cache, samples_only=last))
-        hidden.add(self.mlp(work, hidden.norm(self.mlp_norm), hidden.rows))
+        hidden.add(self.mixer(normed, cache, last))
+        hidden.add(self.feed_forward(hidden.norm(self.feed_forward_norm), hidden.rows))
 
 
 class Decoder:
@@ -47,41 +30,27 @@ class Decoder:
 
     def __init__(
         self,
-        config: "ModelConfig",
-        weights: "Weights",
-        shard: Shard = ALL,
+        model: ModelDescription,
+        weights: Weights,
+        work: Workspace,
         residual: Callable[[Workspace], Residual] = Residual,
     ) -> None:
-        parts = config.family.parts
+        self.work = work
         self._residual = residual
-        self.embedding = self.head = None
-        if shard.first:
-            self.embedding = Embedding(
-                weights.matrix(parts.embedding),
-                weights.floats(f"{parts.positions}.weight") if parts.positions else None,
-            )
-        self.layers = [
-            DecoderLayer(config, weights, index) for index in shard.layers(config.num_hidden_layers)
-        ]
-        if shard.last:
-            norm, tied = _norm(config, weights, parts.final_norm), config.tie_word_embeddings
-            table = self.embedding.table if tied and self.embedding else None
-            self.head = Head(norm, table or weights.matrix(parts.embedding if tied else parts.head))
+        self.embedding = model.embedding.load(weights) if work.shard.first else None
+        self.layers = [DecoderLayer(layer, weights, work) for layer in model.layers_of(work.shard)]
+        self.head = model.head.load(weights) if work.shard.last else None
 
-    def forward(self, work: Workspace, pool: Tensor) -> None:
-        hidden = self._residual(work)  # [tokens, hidden]
+    def forward(self, pool: Tensor) -> None:
+        """Write the batch's KV to `pool`, [block, layer, kv head, ...], and fill the workspace's logits."""
+        hidden = self._residual(self.work)  # [tokens, hidden]
         if self.embedding:
             hidden.embed(self.embedding)
         else:
             hidden.receive()
         for layer, cache in zip(self.layers, pool.unbind(1), strict=True):
-            layer(work, hidden, cache, last=self.head is not None and layer is self.layers[-1])
+            layer(hidden, cache, last=self.head is not None and layer is self.layers[-1])
         if self.head:
             hidden.project(self.head)  # [samples, vocabulary]
         else:
-            hidden.send(self.layers[-1].mlp_norm)
-
-
-def _norm(config: "ModelConfig", weights: "Weights", name: str) -> Norm:
-    bias = weights.floats(f"{name}.bias") if config.family.layer_norm else None
-    return Norm(weights.floats(f"{name}.weight"), config.norm_eps, bias)
+            hidden.send(self.layers[-1].feed_forward_norm)

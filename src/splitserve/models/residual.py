@@ -1,9 +1,10 @@
-"""The hidden state of one forward pass. `parallel/residuals.py` has it for a rank of several."""
+"""The hidden state of one forward pass. `engine/ranks/residuals.py` has it for a rank of several."""
 
 from torch import Tensor
 
-from splitserve.kernels.interface import Norm, Update
-from splitserve.models.layers import Embedding, Head, Workspace
+from splitserve.kernels.operands import Norm, Update
+from splitserve.models.layers.embedding import LoadedEmbedding, LoadedHead
+from splitserve.models.workspace import Workspace
 
 
 class Residual:
@@ -14,10 +15,10 @@ class Residual:
         self._update: Update | None = None
         self.x, self.rows = work.residual, work.batch.num_tokens
 
-    def embed(self, embedding: Embedding) -> None:
+    def embed(self, embedding: LoadedEmbedding) -> None:
         work = self._work
         work.kernels.embed(embedding.table, work.batch.token_ids, self.x, self.rows)
-        embedding.add_positions(work)
+        self._add_positions(embedding)
 
     def add(self, update: Update) -> None:
         self._update = update
@@ -36,7 +37,7 @@ class Residual:
         work.kernels.gather(self.x, work.batch.sample_rows, work.sampled_residual, work.batch.num_samples)
         self.x, self.rows = work.sampled_residual, work.batch.num_samples
 
-    def project(self, head: Head) -> None:
+    def project(self, head: LoadedHead) -> None:
         """Fill the workspace's logits: [samples, vocabulary]."""
         self._work.kernels.linear(self.norm(head.norm), head.projection, self._work.logits, self.rows)
 
@@ -47,3 +48,8 @@ class Residual:
     def send(self, norm: Norm) -> None:
         """End by sending the state to the next stage. `norm` is any of the model's."""
         raise TypeError("a whole model has no stage after it")
+
+    def _add_positions(self, embedding: LoadedEmbedding) -> None:
+        if embedding.positions is not None:
+            work = self._work
+            work.kernels.gather(embedding.positions, work.batch.positions, self.x, self.rows, add=True)

@@ -10,8 +10,10 @@ from splitserve.hardware.device import Device
 from splitserve.hardware.files import find_hardware
 from splitserve.hardware.formats import CARDS, MeasuredProfile
 from splitserve.hardware.roofline import ModelShape
+from splitserve.kernels.formats import FORMATS
 from splitserve.models.checkpoint.hub import Source
-from splitserve.models.config import ModelConfig, read_config
+from splitserve.models.config import ModelConfig
+from splitserve.models.families import read_config
 from splitserve.options import DEFAULT_MODEL
 from splitserve.simulation.options import ScenarioOptions
 from splitserve.traces.load import load_trace
@@ -49,8 +51,9 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
     prices = _prices(options.price, [source.name for source in sources])
     devices: dict[str, Device] = {}
     for source in sources:
-        narrow = options.quantization or "--quantization=int8" in getattr(source, "flags", ())
-        shape = ModelShape.of(config, narrow=bool(narrow))
+        flags = dict(flag.partition("=")[::2] for flag in getattr(source, "flags", ()))
+        measured_with = flags.get("--quantization")
+        shape = ModelShape.of(config, measured_with if measured_with in FORMATS else options.quantization)
         name = source.name.lower()
         device = devices.setdefault(name, Device(source, shape, prices.get(name, source.price_per_hour)))
         if device.source != source:

@@ -12,11 +12,10 @@ from splitserve.errors import SetupError
 from splitserve.kv_transfer.resharding import reshard
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
-from support.runners import BLOCKS, SMALL, generate, sequence
-from support.threaded_ranks import threaded_ranks
+from support.runners import sequence
+from support.threaded_ranks import answers, answers_of, ranks
 from support.tiny_models import write_tiny_model
 
-LONG_STEPS = 80
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
@@ -31,25 +30,6 @@ def models(tmp_path_factory):
         name: write_tiny_model(tmp_path_factory.mktemp(name), name, num_hidden_layers=3, **fields)
         for name, fields in FAMILIES.items()
     }
-
-
-def ranks(model, tensor=1, pipeline=1, **options):
-    options = SMALL | {"kv_cache_dtype": "float32", "max_num_batched_tokens": LONG_STEPS} | options
-    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
-    return threaded_ranks(EngineOptions(model=str(model), device="cpu", **sizes, **options), BLOCKS)
-
-
-def answers(runners, max_tokens=LONG_STEPS):
-    prompts = [sequence(n, length, temperature=0, max_tokens=3) for n, length in enumerate((67, 1, 35))]
-    tokens = generate(runners[0], prompts, overlap=False, max_tokens=max_tokens)
-    return [token.id for each in tokens for token in each], [
-        token.logprob for each in tokens for token in each
-    ]
-
-
-def answers_of(model, *sizes, **options):
-    with ranks(model, *sizes, **options) as (runners, _):
-        return answers(runners)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Whole models: against transformers, and against themselves however a step is made up."""
 
-import contextlib
-import mmap
 import random
 
 import pytest
@@ -11,57 +9,15 @@ from transformers import LlamaForCausalLM
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
-from splitserve.engine.loader import load_runner
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.target import NARROW, WIDE
-from splitserve.models.checkpoint.checkpoint import Checkpoint
-from splitserve.options import EngineOptions
+from support.runners import MANY_BLOCKS, generate_in_chunks, make_sequences, running
 from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
-
-BLOCKS = 120
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     return write_tiny_llama(tmp_path_factory.mktemp("tiny"))
-
-
-@contextlib.contextmanager
-def running(folder, back_end=None, blocks=BLOCKS, **options):
-    options = EngineOptions(model=str(folder), device="cpu", **options)
-    runner = load_runner(Checkpoint.open(options), options, lambda _: None, back_end)
-    # Leaving the block unmaps the pool, which fails if the runner still holds it.
-    with mmap.mmap(-1, blocks * runner.block_bytes) as pool, contextlib.closing(runner):
-        pool.write(b"\xff" * len(pool))  # NaN in every type
-        runner.attach(memoryview(pool))
-        runner.warm_up()
-        yield runner, pool
-
-
-def make_sequences(lengths, **params):
-    rng = random.Random(0)
-    return [
-        Sequence(n, n, SamplingParams(seed=n, **params), rng.choices(range(TOKENIZER_SIZE), k=length), length)
-        for n, length in enumerate(lengths)
-    ]
-
-
-def generate(runner, sequences, rng=None):
-    """Run to `max_tokens`: one sequence at a time, or with `rng` in random batches of random chunks."""
-    block_size = int(runner.revision["block_size"])
-    free, outputs = random.Random(1).sample(range(BLOCKS), BLOCKS), {each: [] for each in sequences}
-    while waiting := [each for each in sequences if each.output_len < each.params.max_tokens]:
-        chunks = []
-        for each in rng.sample(waiting, rng.randint(1, len(waiting))) if rng else waiting[:1]:
-            stop = each.computed + min(each.pending, rng.choice([1, 2, 7, 16, 75]) if rng else 512)
-            while len(each.block_table) * block_size < stop:
-                each.block_table.append(free.pop())
-            chunks.append(Chunk(each, each.computed, stop))
-            each.computed = stop
-        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        for each, token in zip(sampling, runner.run(chunks), strict=True):
-            outputs[each].append(each.append(token))
-    return list(outputs.values())
 
 
 def rope(kind, **parameters):
@@ -90,7 +46,7 @@ def test_logprobs_match_transformers(tmp_path, name):
     for kernels in ("cpu", "reference"):
         sequences = make_sequences([1, 17, 300], max_tokens=4, logprobs=20, temperature=0)
         with running(tmp_path, kernels=kernels, kv_cache_dtype="float32") as (runner, _):
-            outputs = generate(runner, sequences, random.Random(0))
+            outputs = generate_in_chunks(runner, sequences, random.Random(0))
         for each, tokens in zip(sequences, outputs, strict=True):
             with torch.no_grad():
                 logits = oracle(torch.tensor([each.tokens[:-1]])).logits[0, each.prompt_len - 1 :]
@@ -113,18 +69,18 @@ def test_bits_do_not_depend_on_batch_chunks_threads_tiles_or_blocks(
         )
 
     with running(tiny, threads=1, quantization=quantization) as (runner, _):
-        alone = generate(runner, requests())
+        alone = generate_in_chunks(runner, requests())
     with running(
         tiny, CpuKernels(threads, tiling=tiling), block_size=block_size, quantization=quantization
     ) as (runner, _):
         for seed in range(3):
-            assert generate(runner, requests(), random.Random(seed)) == alone
+            assert generate_in_chunks(runner, requests(), random.Random(seed)) == alone
 
 
 def test_int8_agrees_between_back_ends_and_is_close_to_the_stored_weights(tiny):
     def logprobs(**options):
         with running(tiny, kv_cache_dtype="float32", **options) as (runner, _):
-            outputs = generate(runner, make_sequences([1, 17, 90], max_tokens=1, logprobs=5))
+            outputs = generate_in_chunks(runner, make_sequences([1, 17, 90], max_tokens=1, logprobs=5))
         return [logprob for [token] in outputs for _, logprob in token.top_logprobs]
 
     stored, int8 = logprobs(), logprobs(quantization="int8")
@@ -138,7 +94,7 @@ def test_cached_weights_are_not_used_for_a_checkpoint_that_changed(tmp_path):
         write_tiny_llama(tmp_path, seed=seed)
         with running(tmp_path) as (cached, _), running(tmp_path, kernels="reference") as (fresh, _):
             ours, expected = (
-                generate(runner, make_sequences([9], max_tokens=1, logprobs=0, temperature=0))[0][0]
+                generate_in_chunks(runner, make_sequences([9], max_tokens=1, logprobs=0, temperature=0))[0][0]
                 for runner in (cached, fresh)
             )
         assert ours.logprob == pytest.approx(expected.logprob, abs=1e-2)
@@ -160,7 +116,7 @@ def test_a_sequence_continues_from_copied_blocks_and_depends_on_them(tiny):
 def test_padding_beyond_the_tokenizer_is_never_sampled_or_listed(tmp_path):
     sequences = make_sequences([3], max_tokens=100, logprobs=20, temperature=9, logit_bias={400: 100})
     with running(write_tiny_llama(tmp_path, vocab_size=512)) as (runner, _):
-        [tokens] = generate(runner, sequences)
+        [tokens] = generate_in_chunks(runner, sequences)
     assert max(max(token.id, *dict(token.top_logprobs)) for token in tokens) < TOKENIZER_SIZE
 
 
@@ -171,7 +127,11 @@ def test_the_smallest_settings_warm_up(tiny):
 
 @pytest.mark.parametrize(
     ("tokens", "block_table", "message"),
-    [([1] * 17, [0], "lacks blocks"), ([1], [BLOCKS], "lacks blocks"), ([TOKENIZER_SIZE], [0], "vocabulary")],
+    [
+        ([1] * 17, [0], "lacks blocks"),
+        ([1], [MANY_BLOCKS], "lacks blocks"),
+        ([TOKENIZER_SIZE], [0], "vocabulary"),
+    ],
 )
 def test_a_step_that_would_go_out_of_bounds_is_refused(tiny, tokens, block_table, message):
     each = Sequence(0, 0, SamplingParams(), tokens, len(tokens), block_table=block_table)

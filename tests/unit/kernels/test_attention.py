@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from splitserve.kernels.interface import Batch, Heads
+from splitserve.kernels.interface import Batch
+from splitserve.kernels.operands import Heads
 from splitserve.kernels.reference import ReferenceKernels
 
 LENGTHS = [1, 15, 16, 17, 33, 255, 257, 530]

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from splitserve.kernels.interface import Norm
-from splitserve.kernels.quantization import quantize
+from splitserve.kernels.formats.int8 import Int8
+from splitserve.kernels.formats.unquantized import Unquantized
+from splitserve.kernels.operands import Norm
 from splitserve.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -18,7 +19,7 @@ def _seeded():
 
 
 def stored(weight, dtype):
-    return quantize(weight) if dtype == torch.int8 else weight.to(dtype)
+    return Int8.of(weight) if dtype == torch.int8 else Unquantized(weight.to(dtype))
 
 
 def count(rows):
@@ -77,7 +78,7 @@ def test_the_activation_is_accurate_over_its_whole_range(cpu):
 def test_gelu_is_accurate_over_its_whole_range(cpu):
     x = torch.cat([torch.linspace(-12, 12, 601), torch.tensor([-1e30, -200.0, 0.0, 200.0, 1e30])])
     out = torch.empty(1, len(x))
-    cpu.linear(torch.ones(1, 1), cpu.pack(x[:, None]), out, count(1), gelu=True)
+    cpu.linear(torch.ones(1, 1), cpu.pack(Unquantized(x[:, None])), out, count(1), gelu=True)
     expected = torch.nn.functional.gelu(x.double(), approximate="tanh").float()
     torch.testing.assert_close(out[0], expected, atol=1e-9, rtol=5e-6)
 
@@ -85,7 +86,7 @@ def test_gelu_is_accurate_over_its_whole_range(cpu):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_embedding_reads_rows_back_from_a_packed_matrix(both_tilings, dtype):
     table, ids = stored(torch.randn(131, 85), dtype), torch.randperm(131, dtype=torch.int32)
-    expected = table.dequantize() if dtype == torch.int8 else table.float()
+    expected = table.dequantize()
     for kernels in (*both_tilings, REFERENCE):
         out = guarded(131, 85, lambda out, k=kernels: k.embed(k.pack(table), ids, out, count(131)))
         assert torch.equal(out, expected[ids])
@@ -110,4 +111,4 @@ def test_gather_copies_the_rows_that_it_is_given(cpu):
 
 def test_a_buffer_of_the_wrong_width_is_refused(cpu):
     with pytest.raises(ValueError, match="rows of 8"):
-        cpu.linear(torch.zeros(1, 9), cpu.pack(torch.zeros(4, 8)), torch.zeros(1, 4), count(1))
+        cpu.linear(torch.zeros(1, 9), cpu.pack(Unquantized(torch.zeros(4, 8))), torch.zeros(1, 4), count(1))

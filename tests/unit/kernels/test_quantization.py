@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from splitserve.kernels.quantization import GROUP, quantize
+from splitserve.kernels.formats.int8 import GROUP, Int8
 
 
 @pytest.mark.parametrize("magnitude", [1e-30, 1.0, 1e30])
@@ -9,10 +9,10 @@ from splitserve.kernels.quantization import GROUP, quantize
 def test_each_weight_is_within_half_a_step_of_its_own_group(outputs, inputs, magnitude):
     weight = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0)) * magnitude
     weight[:, 0] *= 1000
-    errors = (quantize(weight).dequantize() - weight).abs()
+    errors = (Int8.of(weight).dequantize() - weight).abs()
     for group, error in zip(weight.split(GROUP, 1), errors.split(GROUP, 1), strict=True):
         assert (error.amax(1) <= 0.503 / 127 * group.abs().amax(1)).all()
 
 
 def test_a_group_of_zeros_stays_zero():
-    assert torch.equal(quantize(torch.zeros(2, 70)).dequantize(), torch.zeros(2, 70))
+    assert torch.equal(Int8.of(torch.zeros(2, 70)).dequantize(), torch.zeros(2, 70))

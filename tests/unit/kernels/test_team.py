@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from splitserve.kernels.cpu.backend import CpuKernels
+from splitserve.kernels.formats.unquantized import Unquantized
 from splitserve.kernels.interface import Batch, StepShape
 
 
@@ -23,7 +24,7 @@ def test_every_task_runs_once_and_in_order_with_the_rows_of_each_replay(threads)
     kernels = CpuKernels(threads)
     width = 100
     # A rotation of the columns makes every task depend on another task of the operation before.
-    rotate = kernels.pack(torch.eye(width).roll(37, 0).bfloat16())
+    rotate = kernels.pack(Unquantized(torch.eye(width).roll(37, 0).bfloat16()))
     start = torch.arange(20.0 * width).view(20, width)
     a, b, total = start.clone(), torch.zeros(20, width), torch.zeros(20, width)
     rows, no_rows = torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int32)
@@ -49,7 +50,7 @@ def test_every_task_runs_once_and_in_order_with_the_rows_of_each_replay(threads)
 def test_closing_stops_the_threads_and_refuses_more_work():
     before = helper_threads()
     kernels = CpuKernels(4)
-    matrix, rows = kernels.pack(torch.eye(16).bfloat16()), torch.ones(1, dtype=torch.int32)
+    matrix, rows = kernels.pack(Unquantized(torch.eye(16).bfloat16())), torch.ones(1, dtype=torch.int32)
     x, out = torch.ones(20, 16), torch.zeros(20, 16)
     replay = capture(kernels, lambda: kernels.linear(x, matrix, out, rows))
     replay()

@@ -1,7 +1,6 @@
 """Good checkpoints open; each kind of bad one gets one clear message."""
 
 import hashlib
-import json
 import os
 import shutil
 import subprocess
@@ -11,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.checkpoint.weight_files import fingerprint
 from splitserve.options import EngineOptions
+from support.checkpoints import edit_config, open_folder, refusal
 from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
 
@@ -26,22 +25,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
-
-
-def open_folder(folder, weights=True, **options):
-    return Checkpoint.open(EngineOptions(model=str(folder), device="cpu", **options), weights=weights)
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def refusal(folder, **options):
-    with pytest.raises(SetupError) as caught:
-        open_folder(folder, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,23 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from splitserve import LLM, SamplingParams
 from splitserve.core.step import Chunk
 from splitserve.errors import SetupError
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.target import WIDE
-from splitserve.models.config import read_config
-from splitserve.models.families import FAMILIES
-from support.runners import attached, sequence
+from splitserve.models.families import FAMILIES, read_config
+from support.runners import (
+    EXACT,
+    difference,
+    generate_in_chunks,
+    last_logprobs,
+    make_sequences,
+    running,
+    sequence,
+)
 from support.tiny_models import write_tiny_model
-from unit.engine.test_runner import generate, make_sequences, running
 
 SIZES = {"hidden_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
@@ -36,7 +41,6 @@ MODELS = {
     "gpt2 untied": {"n_inner": 40, "layer_norm_epsilon": 0.1, "activation_function": "gelu_fast"},
 }
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
-EXACT = {"dtype": "float32", "kv_cache_dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -47,26 +51,6 @@ def folders(tmp_path_factory):
         )
         for name, own in MODELS.items()
     }
-
-
-def last_logprobs(folder, length, rows, **options):
-    """Score a prompt. Its last `rows` positions come from one chunk, which thus has that many samples."""
-    each = sequence(0, length + 1, block_table=range(23, 0, -1))
-    each.scored = length + 1 - rows
-    limits = {"max_num_seqs": rows, "max_num_batched_tokens": length, "max_model_len": length + 1}
-    with attached(folder, **limits | options) as (runner, _):
-        runner.forward([Chunk(each, 0, length - rows - 1)])
-        runner.forward([Chunk(each, length - rows - 1, length)])
-        return each.tokens[:length], runner._logits.float().log_softmax(-1).cpu()
-
-
-def difference(folder, length, rows, **options):
-    tokens, ours = last_logprobs(folder, length, rows, **EXACT | options)
-    with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
-            torch.tensor([tokens])
-        ).logits
-    return float((ours - logits[0, -rows:].log_softmax(-1)).abs().max())
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -104,9 +88,9 @@ def test_bits_do_not_depend_on_batch_chunks_threads_or_tiles(folders, name, quan
         return make_sequences([1, 16, 33, 250, 530], max_tokens=16, logprobs=5)
 
     with running(folders[name], threads=1, quantization=quantization) as (runner, _):
-        alone = generate(runner, requests())
+        alone = generate_in_chunks(runner, requests())
     with running(folders[name], CpuKernels(3, tiling=WIDE), quantization=quantization) as (runner, _):
-        assert generate(runner, requests(), random.Random(0)) == alone
+        assert generate_in_chunks(runner, requests(), random.Random(0)) == alone
 
 
 def test_gpt2_loads_without_the_prefix_of_its_names(folders, tmp_path):

@@ -4,11 +4,13 @@ import psutil
 import pytest
 import torch
 
-from splitserve.kernels.interface import Matrix
+from splitserve.kernels.operands import Matrix
 from splitserve.models.checkpoint.packed_weights import shared_matrices
 
-FIRST = Matrix(torch.arange(21.0).view(3, 7).bfloat16(), torch.arange(3.0), 3, 7, gated=False)
-SECOND = Matrix(torch.arange(1 << 20).to(torch.int8), None, 1, 1 << 20, gated=True, scales=torch.ones(5))
+FIRST = Matrix("none", torch.arange(21.0).view(3, 7).bfloat16(), torch.arange(3.0), 3, 7, gated=False)
+SECOND = Matrix(
+    "int8", torch.arange(1 << 20).to(torch.int8), None, 1, 1 << 20, gated=True, scales=torch.ones(5)
+)
 PACKERS = {"first": lambda: FIRST, "second": lambda: SECOND}
 
 
@@ -22,7 +24,9 @@ def load():
     messages = []
     matrices = shared_matrices("key", PACKERS, messages.append)
     for name, pack in PACKERS.items():
-        torch.testing.assert_close(vars(matrices[name]), vars(pack()), atol=0, rtol=0)
+        ours, expected = dict(vars(matrices[name])), dict(vars(pack()))
+        assert ours.pop("format") == expected.pop("format")
+        torch.testing.assert_close(ours, expected, atol=0, rtol=0)
         assert matrices[name].data.data_ptr() % 64 == 0
     return matrices, " ".join(messages)
 

@@ -7,11 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.runners import attached
+from support.checkpoints import edit_config, open_folder, refusal
+from support.runners import attached, difference, last_logprobs
+from support.threaded_ranks import answers_of
 from support.tiny_models import write_tiny_model
-from unit.engine.test_ranks import answers_of
-from unit.models.test_checkpoint import edit_config, open_folder, refusal
-from unit.models.test_families import difference, last_logprobs
 
 HEAD = "lm_head.weight"
 EMBEDDINGS = {"llama": "model.embed_tokens.weight", "gpt2": "transformer.wte.weight"}

@@ -8,28 +8,27 @@ from torch import Tensor
 
 from splitserve.core.sharding import ALL
 from splitserve.engine.ranks.collectives import Collectives
-from splitserve.kernels.interface import Norm, Update
-from splitserve.models.config import ModelConfig
-from splitserve.models.cuts import vocabulary_columns
-from splitserve.models.layers import Embedding, Head, Workspace
+from splitserve.kernels.operands import Norm, Update
+from splitserve.models.layers.embedding import Embedding, LoadedEmbedding, LoadedHead
 from splitserve.models.residual import Residual
+from splitserve.models.workspace import Workspace
 
 _FEWEST_DIVIDED = 32
 """Tokens. With fewer, a second exchange for each sublayer costs more than dividing the norms saves."""
 
 
 def residual_of(
-    work: Workspace, config: ModelConfig, peers: Collectives, *, sequence_parallel: bool
+    work: Workspace, embedding: Embedding, peers: Collectives, *, sequence_parallel: bool
 ) -> Callable[[Workspace], Residual]:
     if peers.shard == ALL:
         return Residual
     if peers.shard.sharding.tensor == 1:
-        return partial(StageResidual, peers=peers)
-    buffers = PartBuffers(work, config, peers)
-    return partial(PartResidual, peers=peers, buffers=buffers, divides=sequence_parallel)
+        return partial(PipelineResidual, peers=peers)
+    buffers = TensorParallelBuffers(work, embedding, peers)
+    return partial(TensorParallelResidual, peers=peers, buffers=buffers, divides=sequence_parallel)
 
 
-class StageResidual(Residual):
+class PipelineResidual(Residual):
     """Whole layers, but not all of them. It computes the bits that one rank would."""
 
     def __init__(self, work: Workspace, peers: Collectives) -> None:
@@ -48,25 +47,29 @@ class StageResidual(Residual):
         self._work.kernels.interject(lambda rows: rows and action(x, rows), self.rows)
 
 
-class PartBuffers:
-    def __init__(self, work: Workspace, config: ModelConfig, peers: Collectives) -> None:
+class TensorParallelBuffers:
+    def __init__(self, work: Workspace, embedding: Embedding, peers: Collectives) -> None:
         kernels, batch, shard = work.kernels, work.batch, peers.shard
-        self.words = [
-            vocabulary_columns(config, shard._replace(part=p)) for p in range(shard.sharding.tensor)
+        self.vocab_ranges = [
+            embedding.vocabulary.of(shard._replace(part=p)) for p in range(shard.sharding.tensor)
         ]
-        self.product = kernels.buffer(len(batch.token_ids), config.hidden_size)
-        self.logits = kernels.buffer(len(batch.sample_rows), max(map(len, self.words)) if shard.last else 1)
+        self.product = kernels.buffer(len(batch.token_ids), embedding.hidden_size)
+        self.logits = kernels.buffer(
+            len(batch.sample_rows), max(map(len, self.vocab_ranges)) if shard.last else 1
+        )
         self.token_ids = torch.zeros_like(batch.token_ids)
         self.own_rows = torch.zeros_like(batch.num_tokens)
 
 
-class PartResidual(StageResidual):
+class TensorParallelResidual(PipelineResidual):
     """Part of each layer, and of the vocabulary. A sublayer's output is the sum of every part's.
 
     If it `divides`, each part keeps and normalises only its share of a long step's rows. That changes no bit.
     """
 
-    def __init__(self, work: Workspace, peers: Collectives, buffers: PartBuffers, *, divides: bool) -> None:
+    def __init__(
+        self, work: Workspace, peers: Collectives, buffers: TensorParallelBuffers, *, divides: bool
+    ) -> None:
         super().__init__(work, peers)
         self._buffers = buffers
         self._fewest = _FEWEST_DIVIDED if divides else None
@@ -74,21 +77,21 @@ class PartResidual(StageResidual):
             held = self._held()
             work.kernels.interject(lambda rows: buffers.own_rows.fill_(held(rows)), self.rows)
 
-    def embed(self, embedding: Embedding) -> None:
+    def embed(self, embedding: LoadedEmbedding) -> None:
         work, peers, own_ids = self._work, self._peers, self._buffers.token_ids
-        words, token_ids = self._buffers.words[peers.shard.part], work.batch.token_ids
+        own, token_ids = self._buffers.vocab_ranges[peers.shard.part], work.batch.token_ids
 
         def look_up(_: Tensor, rows: int) -> None:
-            own_ids[:rows] = (token_ids[:rows] - words.start).clamp_(0, len(words) - 1)
+            own_ids[:rows] = (token_ids[:rows] - own.start).clamp_(0, len(own) - 1)
 
         def add_up(x: Tensor, rows: int) -> None:
-            foreign = own_ids[:rows] + words.start != token_ids[:rows]
+            foreign = own_ids[:rows] + own.start != token_ids[:rows]
             x[:rows] = peers.sum(x[:rows].masked_fill(foreign[:, None], 0))
 
         self._between(look_up)
         work.kernels.embed(embedding.table, own_ids, self.x, self.rows)
         self._between(add_up)
-        embedding.add_positions(work)
+        self._add_positions(embedding)
         self._if_divided(self._keep_share)
 
     def receive(self) -> None:
@@ -120,14 +123,14 @@ class PartResidual(StageResidual):
         self._fewest = None
         super().keep_samples()
 
-    def project(self, head: Head) -> None:
+    def project(self, head: LoadedHead) -> None:
         work, buffers = self._work, self._buffers
 
         def collect(rows: int) -> None:
             # Even with no row to sample: it tells the leader that every part has written its KV.
             parts = self._peers.collect(buffers.logits[: max(rows, 1)])
-            for words, part in zip(buffers.words, parts, strict=False):
-                work.logits[:rows, words.start : words.stop] = part[:rows, : len(words)]
+            for ids, part in zip(buffers.vocab_ranges, parts, strict=False):
+                work.logits[:rows, ids.start : ids.stop] = part[:rows, : len(ids)]
 
         own = buffers.logits[:, : head.projection.outputs]
         work.kernels.linear(self.norm(head.norm), head.projection, own, self.rows)

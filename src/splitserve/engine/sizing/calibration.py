@@ -82,8 +82,8 @@ def _take(lock: int, kind: int) -> None:
 
 def _pair_share(config: ModelConfig) -> float:
     """The arithmetic of one query meeting one key, over that of one token passing through the weights."""
-    weights = config.count_parameters()
-    return 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim / weights
+    model = config.describe()
+    return model.cost().pair_flops / (2 * model.count_parameters())
 
 
 def _leg(whole_s: float, other_s: float) -> float:

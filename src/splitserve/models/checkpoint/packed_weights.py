@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.kernels.interface import Matrix
 from splitserve.kernels.mapped_cache import Write, mapped
+from splitserve.kernels.operands import Matrix
 
 FORMAT_VERSION = 1
 

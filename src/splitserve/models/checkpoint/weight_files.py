@@ -12,8 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import SetupError
 from splitserve.kernels.disk_cache import cached
+from splitserve.kernels.formats.base import WeightFormat
 from splitserve.models.checkpoint.hub import Source
-from splitserve.models.config import ModelConfig, read_json
+from splitserve.models.config import LM_HEAD, ModelConfig, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -65,24 +66,28 @@ def _shard_names(source: Source) -> list[str]:
     return names
 
 
-def index_tensors(files: list[Path], config: ModelConfig) -> dict[str, StoredTensor]:
+def index_tensors(
+    files: list[Path], config: ModelConfig, weight_format: type[WeightFormat]
+) -> tuple[ModelConfig, dict[str, StoredTensor]]:
     """Say where each tensor that the model needs is, having checked its shape and type, and that no other is.
 
-    A head that is not a copy of the embedding is among them even if `config` ties the two.
+    A head that is not a copy of the embedding unties the two, whatever `config` says, as in transformers.
     """
-    family, found, tensors = config.family, _find_tensors(files), {}
-    embedding, head = f"{family.parts.embedding}.weight", f"{family.parts.head}.weight"
+    found, tensors = _find_tensors(files), {}
+    embedding, head = f"{config.describe().embedding.module}.weight", f"{LM_HEAD}.weight"
     if config.tie_word_embeddings and head in found:
-        table = found.get(embedding) or found.get(embedding.removeprefix(family.optional_prefix))
+        table = found.get(embedding) or found.get(embedding.removeprefix(config.optional_prefix))
         if table is None:
             found[embedding] = found.pop(head)
         elif _are_equal(table, found[head]):
             del found[head]
-    for name, shape in config.matching(found).tensor_shapes().items():
-        stored = found.pop(name, None) or found.pop(name.removeprefix(family.optional_prefix), None)
+        else:
+            config = config.model_copy(update={"tie_word_embeddings": False})
+    for name, (shape, *_) in config.describe().tensors(weight_format).items():
+        stored = found.pop(name, None) or found.pop(name.removeprefix(config.optional_prefix), None)
         if stored is None:
             raise SetupError(f"The weights in {files[0].parent} lack {name}, which config.json calls for.")
-        transposed = family.transposed and len(shape) == 2 and name.startswith(f"{family.parts.layer}.")
+        transposed = name.endswith(config.transposed)
         place, implied = f"{stored.name} in {stored.file}", list(shape[::-1] if transposed else shape)
         if list(stored.shape) != implied:
             raise SetupError(
@@ -91,15 +96,15 @@ def index_tensors(files: list[Path], config: ModelConfig) -> dict[str, StoredTen
         if stored.dtype not in _DTYPES:
             raise SetupError(f"{place} has the type {stored.dtype}. Supported: {', '.join(_DTYPES)}.")
         tensors[name] = StoredTensor(stored.file, stored.name, _DTYPES[stored.dtype], shape, transposed)
-    buffers = tuple(f".{name}" for name in family.buffers)
+    buffers = tuple(f".{name}" for name in config.buffers)
     if unused := sorted(name for name in found if not name.endswith(buffers)):
         more = f" and {len(unused) - _MOST_NAMED:,} more" if unused[_MOST_NAMED:] else ""
         raise SetupError(
             f"The weights in {files[0].parent} hold {', '.join(unused[:_MOST_NAMED])}{more}, which the "
-            f"{family.architecture} of config.json would ignore. Correct config.json, or save the weights "
+            f"{config.architecture} of config.json would ignore. Correct config.json, or save the weights "
             "without what is not needed."
         )
-    return tensors
+    return config, tensors
 
 
 def _find_tensors(files: list[Path]) -> dict[str, StoredTensor]:

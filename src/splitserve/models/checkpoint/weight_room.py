@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from splitserve.errors import SetupError
+from splitserve.kernels.formats import weight_format
 from splitserve.models.config import ModelConfig
 from splitserve.options import EngineOptions
 
@@ -16,8 +17,7 @@ def may_use_gpu(options: EngineOptions) -> bool:
 
 
 def weight_bytes(config: ModelConfig, options: EngineOptions, dtype: str) -> float:
-    parameters = config.count_parameters()
-    return parameters * (1.04 if options.quantization else 4 if dtype == "float32" else 2)  # int8 has scales
+    return config.describe().count_parameters() * weight_format(options.quantization).bytes_per_weight(dtype)
 
 
 def check_room(

@@ -1,97 +1,102 @@
-"""Reads a checkpoint's tensors in the form that the kernels want."""
+"""Reads one rank's share of a checkpoint, in the form that the kernels want."""
 
-from collections.abc import Callable, Container, Mapping
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from splitserve.kernels.interface import Kernels, Matrix
-from splitserve.kernels.quantization import quantize
+from splitserve.core.sharding import Shard
+from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.interface import Kernels
+from splitserve.kernels.operands import Matrix
+from splitserve.models.checkpoint.dummy_weights import DummyWeights
 from splitserve.models.checkpoint.packed_weights import Packers
 from splitserve.models.checkpoint.weight_files import StoredTensor
-from splitserve.models.cuts import Cut
-
-Read = Callable[[str], Tensor]
-"""Gives a checkpoint's tensor by name, on the kernels' device."""
-
-
-class Weights(Protocol):
-    """What a model is built from. It is built twice: once to learn which matrices it wants."""
-
-    def floats(self, name: str) -> Tensor:
-        """A float32 copy of one tensor."""
-
-    def matrix(self, *names: str, gated: bool = False) -> Matrix:
-        """Stack linear layers that read the same input, so that one product computes them all."""
+from splitserve.models.description import ModelDescription
+from splitserve.models.layers.linear import Linear, Parameter
+from splitserve.models.layers.rope import RopeConfig
+from splitserve.models.layers.rope_table import rotation_table
 
 
-class Survey:
-    """Weights that are empty, and that note in `packers` how to make each matrix that is asked for."""
+class ShardReader:
+    """Gives a rank's share of a tensor by name, on its device."""
 
     def __init__(
-        self, present: Container[str], read: Read, dtype: torch.dtype, quantized: bool, kernels: Kernels
+        self,
+        model: ModelDescription,
+        weight_format: type[WeightFormat],
+        shard: Shard,
+        stored: dict[str, StoredTensor],
+        device: torch.device,
+        *,
+        dummy: bool,
     ) -> None:
-        self._present = present
-        self._read = read
-        self._dtype = dtype
-        self._quantized = quantized
-        self._kernels = kernels
-        self.packers: Packers = {}
+        self._format = weight_format
+        self._shard = shard
+        self._stored = stored
+        self._dummy = DummyWeights(stored, device) if dummy else None
+        self._linears = [weight for weight in model.weights(shard) if isinstance(weight, Linear)]
+        self.device = device
+        self.slices = {
+            name: (spec.shard_axis, ranges)
+            for linear in self._linears
+            for name, spec in linear.tensors(weight_format).items()
+            if (ranges := spec.shard_ranges(shard))
+        }
+        """The axis and the ranges to keep, of each tensor that is not kept whole."""
 
-    def floats(self, name: str) -> Tensor:
-        return torch.empty(0)
+    def read(self, name: str) -> Tensor:
+        axis, ranges = self.slices.get(name, (0, None))
+        if self._dummy:
+            return _take(self._dummy(name), axis, ranges) if ranges else self._dummy(name)
+        stored = self._stored[name]
+        # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
+        with safe_open(stored.file, framework="pt") as file:
+            if ranges:
+                tensor = _take(file.get_slice(stored.name), 1 - axis if stored.transposed else axis, ranges)
+            else:
+                tensor = file.get_tensor(stored.name)
+            tensor = tensor.to(self.device)
+        return tensor.T.contiguous() if stored.transposed else tensor
 
-    def matrix(self, *names: str, gated: bool = False) -> Matrix:
-        self.packers[_matrix_name(names, gated)] = partial(self._pack, names, gated)
-        return Matrix(torch.empty(0), None, 0, 0, gated)
+    def packers(self, kernels: Kernels, dtype: torch.dtype) -> Packers:
+        return {linear.name: partial(self._pack, linear, kernels, dtype) for linear in self._linears}
 
-    def _pack(self, names: tuple[str, ...], gated: bool) -> Matrix:
-        parts = [self._read(f"{name}.weight").to(self._dtype) for name in names]
-        biases = [self._read(f"{name}.bias") for name in names if f"{name}.bias" in self._present]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        bias = torch.cat(biases) if biases else None
-        return self._kernels.pack(quantize(weight) if self._quantized else weight, bias, gated=gated)
+    def _pack(self, linear: Linear, kernels: Kernels, dtype: torch.dtype) -> Matrix:
+        def stacked(suffix: str) -> Tensor:
+            parts = [self.read(f"{module}.{suffix}") for module, _ in linear.modules]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        bias = stacked("bias") if linear.adds_bias(self._shard) else None
+        return kernels.pack(self._format.from_stored(stacked, dtype), bias, gated=linear.gated)
 
 
 class LoadedWeights:
-    """The results of a `Survey`'s packers, and the checkpoint's other tensors."""
+    """See `layers.part.Weights`."""
 
-    def __init__(self, read: Read, matrices: dict[str, Matrix]) -> None:
-        self._read = read
+    def __init__(self, reader: ShardReader, matrices: dict[str, Matrix], max_model_len: int) -> None:
+        self._reader = reader
         self._matrices = matrices
+        self._max_model_len = max_model_len
+        self._rotations: dict[tuple[RopeConfig, int], Tensor] = {}
         self.matrix_bytes = sum(matrix.data.nbytes for matrix in matrices.values())
 
-    def floats(self, name: str) -> Tensor:
-        return self._read(name).to(torch.float32, copy=True)
+    def floats(self, parameter: Parameter) -> Tensor:
+        return self._reader.read(parameter.name).to(torch.float32, copy=True)
 
-    def matrix(self, *names: str, gated: bool = False) -> Matrix:
-        return self._matrices[_matrix_name(names, gated)]
+    def matrix(self, linear: Linear) -> Matrix:
+        return self._matrices[linear.name]
 
-
-def _matrix_name(names: tuple[str, ...], gated: bool) -> str:
-    return (" gating " if gated else " on ").join(names)
-
-
-def read_stored(
-    tensors: dict[str, StoredTensor], cuts: Mapping[str, Cut | None], device: torch.device, name: str
-) -> Tensor:
-    # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
-    stored, cut = tensors[name], cuts.get(name)
-    with safe_open(stored.file, framework="pt") as file:
-        if cut is None:
-            tensor: Tensor = file.get_tensor(stored.name).to(device)
-        else:
-            cut = cut._replace(dim=1 - cut.dim) if stored.transposed else cut
-            tensor = take(file.get_slice(stored.name), cut).to(device)
-    return tensor.T.contiguous() if stored.transposed else tensor
+    def rotations(self, rope: RopeConfig, head_dim: int) -> Tensor:
+        if (rope, head_dim) not in self._rotations:
+            table = rotation_table(rope, head_dim, self._max_model_len)
+            self._rotations[rope, head_dim] = torch.from_numpy(table).to(self._reader.device)
+        return self._rotations[rope, head_dim]
 
 
-def take(whole: Any, cut: Cut | None) -> Any:
+def _take(whole: Any, axis: int, ranges: list[range]) -> Tensor:
     """`whole` is a tensor, or one in a file that is read only where it is sliced."""
-    if cut is None:
-        return whole
-    before = (slice(None),) * cut.dim
-    return torch.cat([whole[(*before, slice(run.start, run.stop))] for run in cut.runs], cut.dim)
+    before = (slice(None),) * axis
+    return torch.cat([whole[(*before, slice(each.start, each.stop))] for each in ranges], axis)

@@ -1,9 +1,40 @@
 """Every supported family, by the `model_type` of its config.json."""
 
-from splitserve.models.families.gpt2 import GPT2
-from splitserve.models.families.llama import LLAMA
-from splitserve.models.families.mistral import MISTRAL
-from splitserve.models.families.qwen2 import QWEN2
-from splitserve.models.families.qwen3 import QWEN3
+from pathlib import Path
 
-FAMILIES = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": QWEN2, "qwen3": QWEN3, "gpt2": GPT2}
+from splitserve.errors import SetupError
+from splitserve.models.config import ModelConfig, read_json
+from splitserve.models.families.gpt2 import GPT2
+from splitserve.models.families.llama import Llama
+from splitserve.models.families.mistral import Mistral
+from splitserve.models.families.qwen2 import Qwen2
+from splitserve.models.families.qwen3 import Qwen3
+
+FAMILIES: dict[str, type[ModelConfig]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gpt2": GPT2,
+}
+
+
+def read_config(path: Path, model: str) -> ModelConfig:
+    """Read the config.json of `model`, and refuse whatever the engine would compute wrongly."""
+    given = read_json(path)
+    model_type = str(given.get("model_type") or "unnamed")
+    family = FAMILIES.get(model_type)
+    supported = f"Supported: {', '.join(each.architecture for each in FAMILIES.values())}."
+    if given.get("auto_map"):
+        raise SetupError(
+            f"{model} asks to run code of its own (auto_map in config.json), which is never done. {supported}"
+        )
+    names = given.get("architectures") or [family.architecture if family else model_type]
+    names = names if isinstance(names, list) else [names]
+    # Early Llama checkpoints spell the name with other capitals.
+    if family is None or family.architecture.lower() not in [str(name).lower() for name in names]:
+        raise SetupError(
+            f"{model} has the architecture {names[0]} (model type {model_type}), which is not supported. "
+            f"{supported}"
+        )
+    return family.read(given, path, model)

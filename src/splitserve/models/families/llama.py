@@ -1,28 +1,56 @@
 """Llama 2 and 3: RMSNorm, rotary grouped-query attention and SwiGLU."""
 
-from splitserve.models.families.family import Family, Fields, Parts
+from typing import Any
+
+from splitserve.models.config import Fields, ModelConfig
+from splitserve.models.description import Layer, ModelDescription
+from splitserve.models.layers.attention import Attention
+from splitserve.models.layers.embedding import Embedding, Head
+from splitserve.models.layers.mlp import MLP
+from splitserve.models.layers.norm import RMSNorm
 
 
-def _settings(fields: Fields) -> Fields:
-    bias = fields.get("attention_bias")
-    return {"qkv_bias": bias, "output_bias": bias, "mlp_bias": fields.get("mlp_bias")}
+class Llama(ModelConfig):
+    architecture = "LlamaForCausalLM"
+    choices = {"hidden_act": ("silu", "swish")}
+    spellings = {"norm_eps": "rms_norm_eps"}
+    buffers = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
+    @classmethod
+    def own_settings(cls, fields: Fields) -> dict[str, Any]:
+        bias = fields.get("attention_bias")
+        return {"qkv_bias": bias, "output_bias": bias, "mlp_bias": fields.get("mlp_bias")}
 
-LLAMA = Family(
-    architecture="LlamaForCausalLM",
-    parts=Parts(
-        embedding="model.embed_tokens",
-        final_norm="model.norm",
-        layer="model.layers",
-        attention_norm="input_layernorm",
-        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        attention_output="self_attn.o_proj",
-        mlp_norm="post_attention_layernorm",
-        mlp_input=("mlp.gate_proj", "mlp.up_proj"),
-        mlp_output="mlp.down_proj",
-    ),
-    choices={"hidden_act": ("silu", "swish")},
-    settings=_settings,
-    spellings={"norm_eps": "rms_norm_eps"},
-    buffers=("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"),
-)
+    def describe(self) -> ModelDescription:
+        embedding = Embedding("model.embed_tokens", self.vocab_size, self.hidden_size)
+        layers = tuple(
+            Layer(
+                self.norm(f"model.layers.{index}.input_layernorm"),
+                self.attention(f"model.layers.{index}.self_attn", self.window(index)),
+                self.norm(f"model.layers.{index}.post_attention_layernorm"),
+                self.mlp(f"model.layers.{index}.mlp"),
+            )
+            for index in range(self.num_hidden_layers)
+        )
+        return ModelDescription(embedding, layers, Head(self.norm("model.norm"), self.lm_head(embedding)))
+
+    def norm(self, name: str) -> RMSNorm:
+        return RMSNorm(name, self.hidden_size, self.norm_eps)
+
+    def attention(self, name: str, window: int | None) -> Attention:
+        return Attention(
+            (f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj"),
+            f"{name}.o_proj",
+            self.hidden_size,
+            self.num_attention_heads,
+            self.num_key_value_heads,
+            self.head_dim,
+            self.rope,
+            window,
+            self.qkv_bias,
+            self.output_bias,
+        )
+
+    def mlp(self, name: str) -> MLP:
+        gate_up, down = (f"{name}.gate_proj", f"{name}.up_proj"), f"{name}.down_proj"
+        return MLP(gate_up, down, self.hidden_size, self.intermediate_size, bias=self.mlp_bias)

@@ -1,12 +1,15 @@
 """Mistral: Llama with no biases, whose attention may see only a sliding window."""
 
-from dataclasses import replace
+from typing import Any
 
-from splitserve.models.families.llama import LLAMA
+from splitserve.models.config import Fields
+from splitserve.models.families.llama import Llama
 
-MISTRAL = replace(
-    LLAMA,
-    architecture="MistralForCausalLM",
-    settings=lambda fields: {name: fields.get(name) for name in ("sliding_window", "layer_types")},
-    defaults={"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
-)
+
+class Mistral(Llama):
+    architecture = "MistralForCausalLM"
+    defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096}
+
+    @classmethod
+    def own_settings(cls, fields: Fields) -> dict[str, Any]:
+        return {name: fields.get(name) for name in ("sliding_window", "layer_types")}

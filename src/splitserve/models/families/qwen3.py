@@ -1,20 +1,25 @@
 """Qwen3: Qwen2 with an RMSNorm of each query head and key head, and with biases only if it says so."""
 
 from dataclasses import replace
+from typing import Any
 
-from splitserve.models.families.family import Fields
-from splitserve.models.families.qwen2 import QWEN2, window_settings
-
-
-def _settings(fields: Fields) -> Fields:
-    bias = fields.get("attention_bias")
-    return {"qkv_bias": bias, "output_bias": bias, **window_settings(fields)}
+from splitserve.models.config import Fields
+from splitserve.models.families.qwen2 import Qwen2
+from splitserve.models.layers.attention import Attention
+from splitserve.models.layers.norm import RMSNorm
 
 
-QWEN3 = replace(
-    QWEN2,
-    architecture="Qwen3ForCausalLM",
-    parts=replace(QWEN2.parts, head_norms=("self_attn.q_norm", "self_attn.k_norm")),
-    settings=_settings,
-    defaults={**QWEN2.defaults, "head_dim": 128},
-)
+class Qwen3(Qwen2):
+    architecture = "Qwen3ForCausalLM"
+    defaults = {**Qwen2.defaults, "head_dim": 128}
+
+    @classmethod
+    def own_settings(cls, fields: Fields) -> dict[str, Any]:
+        bias = fields.get("attention_bias")
+        return super().own_settings(fields) | {"qkv_bias": bias, "output_bias": bias}
+
+    def attention(self, name: str, window: int | None) -> Attention:
+        query, key = (
+            RMSNorm(f"{name}.{norm}", self.head_dim, self.norm_eps) for norm in ("q_norm", "k_norm")
+        )
+        return replace(super().attention(name, window), qk_norms=(query, key))

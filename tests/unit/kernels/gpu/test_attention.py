@@ -8,7 +8,8 @@ import torch
 from splitserve.kernels.gpu.attention import attention, head_elements, shapes_to_warm, split_scratch
 from splitserve.kernels.gpu.card import find_card
 from splitserve.kernels.gpu.launch import Card
-from splitserve.kernels.interface import Batch, Heads, StepShape
+from splitserve.kernels.interface import Batch, StepShape
+from splitserve.kernels.operands import Heads
 from support.paged_steps import (
     SPARE,
     describe,

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from splitserve.kernels.formats.int8 import Int8
+from splitserve.kernels.formats.unquantized import Unquantized
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.launch import Card
-from splitserve.kernels.interface import Batch, Norm, StepShape, Update
-from splitserve.kernels.quantization import quantize
+from splitserve.kernels.interface import Batch, StepShape
+from splitserve.kernels.operands import Norm, Update
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.kernels.sampling import EDIT, SETTINGS, SamplingBatch
 
@@ -22,7 +24,7 @@ def test_a_gated_block_adds_to_only_the_live_rows_of_a_residual_that_16_bits_can
     x, residual, gains = torch.randn(5, 40).half(), torch.randn(5, 40), torch.randn(40)
     x[3:], residual[0, 0] = torch.nan, 1e5
     weights = [(torch.randn(2 * 21, 40) / 6).half(), (torch.randn(40, 21) / 4).half()]
-    weights = [quantize(weight) for weight in weights] if mode == "int8" else weights
+    weights = [(Int8 if mode == "int8" else Unquantized).of(weight) for weight in weights]
     biases = [torch.randn(2 * 21).half(), torch.randn(40).half()]
 
     def run(kernels):
@@ -41,7 +43,11 @@ def test_a_gated_block_adds_to_only_the_live_rows_of_a_residual_that_16_bits_can
 def test_a_replay_takes_its_bounds_from_the_shape_and_skips_what_has_no_rows():
     work = []
     kernels = TritonKernels("cpu", torch.float16, execute=work.append, multiply=work.append)
-    batch, x, matrix = Batch.allocate(9, 4, 1), kernels.buffer(9, 8), kernels.pack(torch.zeros(8, 8))
+    batch, x, matrix = (
+        Batch.allocate(9, 4, 1),
+        kernels.buffer(9, 8),
+        kernels.pack(Unquantized(torch.zeros(8, 8))),
+    )
 
     def forward():
         kernels.norm(x, Norm(torch.ones(8), 1e-5), x, batch.num_tokens)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from splitserve.kernels.formats.int8 import Int8
 from splitserve.kernels.gpu.card import find_card
 from splitserve.kernels.gpu.matmul import matmul, rows_to_warm
-from splitserve.kernels.quantization import quantize
 
 UNTOUCHED = 7.0
 
@@ -41,8 +41,8 @@ def weights(outputs, inputs, dtype, int8):
     weight = torch.randn(outputs, inputs) * torch.rand(outputs, 1) * torch.linspace(0.1, 2, inputs)
     weight /= inputs**0.5
     if int8:
-        quantized = quantize(weight)
-        return *quantized, quantized.dequantize().double()
+        quantized = Int8.of(weight)
+        return quantized.values, quantized.scales, quantized.dequantize().double()
     return weight.to(dtype), None, weight.to(dtype).double()
 
 
@@ -103,8 +103,10 @@ def test_a_float32_output_is_never_rounded_to_16_bits(device, dtype, int8, deter
 @pytest.mark.parametrize("most_rows", [2, 100])
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_scales_need_not_fit_the_type_of_the_activations(device, most_rows, size):
-    x, weight = torch.randn(2, 128).half(), quantize(torch.randn(8, 128) * size)
-    out = multiply(device, x, *weight, most_rows, deterministic=False, out_dtype=torch.float32)
+    x, weight = torch.randn(2, 128).half(), Int8.of(torch.randn(8, 128) * size)
+    out = multiply(
+        device, x, weight.values, weight.scales, most_rows, deterministic=False, out_dtype=torch.float32
+    )
     torch.testing.assert_close(out / size, x.float() @ weight.dequantize().T / size, rtol=0, atol=1e-4)
 
 

@@ -3,7 +3,7 @@ import torch
 
 from splitserve.kernels.gpu.attention import LAYOUT, head_elements
 from splitserve.kernels.gpu.rope import rope_and_cache
-from splitserve.kernels.interface import Heads
+from splitserve.kernels.operands import Heads
 from splitserve.kernels.reference import ReferenceKernels
 from support.paged_steps import (
     SPARE,

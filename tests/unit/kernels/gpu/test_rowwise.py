@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from splitserve.kernels.formats.int8 import Int8
 from splitserve.kernels.gpu.rowwise import gated_activation, gather_rows, gelu, norm
-from splitserve.kernels.interface import Norm
-from splitserve.kernels.quantization import quantize
+from splitserve.kernels.operands import Norm
 from splitserve.kernels.reference import ReferenceKernels
 
 LIVE, MOST = 3, 5
@@ -64,7 +64,7 @@ def test_gather(device, rows, dtype, width, widened):
 @dtypes
 @widths
 def test_gather_dequantises(device, rows, dtype, width):
-    table = quantize(torch.randn(MOST, width))
+    table = Int8.of(torch.randn(MOST, width))
     values, scales = padded(table.values, device, 99), padded(table.scales, device)
     out = output(width, dtype, device)
     gather_rows(values, selection(device), out, rows, MOST, scales).run()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from splitserve.kernels.gpu import sampling
+from splitserve.kernels.gpu.sampling import passes
 from splitserve.kernels.reference import ReferenceKernels, gumbel_noise
 from splitserve.kernels.sampling import EDIT, SAMPLE, SETTINGS, SamplingBatch
 
@@ -43,10 +43,10 @@ def draw(device, logits, batch):
     # Whatever is read by mistake would win.
     buffer = torch.full((count + 1, vocabulary + 16), math.inf, dtype=logits.dtype, device=device)
     buffer[:count, :vocabulary] = logits
-    scratch = sampling.scratch(count + 1, vocabulary, device)
+    scratch = passes.scratch(count + 1, vocabulary, device)
     scratch.view(torch.float32).fill_(3e38)
     samples = words(np.zeros(count + 1, SAMPLE)).fill_(UNTOUCHED)
-    for launch in sampling.sample(buffer[:, :vocabulary], *map(words, batch[:2]), samples, scratch, count):
+    for launch in passes.sample(buffer[:, :vocabulary], *map(words, batch[:2]), samples, scratch, count):
         launch.run()
     assert (samples[count] == UNTOUCHED).all()
     assert (scratch[count].view(torch.float32) == 3e38).all()
@@ -197,4 +197,4 @@ def test_a_row_has_the_same_bits_in_any_batch(device):
 def test_too_small_a_scratch_is_refused(device, count, vocabulary):
     logits, records = torch.empty(count, vocabulary), torch.empty(0, dtype=torch.int32)
     with pytest.raises(ValueError, match="scratch is too small"):
-        sampling.sample(logits, records, records, records, sampling.scratch(2, 100, device), count)
+        passes.sample(logits, records, records, records, passes.scratch(2, 100, device), count)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.models.config import RopeConfig
+from splitserve.models.layers.rope import RopeConfig
 
 Floats = NDArray[np.float32]
 

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from splitserve.kernels.gpu import sampling
 from splitserve.kernels.gpu.launch import Launch
+from splitserve.kernels.gpu.sampling import passes
 from splitserve.kernels.interface import Sampling
 from splitserve.kernels.sampling import EDIT, SAMPLE, SETTINGS, Masks, SamplingBatch
 from splitserve.kernels.staging import Download, Upload
@@ -19,7 +19,7 @@ _FIRST_EDITS_PER_ROW = 1024
 
 class SamplingQueue:
     def __init__(self, most_rows: int, vocabulary: int, device: torch.device) -> None:
-        self._scratch = sampling.scratch(most_rows, vocabulary, device)
+        self._scratch = passes.scratch(most_rows, vocabulary, device)
         row_words = _SETTINGS_WORDS + _FIRST_EDITS_PER_ROW * _EDIT_WORDS + 2 + vocabulary // 32
         self._inputs = Upload(most_rows * row_words, device)
         self._results = Download(most_rows * _SAMPLE_WORDS, device)
@@ -28,7 +28,7 @@ class SamplingQueue:
     def start(self, logits: Tensor, batch: SamplingBatch, execute: Callable[[Launch], None]) -> Sampling:
         count = len(batch.settings)
         settings, edits, masks = self._send(batch, logits.shape[1])
-        for launch in sampling.sample(logits, settings, edits, self._samples, self._scratch, count, masks):
+        for launch in passes.sample(logits, settings, edits, self._samples, self._scratch, count, masks):
             execute(launch)
         read = self._results.start(count * _SAMPLE_WORDS)
         return Sampling(lambda: self._samples[:, 0], lambda: read().view(SAMPLE))

@@ -13,7 +13,7 @@ the rest, which takes 1 + ln(1 / top_p) rounds on average.
 import triton
 import triton.language as tl
 
-from splitserve.kernels.gpu.sampling_records import (
+from splitserve.kernels.gpu.sampling.records import (
     GROUP,
     MASKED,
     MIN_P,

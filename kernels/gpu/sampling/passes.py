@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.gpu.launch import Launch
-from splitserve.kernels.gpu.sampling_filters import apply_filters
-from splitserve.kernels.gpu.sampling_records import (
+from splitserve.kernels.gpu.sampling.filters import apply_filters
+from splitserve.kernels.gpu.sampling.records import (
     BEST_LOGIT,
     BEST_SCORE,
     GROUPS_IN_SLICE,
@@ -42,7 +42,7 @@ from splitserve.kernels.gpu.sampling_records import (
     is_filtered,
     scratch_parts,
 )
-from splitserve.kernels.gpu.sampling_slices import scan_slices
+from splitserve.kernels.gpu.sampling.slices import scan_slices
 from splitserve.kernels.sampling import MAX_TOP_LOGPROBS
 
 _MOST_LISTED = tl.constexpr(MAX_TOP_LOGPROBS)

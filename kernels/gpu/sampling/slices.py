@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from splitserve.kernels.gpu.sampling_records import (
+from splitserve.kernels.gpu.sampling.records import (
     BEST_LOGIT,
     BEST_SCORE,
     EDIT_WORDS,

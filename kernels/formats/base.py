@@ -1,0 +1,65 @@
+"""What the loader, the planner and the back ends ask of a weight format."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Self
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+SHARD_UNIT = 64
+"""Ranks divide a matrix at multiples of this, which keeps every format's groups and every tile whole."""
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """A subclass is a format, and an instance is one [outputs, inputs] matrix in that format."""
+
+    name: ClassVar[str]
+    scheme: ClassVar[str]
+    """For a node's revision. It differs between any two releases that could round differently."""
+    vendor_product: ClassVar[bool]
+    """Whether a GPU vendor's library can multiply by it. If not, `gpu/matmul.py` does."""
+
+    values: Tensor
+    scales: Tensor | None = None
+
+    @staticmethod
+    def stored_shapes(outputs: int, inputs: int) -> dict[str, tuple[int, int]]:
+        """A module's tensors in a checkpoint, by the end of their names. Each shards on the matrix's axis."""
+        return {"weight": (outputs, inputs)}
+
+    @classmethod
+    def from_stored(cls, read: Callable[[str], Tensor], dtype: torch.dtype) -> Self:
+        """`read` gives the tensors that `stored_shapes` names."""
+        return cls.of(read("weight").to(dtype))
+
+    @classmethod
+    @abstractmethod
+    def of(cls, weight: Tensor) -> Self:
+        """From a matrix of floats."""
+
+    @staticmethod
+    @abstractmethod
+    def bytes_per_weight(dtype: str) -> float: ...
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The float32 weights that it stands for, by which the reference multiplies."""
+
+    @abstractmethod
+    def cpu_panels(self, in_strips: Callable[[Tensor], Tensor]) -> Tensor:
+        """As the CPU's product reads it. `in_strips` makes [output, x] into [panel, strip, output, x]."""
+
+    @staticmethod
+    @abstractmethod
+    def cpu_variant(panels: Tensor) -> str:
+        """The variant of the kernels in `cpu/native/linear.py` that reads those panels."""
+
+    @abstractmethod
+    def gpu_operands(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        """The values and scales for a GPU whose activations are in `dtype`."""

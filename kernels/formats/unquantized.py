@@ -1,0 +1,45 @@
+"""Weights as plain floats: bfloat16, float16 or float32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
+
+from splitserve.kernels.formats.base import WeightFormat
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+class Unquantized(WeightFormat):
+    name = scheme = "none"
+    vendor_product = True
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        return cls(weight)
+
+    @staticmethod
+    def bytes_per_weight(dtype: str) -> float:
+        return 4 if dtype == "float32" else 2
+
+    def dequantize(self) -> Tensor:
+        return self.values.float()
+
+    def cpu_panels(self, in_strips: Callable[[Tensor], Tensor]) -> Tensor:
+        """A strip is [input, output].
+
+        In bfloat16 its two halves are interleaved, so that a shift widens one half and a mask the other.
+        """
+        strips = in_strips(self.values)
+        if self.cpu_variant(strips) == "bfloat16":
+            return strips.unflatten(2, (2, -1)).permute(0, 1, 4, 3, 2)  # type: ignore[no-any-return]
+        return strips.permute(0, 1, 3, 2)
+
+    @staticmethod
+    def cpu_variant(panels: Tensor) -> str:
+        return str(panels.dtype).removeprefix("torch.")
+
+    def gpu_operands(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, None]:
+        return self.values.to(device, dtype).contiguous(), None

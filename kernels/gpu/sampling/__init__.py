@@ -1,0 +1,1 @@
+"""Sampling on a GPU, as `kernels/sampling.py` defines it."""

@@ -1,0 +1,85 @@
+"""Grouped-query attention, over the whole context or a sliding window."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from splitserve.core.cache.kinds import CacheKind, FullAttention, SlidingWindow
+from splitserve.core.sharding import Shard, tensor_sizes
+from splitserve.kernels.operands import HeadNorms, Heads, Update
+from splitserve.models.layers.linear import Linear, Modules, Parameter, Sharded
+from splitserve.models.layers.norm import RMSNorm
+from splitserve.models.layers.part import Cost, Mixer, Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splitserve.models.layers.rope import RopeConfig
+    from splitserve.models.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    qkv_modules: Modules
+    output_module: str
+    hidden_size: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    rope: RopeConfig | None = None
+    window: int | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norms: tuple[RMSNorm, RMSNorm] | None = None
+    """Of each query head and of each key head."""
+
+    @property
+    def qkv(self) -> Linear:
+        outputs = tuple(map(self._width, (self.query_heads, self.kv_heads, self.kv_heads)))
+        return Linear.column_parallel(self.qkv_modules, outputs, self.hidden_size, self.qkv_bias)
+
+    @property
+    def output(self) -> Linear:
+        inputs = self._width(self.query_heads)
+        return Linear.row_parallel(self.output_module, self.hidden_size, inputs, self.output_bias)
+
+    @property
+    def cache(self) -> CacheKind:
+        shape = self.kv_heads, self.head_dim
+        return SlidingWindow(*shape, self.window) if self.window else FullAttention(*shape)
+
+    def weights(self) -> list[Linear | Parameter]:
+        return [self.qkv, *(weight for norm in self.qk_norms or () for weight in norm.weights()), self.output]
+
+    def cost(self) -> Cost:
+        return super().cost()._replace(pair_flops=4 * self.query_heads * self.head_dim)
+
+    def shards_into(self, ranks: int) -> bool:
+        return ranks in tensor_sizes(self.query_heads, self.kv_heads)
+
+    def heads(self, shard: Shard, block_size: int) -> Heads:
+        queries, keys = len(shard.heads(self.query_heads)), len(shard.heads(self.kv_heads))
+        return Heads(queries, keys, self.head_dim, block_size, self.window)
+
+    def load(self, weights: Weights, work: Workspace) -> Callable[[Tensor, Tensor, bool], Update]:
+        kernels, batch, heads = work.kernels, work.batch, self.heads(work.shard, work.heads.block_size)
+        qkv_proj, o_proj = weights.matrix(self.qkv), weights.matrix(self.output)
+        rotations = weights.rotations(self.rope, self.head_dim) if self.rope else None
+        qkv, attended = work.buffer("qkv", heads.qkv_width), work.buffer("attended", heads.query_width)
+        norms = None
+        if self.qk_norms:
+            query, key = (norm.load(weights) for norm in self.qk_norms)
+            norms = HeadNorms(query.weight, key.weight, query.eps)
+
+        def forward(x: Tensor, cache: Tensor, samples_only: bool) -> Update:
+            kernels.linear(x, qkv_proj, qkv, batch.num_tokens)
+            kernels.rope_and_cache(qkv, rotations, cache, heads, batch, norms)
+            kernels.attention(qkv, cache, heads, batch, attended, samples_only=samples_only)
+            return Update(attended, o_proj)
+
+        return forward
+
+    def _width(self, heads: int) -> Sharded:
+        return Sharded(heads * self.head_dim, heads)

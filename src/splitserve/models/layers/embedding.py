@@ -1,0 +1,75 @@
+"""The two ends of a model: from tokens to the hidden state, and from that to logits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from splitserve.kernels.operands import Matrix, Norm
+from splitserve.models.layers.linear import Linear, Parameter, Sharded
+from splitserve.models.layers.norm import RMSNorm
+from splitserve.models.layers.part import Cost, Part, Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class LoadedEmbedding(NamedTuple):
+    table: Matrix
+    positions: Tensor | None
+
+
+class LoadedHead(NamedTuple):
+    norm: Norm
+    projection: Matrix
+
+
+@dataclass(frozen=True)
+class Embedding(Part):
+    module: str
+    vocab_size: int
+    hidden_size: int
+    positions: Parameter | None = None
+    """Learned positions, [position, hidden]. They are few, so they are never quantised."""
+
+    @property
+    def vocabulary(self) -> Sharded:
+        return Sharded(self.vocab_size)
+
+    @property
+    def table(self) -> Linear:
+        return Linear.column_parallel(self.module, (self.vocabulary,), self.hidden_size)
+
+    def weights(self) -> list[Linear | Parameter]:
+        return [self.table, self.positions] if self.positions else [self.table]
+
+    def cost(self) -> Cost:
+        """A step reads only a few rows of the table."""
+        size = self.positions.size if self.positions else 0
+        return Cost(size, 2 * size)
+
+    def shards_into(self, ranks: int) -> bool:
+        return ranks <= self.vocab_size
+
+    def load(self, weights: Weights) -> LoadedEmbedding:
+        positions = weights.floats(self.positions) if self.positions else None
+        return LoadedEmbedding(weights.matrix(self.table), positions)
+
+
+@dataclass(frozen=True)
+class Head(Part):
+    """The last norm and the projection onto the vocabulary. Its input is the rows that sample."""
+
+    norm: RMSNorm
+    projection: Linear
+    """If the two are tied, it is the embedding's table."""
+
+    def weights(self) -> list[Linear | Parameter]:
+        return [*self.norm.weights(), self.projection]
+
+    def cost(self) -> Cost:
+        size = self.projection.size
+        return Cost.total([self.norm.cost(), Cost(size, sample_flops=2 * size)])
+
+    def load(self, weights: Weights) -> LoadedHead:
+        return LoadedHead(self.norm.load(weights), weights.matrix(self.projection))

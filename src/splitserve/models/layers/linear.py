@@ -1,0 +1,109 @@
+"""The weights that a part declares: their names in a checkpoint, their shapes, and how ranks divide them."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitserve.core.sharding import Shard
+from splitserve.kernels.formats.base import SHARD_UNIT, WeightFormat
+
+Modules = str | tuple[str, ...]
+"""The checkpoint's module for each projection, or one fused module that holds them all."""
+
+
+class Sharded(NamedTuple):
+    """A dimension that tensor parallelism divides: into whole heads, if it has any."""
+
+    size: int
+    heads: int | None = None
+
+    def of(self, shard: Shard) -> range:
+        if self.heads is None:
+            return shard.columns(self.size, SHARD_UNIT)
+        own, head_dim = shard.heads(self.heads), self.size // self.heads
+        return range(own.start * head_dim, own.stop * head_dim)
+
+
+class TensorSpec(NamedTuple):
+    """One tensor of a checkpoint. Matrices are [outputs, inputs], however they are stored."""
+
+    shape: tuple[int, ...]
+    shard_axis: int = 0
+    sections: tuple[Sharded, ...] = ()
+    """What lies along that axis, one after another. With none, every rank has the whole tensor."""
+
+    def shard_ranges(self, shard: Shard) -> list[range] | None:
+        """What a rank keeps along `shard_axis`, unless that is everything."""
+        if not self.sections or shard.sharding.tensor == 1:
+            return None
+        ranges, offset = [], 0
+        for section in self.sections:
+            own = section.of(shard)
+            ranges.append(range(offset + own.start, offset + own.stop))
+            offset += section.size
+        return ranges
+
+
+class Parameter(NamedTuple):
+    """A small tensor, which every rank keeps whole and in float32."""
+
+    name: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def tensors(self, _: type[WeightFormat]) -> dict[str, TensorSpec]:
+        return {self.name: TensorSpec(self.shape)}
+
+
+@dataclass(frozen=True)
+class Linear:
+    """One matrix product. Modules that read the same input are stacked, so that it computes them all."""
+
+    modules: tuple[tuple[str, TensorSpec], ...]
+    bias: bool = False
+    gated: bool = False
+    """Whether it is a gate on top of an up projection, and gives silu(gate) * up."""
+
+    @staticmethod
+    def column_parallel(
+        modules: Modules, outputs: tuple[Sharded, ...], inputs: int, bias: bool = False, gated: bool = False
+    ) -> "Linear":
+        """Each rank computes its own share of each of `outputs`."""
+
+        def spec(*sections: Sharded) -> TensorSpec:
+            return TensorSpec((sum(section.size for section in sections), inputs), 0, sections)
+
+        if isinstance(modules, str):
+            return Linear(((modules, spec(*outputs)),), bias, gated)
+        return Linear(tuple(zip(modules, map(spec, outputs), strict=True)), bias, gated)
+
+    @staticmethod
+    def row_parallel(module: str, outputs: int, inputs: Sharded, bias: bool = False) -> "Linear":
+        """Each rank multiplies its own share of `inputs`, and their results are added up."""
+        return Linear(((module, TensorSpec((outputs, inputs.size), 1, (inputs,))),), bias)
+
+    @property
+    def name(self) -> str:
+        return " + ".join(module for module, _ in self.modules) + ", gated" * self.gated
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(spec.shape) + self.bias * spec.shape[0] for _, spec in self.modules)
+
+    def adds_bias(self, shard: Shard) -> bool:
+        """Where the ranks' results are added up, the first adds it for all."""
+        return self.bias and not (shard.part and any(spec.shard_axis for _, spec in self.modules))
+
+    def tensors(self, weight_format: type[WeightFormat]) -> dict[str, TensorSpec]:
+        tensors = {}
+        for module, spec in self.modules:
+            for suffix, shape in weight_format.stored_shapes(*spec.shape).items():
+                tensors[f"{module}.{suffix}"] = spec._replace(shape=shape)
+            if self.bias:
+                tensors[f"{module}.bias"] = TensorSpec(
+                    spec.shape[:1], 0, () if spec.shard_axis else spec.sections
+                )
+        return tensors

@@ -1,0 +1,82 @@
+"""What every part of a model declares, and what it is given when it is loaded."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from splitserve.core.cache.kinds import CacheKind
+from splitserve.kernels.operands import Heads, Matrix, Update
+from splitserve.models.layers.linear import Linear, Parameter
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from splitserve.core.sharding import Shard
+    from splitserve.models.layers.rope import RopeConfig
+    from splitserve.models.workspace import Workspace
+
+
+class Cost(NamedTuple):
+    """A part's share of a step, summed over all ranks."""
+
+    weights_read: int = 0
+    token_flops: int = 0
+    sample_flops: int = 0
+    """For each row whose logits are wanted."""
+    pair_flops: int = 0
+    """For each query and key that meet."""
+
+    @staticmethod
+    def total(costs: Iterable[Cost]) -> Cost:
+        return Cost(*map(sum, zip(*costs, strict=True)))
+
+
+class Weights(Protocol):
+    """A rank's share of what the parts declare, on its device."""
+
+    def floats(self, parameter: Parameter) -> Tensor: ...
+
+    def matrix(self, linear: Linear) -> Matrix: ...
+
+    def rotations(self, rope: RopeConfig, head_dim: int) -> Tensor: ...
+
+
+class Part(ABC):
+    @abstractmethod
+    def weights(self) -> list[Linear | Parameter]:
+        """In the order in which a step reads them."""
+
+    def cost(self) -> Cost:
+        """Unless a part says otherwise, every token meets every weight once."""
+        size = sum(weight.size for weight in self.weights())
+        return Cost(size, 2 * size)
+
+    def shards_into(self, ranks: int) -> bool:
+        """Whether tensor parallelism can divide it between so many."""
+        return True
+
+
+class Mixer(Part):
+    """The part of a layer in which tokens meet."""
+
+    @property
+    @abstractmethod
+    def cache(self) -> CacheKind: ...
+
+    @abstractmethod
+    def heads(self, shard: Shard, block_size: int) -> Heads:
+        """Those of one rank."""
+
+    @abstractmethod
+    def load(self, weights: Weights, work: Workspace) -> Callable[[Tensor, Tensor, bool], Update]:
+        """Its forward pass, of the normed rows, the layer's cache, and whether only samples are wanted."""
+
+
+class FeedForward(Part):
+    """The part of a layer that takes each token alone."""
+
+    @abstractmethod
+    def load(self, weights: Weights, work: Workspace) -> Callable[[Tensor, Tensor], Update]:
+        """Its forward pass, of the normed rows and their count."""

@@ -1,0 +1,36 @@
+"""Everything that changes during a forward pass."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from splitserve.core.sharding import ALL, Shard
+from splitserve.kernels.interface import Batch, Kernels
+from splitserve.models.description import ModelDescription
+
+
+class Workspace:
+    """The batch, and a buffer for each activation. Every layer and every step reuses them."""
+
+    def __init__(
+        self, kernels: Kernels, model: ModelDescription, batch: Batch, block_size: int, shard: Shard = ALL
+    ) -> None:
+        self.kernels = kernels
+        self.batch = batch
+        self.shard = shard
+        self.heads = replace(model.layers[0].mixer.heads(shard, block_size), window=None)
+        """The shape of this rank's cache, which is the same in every layer."""
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        hidden, samples = model.embedding.hidden_size, len(batch.sample_rows)
+        # The residual sums every layer's output, so 16 bits would lose the small terms or overflow.
+        self.residual = kernels.buffer(len(batch.token_ids), hidden, wide=True)
+        self.sampled_residual = kernels.buffer(samples, hidden, wide=True)
+        self.normed = self.buffer("normed", hidden)
+        # Only the leader has the logits.
+        self.logits = kernels.buffer(samples, 1 if shard.rank else model.embedding.vocab_size)
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """A row for each token. Parts that ask for the same share it."""
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = self.kernels.buffer(len(self.batch.token_ids), width)
+        return self._buffers[name, width]
