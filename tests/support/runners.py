@@ -52,15 +52,12 @@ def generate(runner, sequences, *, overlap, blocks=BLOCKS, max_tokens=SMALL["max
     scheduler = Scheduler(BlockPool(blocks, 16), policy, max_num_seqs=4, max_tokens=max_tokens)
     stepper = OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
     outputs = {each: [] for each in sequences}
-
-    def complete(chunks, sampled):
-        for each, token, _ in scheduler.complete(chunks, sampled):
-            outputs[each].append(token)
-
     for each in sequences:
         scheduler.add(each)
     while scheduler.sequences or stepper.in_flight:
-        stepper.advance(scheduler.plan().chunks, complete)
+        for finished, sampled in stepper.run(scheduler.plan().chunks):
+            for each, token, _ in scheduler.record(finished, sampled):
+                outputs[each].append(token)
     return list(outputs.values())
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from splitserve.engine.loader import load_runner
-from splitserve.engine.ranks.orders import Run
+from splitserve.engine.ranks.commands import Run
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 
@@ -19,12 +19,12 @@ LONG_STEPS = 80
 
 class _Followers:
     def __init__(self, count):
-        self.orders = [queue.SimpleQueue() for _ in range(count)]
+        self.commands = [queue.SimpleQueue() for _ in range(count)]
         self.answered = [queue.SimpleQueue() for _ in range(count)]
 
-    def tell(self, order):
-        for orders in self.orders:
-            orders.put(order)
+    def tell(self, command):
+        for commands in self.commands:
+            commands.put(command)
 
     def answers(self):
         return [answered.get(timeout=60) for answered in self.answered]
@@ -32,9 +32,9 @@ class _Followers:
     def follow(self, runner, store):
         index = runner.peers.shard.rank - 1
         runner.peers.connect(store)
-        while (order := self.orders[index].get()) is not None:
-            answer = runner.obey(order)
-            if not isinstance(order, Run):
+        while (command := self.commands[index].get()) is not None:
+            answer = runner.execute(command)
+            if not isinstance(command, Run):
                 self.answered[index].put(answer)
 
 

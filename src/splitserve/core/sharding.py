@@ -72,20 +72,6 @@ class Shard(NamedTuple):
 ALL = Shard()
 
 
-class KvShape(NamedTuple):
-    """A block of the whole model is [layer, kv head], and then a tail. A rank's has its own of each."""
-
-    layers: int
-    heads: int
-    head_bytes: int
-    tail_bytes: int = 0
-    """The draft model's block, which lies on rank 0."""
-
-    def block_bytes(self, shard: Shard = ALL) -> int:
-        own = len(shard.layers(self.layers)) * len(shard.heads(self.heads)) * self.head_bytes
-        return own + (0 if shard.rank else self.tail_bytes)
-
-
 def share_of(total: int, parts: int, index: int) -> range:
     """The first shares are longer by one, if they cannot be equal."""
     each, spare = divmod(total, parts)

@@ -9,9 +9,9 @@ from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
 from splitserve.launch.layout import lay_out
 from splitserve.protocol.messages import Role
-from splitserve.simulation.node import NodeSpec
 from splitserve.simulation.scenario import Scenario
-from splitserve.simulation.speculation import Speculation
+from splitserve.simulation.virtual.node import NodeSpec
+from splitserve.simulation.virtual.speculation import Speculation
 
 BLOCK_SIZE = 16
 _ENCRYPTED_GIGABYTES_PER_S = 1.1
@@ -145,7 +145,6 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
             host="host" if deployment.shares_a_host else f"host-{number}",
             step_noise=device.step_noise,
             caching=caching,
-            strides=speculation is None,
             speculation=speculation,
         )
         specs.append(spec)

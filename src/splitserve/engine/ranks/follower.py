@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from splitserve.engine.loader import load_runner
-from splitserve.engine.ranks.orders import Run
+from splitserve.engine.ranks.commands import Run
 from splitserve.engine.ranks.pipe import Allocate, Answer, Confirm, Connect, Failed, Listen, Load, Pipe
 from splitserve.engine.ranks.runner import RankRunner
 from splitserve.errors import SetupError
@@ -26,17 +26,17 @@ class Follower:
 
     def __init__(self, pipe: Pipe) -> None:
         self._pipe = pipe
-        self._orders: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._data: DataPlane | None = None
 
     def run(self) -> None:
         threading.Thread(target=self._read, name="leader", daemon=True).start()
         try:
-            self._pipe.send(self._load(self._orders.get()))
+            self._pipe.send(self._load(self._commands.get()))
             while True:
-                order = self._orders.get()
-                answer = self._obey(order)
-                if not isinstance(order, Run):
+                command = self._commands.get()
+                answer = self._execute(command)
+                if not isinstance(command, Run):
                     self._pipe.send(answer)
         except (SetupError, RuntimeError) as error:
             if isinstance(error, RuntimeError):
@@ -52,20 +52,20 @@ class Follower:
         self._runner = runner
         return Answer([runner.weight_bytes], runner.revision)
 
-    def _obey(self, order: Any) -> Answer:
+    def _execute(self, command: Any) -> Answer:
         runner = self._runner
-        match order:
+        match command:
             case Connect():
-                runner.peers.connect(order.store_path)
+                runner.peers.connect(command.store_path)
             case Allocate():
-                self._pool = new_pool(order.blocks, runner.block_bytes, runner.device)
+                self._pool = new_pool(command.blocks, runner.block_bytes, runner.device)
                 runner.attach(self._pool.for_runner)
                 gc.freeze()  # or a full collection would walk all of torch between two tokens
             case Listen():
-                self._data = DataPlane(self._pool, order.network, order.transport)
+                self._data = DataPlane(self._pool, command.network, command.transport)
                 return Answer(addresses=self._data.addresses)
             case _:
-                return Answer(runner.obey(order))
+                return Answer(runner.execute(command))
         return Answer()
 
     def _read(self) -> None:
@@ -89,7 +89,7 @@ class Follower:
             elif data and isinstance(message, TransportCommand):
                 data.execute(message)
             else:
-                self._orders.put(message)
+                self._commands.put(message)
         if data and data.wake_descriptor in ready:
             data.clear_wake()
             for event in data.events():

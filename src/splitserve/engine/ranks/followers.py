@@ -1,4 +1,4 @@
-"""The leader's hold on the other ranks: it starts them, gives them orders, and notices when one dies."""
+"""The leader's hold on the other ranks: it starts them, gives them commands, and notices when one dies."""
 
 import contextlib
 import os
@@ -107,9 +107,9 @@ class Followers:
         self.replies()
         runner.followers = self
 
-    def tell(self, order: ToFollower) -> None:
+    def tell(self, command: ToFollower) -> None:
         for follower in self._followers:
-            self.send(follower.rank, order)
+            self.send(follower.rank, command)
 
     def send(self, rank: int, message: ToFollower) -> None:
         with contextlib.suppress(OSError):  # its thread reports that it has gone

@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from splitserve.core.sharding import Sharding
-from splitserve.engine.ranks.orders import Order
+from splitserve.engine.ranks.commands import Command
 from splitserve.kv_transfer.effects import OpenLane, TransportCommand, TransportEvent
 from splitserve.protocol.codec import Codec
 from splitserve.protocol.messages import TransportChoice, TransportName
@@ -57,7 +57,7 @@ class Failed:
     reason: str
 
 
-ToFollower = Load | Connect | Allocate | Listen | Confirm | Order | TransportCommand | OpenLane
+ToFollower = Load | Connect | Allocate | Listen | Confirm | Command | TransportCommand | OpenLane
 ToLeader = Answer | Failed | TransportEvent
 
 

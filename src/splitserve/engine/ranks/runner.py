@@ -7,16 +7,16 @@ from splitserve.core.sequence import Token
 from splitserve.core.step import BlockCopy, Chunk
 from splitserve.engine.inputs import Step
 from splitserve.engine.ranks.collectives import Collectives
-from splitserve.engine.ranks.micro_batches import micro_batches
-from splitserve.engine.ranks.orders import (
+from splitserve.engine.ranks.commands import (
+    Command,
+    CommandChannel,
     CopyBlocks,
-    Followers,
     MeasureBudget,
-    Order,
     Run,
     UseThreads,
     WarmUp,
 )
+from splitserve.engine.ranks.micro_batches import micro_batches
 from splitserve.engine.runner import ModelRunner
 
 _FEWEST_TOKENS = {"cpu": 12, "cuda": 256}
@@ -28,21 +28,21 @@ class RankRunner(ModelRunner):
 
     def join(self, peers: Collectives) -> None:
         self.peers = peers
-        self.followers: Followers | None = None
+        self.followers: CommandChannel | None = None
         """The leader's, to be set before its first step."""
         self._collects = peers.shard.rank == 0 and peers.shard.sharding.pipeline > 1
         if self._collects:  # each micro-batch overwrites the workspace's logits
             self._logits = self._work.kernels.buffer(*self._logits.shape)
 
-    def obey(self, order: Order) -> list[int]:
+    def execute(self, command: Command) -> list[int]:
         """On a follower."""
-        match order:
+        match command:
             case Run():
-                self._run(order.steps)
+                self._run(command.steps)
             case CopyBlocks():
-                self.copy_blocks(order.copies)
+                self.copy_blocks(command.copies)
             case UseThreads():
-                super().use_threads(order.count)
+                super().use_threads(command.count)
             case WarmUp():
                 self.warm_up()
             case MeasureBudget():
@@ -104,13 +104,13 @@ class RankRunner(ModelRunner):
         self._unsampled = rows
 
     @contextlib.contextmanager
-    def _together(self, order: Order) -> Iterator[list[list[int]]]:
+    def _together(self, command: Command) -> Iterator[list[list[int]]]:
         """Every rank runs the body, and makes up its steps for itself. It yields their answers, to come."""
         followers, self.followers = self.followers, None
         answers: list[list[int]] = []
         try:
             if followers:
-                followers.tell(order)
+                followers.tell(command)
             yield answers
             if followers:
                 answers += followers.answers()

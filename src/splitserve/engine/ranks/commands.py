@@ -33,12 +33,12 @@ class MeasureBudget:
     """Answered by the two numbers of `ModelRunner.device_budget`."""
 
 
-Order = Run | CopyBlocks | UseThreads | WarmUp | MeasureBudget
+Command = Run | CopyBlocks | UseThreads | WarmUp | MeasureBudget
 
 
-class Followers(Protocol):
-    def tell(self, order: Order) -> None:
-        """Every rank but the leader obeys its orders in turn. It answers all but `Run`."""
+class CommandChannel(Protocol):
+    def tell(self, command: Command) -> None:
+        """Every rank but the leader executes its commands in turn. It answers all but `Run`."""
 
     def answers(self) -> list[list[int]]:
         """Wait for each one's next answer."""
