@@ -112,7 +112,7 @@ def test_what_cannot_run_is_refused_with_a_remedy(
 def test_triton_is_needed_only_when_it_is_chosen_and_the_server_never(tmp_path):
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["triton", "zmq", "msgpack", "fastapi", "psutil", "splitserve"]))
+sys.modules.update(dict.fromkeys(["triton", "zmq", "msgpack", "fastapi", "psutil", "splitserve.api"]))
 from splitserve.models.checkpoint.checkpoint import Checkpoint, EngineOptions, SetupError
 from splitserve.engine.loader import load_runner
 for kernels in ("reference", "triton"):

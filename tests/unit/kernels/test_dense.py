@@ -71,7 +71,7 @@ def test_the_activation_is_accurate_over_its_whole_range(cpu):
     weight = torch.cat([gates, torch.ones_like(gates)])[:, None]
     expected = torch.nn.functional.silu(gates.double()).float()
     torch.testing.assert_close(
-        linear(cpu, torch.ones(1, 1), weight, gated=True)[0], expected, atol=1e-20, rtol=3e-6
+        linear(cpu, torch.ones(1, 1), Unquantized(weight), gated=True)[0], expected, atol=1e-20, rtol=3e-6
     )
 
 
