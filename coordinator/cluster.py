@@ -11,20 +11,20 @@ from typing import Literal
 
 from splitserve.coordinator.backend import LastNodeError, UnknownNodeError
 from splitserve.coordinator.effects import Effects
-from splitserve.coordinator.membership.cores import Cores
+from splitserve.coordinator.membership.cores import CoreSharing
 from splitserve.coordinator.membership.drains import Drains
 from splitserve.coordinator.membership.links import Link, Links
 from splitserve.coordinator.membership.registry import Member, Registry
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.membership.roles import Roles
 from splitserve.coordinator.requests.dispatcher import Dispatcher
-from splitserve.coordinator.requests.intake import Intake
+from splitserve.coordinator.requests.factory import RequestFactory
+from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.requests.request import Request
 from splitserve.coordinator.requests.resumption import Resumption
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.coordinator.requests.timeline import Timeline
 from splitserve.coordinator.routing.fleets import Fleets
-from splitserve.coordinator.routing.waiting import Queues
+from splitserve.coordinator.routing.waiting import WaitingQueues
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import (
@@ -78,14 +78,14 @@ class Cluster:
             incarnation, revision, options.node_timeout_s, effects, vocab_size
         )
         self.links = Links(registry, options.transport, ids, trusted_network=options.trusted_network)
-        self.waiting = Queues()
-        self._intake, self._timeline = Intake(), Timeline(effects, options.slo_percentile)
-        self.dispatcher = Dispatcher(registry, self.waiting, self._timeline, ids, effects)
+        self.waiting = WaitingQueues()
+        self._factory, self._latency = RequestFactory(), LatencyTracker(effects, options.slo_percentile)
+        self.dispatcher = Dispatcher(registry, self.waiting, self._latency, ids, effects)
         self.roles = Roles(registry, self.links)
         self.fleets = Fleets(
-            options, registry, self.links, self.roles, self.dispatcher, self.waiting, self._timeline, effects
+            options, registry, self.links, self.roles, self.dispatcher, self.waiting, self._latency, effects
         )
-        self._cores = Cores(registry, self.roles, options.slo.pace_s)
+        self._cores = CoreSharing(registry, self.roles, options.slo.pace_s)
         self._drains = Drains(registry, self.links, self.dispatcher, self.fleets, options.shutdown_timeout)
         self._unsettled = False
         self.resumed = 0
@@ -99,7 +99,7 @@ class Cluster:
 
         `revision` is what `fleets.choose` has just given, for a caller that needs to know it.
         """
-        requests = self._intake.generation(prompt, params)
+        requests = self._factory.generation(prompt, params)
         alone = not (terms.revision or terms.bulk) and params.prompt_logprobs is None
         self._admit(requests, terms, revision, now, tied=not alone)
         return [choice.id for request in requests for choice in request.choices or [request]]
@@ -107,13 +107,13 @@ class Cluster:
     def score(
         self, prompt: list[int], params: SamplingParams, terms: Terms, now: float, revision: str | None = None
     ) -> int:
-        request = self._intake.scoring(prompt, params)
+        request = self._factory.scoring(prompt, params)
         self._admit([request], terms, revision, now, tied=True)
         return request.id
 
     def resume(self, earlier: Resumption, now: float) -> list[int]:
         """The ids of its sequences. They wait for their revision, which may have yet to rejoin."""
-        requests, ids = self._intake.resumed(earlier, now)
+        requests, ids = self._factory.resumed(earlier, now)
         _bind(requests, earlier.revision, earlier.terms, tied=True)
         self.fleets[earlier.revision].admission.readmit(requests, earlier.terms, now)
         self.resumed += len(ids)
@@ -217,10 +217,10 @@ class Cluster:
         self._drains.advance(now)
         self.fleets.tick(now)
         self.dispatcher.release_params()
-        self._timeline.fade(HEARTBEAT_S)
+        self._latency.fade(HEARTBEAT_S)
         self._regroup(now)
         for fleet in self.fleets.values() if self.options.adaptive else ():
-            fleet.balance.follow_demand(fleet.ready(), now)
+            fleet.balancer.follow_demand(fleet.ready(), now)
 
     def _admit(
         self, requests: list[Request], terms: Terms, revision: str | None, now: float, *, tied: bool

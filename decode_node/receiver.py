@@ -122,7 +122,7 @@ class Receiver:
             self.give_back(notice.attempt, "transfer_failed", now, writer_stopped=True)
         self._end_quarantine(link, notice.attempt)
 
-    def pulse(self, now: float, timeout_s: float) -> None:
+    def tick(self, now: float, timeout_s: float) -> None:
         """Repeat unanswered revokes, and give up on grants that their sender no longer mentions."""
         self._outbox.messages += [Revoke(held.link, attempt) for attempt, held in self._quarantines.items()]
         for attempt, transfer in list(self._transfers.items()):

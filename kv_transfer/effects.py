@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from splitserve.core.sharding import Sharding
 from splitserve.kv_transfer.resharding import Piece
-from splitserve.protocol.messages import CloseLink, Notice, OpenLink
+from splitserve.protocol.messages import CloseLink, Landed, Notice, OpenLink
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,10 @@ class Write:
     targets: list[int]
     upcoming: list[int] = field(default_factory=list)
     """The peer's blocks that the next write will probably fill, for a transport that can prepare them."""
+
+    @property
+    def landed(self) -> Landed:
+        return Landed(self.attempt, self.start, self.start + len(self.sources))
 
 
 @dataclass(frozen=True, slots=True)

@@ -124,7 +124,7 @@ class Sender:
         self._outbox.commands.append(Notify(transfer.link, done))
         self._forget(sequence.id)
 
-    def pulse(self) -> None:
+    def tick(self) -> None:
         attempts: dict[int, list[int]] = {}
         for attempt, transfer in self._transfers.items():
             attempts.setdefault(transfer.link, []).append(attempt)

@@ -27,7 +27,7 @@ class _Host:
     role_before: Role = "mixed"
 
 
-class Cores:
+class CoreSharing:
     def __init__(self, registry: Registry, roles: Roles, pace_s: float | None) -> None:
         self._registry = registry
         self._roles = roles

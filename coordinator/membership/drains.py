@@ -7,7 +7,7 @@ from splitserve.coordinator.membership.registry import Member, Registry
 from splitserve.coordinator.requests.dispatcher import Dispatcher
 from splitserve.coordinator.routing.fleets import Fleets
 from splitserve.coordinator.routing.forecast import Placement
-from splitserve.coordinator.routing.placement import fits, has_room, way_out
+from splitserve.coordinator.routing.placement import fits, has_room, migration_link
 from splitserve.protocol.messages import Dismiss, Drain
 
 log = logging.getLogger(__name__)
@@ -70,5 +70,5 @@ class Drains:
         if requests:
             self._links.open_from(member, now)
         for request in requests:
-            if link := way_out(request, self._links.out_of(member)):
+            if link := migration_link(request, self._links.out_of(member)):
                 self._dispatcher.move(request, link, now)

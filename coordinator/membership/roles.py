@@ -34,7 +34,7 @@ class Roles:
             self._links.add_member(member, now)
 
 
-class Balance:
+class RoleBalancer:
     """Of the roles within one revision."""
 
     def __init__(self, roles: Roles, demand: Demand) -> None:

@@ -10,12 +10,12 @@ from splitserve.coordinator.effects import Delivery, Effects, Failure
 from splitserve.coordinator.membership.links import Link
 from splitserve.coordinator.membership.registry import Member, Registry
 from splitserve.coordinator.metrics.observations import Handoff, Recompute, Route
+from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.requests.timeline import Timeline
 from splitserve.coordinator.routing.forecast import Placement
 from splitserve.coordinator.routing.load import PrefillWork
 from splitserve.coordinator.routing.placement import has_room
-from splitserve.coordinator.routing.waiting import Queues
+from splitserve.coordinator.routing.waiting import WaitingQueues
 from splitserve.core.cost_model import pairs_of
 from splitserve.core.sequence import Token
 from splitserve.protocol.messages import (
@@ -45,9 +45,9 @@ class Attempt:
     """None once the target has the sequence to itself."""
     reader: Member
     route: Route
-    read_from: float
+    prefill_from: float
     """The earliest that its reader can have begun."""
-    reading: PrefillWork | None = None
+    prefill: PrefillWork | None = None
     """None once the prompt has been read."""
     shared_tokens: int = 0
     """Those whose blocks another choice accounts for."""
@@ -64,11 +64,16 @@ class Attempt:
 
 class Dispatcher:
     def __init__(
-        self, registry: Registry, waiting: Queues, timeline: Timeline, ids: Iterator[int], effects: Effects
+        self,
+        registry: Registry,
+        waiting: WaitingQueues,
+        latency: LatencyTracker,
+        ids: Iterator[int],
+        effects: Effects,
     ) -> None:
         self._registry = registry
         self._waiting = waiting
-        self._timeline = timeline
+        self._latency = latency
         self._ids = ids
         self._effects = effects
         self.attempts: dict[int, Attempt] = {}
@@ -99,10 +104,10 @@ class Dispatcher:
         else:
             attempt = self._open(request, placement, now)
         start, stop = placement.cached_tokens, len(request.tokens)
-        attempt.reading = PrefillWork(
+        attempt.prefill = PrefillWork(
             stop - start, int(pairs_of(start, stop)), request.yielding, request.urgent
         )
-        attempt.reader.load.add_reading(attempt.reading, request.due_at, now)
+        attempt.reader.load.add_prefill(attempt.prefill, request.due_at, now)
         attempt.reader.load.turn = attempt.target.load.turn = attempt.id
         link = attempt.link.id if attempt.link else None
         spec = self._shrunk(attempt.spec(), attempt.target)
@@ -111,7 +116,7 @@ class Dispatcher:
     def cancel(self, request_id: int, reason: Literal["stop", "abort"], now: float) -> None:
         if stem := self._stem_of.pop(request_id, None):
             (choice,) = (choice for choice in stem.choices if choice.id == request_id)
-            self._timeline.on_end(choice, reason, now)
+            self._latency.on_end(choice, reason, now)
             stem.choices.remove(choice)
             if stem.choices:
                 return
@@ -120,13 +125,13 @@ class Dispatcher:
             self._withdraw(attempt)
         request = attempt.request if attempt else self._waiting.remove(request_id)
         if request and not stem:
-            self._timeline.on_end(request, reason, now)
+            self._latency.on_end(request, reason, now)
 
     def fail(self, request: Request, reason: str, now: float) -> None:
         """The request must be neither waiting nor placed."""
         for failed in request.choices or [request]:
             self._stem_of.pop(failed.id, None)
-            self._timeline.on_end(failed, "error", now)
+            self._latency.on_end(failed, "error", now)
             self._effects.failures.append(Failure(failed.id, reason))
 
     def depends_on(self, node: Member) -> bool:
@@ -233,19 +238,19 @@ class Dispatcher:
             request.scored += 1
             if not token.finish_reason:
                 return
-        if attempt.reading:
-            self._finish_reading(attempt, now)
+        if attempt.prefill:
+            self._finish_prefill(attempt, now)
         if request.first_token_at is None:
-            self._timeline.on_first_token(request, attempt.read_from, cached_tokens, attempt.route, now)
+            self._latency.on_first_token(request, attempt.prefill_from, cached_tokens, attempt.route, now)
         else:
-            self._timeline.on_later_token(request, now)
+            self._latency.on_later_token(request, now)
         if token.finish_reason:
             self._end(attempt)
-            self._timeline.on_end(request, token.finish_reason, now)
+            self._latency.on_end(request, token.finish_reason, now)
 
     def _on_landed(self, attempt: Attempt, now: float) -> None:
         if not (attempt.then or attempt.moving or attempt.request.choices):
-            waited_s = 0.0 if attempt.reading else now - attempt.request.last_token_at
+            waited_s = 0.0 if attempt.prefill else now - attempt.request.last_token_at
             self._effects.observations.append(Handoff(waited_s))
         self.moved += attempt.moving
         attempt.link, attempt.moving = None, False
@@ -266,7 +271,7 @@ class Dispatcher:
             self._waiting.put_back(attempt.request)
 
     def _fork(self, stem: Attempt, now: float) -> None:
-        self._finish_reading(stem, now)
+        self._finish_prefill(stem, now)
         self._end(stem)
         choices, branches = stem.request.choices, []
         full = stem.request.prompt_len - stem.request.prompt_len % stem.target.info.block_size
@@ -274,7 +279,7 @@ class Dispatcher:
             del self._stem_of[choice.id]
             choice.tokens, choice.crashes = list(choice.tokens), stem.request.crashes
             attempt = self._open(choice, Placement(stem.target), now, full if choice is not choices[0] else 0)
-            attempt.route, attempt.read_from = stem.route, stem.read_from
+            attempt.route, attempt.prefill_from = stem.route, stem.prefill_from
             attempt.target.load.decoding += 1
             branches.append(Branch(attempt.id, choice.admission, choice.choice))
         self._registry.send(
@@ -293,23 +298,23 @@ class Dispatcher:
         self.loads_changed = True
         return attempt
 
-    def _finish_reading(self, attempt: Attempt, now: float) -> None:
-        assert attempt.reading is not None
+    def _finish_prefill(self, attempt: Attempt, now: float) -> None:
+        assert attempt.prefill is not None
         load = attempt.reader.load
-        if not attempt.reading.background:
-            if load.reading_since < now:  # else it shared its last step with the prompt before it
-                load.read_from, load.reading_since = load.reading_since, now
-            attempt.read_from = max(attempt.read_from, load.read_from)
-        load.remove_reading(attempt.reading)
-        attempt.reading = None
+        if not attempt.prefill.background:
+            if load.prefill_since < now:  # else it shared its last step with the prompt before it
+                load.prefill_from, load.prefill_since = load.prefill_since, now
+            attempt.prefill_from = max(attempt.prefill_from, load.prefill_from)
+        load.remove_prefill(attempt.prefill)
+        attempt.prefill = None
         attempt.target.load.decoding += 1
         self.loads_changed = True
 
     def _end(self, attempt: Attempt) -> None:
         request, load = attempt.request, attempt.target.load
         del self.attempts[attempt.id], self._attempt_of[request.id]
-        if attempt.reading:
-            attempt.reader.load.remove_reading(attempt.reading)
+        if attempt.prefill:
+            attempt.reader.load.remove_prefill(attempt.prefill)
         else:
             load.decoding -= 1
         load.remove_sequence(request, attempt.shared_tokens)

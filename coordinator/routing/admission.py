@@ -13,12 +13,12 @@ from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME
 from splitserve.coordinator.metrics.observations import OutOfReach, Refusal, RefusalCause
 from splitserve.coordinator.requests.dispatcher import Dispatcher
+from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.requests.request import Request
 from splitserve.coordinator.requests.terms import Limit, Slo, Terms
-from splitserve.coordinator.requests.timeline import Timeline
 from splitserve.coordinator.routing.forecast import Forecast, ends_within, shortest
 from splitserve.coordinator.routing.placement import Router, fits, has_room
-from splitserve.coordinator.routing.waiting import Waiting
+from splitserve.coordinator.routing.waiting import WaitingQueue
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import Work
 from splitserve.core.policy import MIXED_STEP_S
@@ -62,8 +62,8 @@ class Admission:
         ready: Callable[[], list[Member]],
         router: Router,
         dispatcher: Dispatcher,
-        waiting: Waiting,
-        timeline: Timeline,
+        waiting: WaitingQueue,
+        latency: LatencyTracker,
         demand: Demand,
         effects: Effects,
     ) -> None:
@@ -74,7 +74,7 @@ class Admission:
         self._router = router
         self._dispatcher = dispatcher
         self._waiting = waiting
-        self._timeline = timeline
+        self._latency = latency
         self._demand = demand
         self._effects = effects
         self._credit_tokens = 0.0
@@ -183,7 +183,7 @@ class Admission:
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
             return "tpot" if gap_limit_s == slo.tpot_s else "itl"
-        left_s = (slo.ttft_s or math.inf) / self._timeline.ttft_margin(
+        left_s = (slo.ttft_s or math.inf) / self._latency.ttft_margin(
             own=slo.ttft_s != self._slo.ttft_s
         ).factor
         if _alone_s(request, node) <= left_s:
@@ -191,13 +191,13 @@ class Admission:
         return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
 
     def _prepare(self, request: Request, slo: Slo, arrived_at: float) -> None:
-        expected = self._timeline.expected_tokens((request.choices or [request])[0].params)
+        expected = self._latency.expected_tokens((request.choices or [request])[0].params)
         own_pace = slo.pace_s not in (None, self._slo.pace_s)
         # A longer pace than the server's would let it fill a node until no other request could join.
         pace_s = slo.pace_s and shortest(slo.pace_s, self._slo.pace_s)
         # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
         pace_s = (
-            pace_s and pace_s * expected / (expected + 1) / self._timeline.pace_margin(own=own_pace).factor
+            pace_s and pace_s * expected / (expected + 1) / self._latency.pace_margin(own=own_pace).factor
         )
         for each in (request, *request.choices):
             each.slo, each.pace_s = slo, pace_s if request.decodes else None
@@ -219,7 +219,7 @@ class Admission:
         limit_s = self._slo.ttft_s
         if limit_s is None or (request.slo.ttft_s or 0) <= limit_s:
             return False
-        left_s = (request.arrived_at + limit_s - now) / self._timeline.ttft_margin(own=False).factor
+        left_s = (request.arrived_at + limit_s - now) / self._latency.ttft_margin(own=False).factor
         too_long = self._out_of_reach(request, Slo(ttft_s=limit_s), ready)
         return bool(too_long or self._lateness(request, left_s, options, ready))
 
@@ -234,7 +234,7 @@ class Admission:
     def _left_s(self, request: Request, now: float) -> float:
         """Until its first token is due, less the margin."""
         assert request.due_at is not None
-        return (request.due_at - now) / self._timeline.ttft_margin(own=request.own_ttft).factor
+        return (request.due_at - now) / self._latency.ttft_margin(own=request.own_ttft).factor
 
     def _lateness(
         self, request: Request, left_s: float, options: list[Forecast], ready: list[Member]

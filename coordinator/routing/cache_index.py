@@ -11,7 +11,7 @@ from splitserve.coordinator.requests.request import Request
 from splitserve.core.cache.hashing import prefix_hashes, short_key
 
 
-class Held:
+class CacheHits:
     """How much of one request each node has cached. It costs no more for a prefix that every node has."""
 
     def __init__(
@@ -45,9 +45,6 @@ class CacheIndex:
         self._member_at: dict[int, Member] = {}  # by the length of its bit
         self._everyone = 0
 
-    def keys_of(self, member: Member) -> set[int]:
-        return self._keys.get(member, set())
-
     def update(self, member: Member, gained: list[int], lost: list[int]) -> None:
         if member not in self._keys:
             free = (self._everyone + 1) & ~self._everyone
@@ -72,7 +69,7 @@ class CacheIndex:
             del self._keys[member], self._member_at[bit.bit_length()]
             self._everyone ^= bit
 
-    def held(self, request: Request, block_size: int) -> Held:
+    def hits(self, request: Request, block_size: int) -> CacheHits:
         levels: list[tuple[int, int]] = []
         still, tokens = self._everyone, 0
         for key in map(short_key, prefix_hashes(request, len(request.tokens), block_size)):
@@ -84,4 +81,4 @@ class CacheIndex:
                 break
         if tokens and still:
             levels.append((tokens, still))
-        return Held(levels[::-1], self._bit_of, self._member_at)
+        return CacheHits(levels[::-1], self._bit_of, self._member_at)

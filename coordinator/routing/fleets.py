@@ -8,15 +8,15 @@ from splitserve.coordinator.membership.demand import Demand
 from splitserve.coordinator.membership.links import Links
 from splitserve.coordinator.membership.registry import Registry
 from splitserve.coordinator.membership.revisions import name_of
-from splitserve.coordinator.membership.roles import Balance, Roles
+from splitserve.coordinator.membership.roles import RoleBalancer, Roles
 from splitserve.coordinator.requests.dispatcher import Dispatcher
+from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.requests.timeline import Timeline
 from splitserve.coordinator.routing.admission import Admission
 from splitserve.coordinator.routing.cache_index import CacheIndex
 from splitserve.coordinator.routing.placement import Router
-from splitserve.coordinator.routing.traffic import Traffic
-from splitserve.coordinator.routing.waiting import Queues
+from splitserve.coordinator.routing.traffic import TrafficSplit
+from splitserve.coordinator.routing.waiting import WaitingQueues
 from splitserve.coordinator.settings import ClusterOptions
 
 NO_REVISION = ""
@@ -32,8 +32,8 @@ class Fleet:
         self.waiting = of.queues.open(revision)
         self.index, self.demand = CacheIndex(), Demand(of.options.slo.pace_s)
         self.router = Router(of.links, self.index, of.options)
-        self.balance = Balance(of.roles, self.demand)
-        parts = self.router, of.dispatcher, self.waiting, of.timeline, self.demand, of.effects
+        self.balancer = RoleBalancer(of.roles, self.demand)
+        parts = self.router, of.dispatcher, self.waiting, of.latency, self.demand, of.effects
         self.admission = Admission(of.options, name_of(revision), self.ready, *parts)
 
 
@@ -47,14 +47,14 @@ class Fleets(dict[str, Fleet]):
         links: Links,
         roles: Roles,
         dispatcher: Dispatcher,
-        queues: Queues,
-        timeline: Timeline,
+        queues: WaitingQueues,
+        latency: LatencyTracker,
         effects: Effects,
     ) -> None:
         super().__init__()
         self.options, self.registry, self.links, self.roles = options, registry, links, roles
-        self.dispatcher, self.queues, self.timeline, self.effects = dispatcher, queues, timeline, effects
-        self.traffic = Traffic()
+        self.dispatcher, self.queues, self.latency, self.effects = dispatcher, queues, latency, effects
+        self.traffic = TrafficSplit()
 
     def __missing__(self, revision: str) -> Fleet:
         self.open(revision)

@@ -7,7 +7,7 @@ from splitserve.coordinator.membership.links import Link
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.metrics.observations import RefusalCause
 from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.routing.cache_index import Held
+from splitserve.coordinator.routing.cache_index import CacheHits
 from splitserve.coordinator.routing.load import Load
 from splitserve.core.cost_model import Work, pairs_of
 from splitserve.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, fair_pace_s, step_limit_s
@@ -66,7 +66,7 @@ class Outlook:
         self.backlog_s = 0.0
         """Arithmetic that a new prompt would wait behind."""
         if load.foreground_tokens:
-            done_s = (now - load.reading_since) * self._speed(load.decoding, load.pace_s)
+            done_s = (now - load.prefill_since) * self._speed(load.decoding, load.pace_s)
             whole_s = self.cost.reading_seconds(load.foreground_tokens, load.foreground_pairs)
             self.backlog_s = max(whole_s - done_s, 0)
             if urgent:
@@ -146,7 +146,9 @@ def transfer_s(link: Link, tokens: int) -> float:
     )
 
 
-def forecast(request: Request, placement: Placement, outlooks: dict[Member, Outlook], held: Held) -> Forecast:
+def forecast(
+    request: Request, placement: Placement, outlooks: dict[Member, Outlook], hits: CacheHits
+) -> Forecast:
     target, link, cached, history = placement
     writer, reader, length = outlooks[target], outlooks[placement.reader], len(request.tokens)
     pace_s = shortest(request.pace_s, target.load.pace_s)
@@ -156,14 +158,14 @@ def forecast(request: Request, placement: Placement, outlooks: dict[Member, Outl
     # Later prompts wait behind this one, and so does every stream of its reader.
     harm_s = work_s * (1 + reader.node.load.decoding)
     if history:
-        fetch_s = transfer_s(history, cached - held[reader.node])
+        fetch_s = transfer_s(history, cached - hits[reader.node])
         ttft_s += fetch_s + 3 * outlooks[history.source].pause_s() + outlooks[history.source].step_s
         ttft_s += reader.pause_s()
     tail_s = 0.0
     if link:
         ttft_s += writer.pause_s()
         # All but the last chunk crosses while the next is computed, if the link keeps up.
-        missing = length - held[target]
+        missing = length - hits[target]
         last_chunk = min(
             link.source.info.max_num_batched_tokens, LONGEST_STEP_S / reader.cost.token_s, missing
         )
@@ -200,10 +202,12 @@ def _breach(
     if pace_s and step_s > pace_s and load.sequences:
         return "tpot"
     if (
-        load.foreground_tokens and load.read_by and (tail_s or pace_s not in (load.pace_s, load.own_pace_s))
+        load.foreground_tokens
+        and load.prefill_due_at
+        and (tail_s or pace_s not in (load.pace_s, load.own_pace_s))
     ):  # it slows their reading
         reading_s = _PROMISE_MARGIN * writer.reading_ends_s(0, pace_s, request.sequences)
-        return "ttft" if writer.now + reading_s > load.read_by else None
+        return "ttft" if writer.now + reading_s > load.prefill_due_at else None
     return None
 
 

@@ -48,11 +48,11 @@ class Load:
     foreground_pairs: int = 0
     """The part of that which a new request would wait behind."""
     urgent_tokens: int = 0
-    reading_since: float = 0.0
+    prefill_since: float = 0.0
     """When the node began the oldest prompt of that part."""
-    read_from: float = 0.0
+    prefill_from: float = 0.0
     """When it began the last one that it finished."""
-    read_by: float | None = None
+    prefill_due_at: float | None = None
     """When the newest is due."""
     turn: int = 0
     """The last placement that it had a part in."""
@@ -90,21 +90,21 @@ class Load:
                     min(self.own_paces, default=None),
                 )
 
-    def add_reading(self, reading: PrefillWork, due_at: float | None, now: float) -> None:
-        self.backlog_tokens += reading.tokens
-        if reading.background:
+    def add_prefill(self, prefill: PrefillWork, due_at: float | None, now: float) -> None:
+        self.backlog_tokens += prefill.tokens
+        if prefill.background:
             return
         if not self.foreground_tokens:
-            self.reading_since = now
-        self.foreground_tokens += reading.tokens
-        self.foreground_pairs += reading.pairs
-        self.urgent_tokens += reading.tokens * reading.urgent
-        if not reading.urgent or self.urgent_tokens == self.foreground_tokens:
-            self.read_by = due_at
+            self.prefill_since = now
+        self.foreground_tokens += prefill.tokens
+        self.foreground_pairs += prefill.pairs
+        self.urgent_tokens += prefill.tokens * prefill.urgent
+        if not prefill.urgent or self.urgent_tokens == self.foreground_tokens:
+            self.prefill_due_at = due_at
 
-    def remove_reading(self, reading: PrefillWork) -> None:
-        self.backlog_tokens -= reading.tokens
-        if not reading.background:
-            self.foreground_tokens -= reading.tokens
-            self.foreground_pairs -= reading.pairs
-            self.urgent_tokens -= reading.tokens * reading.urgent
+    def remove_prefill(self, prefill: PrefillWork) -> None:
+        self.backlog_tokens -= prefill.tokens
+        if not prefill.background:
+            self.foreground_tokens -= prefill.tokens
+            self.foreground_pairs -= prefill.pairs
+            self.urgent_tokens -= prefill.tokens * prefill.urgent

@@ -5,7 +5,7 @@ _HALF_LIFE_S = 60.0
 """A burst of misses, as from a frozen node, must not cost capacity for long."""
 
 
-class Margin:
+class SafetyMargin:
     """It rises with each miss, and falls with each success so that misses settle at half of those allowed."""
 
     def __init__(self, first: float, most: float, percentile: float) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 from splitserve.coordinator.membership.links import READERS_FOR, Link, Links
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.routing.cache_index import CacheIndex, Held
+from splitserve.coordinator.routing.cache_index import CacheHits, CacheIndex
 from splitserve.coordinator.routing.forecast import Forecast, Outlook, Placement, forecast
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.protocol.messages import Role
@@ -34,12 +34,12 @@ class _Outlooks(dict[Member, Outlook]):
         return outlook
 
 
-class _Ranks:
+class _Candidates:
     """Some nodes, from the least loaded. Only the first few are ever checked for room and for links."""
 
-    def __init__(self, nodes: list[Member], holders: list[Member], held: Held, *, in_turn: bool) -> None:
+    def __init__(self, nodes: list[Member], holders: list[Member], hits: CacheHits, *, in_turn: bool) -> None:
         self._holders = [node for node in holders if node in nodes]
-        self._held = held
+        self._hits = hits
         decoding, reading = ([node.load.turn for node in nodes],) * 2 if in_turn else _loads(nodes)
         self.to_decode, self.to_read = (
             [nodes[index] for index in sorted(range(len(nodes)), key=loads.__getitem__)]
@@ -54,8 +54,8 @@ class _Ranks:
         for order in orders:
             chosen += islice((node for node in order if node.role in roles and suits(node)), _SHORTLIST)
         if chosen and self._holders:
-            least = min(self._held[node] for node in chosen)
-            chosen += (n for n in self._holders if n.role in roles and self._held[n] > least and suits(n))
+            least = min(self._hits[node] for node in chosen)
+            chosen += (n for n in self._holders if n.role in roles and self._hits[n] > least and suits(n))
         return list(dict.fromkeys(chosen))
 
 
@@ -71,15 +71,15 @@ class Router:
         """The placements that have room for it, best first."""
         if not ready:
             return []
-        held = self._index.held(request, ready[0].info.block_size)
+        hits = self._index.hits(request, ready[0].info.block_size)
         holders = list(
-            islice((node for node in held.holders() if node.ready and fits(request, node)), _SHORTLIST)
+            islice((node for node in hits.holders() if node.ready and fits(request, node)), _SHORTLIST)
         )
         if len(ready) > _LARGE and not (self._in_turn or request.recompute_on):
-            forecasts = self._weigh(request, self._sample(ready, holders), holders, held, now)
+            forecasts = self._weigh(request, self._sample(ready, holders), holders, hits, now)
             if forecasts and self._will_do(request, forecasts[0], now):
                 return forecasts
-        return self._weigh(request, ready, holders, held, now)
+        return self._weigh(request, ready, holders, hits, now)
 
     def _sample(self, ready: list[Member], holders: list[Member]) -> list[Member]:
         """Each role's nodes take turns to be in it."""
@@ -98,7 +98,7 @@ class Router:
         return bool(usual and soon and not (best.breach or best.stalls or target.spare))
 
     def _weigh(
-        self, request: Request, among: list[Member], holders: list[Member], held: Held, now: float
+        self, request: Request, among: list[Member], holders: list[Member], hits: CacheHits, now: float
     ) -> list[Forecast]:
         max_len = request.max_len
         nodes = [node for node in among if max_len <= node.info.max_model_len]
@@ -107,12 +107,12 @@ class Router:
         outlooks = _Outlooks(now, request)
         forecasts: list[Forecast] = []
         for rank, placements in enumerate(
-            self._tiers(request, nodes, [] if self._in_turn else holders, held)
+            self._tiers(request, nodes, [] if self._in_turn else holders, hits)
         ):
             tier = [
-                forecast(request, variant, outlooks, held)
+                forecast(request, variant, outlooks, hits)
                 for placement in placements
-                for variant in self._with_history(request, placement, held, holders)
+                for variant in self._with_history(request, placement, hits, holders)
             ]
             forecasts += sorted(tier, key=_turn if self._in_turn else _cost)
             if rank and forecasts:
@@ -122,71 +122,75 @@ class Router:
         return [option._replace(breach="tpot") if option.stalls else option for option in forecasts]
 
     def most_cached(self, request: Request, any_node: Member) -> int:
-        return self._index.held(request, any_node.info.block_size).most
+        return self._index.hits(request, any_node.info.block_size).most
 
     def prepare_next(self, request: Request, placement: Placement, now: float) -> None:
         """If only a link was missing to fetch this request's history, open it for those that follow."""
         reader = placement.reader
         if self._in_turn or placement.history or request.scored:
             return
-        held = self._index.held(request, reader.info.block_size)
-        holder = next((node for node in held.holders() if node.ready), None)
-        if holder and (held[holder] - placement.cached_tokens) * reader.cost.token_s > 2 * holder.cost.step_s:
+        hits = self._index.hits(request, reader.info.block_size)
+        holder = next((node for node in hits.holders() if node.ready), None)
+        if holder and (hits[holder] - placement.cached_tokens) * reader.cost.token_s > 2 * holder.cost.step_s:
             self._links.open(holder, reader, now)
 
     def _tiers(
-        self, request: Request, nodes: list[Member], holders: list[Member], held: Held
+        self, request: Request, nodes: list[Member], holders: list[Member], hits: CacheHits
     ) -> Iterator[list[Placement]]:
         """Those that keep to the roles; those that are taken if none of these will do; the last resorts."""
-        rank = partial(_Ranks, held=held, in_turn=self._in_turn)
+        rank = partial(_Candidates, hits=hits, in_turn=self._in_turn)
         if request.recompute_on and request.recompute_on in nodes:
             yield _local(request, rank([request.recompute_on], []), _ANY)
             return
         active = [node for node in nodes if not node.spare]
-        ranks, present = rank(active, holders), {node.role for node in active}
+        candidates, present = rank(active, holders), {node.role for node in active}
         writers = tuple(role for role in _WRITERS if role in present)
         prefills = _PREFILL if "prefill" in present else ()
         hosts = tuple(role for role in writers if self._adaptive or role == "mixed")
         if not request.decodes:  # its first token is its last: nothing to hand over
-            yield _local(request, ranks, prefills + hosts or writers)
+            yield _local(request, candidates, prefills + hosts or writers)
             yield []
         else:
             served = tuple(role for role in writers if present.intersection(READERS_FOR[role]))
-            usual = self._remote(request, ranks, served) + _local(request, ranks, hosts)
-            if usual or hosts or any(self._has_reader(ranks, node) for node in active if node.role in served):
+            usual = self._remote(request, candidates, served) + _local(request, candidates, hosts)
+            if (
+                usual
+                or hosts
+                or any(self._has_reader(candidates, node) for node in active if node.role in served)
+            ):
                 yield usual
             else:
-                yield _local(request, ranks, writers or prefills)
-            yield _local(request, ranks, prefills if self._adaptive and writers else ())
+                yield _local(request, candidates, writers or prefills)
+            yield _local(request, candidates, prefills if self._adaptive and writers else ())
         yield _local(request, rank([node for node in nodes if node.spare], []), _ANY)
 
-    def _remote(self, request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
+    def _remote(self, request: Request, candidates: _Candidates, roles: tuple[Role, ...]) -> list[Placement]:
         def can_write(node: Member) -> bool:
-            return has_room(node, request) and self._has_reader(ranks, node)
+            return has_room(node, request) and self._has_reader(candidates, node)
 
         usable = self._links.usable
         return [
             Placement(writer, usable(reader, writer))
-            for writer in (ranks.shortlist(roles, can_write, ranks.to_decode) if roles else ())
-            for reader in ranks.shortlist(
-                READERS_FOR[writer.role], partial(usable, target=writer), ranks.to_read
+            for writer in (candidates.shortlist(roles, can_write, candidates.to_decode) if roles else ())
+            for reader in candidates.shortlist(
+                READERS_FOR[writer.role], partial(usable, target=writer), candidates.to_read
             )
         ]
 
-    def _has_reader(self, ranks: _Ranks, writer: Member) -> bool:
+    def _has_reader(self, candidates: _Candidates, writer: Member) -> bool:
         roles = READERS_FOR[writer.role]
-        return any(node.role in roles and self._links.usable(node, writer) for node in ranks.to_read)
+        return any(node.role in roles and self._links.usable(node, writer) for node in candidates.to_read)
 
     def _with_history(
-        self, request: Request, placement: Placement, held: Held, holders: list[Member]
+        self, request: Request, placement: Placement, hits: CacheHits, holders: list[Member]
     ) -> Iterator[Placement]:
         reader = placement.reader
-        yield Placement(placement.target, placement.link, held[reader])
+        yield Placement(placement.target, placement.link, hits[reader])
         if request.fetched or request.scored or self._in_turn:
             return
         for holder in holders:
-            if held[holder] > held[reader] and (link := self._links.usable(holder, reader)):
-                yield placement._replace(cached_tokens=held[holder], history=link)
+            if hits[holder] > hits[reader] and (link := self._links.usable(holder, reader)):
+                yield placement._replace(cached_tokens=hits[holder], history=link)
                 return
 
 
@@ -212,7 +216,7 @@ def has_room(node: Member, request: Request, *, for_own_pace: bool = True) -> bo
     return wanted <= blocks * info.block_size
 
 
-def way_out(request: Request, links: list[Link]) -> Link | None:
+def migration_link(request: Request, links: list[Link]) -> Link | None:
     """Which of a draining node's links a running sequence should take. None means that it should stay."""
     if not request.decodes:
         return None
@@ -223,10 +227,12 @@ def way_out(request: Request, links: list[Link]) -> Link | None:
     return min(usable, key=lambda link: link.target.load.sequences, default=None)
 
 
-def _local(request: Request, ranks: _Ranks, roles: tuple[Role, ...]) -> list[Placement]:
+def _local(request: Request, candidates: _Candidates, roles: tuple[Role, ...]) -> list[Placement]:
     if not roles:
         return []
-    nodes = ranks.shortlist(roles, lambda node: has_room(node, request), ranks.to_decode, ranks.to_read)
+    nodes = candidates.shortlist(
+        roles, lambda node: has_room(node, request), candidates.to_decode, candidates.to_read
+    )
     return [Placement(node) for node in nodes]
 
 

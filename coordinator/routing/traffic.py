@@ -28,7 +28,7 @@ def shares_of(weights: Mapping[str, float], ready: Mapping[str, int]) -> dict[st
     return {each: part / total for each, part in parts.items()}
 
 
-class Traffic:
+class TrafficSplit:
     def __init__(self) -> None:
         self.weights = Weights(0, {})
         self._set_here = False

@@ -22,7 +22,7 @@ def _handicap_s(priority: int) -> float:
     return PRIORITY_S * (levels if priority >= 0 else -2 * levels / (levels + 1))
 
 
-class Waiting:
+class WaitingQueue:
     def __init__(self, serials: Iterator[int]) -> None:
         self.queue: list[Request] = []
         self.background: list[Request] = []
@@ -72,12 +72,12 @@ class Waiting:
         self._by_id[request.id] = request
 
 
-class Queues:
-    """One `Waiting` for each revision. They share serials, so that a request can go from one to another."""
+class WaitingQueues:
+    """One `WaitingQueue` for each revision. They share serials, so that a request can change queues."""
 
     def __init__(self) -> None:
         self._serials = itertools.count()
-        self._of: dict[str, Waiting] = {}
+        self._of: dict[str, WaitingQueue] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self._of.values()))
@@ -90,8 +90,8 @@ class Queues:
     def background(self) -> list[Request]:
         return [request for waiting in self._of.values() for request in waiting.background]
 
-    def open(self, revision: str) -> Waiting:
-        waiting = self._of[revision] = Waiting(self._serials)
+    def open(self, revision: str) -> WaitingQueue:
+        waiting = self._of[revision] = WaitingQueue(self._serials)
         return waiting
 
     def close(self, revision: str) -> None:

@@ -34,13 +34,13 @@ class Acceptance:
         self.right, self.wrong = self.right + _HOPE * (self.rate < _BEST_ACCEPTANCE), self.wrong * (1 - _HOPE)
 
 
-class Prospect(NamedTuple):
+class DraftCandidate(NamedTuple):
     sequence: Sequence
     acceptance: float
     most: int
 
 
-class Budget:
+class DraftBudget:
     """A step of decoding, and what guesses would add to its time."""
 
     def __init__(self, work: Work, cost: CostModel, pass_share: float) -> None:
@@ -56,10 +56,10 @@ class Budget:
     def could_pay(self) -> bool:
         return self._least_chance < _BEST_ACCEPTANCE
 
-    def spend(self, prospects: list[Prospect], rows: int, limit_s: float) -> dict[Sequence, int]:
+    def spend(self, candidates: list[DraftCandidate], rows: int, limit_s: float) -> dict[Sequence, int]:
         """Guesses are taken likeliest first, up to the point where the step is at its most productive."""
         guesses = []
-        for sequence, acceptance, most in prospects:
+        for sequence, acceptance, most in candidates:
             for depth in range(1, most + 1):
                 if (chance := acceptance**depth) <= self._least_chance:
                     break

@@ -16,7 +16,7 @@ from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk, DraftCounts, StepOutput, Verifier
 from splitserve.decode_node.speculation.drafter import Drafter, Drafts
-from splitserve.decode_node.speculation.lengths import Acceptance, Budget, Prospect
+from splitserve.decode_node.speculation.lengths import Acceptance, DraftBudget, DraftCandidate
 
 _LEARNING = 0.15
 _FORGETTING = 0.002
@@ -33,7 +33,7 @@ class SpeculationLimits(NamedTuple):
 
 
 @dataclass(slots=True)
-class Round:
+class SpeculativeStep:
     chunks: list[Chunk]
     drafts: Drafts = field(default_factory=dict)
     """Those that are free may be longer than what is checked."""
@@ -58,10 +58,10 @@ class Speculator:
         self._acceptances: WeakKeyDictionary[Sequence, Acceptance] = WeakKeyDictionary()
         self.pass_share = drafter.pass_share
 
-    def propose(self, chunks: list[Chunk], cost: CostModel) -> Round:
+    def propose(self, chunks: list[Chunk], cost: CostModel) -> SpeculativeStep:
         """A step that reads a prompt has no arithmetic to spare, and gets no guesses."""
-        step, limits = Round(chunks), self._limits
-        budget = Budget(work := Work.of(chunks), cost, self.pass_share)
+        step, limits = SpeculativeStep(chunks), self._limits
+        budget = DraftBudget(work := Work.of(chunks), cost, self.pass_share)
         if work.tokens > len(chunks) or (limits.adaptive and not budget.could_pay):
             return step
         most = {
@@ -87,7 +87,7 @@ class Speculator:
             step.rows[sequence] = range(first, len(step.guesses))
         return step
 
-    def verify(self, step: Round, runner: Verifier) -> Iterator[StepOutput]:
+    def verify(self, step: SpeculativeStep, runner: Verifier) -> Iterator[StepOutput]:
         """As `Stepper.run`: the planned step, and then one more for each depth of right guesses."""
         chunks, going = step.chunks, list(step.drafts)
         sampled = runner.run_ahead(chunks, step.guesses)
@@ -109,7 +109,7 @@ class Speculator:
             pool.release(sequence.block_table[needed:])
             del sequence.block_table[needed:]
 
-    def observe(self, step: Round, drafting_s: float, cost: CostModel) -> None:
+    def observe(self, step: SpeculativeStep, drafting_s: float, cost: CostModel) -> None:
         """Learn from the time that `propose` took what a pass of the drafter costs."""
         if step.passes and self.pass_share:
             expected_s = step.passes * self.pass_share * cost.seconds(Work.of(step.chunks))
@@ -117,7 +117,7 @@ class Speculator:
         else:
             self.pass_share += _FORGETTING * (self._drafter.pass_share - self.pass_share)
 
-    def _was_right(self, step: Round, sequence: Sequence, depth: int) -> bool:
+    def _was_right(self, step: SpeculativeStep, sequence: Sequence, depth: int) -> bool:
         """And so has a row of logits that the sequence can go on from."""
         draft = step.drafts[sequence]
         if depth == len(draft):
@@ -126,7 +126,7 @@ class Speculator:
         self._acceptance(sequence).record(right)
         return right and bool(sequence.block_table) and depth < len(step.rows.get(sequence, ()))
 
-    def _choose(self, most: dict[Sequence, int], budget: Budget, rows: int) -> dict[Sequence, int]:
+    def _choose(self, most: dict[Sequence, int], budget: DraftBudget, rows: int) -> dict[Sequence, int]:
         if not self._limits.adaptive:
             counts = {}
             for sequence, count in most.items():
@@ -136,8 +136,8 @@ class Speculator:
         pace_s = self._scheduler.pace_s(budget.plain_s)
         if pace_s and pace_s < budget.plain_s:  # which only speculation could still meet
             pace_s = None
-        prospects = [Prospect(s, self._acceptance(s).rate, count) for s, count in most.items()]
-        return budget.spend(prospects, rows, step_limit_s(budget.plain_s, LONGEST_STEP_S, pace_s))
+        candidates = [DraftCandidate(s, self._acceptance(s).rate, count) for s, count in most.items()]
+        return budget.spend(candidates, rows, step_limit_s(budget.plain_s, LONGEST_STEP_S, pace_s))
 
     def _reserve(self, counts: dict[Sequence, int]) -> dict[Sequence, int]:
         """Guesses borrow available blocks for the length of the step. They evict no sequence."""

@@ -18,7 +18,7 @@ from splitserve.kv_transfer.effects import Accepted, Arrived, Drained, Route, Wr
 from splitserve.kv_transfer.pool_memory import PoolHandle, PoolMemory, require_fit
 from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, Post, require_inside
 from splitserve.protocol.codec import Codec, MalformedMessageError
-from splitserve.protocol.messages import Landed, Notice
+from splitserve.protocol.messages import Notice
 from splitserve.protocol.peer_user import own_users_pid
 
 log = logging.getLogger(__name__)
@@ -140,7 +140,7 @@ class ShmConnection:
     def write(self, write: Write) -> None:
         require_inside(write.targets + write.upcoming, self._peer.blocks, "receiver")
         self._peer.copy(write.sources, write.targets, self._route.pieces)
-        self.notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
+        self.notify(write.landed)
         # While the next chunk is computed, rather than between the first token and the second.
         self._peer.prepare(write.upcoming)
 

@@ -24,7 +24,7 @@ from splitserve.kv_transfer.transports.ucx_side_channel import (
     proves,
     readable,
 )
-from splitserve.protocol.messages import Landed, Notice
+from splitserve.protocol.messages import Notice
 from splitserve.protocol.network import Network, split_address
 
 _BATCH_BYTES = 16 << 20
@@ -75,7 +75,7 @@ class UcxConnection:
     def write(self, write: Write) -> None:
         require_inside(write.targets, self._peer_blocks, "receiver")
         self._copy(write.sources, write.targets)
-        self._channel.send(Landed(write.attempt, write.start, write.start + len(write.sources)))
+        self._channel.send(write.landed)
 
     def notify(self, notice: Notice) -> None:
         self._require_open()

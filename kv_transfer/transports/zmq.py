@@ -184,7 +184,7 @@ class ZmqConnection:
         with self._acknowledged():
             for index, data in enumerate(self._memory.outgoing(write.sources, self._ours), write.start):
                 self._send(_Piece(write.attempt, index, self._theirs), data)
-            self._send(Landed(write.attempt, write.start, write.start + len(write.sources)))
+            self._send(write.landed)
 
     def notify(self, notice: Notice) -> None:
         with _as_os_error():

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_learner import CostLearner
 from splitserve.core.cost_model import CostModel, Work, cost_at
+from splitserve.core.fair_share import SHARE_S
 from splitserve.core.scheduler import Readiness, Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
-from splitserve.core.step_shares import SHARE_S
 from splitserve.decode_node.policy import DecodePolicy
 from splitserve.prefill_node.policy import PrefillPolicy
 from splitserve.protocol.messages import Role

@@ -51,7 +51,7 @@ def run(engine, outputs, until=None):
 
 
 def workers(engine):
-    server, _ = engine.runner.grammars._server._running
+    server, _ = engine.runner.grammars.workers._server._running
     return psutil.Process(server.pid).children()
 
 
@@ -103,7 +103,7 @@ def test_requests_of_one_grammar_share_a_worker_and_only_the_one_at_fault_ends(t
         for first in (x, y)
     )
     outputs = run(thrifty, {}, lambda: heavy.output_len)
-    assert len({state.worker for state in thrifty.runner.grammars._states.values()}) == 1
+    assert len({state.worker for state in thrifty.runner.grammars.workers.states.values()}) == 1
     run(thrifty, outputs)
     assert outputs[heavy][-1] == OVER_BUDGET
     assert (len(outputs[light]), outputs[light][-1].finish_reason) == (402, "stop")
@@ -136,14 +136,14 @@ def test_a_worker_that_is_killed_is_replaced_and_changes_no_bit(thrifty):
 
 
 def test_a_node_that_cannot_start_a_worker_does_not_blame_the_grammar(thrifty, monkeypatch):
-    monkeypatch.setattr(thrifty.runner.grammars._server, "new_worker", mock.Mock(side_effect=OSError))
+    monkeypatch.setattr(thrifty.runner.grammars.workers._server, "new_worker", mock.Mock(side_effect=OSError))
     sequence = thrifty.add(PROMPT, guided('start: "new"'))
     assert run(thrifty, {})[sequence] == [NO_WORKER]
 
 
 def test_idle_workers_and_their_server_may_be_killed(thrifty):
     first = thrifty.add(PROMPT, guided(LETTERS))
-    outputs, (server, _) = run(thrifty, {}), thrifty.runner.grammars._server._running
+    outputs, (server, _) = run(thrifty, {}), thrifty.runner.grammars.workers._server._running
     for worker in workers(thrifty):
         worker.kill()
     eventually(lambda: not workers(thrifty))

@@ -14,11 +14,11 @@ from typing import Protocol
 
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cache.hashing import block_hash, prefix_hashes
+from splitserve.core.fair_share import within_shares
 from splitserve.core.policy import MIXED_STEP_S, Policy, fair_pace_s
 from splitserve.core.scoring import record_score, within_logits
 from splitserve.core.sequence import NO_TOKEN, Generated, Sequence, Token
 from splitserve.core.step import Chunk
-from splitserve.core.step_shares import within_shares
 
 
 @dataclass(slots=True)

@@ -112,7 +112,7 @@ class Engine:
 
     @property
     def in_flight(self) -> bool:
-        return self._stepper.in_flight or self.grammars.busy
+        return self._stepper.in_flight or self.grammars.workers.busy
 
     def run(self, chunks: list[Chunk]) -> Iterator[StepOutput]:
         """As `Stepper.run`, and each step's time corrects the cost model."""
@@ -136,7 +136,7 @@ class Engine:
         self.runner.copy_blocks(copies)
 
     def close(self) -> None:
-        self.grammars.close()
+        self.grammars.workers.close()
         self.followers.close()
         self.runner.close()
 

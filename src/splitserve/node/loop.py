@@ -82,7 +82,7 @@ class NodeLoop:
             self.health.on_leaving()
 
     def _wait(self) -> None:
-        ready = self._poller.poll(math.ceil(max(self._machine.next_pulse_at - time.monotonic(), 0) * 1000))
+        ready = self._poller.poll(math.ceil(max(self._machine.next_tick_at - time.monotonic(), 0) * 1000))
         self._data.clear_wake()
         if self._woken.fileno() in dict(ready):
             self._woken.recv(1 << 12)

@@ -75,7 +75,7 @@ class NodeMachine:
         self._reported: NodeStats | None = None
         self._heartbeat_due = False
         self._stepping = False
-        self.next_pulse_at = 0.0
+        self.next_tick_at = 0.0
         self.draining = False
         self.left_because: str | None = None
         """Set once the node has left. The driver flushes and exits."""
@@ -87,7 +87,7 @@ class NodeMachine:
             self._start_again(error, now)
             return
         if message is not None:
-            self._obey(message, now)
+            self._on_message(message, now)
 
     def on_event(self, event: TransportEvent, now: float) -> None:
         match event:
@@ -107,9 +107,9 @@ class NodeMachine:
         return copies
 
     def plan(self, now: float) -> list[Chunk]:
-        """The next step. If it is empty, nothing changes before a message, an event or `next_pulse_at`."""
-        if now >= self.next_pulse_at:
-            self._pulse(now)
+        """The next step. If it is empty, nothing changes before a message, an event or `next_tick_at`."""
+        if now >= self.next_tick_at:
+            self._tick(now)
         while True:
             plan = self.scheduler.plan()
             for sequence in plan.granted:
@@ -177,7 +177,7 @@ class NodeMachine:
             accepted_tokens=self._drafted.accepted_tokens,
         )
 
-    def _obey(self, message: Control, now: float) -> None:
+    def _on_message(self, message: Control, now: float) -> None:
         if isinstance(message, Continue | Push | Fork) and message.spec.shared is not None:
             message = replace(message, spec=self._shared.restore(message.spec))
         match message:
@@ -196,9 +196,9 @@ class NodeMachine:
             case Cancel():
                 self._cancel(message.attempt, now)
             case _:
-                self._obey_as_a_node(message, now)
+                self._on_node_message(message, now)
 
-    def _obey_as_a_node(self, message: Control, now: float) -> None:
+    def _on_node_message(self, message: Control, now: float) -> None:
         match message:
             case Assign():
                 self.scheduler.policy.assign(message.role, message.threads)
@@ -230,27 +230,27 @@ class NodeMachine:
         if sequence := self.scheduler.find(attempt):
             self.scheduler.remove(sequence)
 
-    def _pulse(self, now: float) -> None:
+    def _tick(self, now: float) -> None:
         try:
             self._membership.check(now)
         except SessionBrokenError as error:
             self._start_again(error, now)
-        self.next_pulse_at = now + HEARTBEAT_S
+        self.next_tick_at = now + HEARTBEAT_S
         if self.left_because:
             return
         if not self._membership.joined:
             self._joins.append(self._membership.join())
             return
         self._heartbeat_due = True
-        self._sender.pulse()
-        self._receiver.pulse(now, self._membership.timeout_s)
+        self._sender.tick()
+        self._receiver.tick(now, self._membership.timeout_s)
         if self._receiver.quarantined_for(now) > QUARANTINE_LIMIT_S:
             stuck = bool(self.scheduler.sequences) and not self._stepping
             if stuck or 4 * self._receiver.quarantined >= self.scheduler.pool.total:
                 self.leave(f"a frozen peer can still write {self._receiver.quarantined} of its blocks")
 
     def _heartbeat(self) -> None:
-        """On every pulse, and at once when the figures of a node without a step to run have changed."""
+        """On every tick, and at once when the figures of a node without a step to run have changed."""
         if not self._membership.joined:
             return
         stats = self.stats()
@@ -276,4 +276,4 @@ class NodeMachine:
         self.scheduler.pool.cache.restate()
         self.scheduler.policy.assign(self._membership.info.role, self._membership.info.threads)
         self._reported = None
-        self.next_pulse_at = now
+        self.next_tick_at = now

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 
 from splitserve.errors import SetupError
-from splitserve.protocol.network import join_address, resolve
+from splitserve.protocol.network import join_address, listen, resolve
 
 Probes = Mapping[str, Callable[[], str | None]]
 """By path, what gives the reason that a probe fails, or None."""
@@ -34,9 +34,7 @@ def bind_probes(host: str | None, port: int | None) -> socket.socket | None:
     except OSError as error:
         raise SetupError(f"--probe-host: {host!r} is not an address or a known name.") from error
     try:
-        family, _, _, _, address = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM)[0]
-        both = ip == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, dualstack_ipv6=both)
+        return listen(ip, port)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
         flag = "--probe-host" if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) else "--probe-port"

@@ -34,6 +34,13 @@ def resolve(host: str) -> str:
     return socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]
 
 
+def listen(ip: str, port: int, backlog: int | None = None) -> socket.socket:
+    """Raises `OSError`. IPv6's wildcard takes IPv4 too, since it may be dialled by either."""
+    family, _, _, _, address = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM)[0]
+    both = ip == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=both)
+
+
 def is_loopback(host: str) -> bool:
     return ipaddress.ip_address(resolve(host)).is_loopback
 

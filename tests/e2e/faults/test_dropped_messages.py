@@ -91,7 +91,7 @@ def test_messages_silently_dropped(tiny_model, caplog):
         return [(token.id, token.logprob) for token in tokens]
 
     async def stream_all():
-        generations = [(await hub.backend.submit(*request, Terms()))[0] for request in requests]
+        generations = [(await hub.rpc.submit(*request, Terms()))[0] for request in requests]
         return await asyncio.gather(*map(read, range(STREAMS), generations))
 
     with ThreadedCoordinator(tiny_model, listener=listener) as hub, running_node(hub.address):

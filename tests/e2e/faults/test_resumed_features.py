@@ -118,14 +118,14 @@ def test_a_matcher_that_fails_ends_only_its_request(tiny_model, alone, monkeypat
         ThreadedNode(coordinator, tiny_model, "prefill"),
         ThreadedNode(coordinator, tiny_model, "decode") as decode,
     ):
-        client, grammars = coordinator.client, decode.engine.runner.grammars
+        client, workers = coordinator.client, decode.engine.grammars.workers
         client.wait_for_nodes(2, links=1)
         start, never = (
-            grammars._start,
+            workers._start,
             {"structured_outputs": StructuredOutputsParams(grammar='start: "never"')},
         )
         monkeypatch.setattr(
-            grammars,
+            workers,
             "_start",
             lambda key, params: replace(start(key, params.model_copy(update=never)), params=params),
         )

@@ -6,7 +6,7 @@ from splitserve.coordinator.backend import OverloadedError
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.metrics.observations import Ended, OutOfReach
 from splitserve.coordinator.requests.terms import Slo, Terms
-from splitserve.coordinator.routing.margins import Margin
+from splitserve.coordinator.routing.margins import SafetyMargin
 from splitserve.core.sampling_params import SamplingParams
 from support.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
 from support.simulator.world import World
@@ -129,7 +129,7 @@ def test_a_full_background_queue_refuses_only_its_own_kind():
 
 
 def test_the_margin_rises_with_misses_and_fades():
-    margin = Margin(1.1, 2.0, 95)
+    margin = SafetyMargin(1.1, 2.0, 95)
     for _ in range(100):
         margin.observe(missed=True)
     assert margin.factor == 2.0

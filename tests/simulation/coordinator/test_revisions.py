@@ -8,7 +8,7 @@ from splitserve.coordinator.backend import LastNodeError, OverloadedError, Unava
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.coordinator.routing.traffic import Traffic, shares_of
+from splitserve.coordinator.routing.traffic import TrafficSplit, shares_of
 from splitserve.protocol.messages import Weights
 from support.simulator.setups import OTHER, PROMPT
 from support.simulator.world import World
@@ -54,7 +54,7 @@ def test_shares(weights, ready, shares):
 
 
 def test_a_canary_gets_its_share_of_any_stretch_and_of_every_client_in_turn():
-    traffic = Traffic()
+    traffic = TrafficSplit()
     traffic.set({"a": 95, "b": 5})
     chosen = [traffic.choose({"a": 1, "b": 1}) for _ in range(4000)]
     assert all(3 <= chosen[start : start + 100].count("b") <= 7 for start in range(3900))
@@ -198,7 +198,7 @@ def test_a_sequence_is_not_resumed_on_other_weights_under_its_name():
 
 
 def test_the_latest_word_on_weights_wins():
-    traffic = Traffic()
+    traffic = TrafficSplit()
     assert traffic.recall(Weights(2, {"a": 1}))
     assert not traffic.recall(Weights(1, {"b": 1}))
     traffic.set({"c": 1})

@@ -102,7 +102,7 @@ def test_the_index_follows_evictions_resets_and_a_lost_message():
     world.settle()
     world.check_agreement()
     (member,), index = world.cluster.registry.ready(), world.fleet.index
-    assert (member.rejoined, len(index.keys_of(member))) == (True, node.pool.cached)
+    assert (member.rejoined, len(index._keys[member])) == (True, node.pool.cached)
     world.cluster.forget_caches()
     world.check_agreement()
     assert index._holders == {}

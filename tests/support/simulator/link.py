@@ -81,7 +81,7 @@ class SimulatedLink:
 
     def _finish(self, write):
         if self._works():
-            self._notify(Landed(write.attempt, write.start, write.start + len(write.sources)))
+            self._notify(write.landed)
             self.source.post(Written(self.id))
 
     def _notify(self, notice):

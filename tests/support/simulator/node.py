@@ -81,7 +81,7 @@ class SimulatedNode(NodeDriver):
         self.downlink = Pipe(world.clock.after, world.delay)
         self.alive = True
         self.frozen = self.cut_off = self._signalled = self._had_news = False
-        self.refusal = self._pulse_at = None
+        self.refusal = self._tick_at = None
         self._postponed = []
         self.wake()
 
@@ -151,9 +151,9 @@ class SimulatedNode(NodeDriver):
         elif chunks or self.stepper.in_flight:
             self.after(self.role_policy.cost.seconds(Work.of(chunks)), partial(self._run, chunks))
             return True
-        elif self._pulse_at != self.machine.next_pulse_at:
-            self._pulse_at = self.machine.next_pulse_at
-            self.after(self._pulse_at - self.clock.now + 1e-6, self.wake)
+        elif self._tick_at != self.machine.next_tick_at:
+            self._tick_at = self.machine.next_tick_at
+            self.after(self._tick_at - self.clock.now + 1e-6, self.wake)
         return False
 
     def _run(self, chunks):

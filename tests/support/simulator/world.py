@@ -190,7 +190,7 @@ class World(ClusterDriver):
             node = self.processes[process_of(incarnation)]
             if member.ready and node.alive and not node.uplink.busy and not node.downlink.busy:
                 index = self.cluster.fleets[member.revision].index
-                assert index.keys_of(member) == set(map(short_key, node.pool.cache._block_of))
+                assert index._keys[member] == set(map(short_key, node.pool.cache._block_of))
                 assert (member.role, member.threads) == (node.role_policy.role, node.role_policy.threads)
                 assert not node.machine._shared, "parameters outlived their request"
 

@@ -7,7 +7,7 @@ import pytest
 from splitserve.core.cost_model import Work
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
-from splitserve.decode_node.speculation.lengths import Acceptance, Budget, Prospect
+from splitserve.decode_node.speculation.lengths import Acceptance, DraftBudget, DraftCandidate
 from splitserve.decode_node.speculation.ngram import NgramDrafter
 from support.loads import ONE_CORE
 
@@ -49,10 +49,10 @@ def test_a_long_prompt_is_indexed_over_several_steps():
 
 
 def counts(rates, pass_share=0.0, rows=256, limit_s=1.0):
-    prospects = [Prospect(sequence_of([0] * 100), rate, 16) for rate in rates]
-    budget = Budget(Work.decoding(len(rates), 100 * len(rates)), ONE_CORE, pass_share)
-    chosen = budget.spend(prospects, rows, limit_s)
-    return [chosen.get(prospect.sequence, 0) for prospect in prospects]
+    candidates = [DraftCandidate(sequence_of([0] * 100), rate, 16) for rate in rates]
+    budget = DraftBudget(Work.decoding(len(rates), 100 * len(rates)), ONE_CORE, pass_share)
+    chosen = budget.spend(candidates, rows, limit_s)
+    return [chosen.get(prospect.sequence, 0) for prospect in candidates]
 
 
 def test_lengths_follow_each_acceptance_and_fall_to_zero_where_they_do_not_pay():

@@ -12,7 +12,7 @@ from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel, Work, cost_at
 from splitserve.core.sequence import Sequence, Token
 from splitserve.core.step import BlockCopy, Chunk
-from splitserve.decode_node.speculation.speculator import Round, SpeculationLimits, Speculator
+from splitserve.decode_node.speculation.speculator import SpeculationLimits, SpeculativeStep, Speculator
 from splitserve.kv_transfer.effects import (
     Accepted,
     Arrived,
@@ -23,7 +23,7 @@ from splitserve.kv_transfer.effects import (
     Written,
 )
 from splitserve.node.builder import build_machine
-from splitserve.protocol.messages import Envelope, Landed, OpenLink, Role
+from splitserve.protocol.messages import Envelope, OpenLink, Role
 from splitserve.role_policy import RoleScheduler
 from splitserve.simulation.virtual.driver import Clock, NodeDriver
 from splitserve.simulation.virtual.fast_forward import (
@@ -121,7 +121,7 @@ class VirtualNode(NodeDriver):
         super().__init__(machine, clock)
         self._model = _Model()
         self.speculator: Speculator | None = None
-        self._round = Round([])
+        self._speculated = SpeculativeStep([])
         if speculation := spec.speculation:
             config, drafter = speculation.config, ChanceDrafter(speculation, self._noise)
             rows = min(config.rows(spec.max_num_seqs), spec.max_num_batched_tokens)
@@ -148,9 +148,9 @@ class VirtualNode(NodeDriver):
         cost = cost_at(self._spec.costs, policy.threads)
         step_s = cost.seconds(Work.of(chunks))
         if self.speculator:
-            self._round = self.speculator.propose(chunks, policy.cost)
-            step_s *= self._round.passes * self.speculator.pass_share
-            step_s += cost.seconds(Work.of(chunks + self._round.guesses))
+            self._speculated = self.speculator.propose(chunks, policy.cost)
+            step_s *= self._speculated.passes * self.speculator.pass_share
+            step_s += cost.seconds(Work.of(chunks + self._speculated.guesses))
         steps = steps_alike(self.scheduler, chunks, step_s) if self._fast_forward else 1
         step_s += (steps - 1) / 2 * len(chunks) * (cost.pair_s + cost.read_s)  # the contexts grow
         step_s *= self._noise.lognormvariate(0, self._spec.step_noise / math.sqrt(steps))
@@ -175,7 +175,7 @@ class VirtualNode(NodeDriver):
                 self._skip(chunks, running, before)
                 chunks = [Chunk(sequence, start + before, stop + before) for sequence, start, stop in chunks]
         if self.speculator:
-            self._end_step(self.speculator.verify(self._round, self._model))
+            self._end_step(self.speculator.verify(self._speculated, self._model))
         else:
             self._end_step([(chunks, self._model.run_ahead(chunks, []))])
 
@@ -201,9 +201,8 @@ class VirtualNode(NodeDriver):
                 self._links[command.link] = _Link(self._peers[command.address])
                 self._carry(command.link, 0, Accepted(command.link, spec.gigabytes_per_s, one_sided=True))
             case Write():
-                landed = Landed(command.attempt, command.start, command.start + len(command.sources))
                 copy_s = len(command.sources) * spec.block_bytes / spec.gigabytes_per_s / 1e9
-                done_in_s = self._carry(command.link, copy_s, Arrived(command.link, landed))
+                done_in_s = self._carry(command.link, copy_s, Arrived(command.link, command.landed))
                 self.clock.after(done_in_s, partial(self.post, Written(command.link)))
             case Notify():
                 self._carry(command.link, 0, Arrived(command.link, command.notice))

@@ -4,7 +4,7 @@ from splitserve.coordinator.effects import Effects
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.observations import Ended, Ending, FirstToken, Route, SecondToken
 from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.routing.margins import Margin
+from splitserve.coordinator.routing.margins import SafetyMargin
 from splitserve.core.sampling_params import SamplingParams
 
 _NEAR = 0.6
@@ -12,12 +12,12 @@ _NEAR = 0.6
 _OUTPUTS_REMEMBERED = 100
 
 
-class Timeline:
+class LatencyTracker:
     def __init__(self, effects: Effects, percentile: float) -> None:
         self._effects = effects
         # By whether the limit is a client's own, whose misses must not make the server refuse others.
-        self._ttft_margins = {own: Margin(1.1, 2.0, percentile) for own in (False, True)}
-        self._pace_margins = {own: Margin(1.0, 1.3, percentile) for own in (False, True)}
+        self._ttft_margins = {own: SafetyMargin(1.1, 2.0, percentile) for own in (False, True)}
+        self._pace_margins = {own: SafetyMargin(1.0, 1.3, percentile) for own in (False, True)}
         self._mean_output = 128.0
         self._outputs = 1
 
@@ -27,10 +27,10 @@ class Timeline:
             return params.max_tokens
         return min(params.max_tokens, max(round(self._mean_output), params.min_tokens, 1))
 
-    def ttft_margin(self, *, own: bool) -> Margin:
+    def ttft_margin(self, *, own: bool) -> SafetyMargin:
         return self._ttft_margins[own]
 
-    def pace_margin(self, *, own: bool) -> Margin:
+    def pace_margin(self, *, own: bool) -> SafetyMargin:
         return self._pace_margins[own]
 
     def fade(self, seconds: float) -> None:
@@ -38,12 +38,12 @@ class Timeline:
             margin.fade(seconds)
 
     def on_first_token(
-        self, request: Request, read_from: float, cached_tokens: int, route: Route, now: float
+        self, request: Request, prefill_from: float, cached_tokens: int, route: Route, now: float
     ) -> None:
         request.first_token_at = request.last_token_at = now
         ttft_s, limit_s = now - request.arrived_at, request.slo.ttft_s
         prompt = (0, 0) if request.choice else (request.prompt_len, cached_tokens)
-        times = ttft_s, read_from - request.arrived_at, now - read_from
+        times = ttft_s, prefill_from - request.arrived_at, now - prefill_from
         self._effects.observations.append(
             FirstToken(*times, *prompt, route, request.background, request.scored is None)
         )

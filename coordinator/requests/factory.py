@@ -10,7 +10,7 @@ from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scoring import scoring_params
 
 
-class Intake:
+class RequestFactory:
     def __init__(self) -> None:
         self._ids: Iterator[int] = itertools.count()
 

@@ -8,11 +8,11 @@ import pytest
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
+from splitserve.core.fair_share import SHARE_S
 from splitserve.core.policy import MIXED_STEP_S
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
-from splitserve.core.step_shares import SHARE_S
 from splitserve.decode_node.policy import DecodePolicy
 from splitserve.role_policy import RoleScheduler
 from support.simulator.world import World
