@@ -1,4 +1,4 @@
-"""Stands in for a node under a keeper. Each run takes the next word of a file as the way to end."""
+"""Stands in for a node under a supervisor. Each run takes the next word of a file as the way to end."""
 
 import os
 import signal

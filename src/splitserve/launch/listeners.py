@@ -12,8 +12,9 @@ import psutil
 
 from splitserve.errors import SetupError
 from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.process.listening import open_listener, resolve_flag
 from splitserve.protocol.cluster_key import key_needed
-from splitserve.protocol.network import is_loopback, is_wildcard, join_address, resolve
+from splitserve.protocol.network import is_loopback, is_wildcard, join_address
 
 _BACKLOG = 4096
 
@@ -25,7 +26,8 @@ class Listeners(NamedTuple):
 
     @classmethod
     def bind(cls, server: ServerOptions, control_port: int, key: bytes | None) -> Self:
-        host, control_host = _resolve(server.host, "--host"), _resolve(server.control_host, "--control-host")
+        host = resolve_flag("--host", server.host)
+        control_host = resolve_flag("--control-host", server.control_host)
         if key is None and not is_loopback(control_host):
             raise key_needed(f"--control-host {server.control_host}")
         return cls(
@@ -45,18 +47,9 @@ def plain_url(listener: socket.socket) -> str:
     return "http://" + join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
 
-def _resolve(host: str, flag: str) -> str:
-    try:
-        return resolve(host)
-    except OSError as error:
-        raise SetupError(f"{flag} {host} is not an address or a known name.") from error
-
-
 def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        both = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        return open_listener(host, port, _BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(

@@ -1,18 +1,16 @@
 """From a node's flags to where it listens for KV and what it advertises."""
 
-import errno
 import ipaddress
-import os
 import socket
 
 from splitserve.errors import SetupError
 from splitserve.node.spec import NodeOptions
+from splitserve.process.listening import listen_as_flagged, resolve_flag
 from splitserve.protocol.cluster_key import key_needed
 from splitserve.protocol.network import (
     Network,
     is_loopback,
     is_wildcard,
-    join_address,
     resolve,
     split_address,
 )
@@ -21,16 +19,16 @@ from splitserve.protocol.network import (
 def plan_network(flags: NodeOptions, key: bytes | None) -> Network:
     """Everything that can be refused is refused here, before the model is loaded."""
     host, port = _split("--coordinator", flags.coordinator, "HOST:PORT, as in 127.0.0.1:8100", port=True)
-    coordinator = _resolve("--coordinator", host)
+    coordinator = resolve_flag("--coordinator", host)
     if is_wildcard(coordinator):
         raise SetupError(f"--coordinator {flags.coordinator} names no host. Give one of its addresses.")
     if key is None and not is_loopback(coordinator):
         raise key_needed(f"--coordinator {flags.coordinator}")
     local = _address_towards(coordinator, port)
-    listening = local if flags.kv_host is None else _resolve("--kv-host", flags.kv_host)
+    listening = local if flags.kv_host is None else resolve_flag("--kv-host", flags.kv_host)
     if key is None and not is_loopback(listening):
         raise key_needed(f"--kv-host {flags.kv_host}")
-    _check_listening(listening, flags.kv_port)
+    listen_as_flagged(listening, flags.kv_port, "--kv-host", "--kv-port").close()
 
     if flags.advertise is not None:
         advertised, advertised_port = _split("--advertise", flags.advertise, "HOST or HOST:PORT", port=False)
@@ -38,7 +36,7 @@ def plan_network(flags: NodeOptions, key: bytes | None) -> Network:
         raise SetupError("--kv-host 0.0.0.0 is IPv4, and the coordinator is on IPv6. Give :: or --advertise.")
     else:
         advertised, advertised_port = local if is_wildcard(listening) else listening, 0
-    if is_wildcard(_resolve("--advertise", advertised)):
+    if is_wildcard(resolve_flag("--advertise", advertised)):
         raise SetupError(f"--advertise {flags.advertise} names no host. Give the address that peers dial.")
     if _is_loopback_anywhere(advertised) and not is_loopback(coordinator) and local != coordinator:
         flag = "--kv-host" if flags.advertise is None else "--advertise"
@@ -85,13 +83,6 @@ def _split(flag: str, text: str, form: str, *, port: bool) -> tuple[str, int]:
     return parts
 
 
-def _resolve(flag: str, host: str) -> str:
-    try:
-        return resolve(host)
-    except OSError as error:
-        raise SetupError(f"{flag}: {host!r} is not an address or a known name.") from error
-
-
 def _address_towards(ip: str, port: int) -> str:
     """This host's address on its route to another. Connecting a UDP socket sends nothing."""
     try:
@@ -101,13 +92,3 @@ def _address_towards(ip: str, port: int) -> str:
             return socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0]
     except OSError as error:
         raise SetupError(f"This host has no route to the coordinator at {ip}: {error.strerror}.") from error
-
-
-def _check_listening(ip: str, port: int) -> None:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        flag = "--kv-host" if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) else "--kv-port"
-        raise SetupError(f"Cannot listen on {join_address(ip, port)}: {reason}. Check {flag}.") from error

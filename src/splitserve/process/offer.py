@@ -13,9 +13,9 @@ from splitserve.protocol.messages import Offer
 def offered_options(engine: EngineOptions) -> dict[str, Any]:
     """Those that were given."""
     options = engine.model_dump(exclude_unset=True)
-    sources = {name: anywhere(options[name]) for name in ("model", "tokenizer") if options.get(name)}
+    sources = {name: portable_source(options[name]) for name in ("model", "tokenizer") if options.get(name)}
     if draft := engine.of_draft():
-        options["speculative_config"]["model"] = anywhere(draft.model)
+        options["speculative_config"]["model"] = portable_source(draft.model)
     return options | sources
 
 
@@ -42,6 +42,6 @@ def served_revision(offered: EngineOptions, name: str | None = None) -> dict[str
     return {"model": offered.model + (f"@{offered.revision}" if offered.revision else "")}
 
 
-def anywhere(source: str) -> str:
+def portable_source(source: str) -> str:
     """A hub id, or a folder spelt so that it holds in any working directory."""
     return str(Path(source).resolve()) if Path(source).is_dir() else source

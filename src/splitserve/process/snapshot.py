@@ -14,7 +14,7 @@ from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint, fetch_tokenizer, stamps_of
 from splitserve.models.checkpoint.hub import require_as_downloaded
 from splitserve.options import EngineOptions
-from splitserve.process.offer import anywhere
+from splitserve.process.offer import portable_source
 from splitserve.process.scratch_folder import sharing
 
 Part = Literal["model", "tokenizer", "draft"]
@@ -109,7 +109,7 @@ class Snapshot(BaseModel):
     def _is_offered(self, options: EngineOptions, part: Part) -> bool:
         name, revision = _source(options, part)
         offered, offered_revision = _source(EngineOptions(**self.options), part)
-        return bool(name) and offered in (name, anywhere(name)) and revision == offered_revision
+        return bool(name) and offered in (name, portable_source(name)) and revision == offered_revision
 
     def _copy_of(self, part: Part) -> str:
         return f"{self.folder}/{part}"

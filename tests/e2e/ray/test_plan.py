@@ -6,9 +6,9 @@ import pytest
 
 from splitserve.errors import SetupError
 from splitserve.launch.ray.address import check_installed, check_reachable, head_address
-from splitserve.launch.ray.cards import device_for
+from splitserve.launch.ray.devices import device_for
 from splitserve.launch.ray.nodes import reachable_by
-from splitserve.launch.ray.plan import Host, Need, plan_nodes, spread
+from splitserve.launch.ray.plan import Host, NodeBundle, plan_nodes, spread
 from splitserve.launch.settings.server_options import ServerOptions
 from splitserve.node.probes import answering, bind_probes
 from splitserve.options import EngineOptions
@@ -66,7 +66,7 @@ def test_losing_a_host_leaves_every_role():
 
 
 def test_a_replacement_goes_to_the_emptiest_host_with_room():
-    need, placed = Need("node-3", "decode", 2, 0), [("decode", "h1"), ("prefill", "h2")]
+    need, placed = NodeBundle("node-3", "decode", 2, 0), [("decode", "h1"), ("prefill", "h2")]
     assert spread([need], hosts(8, 2, 1), placed)[need].id == "h2"
     assert spread([need], hosts(8, 2, 2), placed)[need].id == "h3"
     assert spread([need], hosts(1, 1), placed) == {}

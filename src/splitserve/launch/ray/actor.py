@@ -5,8 +5,8 @@ import os
 import ray
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from splitserve.launch.ray.cards import device_for
-from splitserve.launch.ray.keeper import Event, Keeper
+from splitserve.launch.ray.devices import device_for
+from splitserve.launch.ray.node_supervisor import Event, NodeSupervisor
 from splitserve.node.spec import NodeSpec
 
 _LONGEST_WAIT_S = 5.0
@@ -21,7 +21,7 @@ class NodeActor:
     def __init__(self) -> None:
         self._private_key = PrivateKey.generate()
 
-    def introduce(self) -> tuple[str, str, bytes]:
+    def identify(self) -> tuple[str, str, bytes]:
         """Its host's id and address, and the public key to `seal` the cluster's key for."""
         host = ray.get_runtime_context().get_node_id()
         return host, ray.util.get_node_ip_address(), bytes(self._private_key.public_key)
@@ -31,7 +31,9 @@ class NodeActor:
         device, variables = device_for(ray.get_runtime_context().get_accelerator_ids()["GPU"], os.environ)
         os.environ.update(variables)
         engine = spec.engine.model_copy(update={"device": device})
-        self._keeper = Keeper(spec.model_copy(update={"key": key, "engine": engine}), node_timeout_s)
+        self._supervisor = NodeSupervisor(
+            spec.model_copy(update={"key": key, "engine": engine}), node_timeout_s
+        )
 
     def events(self) -> list[Event]:
-        return self._keeper.events(_LONGEST_WAIT_S)
+        return self._supervisor.events(_LONGEST_WAIT_S)

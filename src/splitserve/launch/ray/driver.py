@@ -16,10 +16,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitserve.launch.child import BackOff
 from splitserve.launch.ray.actor import NodeActor, seal
-from splitserve.launch.ray.cards import LEAVE_CARDS_VISIBLE
+from splitserve.launch.ray.devices import LEAVE_GPUS_VISIBLE
 from splitserve.launch.ray.inventory import connect, live_hosts
 from splitserve.launch.ray.nodes import DriverSpec
-from splitserve.launch.ray.plan import Need, describe_room, spread
+from splitserve.launch.ray.plan import NodeBundle, describe_room, spread
 from splitserve.node.spec import NodeSpec
 from splitserve.options import EngineOptions
 from splitserve.process.launcher_link import LauncherLink
@@ -35,85 +35,87 @@ class Driver:
         self._spec = spec
         self._launcher = launcher
         self._remaining = list(spec.nodes)
-        self._hosts: dict[Need, str] = {}
+        self._hosts: dict[NodeBundle, str] = {}
         """The id of the host that each node is on, or is meant for."""
 
     async def run(self) -> None:
         """Until every node has drained."""
         self._choose_hosts(self._spec.nodes)
-        await asyncio.gather(*map(self._keep, self._spec.nodes))
+        await asyncio.gather(*map(self._supervise, self._spec.nodes))
 
-    async def _keep(self, need: Need) -> None:
+    async def _supervise(self, bundle: NodeBundle) -> None:
         back_off = BackOff()
         while True:
-            group = await self._reserve(need)
+            group = await self._reserve(bundle)
             started_at = time.monotonic()
-            drained = await self._run_in(group, need)
+            drained = await self._run_in(group, bundle)
             ray.util.remove_placement_group(group)
-            self._hosts.pop(need, None)
+            self._hosts.pop(bundle, None)
             if drained:
                 break
             await asyncio.sleep(back_off.after(started_at))
-            self._choose_hosts([need])
-        self._remaining.remove(need)
+            self._choose_hosts([bundle])
+        self._remaining.remove(bundle)
         self._launcher.tell("restart_with", {"nodes": self._remaining})
-        log.info("%s has drained, and is not restarted", need.name)
+        log.info("%s has drained, and is not restarted", bundle.name)
 
-    def _choose_hosts(self, needs: list[Need]) -> None:
-        placed = [(need.role, host) for need, host in self._hosts.items()]
-        self._hosts |= {need: host.id for need, host in spread(needs, live_hosts(), placed).items()}
+    def _choose_hosts(self, bundles: list[NodeBundle]) -> None:
+        placed = [(bundle.role, host) for bundle, host in self._hosts.items()]
+        self._hosts |= {bundle: host.id for bundle, host in spread(bundles, live_hosts(), placed).items()}
 
-    async def _reserve(self, need: Need) -> Any:
+    async def _reserve(self, bundle: NodeBundle) -> Any:
         """On the chosen host, or else on any. A group that waits also asks Ray's autoscaler for a host."""
-        bundles = [{"CPU": need.cpus} | ({"GPU": need.gpus} if need.gpus else {})]
-        if host := self._hosts.get(need):
-            group = ray.util.placement_group(bundles, bundle_label_selector=[{"ray.io/node-id": host}])
+        resources = [{"CPU": bundle.cpus} | ({"GPU": bundle.gpus} if bundle.gpus else {})]
+        if host := self._hosts.get(bundle):
+            group = ray.util.placement_group(resources, bundle_label_selector=[{"ray.io/node-id": host}])
             if await _reserved_soon(group):
                 return group
             ray.util.remove_placement_group(group)
-            del self._hosts[need]
-        group = ray.util.placement_group(bundles)
+            del self._hosts[bundle]
+        group = ray.util.placement_group(resources)
         if not await _reserved_soon(group):
             room = describe_room(live_hosts())
-            self._fail(f"Ray has no room for {need.name}, which needs {need.size} on one host. {room}")
-            log.info("%s will start when there is room", need.name)
+            self._fail(f"Ray has no room for {bundle.name}, which needs {bundle.size} on one host. {room}")
+            log.info("%s will start when there is room", bundle.name)
             await group.ready()
         return group
 
-    async def _run_in(self, group: Any, need: Need) -> bool:
+    async def _run_in(self, group: Any, bundle: NodeBundle) -> bool:
         """True once the node has drained, and False if its actor is lost."""
         actor = (
             ray.remote(NodeActor)
             .options(
-                num_cpus=need.cpus,
-                num_gpus=need.gpus,
+                num_cpus=bundle.cpus,
+                num_gpus=bundle.gpus,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group),
-                runtime_env={"env_vars": LEAVE_CARDS_VISIBLE} if need.gpus else None,
+                runtime_env={"env_vars": LEAVE_GPUS_VISIBLE} if bundle.gpus else None,
             )
             .remote()
         )
         try:
             # If the host is lost just now, Ray waits for ever for it to come back.
-            host, address, public_key = await asyncio.wait_for(actor.introduce.remote(), _ACTOR_START_S)
+            host, address, public_key = await asyncio.wait_for(actor.identify.remote(), _ACTOR_START_S)
         except (RayError, TimeoutError) as error:
             reason = _cause(error) or f"it did not in {_ACTOR_START_S:g} s"
-            self._fail(f"Ray cannot start {need.name}: {reason}. Is this Splitserve installed on every host?")
+            self._fail(
+                f"Ray cannot start {bundle.name}: {reason}. Is this Splitserve installed on every host?"
+            )
             return False
-        self._hosts[need] = host
-        log.info("%s (%s) starts on %s", need.name, need.role, address)
+        self._hosts[bundle] = host
+        log.info("%s (%s) starts on %s", bundle.name, bundle.role, address)
         node = NodeSpec(
-            name=need.name,
-            node_id=need.name,
-            role=need.role,
+            name=bundle.name,
+            node_id=bundle.name,
+            role=bundle.role,
             coordinator=self._spec.coordinator,
             nodes_on_host=list(self._hosts.values()).count(host),
-            engine=EngineOptions(threads=need.cpus),
+            engine=EngineOptions(threads=bundle.cpus),
         )
         try:
             await actor.start.remote(node, seal(self._spec.key, public_key), self._spec.node_timeout_s)
-            await self._relay(actor, need.name, address)
+            await self._relay(actor, bundle.name, address)
         except RayError as error:
-            self._fail(f"Ray lost {need.name} on {address}: {_cause(error)}.")
+            self._fail(f"Ray lost {bundle.name} on {address}: {_cause(error)}.")
             return False
         return True
 

@@ -11,7 +11,7 @@ from pydantic import Field
 from splitserve.errors import SetupError
 from splitserve.launch.child import Child, ChildEndedError
 from splitserve.launch.ray.address import check_installed, check_reachable, head_address
-from splitserve.launch.ray.plan import Host, Need, plan_nodes
+from splitserve.launch.ray.plan import Host, NodeBundle, plan_nodes
 from splitserve.launch.settings.server_options import ServerOptions
 from splitserve.launch.specs import ServeSpec
 from splitserve.process.launcher_link import LauncherLink
@@ -44,7 +44,7 @@ class DriverSpec(ProcessSpec):
     coordinator: str
     key: ClusterKey = Field(repr=False)
     node_timeout_s: float
-    nodes: list[Need]
+    nodes: list[NodeBundle]
 
     def run(self, launcher: LauncherLink | None) -> None:
         import_module("splitserve.launch.ray.driver").run_driver(self, launcher)

@@ -27,7 +27,7 @@ _MOST_UNREAD_EVENTS = 10_000
 _LONGEST_LINE_BYTES = 1 << 14
 
 
-class Keeper:
+class NodeSupervisor:
     """The coordinator can have only its own host's silent nodes killed, so this watches the node's probes."""
 
     def __init__(self, spec: NodeSpec, node_timeout_s: float) -> None:
@@ -37,7 +37,7 @@ class Keeper:
         self._child = Child(
             spec.model_copy(update={"probe_fd": self._listener.fileno()}), stderr=subprocess.PIPE
         )
-        self._thread = threading.Thread(target=self._keep, name="keeper", daemon=True)
+        self._thread = threading.Thread(target=self._supervise, name="supervisor", daemon=True)
         self._thread.start()
 
     def events(self, wait_s: float) -> list[Event]:
@@ -50,9 +50,9 @@ class Keeper:
             return events
         if self._child.process.returncode == 0:
             return [("drained", "")]  # the answer that said so may have been lost
-        raise RuntimeError(f"nothing keeps {self._child.name} any more")
+        raise RuntimeError(f"nothing supervises {self._child.name} any more")
 
-    def _keep(self) -> None:
+    def _supervise(self) -> None:
         child = self._child
         with self._listener:
             while True:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-LEAVE_CARDS_VISIBLE = {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP")}
+LEAVE_GPUS_VISIBLE = {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP")}
 """Ray would show each node only its own cards, but CUDA IPC needs a card to have one number on its host."""
 
 
