@@ -12,8 +12,8 @@ from typing import Any
 from splitserve.coordinator.awake_clock import AwakeClock
 from splitserve.coordinator.backend import UnavailableError
 from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.description import describe_cluster
-from splitserve.coordinator.metrics.watcher import Watcher
 from splitserve.coordinator.remote.messages import (
     Describe,
     DrainNode,
@@ -58,7 +58,7 @@ class CoordinatorService:
         self._min_nodes = min_nodes
         self._on_silent_node = on_silent_node
         self._seeds = random.Random(options.seed)
-        self._watcher = Watcher(options)
+        self._metrics = MetricsCollector(options)
         self._loop = asyncio.get_running_loop()
         self._clock = AwakeClock(longest_gap_s=2 * HEARTBEAT_S)
         self._probes_left = 0
@@ -114,8 +114,8 @@ class CoordinatorService:
             case Describe():
                 return self._describe(now)
             case Scrape(model_name):
-                self._watcher.count_nodes(cluster.registry.members.values())
-                return self._watcher.metrics(model_name, self._describe(now))
+                self._metrics.count_nodes(cluster.registry.members.values())
+                return self._metrics.metrics(model_name, self._describe(now))
             case ResetCache():
                 cluster.forget_caches()
             case DrainNode(node_id, force):
@@ -139,7 +139,7 @@ class CoordinatorService:
                 while True:
                     self._check_connections()
                     self._turn()
-                    self._watcher.count_nodes(self._cluster.registry.members.values())
+                    self._metrics.count_nodes(self._cluster.registry.members.values())
                     self._cluster.tick(self._clock.now())
                     self._turn()
                     await asyncio.sleep(HEARTBEAT_S)
@@ -155,7 +155,7 @@ class CoordinatorService:
             "coordinator_pid": os.getpid(),
             "api_servers": [each for each in self.server.describe() if each["pid"] != os.getpid()],
         }
-        return self._watcher.annotate(describe_cluster(self._cluster) | processes, now)
+        return self._metrics.annotate(describe_cluster(self._cluster) | processes, now)
 
     def _check_connections(self) -> None:
         if self._channel.lost_a_connection():
@@ -228,5 +228,5 @@ class CoordinatorService:
 
     def _observe(self, now: float) -> None:
         effects = self._cluster.effects
-        self._watcher.observe(effects.observations, effects.gaps_s, now)
+        self._metrics.observe(effects.observations, effects.gaps_s, now)
         effects.observations, effects.gaps_s = [], []

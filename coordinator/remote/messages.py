@@ -24,6 +24,7 @@ from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Role, Share, Unshare
 
 Result = TypeVar("Result")
+RoleChoice = Literal[Role, "auto"]
 
 ERRORS = (OverloadedError, UnavailableError, TooLongError, UnknownNodeError, LastNodeError, ServingError)
 """Those that cross the socket as they are."""
@@ -66,7 +67,7 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Operation(Generic[Result]):
-    """Answered by `Answer` or `Failed`. To add one, subclass this and give it a case in `handle`."""
+    """Answered by `Answer` or `Failed`. A new one is a subclass, and a case in the service's `handle`."""
 
     call: int = field(default=0, kw_only=True)
 
@@ -99,7 +100,7 @@ class SetRole(Operation[None]):
     """A role given by hand stays until "auto" frees the node. Raises `UnknownNodeError`."""
 
     node_id: str
-    role: Literal[Role, "auto"]
+    role: RoleChoice
 
 
 @dataclass(frozen=True)

@@ -114,9 +114,7 @@ def test_a_stop_string_gives_what_the_server_gives(llm, folder):
     with ApiServer(load_served_model(folder), ScriptedBackend()) as server:
         server.backend.play(full.outputs[0].token_ids)
         body = settings | {"messages": MESSAGES, "stop": stop, "return_token_ids": True}
-        request = Request(server.url + "/v1/chat/completions", json.dumps(body).encode())
-        with build_opener(ProxyHandler({})).open(request) as response:
-            served = json.load(response)
+        served = server.request("POST", "/v1/chat/completions", body).json()
     assert served["prompt_token_ids"] == cut.prompt_token_ids
     choice = served["choices"][0]
     assert (choice["message"]["content"], choice["token_ids"]) == (answer.text, answer.token_ids)

@@ -2,8 +2,8 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.observations import Ended, FirstToken
-from splitserve.coordinator.metrics.watcher import Watcher
 from splitserve.coordinator.settings import ClusterOptions
 
 SLO = {"slo_ttft_ms": 3000, "slo_tpot_ms": 110, "slo_itl_ms": 250}
@@ -61,7 +61,7 @@ def revision(name, **fields):
 
 def described(observations=(), limits=SLO, watcher=None, **fields):
     """A split pair of nodes that has just seen `observations`."""
-    watcher = watcher or Watcher(ClusterOptions(**limits))
+    watcher = watcher or MetricsCollector(ClusterOptions(**limits))
     watcher.observe(list(observations), [], 0.0)
     slo = {f"{name}_ms": limits.get(f"slo_{name}_ms") for name in ("ttft", "tpot", "itl")}
     counts = ("requests", "queued", "queued_background", "failed_transfers", "failovers", "moved")
@@ -91,5 +91,5 @@ class Scrape:
 
 
 def scraped(observations=(), limits=SLO, watcher=None, model_name="m", **fields):
-    watcher = watcher or Watcher(ClusterOptions(**limits))
+    watcher = watcher or MetricsCollector(ClusterOptions(**limits))
     return Scrape(watcher.metrics(model_name, described(observations, limits, watcher, **fields)))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+from .answers import request
 from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.settings.server_options import ServerOptions
 
@@ -24,13 +25,7 @@ class GuardedServer(ApiServer):
 
 
 def ask(server, method, path, headers=None, body=None, tls=None):
-    """The response, with its `body` read."""
-    kind = functools.partial(http.client.HTTPSConnection, context=tls) if tls else http.client.HTTPConnection
-    with contextlib.closing(kind("127.0.0.1", server.port, timeout=WAIT_S)) as link:
-        link.request(method, path, body and json.dumps(body), headers or {})
-        response = link.getresponse()
-        response.body = response.read()
-        return response
+    return request(method, server.url + path, body, headers, tls=tls)
 
 
 class Certificates(NamedTuple):

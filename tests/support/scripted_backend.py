@@ -29,6 +29,7 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from splitserve.text.served_model import ServedModel
 
+from . import answers
 from .descriptions import described
 
 WAIT_S = 20
@@ -214,6 +215,9 @@ class ApiServer:
     def run(self, coroutine):
         """Start it on the server's event loop, and return its future."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def request(self, method, path, body=None, headers=None):
+        return answers.request(method, self.url + path, body, headers, timeout=WAIT_S)
 
     def _publish(self):
         """Wait until the API knows the coordinator's state."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from splitserve.api.chat_turn import ChatRequest, prepare_turn
+from splitserve.api.chat.turn import ChatRequest, prepare_turn
 from splitserve.core.sequence import Sequence, Token
 from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
 from splitserve.text.stream import TextStream

@@ -8,6 +8,7 @@ from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from splitserve.api.app import ROUTES
 from splitserve.api.openapi.document import openapi_document
 
 _SDK_TYPES = {
@@ -26,7 +27,7 @@ def strictly(kind, fields):
 
 @functools.cache
 def _documented(path, stream):
-    document = openapi_document("t", "0", "m")
+    document = openapi_document(ROUTES, "t", "0", "m")
     content = document["paths"][path]["post"]["responses"]["200"]["content"]
     schema = content["text/event-stream"]["x-event-data"] if stream else content["application/json"]["schema"]
     return jsonschema.Draft202012Validator(schema | {"components": document["components"]})

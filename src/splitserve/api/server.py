@@ -15,10 +15,10 @@ from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.http.connection import HttpConnection
 from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.http.connection_table import ConnectionTable
+from splitserve.api.http.incoming_request import track_uploads
 from splitserve.api.http.request_ids import ids_in_logs
 from splitserve.api.http.tls_layer import TlsLayer
-from splitserve.api.http.upload import track_uploads
-from splitserve.api.pipeline import Pipeline
+from splitserve.api.pipeline.response import ApiState
 from splitserve.text.served_model import ServedModel
 
 GOODBYE_S = 0.6
@@ -54,7 +54,7 @@ async def serve_api(
         return TlsLayer(connection, table, access.tls) if access.tls else connection
 
     config = uvicorn.Config(
-        track_uploads(access.wrap(build_app(Pipeline(model, coordinator, stop, closing)))),
+        track_uploads(access.wrap(build_app(ApiState(model, coordinator, stop, closing)))),
         http=cast(type[asyncio.Protocol], accept),
         ws="none",
         lifespan="off",

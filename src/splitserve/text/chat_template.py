@@ -13,9 +13,9 @@ from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from splitserve.api.errors import RequestError
 from splitserve.errors import SetupError
 from splitserve.text.control_tokens import MAX_VALUES, ControlTokens, Marks, PromptText, too_many_values
+from splitserve.text.errors import RequestError
 from splitserve.text.turns.tool_formats import (
     END_RESULT,
     END_THINK,

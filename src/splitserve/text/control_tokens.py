@@ -12,7 +12,7 @@ import string
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from splitserve.api.errors import RequestError
+from splitserve.text.errors import RequestError
 
 MAX_MARKS = 2**16
 """Spellings of control tokens in one conversation."""

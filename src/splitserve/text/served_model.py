@@ -9,11 +9,11 @@ from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
-from splitserve.api.errors import RequestError, invalid_field
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.errors import SetupError
 from splitserve.text.chat_template import ChatTemplate, Conversation
 from splitserve.text.control_tokens import PromptText
+from splitserve.text.errors import RequestError, invalid_field
 from splitserve.text.grammars.compiler import GrammarCompiler, field_of, parts_of
 from splitserve.text.tokenizer import Tokenizer, load_pretrained
 
@@ -93,16 +93,6 @@ class ServedModel:
 
     def for_tenant(self, tenant: str | None) -> Self:
         return self if tenant is None else replace(self, grammars=self.grammars.for_tenant(tenant))
-
-    def check_name(self, name: str) -> None:
-        if name not in self.names:
-            served = ", ".join(f"`{each}`" for each in self.names)
-            raise RequestError(
-                f"The model `{name:.200}` does not exist. This server has {served}.",
-                status=404,
-                param="model",
-                code="model_not_found",
-            )
 
     def encode_prompt(
         self,

@@ -2,11 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-from splitserve.api.errors import ApiError, RequestError
 from splitserve.core.grammar_budget import Budget
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import NO_WORKER, OVER_BUDGET, Token
 from splitserve.text.detokenizer import Detokenizer
+from splitserve.text.errors import GrammarUnavailableError, RequestError
 from splitserve.text.served_model import ServedModel
 from splitserve.text.stop_strings import StopMatcher
 
@@ -62,10 +62,10 @@ class TextStream:
         return ("" if hidden else self._detokenizer.push(token.id)) + self._detokenizer.flush()
 
 
-def _grammar_failure(token: Token, count: int) -> ApiError:
+def _grammar_failure(token: Token, count: int) -> Exception:
     if token.id == NO_WORKER.id:
         message = "A node could not start a process for the request's grammar. Its log has the cause."
-        return ApiError(message, status=503, code="unavailable")
+        return GrammarUnavailableError(message)
     cause = "it allowed no token, or became too complex to follow"
     if token.id == OVER_BUDGET.id:
         cause = f"it went over its budget of {Budget()}. Make it smaller or less ambiguous"

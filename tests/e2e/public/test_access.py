@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from splitserve.api.app import build_app
-from splitserve.api.pipeline import Pipeline
+from splitserve.api.pipeline.response import ApiState
 from splitserve.coordinator.backend import ServingError
 from splitserve.errors import SetupError
 from splitserve.launch.settings.server_access import load_access, warn_of_gaps
@@ -71,7 +71,7 @@ def test_anthropic_needs_one_of_the_keys(server, way):
 
 
 def test_only_health_and_the_empty_page_are_open(server):
-    app = build_app(Pipeline(server.model, server.rpc, asyncio.Event(), asyncio.Event()))
+    app = build_app(ApiState(server.model, server.rpc, asyncio.Event(), asyncio.Event()))
     paths = {re.sub("{.*}", "node-1", route.path) for route in app.routes} - {"/health", "/"}
     assert paths > {"/cluster", "/metrics", "/tokenize", *OPERATING}
     for path in (*paths, "/unknown", "/health/../cluster", "/healthy", "/cluster?/health"):
@@ -167,7 +167,7 @@ def test_every_response_has_an_id_of_its_own(server):
         preflight(server, SITE),
     ]
     assert [answer.status for answer in answers] == [200, 200, 400, 404, 401, 200]
-    ids = [answer.headers.get_all("x-request-id") for answer in answers]
+    ids = [answer.headers.getall("x-request-id") for answer in answers]
     assert ids == [[answer.headers["request-id"]] for answer in answers]
     assert len({each for (each,) in ids}) == len(answers)
 

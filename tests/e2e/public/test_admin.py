@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from splitserve.api.openapi.document import OPERATIONS
+from splitserve.api.app import ROUTES
 from splitserve.cli.app import app
 from splitserve.errors import SetupError
 from splitserve.launch.settings.server_access import load_access
@@ -61,7 +61,7 @@ def test_any_key_looks_and_generates(server, key):
 
 def test_every_post_that_is_not_about_text_is_guarded_and_documented(server):
     paths = json.loads(ask(server, "GET", "/openapi.json", USER).body)["paths"]
-    changes = [each for each in OPERATIONS if each.method not in ("get", "head") and not each.bodies]
+    changes = [each for each in ROUTES if each.method not in ("get", "head") and not each.bodies]
     assert len(changes) == len(CHANGES)
     for each in changes:
         assert {"bearerAdmin": []} in paths[each.path][each.method]["security"]

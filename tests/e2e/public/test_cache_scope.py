@@ -30,7 +30,7 @@ def cluster(tiny_model):
             client,
             _,
         ):
-            server = types.SimpleNamespace(port=int(client.url.rpartition(":")[2]))
+            server = client
             yield server
 
 

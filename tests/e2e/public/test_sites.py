@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from splitserve.api.openapi.document import OPERATIONS
+from splitserve.api.app import ROUTES
 from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.settings.server_options import ServerOptions
 from support.guarded_server import GuardedServer, ask
@@ -35,7 +35,7 @@ def generate(server, **headers):
 )
 def test_another_site_is_refused_on_every_route_but_health(keyless, headers, flag):
     keyless.backend.reset()
-    for each in OPERATIONS:
+    for each in ROUTES:
         answer = ask(keyless, each.method.upper(), re.sub("{.*}", "m", each.path), headers)
         if each.path == "/health":
             assert answer.status == 200

@@ -9,6 +9,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from support.scripted_api import serving
+from support.thinking_turns import TEMPLATE
 from splitserve.text.served_model import ServedModel
 from support import chat_formats
 from support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
@@ -18,82 +20,6 @@ SENTENCEPIECE_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
-
-
-class Answer(NamedTuple):
-    text: str
-    finish_reason: str
-    completion_tokens: int
-
-
-class Api:
-    """A server on a scripted backend, with the `openai` client and a raw one."""
-
-    def __init__(self, server):
-        self.server = server
-        self.model = server.model
-        self.backend = server.backend
-        self.client = openai.OpenAI(
-            base_url=server.url + "/v1", api_key="none", max_retries=0, timeout=WAIT_S
-        )
-
-    def ids(self, text):
-        return self.model.tokenizer.encode(text, add_special_tokens=False)
-
-    def byte_ids(self, text):
-        """One token for each byte."""
-        by_piece = {self.model.tokenizer.piece(i): i for i in range(300)}
-        return [by_piece[bytes([byte])] for byte in text.encode()]
-
-    def create(self, route, *, stream=False, **fields):
-        if route == "chat":
-            messages = [{"role": "user", "content": "Hi"}]
-            return self.client.chat.completions.create(
-                model="m", messages=messages, stream=stream, extra_body=fields
-            )
-        # The SDK marks this route as deprecated.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            return self.client.completions.create(model="m", prompt="Hi", stream=stream, extra_body=fields)
-
-    @staticmethod
-    def text_of(chunk):
-        choice = chunk.choices[0]
-        return choice.text if chunk.object == "text_completion" else choice.delta.content
-
-    def answer(self, route, stream, **fields):
-        if not stream:
-            reply = self.create(route, **fields)
-            choice = reply.choices[0]
-            text = choice.message.content if route == "chat" else choice.text
-            return Answer(text, choice.finish_reason, reply.usage.completion_tokens)
-        *chunks, last = self.create(route, stream=True, stream_options={"include_usage": True}, **fields)
-        assert len(chunks) == last.usage.completion_tokens
-        assert not any(chunk.choices[0].finish_reason for chunk in chunks[:-1])
-        return Answer("".join(map(self.text_of, chunks)), chunks[-1].choices[0].finish_reason, len(chunks))
-
-    def refusal(self, route, status=400, **fields):
-        with pytest.raises(openai.APIStatusError) as caught:
-            self.create(route, **fields)
-        assert caught.value.status_code == status
-        assert set(caught.value.body) == {"message", "type", "param", "code"}
-        return caught.value.body
-
-    def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=WAIT_S)
-
-    def raw(self, method, path, body=None):
-        with contextlib.closing(self.connect()) as link:
-            link.request(method, path, json.dumps(body) if isinstance(body, dict) else body)
-            response = link.getresponse()
-            return response.status, response.read()
-
-
-@contextlib.contextmanager
-def serving(model):
-    with ApiServer(model, ScriptedBackend()) as server:
-        api = Api(server)
-        with api.client:
-            yield api
 
 
 @pytest.fixture(scope="session")
@@ -113,6 +39,12 @@ def api(smollm_api):
     smollm_api.backend.reset()
     yield smollm_api
     assert all(generation.closed.wait(WAIT_S) for generation in smollm_api.backend.generations)
+
+
+@pytest.fixture(scope="session")
+def thinking_api():
+    with serving(load_served_model(chat_template=TEMPLATE)) as api:
+        yield api
 
 
 @pytest.fixture

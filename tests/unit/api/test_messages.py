@@ -11,7 +11,6 @@ from splitserve.coordinator.backend import OverloadedError, UnavailableError
 from support.scripted_backend import WAIT_S, load_served_model
 from support.thinking_turns import BUSY_TURN, TEMPLATE, WEATHER, call, last_prompt, say
 from support.wire_types import checked, events_of, strictly
-from unit.api.conftest import serving
 
 PATH = "/v1/messages"
 HI = {"model": "m", "max_tokens": 200, "messages": [{"role": "user", "content": "Hi"}]}
@@ -20,12 +19,6 @@ TOOLS = [
     {"name": "now", "input_schema": {"type": "object"}},
 ]
 THINKING = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
-
-
-@pytest.fixture(scope="module")
-def thinking_api():
-    with serving(load_served_model(chat_template=TEMPLATE)) as api:
-        yield api
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import jsonschema
 import pytest
@@ -16,9 +17,8 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from splitserve.api.app import build_app
-from splitserve.api.openapi.document import OPERATIONS
-from splitserve.api.pipeline import Pipeline
+from splitserve.api.app import ROUTES, build_app
+from splitserve.api.pipeline.response import ApiState
 from support.wire_types import events_of
 
 CHECKS = (not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance)
@@ -33,7 +33,7 @@ def test_the_document_is_valid_and_has_every_route(api, schema):
     schema.validate()
     for definition in schema.raw_schema["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(definition)
-    app = build_app(Pipeline(api.model, api.server.rpc, asyncio.Event(), asyncio.Event()))
+    app = build_app(ApiState(api.model, api.server.rpc, asyncio.Event(), asyncio.Event()))
     routes = {(method.lower(), route.path_format) for route in app.routes for method in route.methods}
     assert {(method, path) for path, at in schema.raw_schema["paths"].items() for method in at} == routes
     assert [api.raw("GET", page)[0] for page in ("/docs", "/redoc")] == [404, 404]
@@ -52,7 +52,7 @@ def test_chunks_are_as_documented(api, path, fields):
 
 
 @pytest.mark.parametrize("mode", list(GenerationMode), ids=lambda mode: mode.value)
-@pytest.mark.parametrize("operation", [o for o in OPERATIONS if o.bodies], ids=lambda o: o.path)
+@pytest.mark.parametrize("operation", [o for o in ROUTES if o.bodies], ids=lambda o: o.path)
 def test_generated_bodies_get_documented_answers(api, schema, operation, mode):
     api.backend.max_model_len = 96
     cases = schema[operation.path][operation.method].as_strategy(generation_mode=mode)
@@ -74,12 +74,10 @@ def test_generated_bodies_get_documented_answers(api, schema, operation, mode):
     fuzz()
 
 
-@pytest.mark.parametrize("operation", [o for o in OPERATIONS if not o.bodies], ids=lambda o: o.name)
+@pytest.mark.parametrize("operation", [o for o in ROUTES if not o.bodies], ids=lambda o: o.name)
 def test_routes_without_a_body_answer_as_documented(api, schema, operation):
-    names = {parameter["name"]: "m" for parameter in operation.parameters if parameter["in"] == "path"}
-    query = {
-        each["name"]: each["schema"]["enum"][0] for each in operation.parameters if "enum" in each["schema"]
-    }
-    query |= {each["name"]: each["example"] for each in operation.parameters if "example" in each}
+    names = dict.fromkeys(re.findall("{(.*)}", operation.path), "m")
+    query = {each["name"]: each["schema"]["enum"][0] for each in operation.query if "enum" in each["schema"]}
+    query |= {each["name"]: each["example"] for each in operation.query if "example" in each}
     case = schema[operation.path][operation.method].Case(path_parameters=names, query=query)
     assert case.call_and_validate(checks=CHECKS).status_code == operation.status

@@ -11,7 +11,6 @@ from splitserve.coordinator.backend import UnavailableError
 from support.scripted_backend import load_served_model
 from support.thinking_turns import BUSY_TURN, TEMPLATE, WEATHER, call, last_prompt, say
 from support.wire_types import checked, events_of, strictly
-from unit.api.conftest import serving
 
 PATH = "/v1/responses"
 HI = {"model": "m", "input": "Hi"}
@@ -25,12 +24,6 @@ PATCH = {
     "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin" /.*/'},
 }
 FILES = {"type": "namespace", "name": "files", "description": "Files.", "tools": [TOOLS[1]]}
-
-
-@pytest.fixture(scope="module")
-def thinking_api():
-    with serving(load_served_model(chat_template=TEMPLATE)) as api:
-        yield api
 
 
 @pytest.fixture

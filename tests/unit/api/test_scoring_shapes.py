@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from splitserve.client.sse import json_events
 from splitserve.coordinator.backend import OverloadedError
 from splitserve.core.sequence import Token
 from support.scripted_backend import Gate
@@ -18,8 +19,8 @@ def complete(api, stream=False, **fields):
     if not stream:
         return json.loads(body)["choices"]
     choices = {}
-    for line in body.splitlines():
-        for part in json.loads(line[6:])["choices"] if line.startswith(b"data: {") else ():
+    for event in json_events(body):
+        for part in event["choices"]:
             whole = choices.setdefault(part["index"], part)
             if whole is not part:
                 whole["text"] += part["text"]

@@ -12,13 +12,13 @@ from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import response_create_params
 from pydantic import BaseModel
 
-from splitserve.api.chat_turn import ChatRequest
+from splitserve.api.anthropic.request import MessagesRequest
+from splitserve.api.anthropic.routes import prepare_message
+from splitserve.api.chat.turn import ChatRequest
 from splitserve.api.fields import refused_fields
-from splitserve.api.messages.request import MessagesRequest
-from splitserve.api.messages.routes import prepare_message
 from splitserve.api.openai.completions import CompletionRequest
-from splitserve.api.responses.request import _NEED_STORAGE, ResponsesRequest
-from splitserve.api.responses.routes import prepare_response
+from splitserve.api.openai_responses.request import _NEED_STORAGE, ResponsesRequest
+from splitserve.api.openai_responses.routes import prepare_response
 
 CACHING_AND_BILLING = """
     cache_control prompt_cache_breakpoint prompt_cache_key prompt_cache_options prompt_cache_retention

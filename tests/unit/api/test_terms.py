@@ -20,10 +20,8 @@ each_path = pytest.mark.parametrize("path", BODIES)
 
 
 def post(api, path, headers=None, **fields):
-    with contextlib.closing(api.connect()) as link:
-        link.request("POST", path, json.dumps(BODIES[path] | fields), headers or {})
-        response = link.getresponse()
-        return response, response.read().decode()
+    answer = api.server.request("POST", path, BODIES[path] | fields, headers)
+    return answer, answer.body.decode()
 
 
 @each_path
@@ -62,7 +60,7 @@ def test_a_bad_priority_is_refused_by_name(api, path):
 def test_a_refusal_says_when_to_return(api, path, streamed):
     api.backend.refusal = OverloadedError("Busy.", 7)
     response, text = post(api, path, stream=streamed)
-    assert (response.status, response.getheader("Retry-After"), "rate_limit_error" in text) == (
+    assert (response.status, response.headers.get("Retry-After"), "rate_limit_error" in text) == (
         429,
         "7",
         True,

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitserve.api.app import TEXT_THREADS
+from splitserve.api.pipeline.response import TEXT_THREADS
 from splitserve.text.tokenizer import load_pretrained
 from support.scripted_backend import WAIT_S
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from splitserve.api.responses.routes import prepare_response
+from splitserve.api.openai_responses.routes import prepare_response
 from support import chat_formats
 from support.turns import turn_for
 

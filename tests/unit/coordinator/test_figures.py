@@ -8,9 +8,9 @@ from pathlib import Path
 import prometheus_client
 import pytest
 
+from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.histogram import GAP_BOUNDS_S, Histogram
 from splitserve.coordinator.metrics.observations import Handoff, Recompute, Refusal, SecondToken
-from splitserve.coordinator.metrics.watcher import Watcher
 from splitserve.coordinator.metrics.window import MOST_SAMPLES, WINDOW_S, Window
 from splitserve.coordinator.requests.terms import Slo
 from splitserve.coordinator.settings import ClusterOptions
@@ -56,7 +56,7 @@ def test_each_limit_is_a_bucket_that_includes_it():
 
 
 def test_every_observation_is_counted():
-    watcher = Watcher(ClusterOptions(**SLO))
+    watcher = MetricsCollector(ClusterOptions(**SLO))
     watcher.observe([], [0.01, 0.02, 0.03], 0)
     later_choice = FIRST._replace(prompt_tokens=0, cached_tokens=0)
     faults = [Refusal("ttft", False), Recompute("failover", 70), MET._replace(reason="error")]
@@ -106,7 +106,7 @@ def test_a_client_that_leaves_counts_only_if_there_was_something_to_judge():
 
 
 def test_node_counters_survive_restarts_and_count_a_rejoin_once():
-    watcher, first, rejoined = Watcher(ClusterOptions()), FakeMember(5), FakeMember(7, rejoined=True)
+    watcher, first, rejoined = MetricsCollector(ClusterOptions()), FakeMember(5), FakeMember(7, rejoined=True)
 
     def total(*members):
         watcher.count_nodes(members)
@@ -123,7 +123,7 @@ def test_series_exist_from_the_start_and_leave_with_their_node():
     def series(metric):
         return {(sample.name, *sorted(sample.labels.items())) for sample in metric.samples}
 
-    watcher = Watcher(ClusterOptions(**SLO))
+    watcher = MetricsCollector(ClusterOptions(**SLO))
     fresh = series(scraped(watcher=watcher))
     busy = [FIRST, LATE, Refusal("memory", True), Recompute("evicted", 1)]
     assert series(scraped(busy, watcher=watcher, nodes=[node(9, "mixed")])) != fresh

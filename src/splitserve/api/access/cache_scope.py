@@ -3,10 +3,10 @@
 import hashlib
 import json
 
-from splitserve.api.job import Job
+from splitserve.api.pipeline.prepared import PreparedRequest
 
 
-def scoped(job: Job, tenant: str | None) -> Job:
+def scoped(job: PreparedRequest, tenant: str | None) -> PreparedRequest:
     """Every salt is hashed with the tenant, so no `cache_salt` that a client picks leads out of its scope."""
     if tenant is None:
         return job

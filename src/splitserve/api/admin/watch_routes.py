@@ -1,23 +1,49 @@
-"""The routes for watching a server: the metrics, and the live page."""
+"""The routes for watching a server."""
 
-from fastapi import FastAPI, Response
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
 
 from splitserve.api.admin.page import page_response
-from splitserve.api.coordinator_client.client import CoordinatorClient
-from splitserve.coordinator.remote.messages import (
-    Scrape,
-)
+from splitserve.api.errors import ApiError, shutting_down
+from splitserve.api.openapi.reply_schemas import STRING, named
+from splitserve.api.routing import Routes, json_response, state_of
+from splitserve.coordinator.remote.messages import Describe, Scrape
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+routes = Routes()
 
-def add_watch_routes(app: FastAPI, coordinator: CoordinatorClient, model_name: str) -> None:
-    page = page_response()
 
-    @app.get("/")
-    async def show_page() -> Response:
-        return Response(page.body, headers=page.headers)
+@routes.add("HEAD /health", "probeHealth", "Succeed if requests can be served")
+@routes.add("GET /health", "checkHealth", "Succeed if requests can be served")
+async def check_health(request: Request) -> Response:
+    if state_of(request).closing.is_set():
+        raise shutting_down()
+    if not state_of(request).coordinator.ready:
+        raise ApiError("No node is ready.", status=503, code="unavailable")
+    return Response()
 
-    @app.get("/metrics")
-    async def show_metrics() -> Response:
-        return Response(await coordinator.call(Scrape(model_name)), media_type=METRICS_TYPE)
+
+@routes.add("GET /version", "showVersion", "Show the server's version", reply=named("Version"))
+async def show_version(request: Request) -> Response:
+    return json_response({"version": request.app.version})
+
+
+@routes.add("GET /cluster", "showCluster", "Show the nodes and their links", reply=named("Cluster"))
+async def show_cluster(request: Request) -> Response:
+    return JSONResponse(await state_of(request).coordinator.call(Describe()))
+
+
+@routes.add(
+    "GET /metrics", "showMetrics", "Show the metrics, for Prometheus", reply=STRING, media_type="text/plain"
+)
+async def show_metrics(request: Request) -> Response:
+    api = state_of(request)
+    return Response(await api.coordinator.call(Scrape(api.model.name)), media_type=METRICS_TYPE)
+
+
+@routes.add(
+    "GET /", "showPage", "Show the live page, which needs no key", reply=STRING, media_type="text/html"
+)
+async def show_page() -> Response:
+    return Response(page_response().body, headers=page_response().headers)

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import msgpack
 
-from splitserve.api.coordinator_client.journal import Entry, resumptions
+from splitserve.api.coordinator_client.journal import JournalEntry, resumptions
 from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.coordinator.backend import OverloadedError, ServingError, UnavailableError
 from splitserve.coordinator.remote.messages import (
@@ -76,7 +76,7 @@ class CoordinatorClient:
         self._shared = ParamsSender()
         self._next_number = 0
         self._calls: dict[int, _Call] = {}
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, JournalEntry] = {}
         self.started = asyncio.Event()
         """Set once the cluster has been ready."""
 
@@ -227,7 +227,7 @@ class CoordinatorClient:
         taken = replace(asked, params=params.model_copy(update={"seed": admitted.seed}))
         for choice in range(1 if asked.scoring else asked.params.n):
             streams.append(TokenStream(partial(self._close, asked.call + choice), admitted.revision))
-            entry = Entry(taken, choice, streams[-1], call.made_at - asked.terms.waited_s)
+            entry = JournalEntry(taken, choice, streams[-1], call.made_at - asked.terms.waited_s)
             self._entries[asked.call + choice] = entry
         return streams
 
@@ -258,7 +258,7 @@ class CoordinatorClient:
         self._wire = None
         self._patience = self._loop.call_later(ABSENCE_S, self._give_up)
         log.warning("the coordinator is gone: requests wait up to %g s for the next", ABSENCE_S)
-        held: list[Entry | _Call] = [*self._entries.values(), *self._calls.values()]
+        held: list[JournalEntry | _Call] = [*self._entries.values(), *self._calls.values()]
         for each in held:
             each.losses += 1
             if each.losses >= MOST_LOSSES:
@@ -268,13 +268,13 @@ class CoordinatorClient:
     def _give_up(self) -> None:
         log.error("no coordinator has answered for %g s: requests fail until one does", ABSENCE_S)
         self._given_up = True
-        held: list[Entry | _Call] = [*self._entries.values(), *self._calls.values()]
+        held: list[JournalEntry | _Call] = [*self._entries.values(), *self._calls.values()]
         for each in held:
             _fail(each, _absent())
 
 
-def _fail(held: Entry | _Call, error: ServingError) -> None:
-    if isinstance(held, Entry):
+def _fail(held: JournalEntry | _Call, error: ServingError) -> None:
+    if isinstance(held, JournalEntry):
         held.stream.fail(error)
     elif not held.answer.done():
         held.answer.set_exception(error)

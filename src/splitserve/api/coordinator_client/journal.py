@@ -9,7 +9,7 @@ from splitserve.core.sequence import Token
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class JournalEntry:
     """One sequence."""
 
     submission: Submit
@@ -38,9 +38,9 @@ class Entry:
         )
 
 
-def resumptions(entries: list[Entry], now: float) -> list[Resume]:
+def resumptions(entries: list[JournalEntry], now: float) -> list[Resume]:
     """One for each prompt, however many of its choices are unfinished."""
-    by_call: dict[int, list[Entry]] = {}
+    by_call: dict[int, list[JournalEntry]] = {}
     for entry in entries:
         by_call.setdefault(entry.submission.call, []).append(entry)
     messages = []

@@ -4,8 +4,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from splitserve.api.errors import RequestError, invalid_field
+from splitserve.api.errors import ApiError
 from splitserve.api.http.json_body import parse_json
+from splitserve.text.errors import RequestError, invalid_field
 from splitserve.text.served_model import ServedModel
 
 Fields = TypeVar("Fields", bound=BaseModel)
@@ -18,8 +19,15 @@ def json_object(body: bytes, model: ServedModel) -> dict[str, Any]:
         raise RequestError("The request's body must be a JSON object.")
     name = fields.get("model")
     if name and isinstance(name, str):
-        model.check_name(name)
+        check_model_name(name, model)
     return fields
+
+
+def check_model_name(name: str, model: ServedModel) -> None:
+    if name not in model.names:
+        served = ", ".join(f"`{each}`" for each in model.names)
+        message = f"The model `{name:.200}` does not exist. This server has {served}."
+        raise ApiError(message, status=404, param="model", code="model_not_found")
 
 
 def validated(kind: type[Fields], fields: dict[str, Any]) -> Fields:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from splitserve.api.errors import RequestError
+from splitserve.text.errors import RequestError
 
 Refused = Mapping[str, tuple[Any, ...]]
 """Each field's path, with the values, besides null, that ask for nothing."""

@@ -2,8 +2,8 @@
 
 from starlette.datastructures import Headers
 
-from splitserve.api.errors import RequestError
 from splitserve.coordinator.membership.revisions import NAME_RULE, is_name, name_of
+from splitserve.text.errors import RequestError
 
 REVISION_HEADER = "x-splitserve-revision"
 

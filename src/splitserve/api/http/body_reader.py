@@ -3,15 +3,15 @@
 from starlette.requests import Request
 
 from splitserve.api.errors import ApiError
-from splitserve.api.http.upload import upload_of
+from splitserve.api.http.incoming_request import incoming_request
 
 MAX_BODY_BYTES = 8 * 2**20
 
 
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
-    """It counts against the process's budget until the route returns, or until `Upload.release`."""
+    """It counts against the process's budget until the route returns, or until `IncomingRequest.release`."""
     _check_size(int(request.headers.get("content-length", 0)), limit)
-    upload, body = upload_of(request.scope), bytearray()
+    upload, body = incoming_request(request.scope), bytearray()
     try:
         more = True
         while more:

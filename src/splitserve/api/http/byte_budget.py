@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 
-class Claim:
+class Reservation:
     """One holder's part of a budget. Until `keep` or `release`, the budget may call `revoke`."""
 
     def __init__(self, budget: "ByteBudget", revoke: Callable[[], None]) -> None:
@@ -29,10 +29,10 @@ class Claim:
 class ByteBudget:
     def __init__(self) -> None:
         self.held = 0
-        self.revocable: OrderedDict[Claim, Callable[[], None]] = OrderedDict()
+        self.revocable: OrderedDict[Reservation, Callable[[], None]] = OrderedDict()
 
-    def trim(self, limit: int, claimant: Claim, patience_s: float) -> bool:
-        """Revoke older claims than the claimant's, oldest first. Whether that has made room for it."""
+    def trim(self, limit: int, claimant: Reservation, patience_s: float) -> bool:
+        """Revoke older reservations than the claimant's, oldest first. Whether that has made room for it."""
         while self.held > limit and self.revocable:
             oldest, revoke = next(iter(self.revocable.items()))
             if oldest is claimant or time.monotonic() - oldest.since < patience_s:

@@ -10,8 +10,8 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from splitserve.api.errors import ApiError, error_response
 from splitserve.api.http.connection_table import ConnectionTable, Topic
 from splitserve.api.http.deadline import Deadline
+from splitserve.api.http.incoming_request import EXTENSION, IncomingRequest, overloaded
 from splitserve.api.http.paced_transport import PacedTransport
-from splitserve.api.http.upload import EXTENSION, Upload, overloaded
 
 _PIECE_BYTES = 8 * 2**10
 """The parser says nothing of a line until it ends, so the limits are checked between pieces of input."""
@@ -34,9 +34,9 @@ class HttpConnection(HttpToolsProtocol):
         self._deadline = Deadline()
         self._extensions: dict[str, dict[object, object]] = {}
         self._stage: Stage = "between"
-        self._upload: Upload | None = None
+        self._upload: IncomingRequest | None = None
         """The request that is arriving."""
-        self._unanswered: deque[tuple[RequestResponseCycle, Upload]] = deque()
+        self._unanswered: deque[tuple[RequestResponseCycle, IncomingRequest]] = deque()
         self._head_bytes = self._chunks = self._dropped_bytes = 0
         self._framing_bytes = 0
         """Parsed since the last end of a head or piece of a body: a head, a chunk's size, or trailers."""
@@ -103,12 +103,12 @@ class HttpConnection(HttpToolsProtocol):
             return
         if len(self.pipeline) >= self._limits.pipelined:
             why = f"to be closed, since it pipelined over {self._limits.pipelined} requests."
-            self._table.complain("head", self._socket, why)
+            self._table.warn("head", self._socket, why)
             self._stage, self.cycle.keep_alive = "deaf", False
             return
         super().on_message_begin()
         self._stage, self._head_bytes, self._chunks, self._dropped_bytes = "head", 0, 0, 0
-        self._upload = Upload(self._table, self._socket, self._push_out)
+        self._upload = IncomingRequest(self._table, self._socket, self._push_out)
         self.scope["extensions"] = {**self._extensions, EXTENSION: {"upload": self._upload}}
         self._deadline.set(self._limits.head_s, self._head_is_late)
         self._upload.grow(_REQUEST_BYTES)
@@ -223,13 +223,13 @@ class HttpConnection(HttpToolsProtocol):
         message = f"The request's body fell {seconds:g} s behind the lowest rate of {rate:g} bytes a second."
         self._refuse("body", ApiError(message, status=408, code="request_timeout"), last=True)
 
-    def _push_out(self, upload: Upload) -> None:
+    def _push_out(self, upload: IncomingRequest) -> None:
         reason = f"The server holds its limit of {self._limits.upload_bytes} bytes of unprepared requests."
         self._refuse("uploads", overloaded(reason), last=upload is not self._upload)
 
     def _refuse(self, topic: Topic, error: ApiError, *, last: bool) -> None:
         """The request that is arriving. With `last`, the connection takes no other."""
-        self._table.complain(topic, self._socket, f"{error.status}. {error}")
+        self._table.warn(topic, self._socket, f"{error.status}. {error}")
         upload = self._upload
         if upload:
             upload.release()
@@ -258,7 +258,7 @@ class HttpConnection(HttpToolsProtocol):
             self.parser = None  # type: ignore[assignment]
 
     def _cut_off(self) -> None:
-        self._table.complain("linger", self._socket, "closed, with the rest of a refused request unread.")
+        self._table.warn("linger", self._socket, "closed, with the rest of a refused request unread.")
         self._abort()
 
     def _abort(self) -> None:

@@ -46,9 +46,7 @@ class ConnectionTable:
         self._waiting[socket] = None
         if len(self._open) > self.most:
             silent = next(iter(self._waiting))
-            self.complain(
-                "connections", silent, f"closed, as the most silent of over {self.most:,} connections."
-            )
+            self.warn("connections", silent, f"closed, as the most silent of over {self.most:,} connections.")
             self.abort(silent)
 
     def mark(self, socket: asyncio.Transport, *, waiting: bool) -> None:
@@ -68,7 +66,7 @@ class ConnectionTable:
         for socket in list(self._open):
             self.abort(socket)
 
-    def complain(self, topic: Topic, socket: asyncio.Transport, text: str) -> None:
+    def warn(self, topic: Topic, socket: asyncio.Transport, text: str) -> None:
         host, *_ = socket.get_extra_info("peername") or ("a client that has left",)
         # In no request's context, or the line would get the id of whichever request pushed this one out.
         Context().run(self._warnings[topic].add, f"A connection from {host}: {text}")

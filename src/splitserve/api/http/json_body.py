@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic_core import from_json
 
-from splitserve.api.errors import RequestError
+from splitserve.text.errors import RequestError
 
 MAX_NESTING = 128
 """Arrays and objects inside one another. Validators, templates and grammar compilers all recurse."""

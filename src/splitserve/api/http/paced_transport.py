@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from typing import Any
 
-from splitserve.api.http.byte_budget import Claim
+from splitserve.api.http.byte_budget import Reservation
 from splitserve.api.http.connection_table import ConnectionTable
 from splitserve.api.http.deadline import Deadline
 
@@ -25,7 +25,7 @@ class PacedTransport(asyncio.Transport):
         self._unsent: deque[memoryview] = deque()
         self._closing = False
         self._deadline = Deadline()
-        self._blocked: Claim | None = None
+        self._blocked: Reservation | None = None
         inner.set_write_buffer_limits(_PIECE_BYTES)
 
     @property
@@ -75,7 +75,7 @@ class PacedTransport(asyncio.Transport):
     def on_paused(self) -> None:
         table, limits = self._table, self._table.limits
         self._deadline.set(limits.unread_s, self._time_out)
-        self._blocked = Claim(table.unread, self._make_way)
+        self._blocked = Reservation(table.unread, self._make_way)
         # A view keeps the whole of its write in memory.
         self._blocked.grow(_BUFFERED_BYTES + sum(memoryview(view.obj).nbytes for view in self._unsent))
         table.unread.trim(limits.unread_bytes, self._blocked, limits.patience_s)
@@ -114,5 +114,5 @@ class PacedTransport(asyncio.Transport):
         self._drop(f"closed, since unread answers hold over {self._table.limits.unread_bytes:,} bytes.")
 
     def _drop(self, why: str) -> None:
-        self._table.complain("unread", self._socket, why)
+        self._table.warn("unread", self._socket, why)
         self.abort()

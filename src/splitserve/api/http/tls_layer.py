@@ -39,5 +39,5 @@ class TlsLayer(SSLProtocol):
     def _check_handshake(self) -> None:
         if self._connection.transport is None:
             why = f"closed, since its TLS handshake took over {self._table.limits.handshake_s:g} s."
-            self._table.complain("handshake", self._socket, why)
+            self._table.warn("handshake", self._socket, why)
             self._table.abort(self._socket)

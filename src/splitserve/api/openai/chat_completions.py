@@ -1,25 +1,38 @@
-"""The adapter for `POST /v1/chat/completions`."""
+"""OpenAI's Chat Completions API."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from splitserve.api.chat_turn import ChatRequest, Turn, prepare_turn
+from splitserve.api.chat.turn import ChatRequest, Turn, prepare_turn
 from splitserve.api.http.json_pieces import array
-from splitserve.api.job import Job
 from splitserve.api.openai.reply import OpenAIReply, check_listing, finite
+from splitserve.api.openapi.reply_schemas import either, named
+from splitserve.api.pipeline.prepared import PreparedRequest
+from splitserve.api.routing import Routes, generation
 from splitserve.text.served_model import ServedModel
 from splitserve.text.stream import Delta
 from splitserve.text.turns.pieces import CallStart, Content, Piece, Reasoning
 
+routes = Routes()
 
-def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> Job:
+
+@routes.add(
+    "POST /v1/chat/completions",
+    "createChatCompletion",
+    "Answer a chat, as OpenAI's Chat Completions API does",
+    generation,
+    reply=named("ChatCompletion"),
+    bodies=(ChatRequest,),
+    event=either(named("ChatCompletionChunk"), named("Error")),
+)
+def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
     prompts = [turn.prompt]
     ids, params, _ = turn.prompt
     check_listing(len(ids) * (params.n if request.stream else 1), params.prompt_logprobs, "prompt_logprobs")
     reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
-    return Job(prompts, request.stream, reply, request.priority)
+    return PreparedRequest(prompts, request.stream, reply, request.priority)
 
 
 class ChatReply(OpenAIReply):

@@ -1,4 +1,4 @@
-"""The adapter for `POST /v1/completions`."""
+"""OpenAI's Completions API."""
 
 import itertools
 from array import array as packed
@@ -7,15 +7,19 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator, StrictInt, field_validator
 
-from splitserve.api.errors import RequestError
 from splitserve.api.http.json_pieces import array
-from splitserve.api.job import Job, Prompt
 from splitserve.api.openai.reply import OpenAIReply, check_listing, finite
 from splitserve.api.openai.request import OpenAIRequest
+from splitserve.api.openapi.reply_schemas import either, named
+from splitserve.api.pipeline.prepared import PreparedRequest, Prompt
+from splitserve.api.routing import Routes, generation
 from splitserve.core.sequence import Token
 from splitserve.text.detokenizer import Detokenizer
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import COMPLETION_MAX_TOKENS, ServedModel
 from splitserve.text.stream import Delta
+
+routes = Routes()
 
 MAX_SEQUENCES = 2048
 """Of one request: its prompts times `n`."""
@@ -51,7 +55,16 @@ class CompletionRequest(OpenAIRequest):
         return value
 
 
-def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> Job:
+@routes.add(
+    "POST /v1/completions",
+    "createCompletion",
+    "Continue or score prompts",
+    generation,
+    reply=named("Completion"),
+    bodies=(CompletionRequest,),
+    event=either(named("CompletionChunk"), named("Error")),
+)
+def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
     request = CompletionRequest.parse(body, model)
     chosen = request.chosen_sampling() | {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:
@@ -76,7 +89,9 @@ def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> J
         tokens += len(ids)
         check_listing(tokens * params.n, params.prompt_logprobs, "prompt")
         prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
-    return Job(prompts, request.stream, CompletionReply(request, model, prompts), request.priority)
+    return PreparedRequest(
+        prompts, request.stream, CompletionReply(request, model, prompts), request.priority
+    )
 
 
 class CompletionReply(OpenAIReply):

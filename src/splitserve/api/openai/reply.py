@@ -10,11 +10,12 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_json
 
-from splitserve.api.errors import ApiError, RequestError
+from splitserve.api.errors import ApiError
 from splitserve.api.http.json_pieces import LazyArray, Written, array, json_pieces
-from splitserve.api.job import Prompt, Usage
 from splitserve.api.openai.request import OpenAIRequest
+from splitserve.api.pipeline.prepared import Prompt, Usage
 from splitserve.core.sequence import Token
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
 from splitserve.text.stream import Delta
 

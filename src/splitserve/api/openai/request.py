@@ -4,11 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from splitserve.api.errors import RequestError
 from splitserve.api.fields.body import json_object, validated
 from splitserve.api.fields.refused_fields import ON_CHAT_AND_COMPLETIONS, refuse
 from splitserve.core.sampling_params import StructuredOutputsParams
 from splitserve.text.chat_template import NullIsAbsent
+from splitserve.text.errors import RequestError
 from splitserve.text.grammars.compiler import MAX_SCHEMA_BYTES, Constraint
 from splitserve.text.served_model import MAX_STOP_TOKEN_IDS, MAX_STOPS, ServedModel, Side
 
@@ -25,10 +25,9 @@ class StreamOptions(NullIsAbsent):
     continuous_usage_stats: bool = False
 
 
-class SamplingFields(NullIsAbsent):
-    """The fields that pass to `SamplingParams` as they are. It checks their ranges."""
+class CommonSamplingFields(NullIsAbsent):
+    """Those that every dialect spells alike."""
 
-    n: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -36,17 +35,23 @@ class SamplingFields(NullIsAbsent):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
     seed: int | None = None
-    max_tokens: int | None = None
     min_tokens: int | None = None
-    stop: Stops | str | None = None
     stop_token_ids: StopIds | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    prompt_logprobs: int | None = None
     cache_salt: str | None = None
+
+
+class SamplingFields(CommonSamplingFields):
+    """The fields that pass to `SamplingParams` as they are. It checks their ranges."""
+
+    n: int | None = None
+    logit_bias: dict[int, float] | None = None
+    max_tokens: int | None = None
+    stop: Stops | str | None = None
+    prompt_logprobs: int | None = None
 
     @field_validator("logit_bias", mode="before")
     @classmethod

@@ -11,8 +11,8 @@ from typing import Any, Self
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 from pydantic_core import from_json
 
-from splitserve.api.errors import RequestError
 from splitserve.core.sampling_params import StructuredOutputsParams
+from splitserve.text.errors import RequestError
 from splitserve.text.grammars.schema_numbers import InexactNumberError, first_inexact, with_exact_numbers
 from splitserve.text.grammars.trial import GrammarTrials
 

@@ -11,7 +11,7 @@ _OF_NOTE = re.compile(
 )
 
 
-class StringMender:
+class JsonStringRepair:
     """Escapes what JSON forbids in a string, and has one meaning: a raw newline, or the `\\` of `\\d`.
 
     Valid JSON passes unchanged, and the result is the same however the text is cut.
@@ -41,7 +41,7 @@ class StringMender:
 
 
 def mended(text: str) -> str:
-    return StringMender().push(text, last=True)
+    return JsonStringRepair().push(text, last=True)
 
 
 def decoded(text: str) -> Any:

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from splitserve.api.errors import RequestError
 from splitserve.core.sampling_params import StructuredOutputsParams
 from splitserve.text.chat_template import Function
+from splitserve.text.errors import RequestError
 from splitserve.text.grammars.compiler import (
     MAX_SCHEMA_DEPTH,
     Part,
@@ -21,7 +21,7 @@ _TEXT = "TEXT: /(?s:.+)/"
 _PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 
 
-class Calls(NamedTuple):
+class AllowedCalls(NamedTuple):
     tool_format: ToolFormat
     functions: list[Function]
     required: bool
@@ -33,7 +33,7 @@ def turn_grammar(
     thinking: Thinking,
     budget: int | None,
     wanted: StructuredOutputsParams | None,
-    calls: Calls | None,
+    calls: AllowedCalls | None,
 ) -> str:
     answer, field = (None, "tools") if wanted is None else (parts_of(wanted), field_of(wanted))
     if answer is not None and (calls is not None or thinking != "never"):
@@ -42,7 +42,7 @@ def turn_grammar(
     return model.grammars.compile(parts, "tools" if calls else field)
 
 
-def budget_grammar(model: ServedModel, thinking: Thinking, budget: int, calls: Calls | None) -> str:
+def budget_grammar(model: ServedModel, thinking: Thinking, budget: int, calls: AllowedCalls | None) -> str:
     """For a turn in which only the thoughts are bound. It never forces the answer to end."""
     return model.grammars.compile(_Writer(model, budget).free_parts(thinking, calls), "thinking_token_budget")
 
@@ -52,12 +52,12 @@ class _Writer:
         self._model = model
         self._budget = budget
 
-    def free_parts(self, thinking: Thinking, calls: Calls | None) -> list[Part]:
+    def free_parts(self, thinking: Thinking, calls: AllowedCalls | None) -> list[Part]:
         opener = self._special_id(calls.tool_format.opener) if calls else None
         reply = "reply: TEXT?" if opener is None else f"reply: TEXT? (<[{opener}]> <[*]>*)?"
         return [{"lark_grammar": "\n".join([_TEXT, *self._start(thinking, prose=True), reply])}]
 
-    def parts(self, thinking: Thinking, answer: list[Part] | None, calls: Calls | None) -> list[Part]:
+    def parts(self, thinking: Thinking, answer: list[Part] | None, calls: AllowedCalls | None) -> list[Part]:
         """Without a grammar for the `answer`, it is any text."""
         if answer is not None and thinking == "never" and calls is None:
             return answer
@@ -107,7 +107,7 @@ class _Writer:
         ended = f"ended[lazy, max_tokens={budget - 1}]: TEXT? {spelt}"
         return [f"thoughts: ended | unended? {end}", ended, unended]
 
-    def _calls(self, calls: Calls) -> list[str]:
+    def _calls(self, calls: AllowedCalls) -> list[str]:
         """`calls`, and `opened`, which is what follows their first marker."""
         tool_format = calls.tool_format
         shape, opener = tool_format.shape, self._marker(tool_format.opener)

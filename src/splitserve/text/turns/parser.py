@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 from splitserve.text.stream import Delta
-from splitserve.text.turns.call_arguments import StringMender, decoded, is_runnable, mended
+from splitserve.text.turns.call_arguments import JsonStringRepair, decoded, is_runnable, mended
 from splitserve.text.turns.pieces import CallArguments, CallStart, Content, Piece, Reasoning
 from splitserve.text.turns.scanner import Scanner, Wait
 from splitserve.text.turns.tool_formats import ARGS, CALL_ID, END_CALL, END_THINK, THINK, Thinking, ToolFormat
@@ -19,7 +19,7 @@ _SEPARATORS = re.compile(r"[\s;,]*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
-class Expected(NamedTuple):
+class ParserConfig(NamedTuple):
     """What an answer may hold besides content."""
 
     thinking: Thinking = "never"
@@ -34,10 +34,10 @@ class Expected(NamedTuple):
 class TurnParser:
     """For one choice. Text that only looks like the start of a call comes out as content."""
 
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, config: ParserConfig) -> None:
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         self.ends_within_call = False
-        self._expected = expected
+        self._config = config
         self._scanner = Scanner()
         self._steps = self._turn()
         self._pieces: list[Piece] = []
@@ -53,7 +53,7 @@ class TurnParser:
 
     def push(self, delta: Delta) -> list[Piece]:
         """The delta that has a finish reason flushes whatever was held back."""
-        self._scanner.text += self._with_markers(delta) if self._expected.hidden_markers else delta.text
+        self._scanner.text += self._with_markers(delta) if self._config.hidden_markers else delta.text
         self._scanner.ended = delta.finish_reason is not None
         next(self._steps, None)
         if delta.finish_reason is not None:
@@ -66,7 +66,7 @@ class TurnParser:
 
     def _with_markers(self, delta: Delta) -> str:
         """A marker waits for the text before it, which may have been held back as the start of a stop."""
-        marker = self._expected.hidden_markers.get(delta.token.id)
+        marker = self._config.hidden_markers.get(delta.token.id)
         if marker is not None and delta.token.finish_reason != "stop":
             self._markers.append((delta.offset, marker))
         text, used = "", 0
@@ -78,8 +78,8 @@ class TurnParser:
         return text + delta.text[used:]
 
     def _turn(self) -> Wait[None]:
-        scanner, tool_format = self._scanner, self._expected.tool_format
-        if self._expected.thinking != "never":
+        scanner, tool_format = self._scanner, self._config.tool_format
+        if self._config.thinking != "never":
             yield from self._thoughts()
         if tool_format is None:
             yield from scanner.until(None, lambda text: self._pieces.append(Content(text)))
@@ -99,12 +99,12 @@ class TurnParser:
         scanner = self._scanner
         if not (yield from scanner.symbol(THINK)):
             scanner.at = 0
-            if self._expected.thinking == "maybe":
+            if self._config.thinking == "maybe":
                 return
         yield from scanner.run(_NEWLINES)
         yield from scanner.until(END_THINK, self._think)
         self._gap = ""
-        if END_THINK in self._expected.hidden_markers.values():
+        if END_THINK in self._config.hidden_markers.values():
             yield from scanner.run(_CUT_CHARACTER)
         yield from scanner.run(_NEWLINES)
 
@@ -155,7 +155,7 @@ class TurnParser:
             members[key] = value
             if key == "name":
                 name = decoded(value)
-                if not (isinstance(name, str) and name and (marked or name in self._expected.names)):
+                if not (isinstance(name, str) and name and (marked or name in self._config.names)):
                     return False
             more = yield from scanner.symbol(",")
         if name is None or not (yield from scanner.take("}")):
@@ -205,22 +205,22 @@ class TurnParser:
         return True
 
     def _arguments(self) -> Wait[bool]:
-        mender = StringMender()
-        whole = yield from self._scanner.enclosed(lambda text: self._add_arguments(mender.push(text)))
-        self._add_arguments(mender.push("", last=True))
+        repair = JsonStringRepair()
+        whole = yield from self._scanner.enclosed(lambda text: self._add_arguments(repair.push(text)))
+        self._add_arguments(repair.push("", last=True))
         self._end_call()
         self.ends_within_call = not whole and not self._scanner.text and self._reports_call
         return whole
 
     @property
     def _reports_call(self) -> bool:
-        return self._calls == 1 or self._expected.parallel
+        return self._calls == 1 or self._config.parallel
 
     def _start_call(self, name: str) -> None:
-        assert self._expected.tool_format is not None
+        assert self._config.tool_format is not None
         self._calls += 1
         if self._reports_call:
-            self._pieces.append(CallStart(self._calls - 1, self._expected.tool_format.new_id(), name))
+            self._pieces.append(CallStart(self._calls - 1, self._config.tool_format.new_id(), name))
 
     def _add_arguments(self, text: str) -> None:
         if text and self._reports_call:
@@ -237,7 +237,7 @@ class TurnParser:
             self._pieces.append(Content(text))
 
     def _think(self, text: str) -> None:
-        if (text := self._without_gap(text)) and self._expected.show_reasoning:
+        if (text := self._without_gap(text)) and self._config.show_reasoning:
             self._pieces.append(Reasoning(text))
 
     def _without_gap(self, text: str) -> str:

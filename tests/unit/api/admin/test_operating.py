@@ -11,10 +11,7 @@ from support.waiting import eventually
 
 
 def drain(api, path="node-1/drain", **headers):
-    with contextlib.closing(api.connect()) as link:
-        link.request("POST", f"/cluster/nodes/{path}", headers=headers)
-        response = link.getresponse()
-        return response.status, json.load(response)
+    return api.post(f"/cluster/nodes/{path}", **headers)
 
 
 def test_a_drain_is_accepted(api):

@@ -17,10 +17,7 @@ def nodes(api):
 
 
 def post(api, path, **headers):
-    with contextlib.closing(api.connect()) as link:
-        link.request("POST", f"/cluster/nodes/{path}", headers=headers)
-        response = link.getresponse()
-        return response.status, json.load(response)
+    return api.post(f"/cluster/nodes/{path}", **headers)
 
 
 def test_a_role_is_pinned_and_freed(api, capsys):

@@ -21,10 +21,7 @@ CANARY = {
 
 
 def post(api, path, body=None, headers=None):
-    with contextlib.closing(api.connect()) as link:
-        link.request("POST", path, body and json.dumps(body), headers or {})
-        response = link.getresponse()
-        return response.status, json.load(response)
+    return api.post(path, body, **headers or {})
 
 
 def test_the_command_sets_shows_and_clears(api, capsys):

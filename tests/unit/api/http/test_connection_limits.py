@@ -11,6 +11,7 @@ import threading
 
 import pytest
 
+from splitserve.api.openai.completions import CompletionRequest
 from splitserve.api import app, server
 from splitserve.api.access.layers import Access
 from splitserve.api.http.connection_limits import ConnectionLimits
@@ -257,14 +258,14 @@ def test_small_stalled_requests_make_way_for_the_next(limited):
 
 
 def test_bodies_that_wait_to_be_prepared_are_in_the_budget(limited, monkeypatch):
-    reached, opened, prepare = threading.Event(), threading.Event(), app.prepare_completion
+    reached, opened, prepare = threading.Event(), threading.Event(), CompletionRequest.parse
 
     def held(*arguments):
         reached.set()
         opened.wait(WAIT_S)
         return prepare(*arguments)
 
-    monkeypatch.setattr(app, "prepare_completion", held)
+    monkeypatch.setattr(CompletionRequest, "parse", held)
     api = limited(upload_bytes=MIB, reserve_bytes=0, patience_s=0)
     waiting = api.send(post(MIB - 8 * KIB))
     assert reached.wait(WAIT_S)

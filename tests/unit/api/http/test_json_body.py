@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic_core import from_json
 
-from splitserve.api.errors import RequestError
+from splitserve.api.app import ROUTES
 from splitserve.api.http import json_body
 from splitserve.api.http.json_body import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, parse_json
-from splitserve.api.openapi.document import OPERATIONS
+from splitserve.text.errors import RequestError
 
 
 def nested(levels, innermost=0):
@@ -31,7 +31,7 @@ def test_only_brackets_outside_strings_count(texts):
         parse_json(body(MAX_NESTING + 1))
 
 
-@pytest.mark.parametrize("path", [operation.path for operation in OPERATIONS if operation.bodies])
+@pytest.mark.parametrize("path", [operation.path for operation in ROUTES if operation.bodies])
 def test_every_route_refuses_a_deep_body(api, path):
     for body in ({"unknown": nested(MAX_NESTING)}, b"[" * 2**20):
         status, answer = api.raw("POST", path, body)

@@ -8,10 +8,11 @@ import tracemalloc
 
 import pytest
 
-from splitserve.api import job_reader, pipeline
 from splitserve.api.http import json_pieces
-from splitserve.api.job import Usage
 from splitserve.api.openai.completions import prepare_completion
+from splitserve.api.pipeline import output_reader, response
+from splitserve.api.pipeline.prepared import Usage
+from splitserve.client.sse import json_events
 from splitserve.core.sequence import Token
 from splitserve.text import stop_strings
 from splitserve.text.stop_strings import StopMatcher
@@ -24,10 +25,8 @@ COMPLETION = "/v1/completions", {"prompt": [[5, 6, 7, 8], [9, 10]], "echo": True
 
 
 def documents(body):
-    lines = [
-        line.removeprefix(b"data: ") for line in body.split(b"\n\n") if line not in (b"", b"data: [DONE]")
-    ]
-    return [{k: v for k, v in json.loads(line).items() if k not in ("id", "created")} for line in lines]
+    found = json_events(body) or [json.loads(body)]
+    return [{k: v for k, v in each.items() if k not in ("id", "created")} for each in found]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -44,14 +43,14 @@ def test_an_answer_in_small_pieces_is_the_same_answer(api, monkeypatch, path, fi
     status, whole = api.raw("POST", path, fields)
     assert status == 200
     monkeypatch.setattr(json_pieces, "_ITEMS_AT_ONCE", 2)
-    monkeypatch.setattr(pipeline, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(response, "_BLOCK_BYTES", 16)
     status, in_pieces = api.raw("POST", path, fields)
     assert status == 200
     assert sorted(map(json.dumps, documents(in_pieces))) == sorted(map(json.dumps, documents(whole)))
 
 
 def test_http_1_0_gets_a_length_and_no_chunks(api, monkeypatch):
-    monkeypatch.setattr(pipeline, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(response, "_BLOCK_BYTES", 16)
     body = b'{"prompt": "Hi", "n": 3}'
     with socket.create_connection(("127.0.0.1", api.server.port)) as link, link.makefile("rb") as reader:
         link.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
@@ -83,7 +82,7 @@ def test_kept_tokens_are_packed():
 
 
 def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_HELD", 100)
+    monkeypatch.setattr(response, "MAX_HELD", 100)
     api.backend.script = itertools.repeat(RATED)
     fields = {"prompt": "Hi", "n": 2, "logprobs": 4, "max_tokens": 11}
     for certain in (True, False):
@@ -96,7 +95,7 @@ def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch
 
 
 def test_the_text_of_an_unstreamed_answer_counts(api, monkeypatch):
-    monkeypatch.setattr(pipeline, "MAX_HELD_BYTES", 2000)
+    monkeypatch.setattr(response, "MAX_HELD_BYTES", 2000)
     for token, status in ((100, 200), (46778, 400)):  # which spells 81 bytes
         api.backend.script = itertools.repeat(token)
         assert api.raw("POST", "/v1/completions", {"prompt": "Hi", "max_tokens": 50})[0] == status
@@ -115,7 +114,7 @@ def test_tokens_that_come_while_prompts_are_admitted_wait_to_be_read(api):
 
 
 def test_unread_tokens_are_counted_over_all_choices(api, monkeypatch):
-    monkeypatch.setattr(job_reader, "MAX_UNREAD_BYTES", 1000)
+    monkeypatch.setattr(output_reader, "MAX_UNREAD_BYTES", 1000)
     api.backend.play([100] * 60)
     fields = {"prompt": "Hi", "n": 2, "max_tokens": 60, "stream": True}
     assert b"fell 1000 bytes of tokens behind" in api.raw("POST", "/v1/completions", fields)[1]

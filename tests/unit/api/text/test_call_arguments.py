@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.text.turns.call_arguments import StringMender, mended
+from splitserve.text.turns.call_arguments import JsonStringRepair, mended
 from support.chat_formats import tool
 from support.thinking_turns import call, say
 from support.wire_types import checked
@@ -88,7 +88,7 @@ def test_a_call_that_is_cut_short_is_not_runnable_and_a_whole_one_before_it_is(a
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(st.text('"\\u0dn\n {', max_size=12))
 def test_mending_is_the_same_however_the_text_is_cut_and_leaves_json_alone(text):
-    mender = StringMender()
+    mender = JsonStringRepair()
     assert "".join(map(mender.push, text)) + mender.push("", last=True) == mended(text)
     valid = json.dumps({text: [text]}, indent=1)
     assert mended(valid) == valid

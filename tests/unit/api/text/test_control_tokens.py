@@ -6,10 +6,10 @@ import random
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
-from splitserve.api.errors import RequestError
 from splitserve.text import control_tokens
 from splitserve.text import encoding as text_encoding
 from splitserve.text.chat_template import Conversation
+from splitserve.text.errors import RequestError
 from support import chat_formats
 from support.chat_formats import MARKERS, tool
 

@@ -10,9 +10,9 @@ import numpy as np
 import pydantic
 import pytest
 
-from splitserve.api.errors import RequestError
 from splitserve.core.sequence import Token
 from splitserve.text.chat_template import MAX_TOOLS
+from splitserve.text.errors import RequestError
 from splitserve.text.grammars.compiler import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from splitserve.text.grammars.trial import GrammarTrials
 from support.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from splitserve.api.errors import RequestError
-from splitserve.api.openai import token_routes
 from splitserve.api.openai.chat_completions import prepare_chat
-from splitserve.api.responses.routes import prepare_response
+from splitserve.api.openai_responses.routes import prepare_response
+from splitserve.api.vllm import routes as token_routes
 from splitserve.text.chat_template import MAX_MESSAGES
 from splitserve.text.control_tokens import MAX_VALUES
 from splitserve.text.encoding import WINDOW
+from splitserve.text.errors import RequestError
 from support.chat_formats import tool
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from splitserve.api.messages.routes import prepare_message
-from splitserve.api.responses.routes import prepare_response
+from splitserve.api.anthropic.routes import prepare_message
+from splitserve.api.openai_responses.routes import prepare_response
 from splitserve.core.sequence import Token
 from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
 from support.chat_formats import CITY, FORMATS, spell, tool

@@ -6,10 +6,11 @@ import re
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from splitserve.api.chat_turn import encode_turn
-from splitserve.api.errors import RequestError
+from splitserve.client.sse import DONE, read_events
+from splitserve.api.chat.turn import encode_turn
 from splitserve.errors import SetupError
 from splitserve.text.chat_template import MAX_MESSAGES, Conversation
+from splitserve.text.errors import RequestError
 from support import chat_formats
 from support.chat_formats import FORMATS, TOOLS, spell, tool
 from support.turns import Said, ids_of, read_ids, turn_for
@@ -24,7 +25,7 @@ def post(api, **fields):
     if not fields.get("stream"):
         return ChatCompletion.model_validate_json(body, strict=True)
     return [
-        ChatCompletionChunk.model_validate_json(c, strict=True) for c in re.findall(rb"data: (\{.*)", body)
+        ChatCompletionChunk.model_validate_json(c, strict=True) for c in read_events([body]) if c != DONE
     ]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from splitserve.core.sequence import Token
 from splitserve.text.stream import Delta
-from splitserve.text.turns.parser import Expected, TurnParser
+from splitserve.text.turns.parser import ParserConfig, TurnParser
 from splitserve.text.turns.pieces import CallArguments, Content
 from splitserve.text.turns.tool_formats import HERMES, LLAMA3, MISTRAL_ARRAY, MISTRAL_NAMED
 from support.chat_formats import FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell
@@ -19,7 +19,7 @@ TOOL_FORMATS = dict(zip(FORMATS, (HERMES, LLAMA3, MISTRAL_ARRAY, MISTRAL_NAMED),
 
 
 def parser_for(format_name, thinking="maybe", **more):
-    return TurnParser(Expected(thinking, TOOL_FORMATS[format_name], ("f", "g"), **more))
+    return TurnParser(ParserConfig(thinking, TOOL_FORMATS[format_name], ("f", "g"), **more))
 
 
 def read(parser, texts):

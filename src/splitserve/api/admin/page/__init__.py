@@ -1,12 +1,14 @@
 """The live page: one document that holds no data, and reads `/cluster` from the browser."""
 
 import base64
+import functools
 import hashlib
 from importlib import resources
 
 from fastapi.responses import HTMLResponse
 
 
+@functools.cache
 def page_response() -> HTMLResponse:
     folder = resources.files(__name__)
     html, style, script = (

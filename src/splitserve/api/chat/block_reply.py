@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 from pydantic_core import to_json
 
-from splitserve.api.chat_turn import CallArguments, CallStart, Reasoning, Turn
-from splitserve.api.job import Usage
+from splitserve.api.chat.turn import Turn
+from splitserve.api.pipeline.prepared import Usage
 from splitserve.core.sequence import Token
 from splitserve.text.stream import Delta
 from splitserve.text.turns.call_arguments import is_runnable
+from splitserve.text.turns.pieces import CallArguments, CallStart, Reasoning
 from splitserve.text.turns.tool_formats import as_json
 
 Event = dict[str, Any]

@@ -19,7 +19,7 @@ class Prompt(NamedTuple):
 
 
 class Usage(NamedTuple):
-    """Summed over a job. A prompt counts once, however many choices it has."""
+    """Summed over a request. A prompt counts once, however many choices it has."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -45,12 +45,12 @@ class Reply(Protocol):
         """What ends a stream that failed after its headers were sent."""
 
 
-class Job(NamedTuple):
+class PreparedRequest(NamedTuple):
     prompts: list[Prompt]
     stream: bool
     reply: Reply
     priority: int
 
 
-Adapter = Callable[[bytes, ServedModel, int], Job]
-"""Takes the body, the model and the context limit, or raises `ApiError`. It runs off the event loop."""
+Preprocessor = Callable[[bytes, ServedModel, int], PreparedRequest]
+"""Takes the body, the model and the context limit, or raises `RequestError`. It runs off the event loop."""

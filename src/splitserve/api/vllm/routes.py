@@ -1,18 +1,23 @@
-"""The answers of vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`. They block."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
 import functools
 from typing import Any
 
+from fastapi import Request, Response
 from pydantic import Field, StrictInt
 
-from splitserve.api.chat_turn import MAX_COUNTED_TOKENS, encode_turn
-from splitserve.api.errors import RequestError
+from splitserve.api.chat.turn import MAX_COUNTED_TOKENS, encode_turn
+from splitserve.api.chat.verbosity import WithVerbosity
 from splitserve.api.fields.body import json_object, validated
 from splitserve.api.fields.refused_fields import ON_EVERY_ROUTE, refuse
-from splitserve.api.fields.verbosity import WithVerbosity
+from splitserve.api.openapi.reply_schemas import named
+from splitserve.api.routing import Routes, json_response, state_of, text_only
 from splitserve.text.chat_template import NullIsAbsent
 from splitserve.text.control_tokens import PromptText
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
+
+routes = Routes()
 
 MAX_SPELT_BYTES = 8 * 2**20
 """Of the text that `/detokenize` returns."""
@@ -47,6 +52,14 @@ class DetokenizeRequest(NullIsAbsent):
     tokens: list[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)
 
 
+@routes.add(
+    "POST /tokenize",
+    "tokenize",
+    "Turn a prompt or a chat into token ids",
+    text_only,
+    reply=named("Tokens"),
+    bodies=(TokenizePromptRequest, TokenizeChatRequest),
+)
 def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
     """Text that is too long for the model is counted too: that is how clients find where to cut it."""
     fields = json_object(body, model)
@@ -73,6 +86,14 @@ def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, A
     return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": spellings}
 
 
+@routes.add(
+    "POST /detokenize",
+    "detokenize",
+    "Turn ids into text",
+    text_only,
+    reply=named("DecodedText"),
+    bodies=(DetokenizeRequest,),
+)
 def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
     ids = validated(DetokenizeRequest, json_object(body, model)).tokens
     limit = max(model.vocab_size, model.tokenizer.id_limit)
@@ -85,14 +106,16 @@ def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str,
     return {"prompt": text}
 
 
-def tokenizer_info(model: ServedModel) -> dict[str, Any]:
+@routes.add("GET /tokenizer_info", "showTokenizer", "Describe the tokenizer", reply=named("TokenizerInfo"))
+async def tokenizer_info(request: Request) -> Response:
+    model = state_of(request).model
     pretrained = _pretrained(model)
     settings = pretrained.init_kwargs | {"model_max_length": pretrained.model_max_length}
     info = {name: settings[name] for name in _SETTINGS if name in settings}
     info |= {name: str(token) for name, token in pretrained.special_tokens_map.items()}
     if template := model.template._source:
         info["chat_template"] = template
-    return info | {"tokenizer_class": type(pretrained).__name__}
+    return json_response(info | {"tokenizer_class": type(pretrained).__name__})
 
 
 def _pretrained(model: ServedModel) -> Any:

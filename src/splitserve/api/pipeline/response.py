@@ -1,7 +1,4 @@
-"""The one path that every generation route takes: prepare, admit, read tokens, answer.
-
-A route is only an `Adapter`. It turns its body into a `Job`, whose `Reply` writes that route's wire format.
-"""
+"""Takes a generation through its stages: prepare, admit, read tokens, answer."""
 
 import asyncio
 import itertools
@@ -10,7 +7,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from starlette.datastructures import Headers
@@ -19,22 +16,15 @@ from starlette.types import Receive, Scope, Send
 
 from splitserve.api.access.cache_scope import scoped
 from splitserve.api.coordinator_client.client import CoordinatorClient
-from splitserve.api.errors import (
-    ApiError,
-    RequestError,
-    error_response,
-    internal_failure,
-    serving_failure,
-    shutting_down,
-)
+from splitserve.api.errors import FORESEEN, ApiError, as_api_error, error_response, shutting_down
 from splitserve.api.fields.revision_choice import revision_headers, revision_of
 from splitserve.api.fields.slo_headers import slo_of
+from splitserve.api.http.incoming_request import incoming_request
 from splitserve.api.http.json_pieces import Written
-from splitserve.api.http.upload import upload_of
-from splitserve.api.job import Adapter, Job, Reply
-from splitserve.api.job_reader import JobReader
-from splitserve.coordinator.backend import ServingError
+from splitserve.api.pipeline.output_reader import OutputReader
+from splitserve.api.pipeline.prepared import PreparedRequest, Preprocessor, Reply
 from splitserve.coordinator.requests.terms import Terms
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
 from splitserve.text.token_log import delta_log
 
@@ -47,6 +37,9 @@ MAX_HELD = 2**23
 """Tokens and their listed log-probabilities in an answer that is not streamed, and so is held to its end."""
 MAX_HELD_BYTES = 256 << 20
 """Of the same, packed with their text."""
+
+TEXT_THREADS = 2
+"""Of the routes that only handle text, so that a flood of them leaves threads to prepare generations."""
 
 _SHORT_ANSWER = 256
 _SHORT_PROMPTS = 4096
@@ -61,26 +54,29 @@ _STREAM_HEADERS = (
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class ApiState:
+    """What the routes of one process share."""
+
     model: ServedModel
     coordinator: CoordinatorClient
     stop: asyncio.Event
     """Set when live requests must end."""
     closing: asyncio.Event
     """Set when new requests are refused."""
+    text_threads: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(TEXT_THREADS))
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """One request from its body to its last byte.
 
     All the work happens while the response is being sent, so one watcher notices a client that leaves at any
     stage: while tokenising, being admitted, queued or running.
     """
 
-    def __init__(self, pipeline: Pipeline, adapter: Adapter, request_body: bytes) -> None:
+    def __init__(self, api: ApiState, preprocess: Preprocessor, request_body: bytes) -> None:
         super().__init__()
-        self._pipeline = pipeline
-        self._adapter = adapter
+        self._api = api
+        self._preprocess = preprocess
         self._request_body = request_body
         self._open_stream: Reply | None = None
         self._silent = False
@@ -90,7 +86,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._answer(scope, receive, send))
         client_left = asyncio.create_task(_disconnect(receive))
-        stopping = asyncio.create_task(self._pipeline.stop.wait())
+        stopping = asyncio.create_task(self._api.stop.wait())
         tasks = (work, client_left, stopping)
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -112,50 +108,47 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> ApiError | None:
         """Send the answer, or return the error to send in its place."""
-        model, coordinator = self._pipeline.model, self._pipeline.coordinator
+        model, coordinator = self._api.model, self._api.coordinator
         try:
             began, headers = time.monotonic(), Headers(scope=scope)
             slo, revision = slo_of(headers), revision_of(headers)
-            job = await self._prepare(scope)
-            _check_held(0 if job.stream else _fewest_values(job))
-            waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in job.prompts)
-            bulk = len(job.prompts) > 1
-            group = secrets.randbits(62) if bulk or job.prompts[0].params.n > 1 else None
-            terms = Terms(job.priority, slo, bulk, waited_s, revision, longest, group)
-            reader = JobReader(job, model, coordinator, terms)
+            request = await self._prepare(scope)
+            _check_held(0 if request.stream else _fewest_values(request))
+            waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in request.prompts)
+            bulk = len(request.prompts) > 1
+            group = secrets.randbits(62) if bulk or request.prompts[0].params.n > 1 else None
+            terms = Terms(request.priority, slo, bulk, waited_s, revision, longest, group)
+            reader = OutputReader(request, model, coordinator, terms)
             try:
                 await reader.admit()
-                if job.stream:
-                    await self._stream(job, reader, send)
+                if request.stream:
+                    await self._stream(request, reader, send)
                 else:
-                    await self._collect(job, reader, send, chunks=scope["http_version"] != "1.0")
+                    await self._collect(request, reader, send, chunks=scope["http_version"] != "1.0")
             finally:
                 reader.close()
-        except ApiError as error:
-            return error
-        except ServingError as error:
-            return serving_failure(error)
-        except Exception:
-            logger.exception("A request failed")
-            return internal_failure()
+        except Exception as error:
+            if not isinstance(error, FORESEEN):
+                logger.exception("A request failed")
+            return as_api_error(error)
         return None
 
-    async def _prepare(self, scope: Scope) -> Job:
-        tenant, max_model_len = scope.get("tenant"), self._pipeline.coordinator.max_model_len
-        model = self._pipeline.model.for_tenant(tenant)
+    async def _prepare(self, scope: Scope) -> PreparedRequest:
+        tenant, max_model_len = scope.get("tenant"), self._api.coordinator.max_model_len
+        model = self._api.model.for_tenant(tenant)
         try:
             # The body is no argument, or a cancelled call would keep it in the executor's queue.
             return await asyncio.to_thread(
-                lambda: scoped(self._adapter(self._request_body, model, max_model_len), tenant)
+                lambda: scoped(self._preprocess(self._request_body, model, max_model_len), tenant)
             )
         finally:
             self._request_body = b""
-            upload_of(scope).release()
+            incoming_request(scope).release()
 
-    async def _stream(self, job: Job, reader: JobReader, send: Send) -> None:
+    async def _stream(self, request: PreparedRequest, reader: OutputReader, send: Send) -> None:
         headers = [*_STREAM_HEADERS, *revision_headers(reader.revision)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        reply = self._open_stream = job.reply
+        reply = self._open_stream = request.reply
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
             while not reader.finished:
@@ -175,17 +168,19 @@ class Exchange(Response):
         last = last if isinstance(last, bytes) else await self._send_most(b"", last, send)
         await send({"type": "http.response.body", "body": last})
 
-    async def _collect(self, job: Job, reader: JobReader, send: Send, *, chunks: bool) -> None:
+    async def _collect(
+        self, request: PreparedRequest, reader: OutputReader, send: Send, *, chunks: bool
+    ) -> None:
         choices, values, size = [delta_log() for _ in range(reader.choice_count)], 0, 0
         while not reader.finished:
             for choice, deltas in await reader.read():
                 size += choices[choice].extend(deltas)
-                values += len(deltas) * _values_a_token(job)
+                values += len(deltas) * _values_a_token(request)
             _check_held(values, size)
         usage = reader.usage()
-        pieces = _pieces_of(partial(job.reply.whole, choices, usage))
-        prompts = usage.prompt_tokens * job.prompts[0].params.n
-        scored = job.prompts[0].params.prompt_logprobs is not None
+        pieces = _pieces_of(partial(request.reply.whole, choices, usage))
+        prompts = usage.prompt_tokens * request.prompts[0].params.n
+        scored = request.prompts[0].params.prompt_logprobs is not None
         short = values < _SHORT_ANSWER and prompts < _SHORT_PROMPTS and not scored
         body, more = _next_block(pieces) if short else await asyncio.to_thread(_next_block, pieces)
         headers = [(b"content-type", b"application/json"), *revision_headers(reader.revision)]
@@ -255,16 +250,16 @@ def _measured(pieces: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
     return length, read()
 
 
-def _fewest_values(job: Job) -> int:
+def _fewest_values(request: PreparedRequest) -> int:
     """Tokens and log-probabilities that the answer is sure to have."""
-    params = job.prompts[0].params
+    params = request.prompts[0].params
     may_stop = params.stop or params.stop_token_ids
-    tokens = sum(p.params.min_tokens if may_stop else p.params.max_tokens or 0 for p in job.prompts)
-    return tokens * params.n * _values_a_token(job)
+    tokens = sum(p.params.min_tokens if may_stop else p.params.max_tokens or 0 for p in request.prompts)
+    return tokens * params.n * _values_a_token(request)
 
 
-def _values_a_token(job: Job) -> int:
-    return 1 + (job.prompts[0].params.logprobs or 0)
+def _values_a_token(request: PreparedRequest) -> int:
+    return 1 + (request.prompts[0].params.logprobs or 0)
 
 
 def _check_held(values: int, size: int = 0) -> None:

@@ -4,15 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from splitserve.api.chat_translation import History, SharedFields, refuse_chat_guides
-from splitserve.api.errors import RequestError, unsupported
+from splitserve.api.chat.translation import History, SharedFields, refuse_chat_guides
+from splitserve.api.chat.verbosity import Verbosity
+from splitserve.api.errors import unsupported
 from splitserve.api.fields.refused_fields import ON_RESPONSES, refuse
 from splitserve.api.fields.typed_objects import ByType, OrString
-from splitserve.api.fields.verbosity import Verbosity
 from splitserve.api.openai.request import Stops
-from splitserve.api.responses import tools as tool_types
-from splitserve.api.responses.tools import Choice, ChoiceMode, Offer, Tools
+from splitserve.api.openai_responses import tools as tool_types
+from splitserve.api.openai_responses.tools import Choice, ChoiceMode, DeclaredTool, Tools
 from splitserve.text.chat_template import MAX_MESSAGES, NullIsAbsent
+from splitserve.text.errors import RequestError
 
 CHAT_FIELD_NAMES = {
     "messages": "input",
@@ -170,9 +171,9 @@ class ResponsesRequest(SharedFields):
             raise ValueError(f"it takes at most {MAX_LABELS} keys")
         return metadata
 
-    def offers(self) -> dict[str, Offer]:
+    def declared_tools(self) -> dict[str, DeclaredTool]:
         added = [tool for item in self.input if isinstance(item, AdditionalToolsItem) for tool in item.tools]
-        return tool_types.offers(self.tools + added)
+        return tool_types.declared_tools(self.tools + added)
 
     def chat_fields(self) -> dict[str, Any]:
         if "message.output_text.logprobs" in self.include:
@@ -193,7 +194,7 @@ class ResponsesRequest(SharedFields):
         return {
             **self.shared_fields(),
             **history.chat_fields(prefill=isinstance(last, MessageItem) and last.status != "completed"),
-            **tool_types.chat_tool_fields(self.offers(), self.tool_choice),
+            **tool_types.chat_tool_fields(self.declared_tools(), self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": self.text.format.response_format(),
             "max_tokens": self.max_output_tokens,

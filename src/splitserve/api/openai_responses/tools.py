@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field
 from pydantic_core import to_json
 
-from splitserve.api.errors import RequestError
 from splitserve.api.fields.refused_fields import AllowedCallers
 from splitserve.api.fields.typed_objects import ByType, OrString
 from splitserve.text.chat_template import MAX_TOOLS, NullIsAbsent
+from splitserve.text.errors import RequestError
 from splitserve.text.turns.call_arguments import decoded
 
 
@@ -121,14 +121,14 @@ Choice = Annotated[
 ]
 
 
-class Offer(NamedTuple):
+class DeclaredTool(NamedTuple):
     tool: ResponsesFunction | CustomTool
     namespace: str | None
 
 
-def offers(tools: Tools) -> dict[str, Offer]:
+def declared_tools(tools: Tools) -> dict[str, DeclaredTool]:
     """The tools that the model is told of, by the name that it knows them by."""
-    found: dict[str, Offer] = {}
+    found: dict[str, DeclaredTool] = {}
     for tool in tools:
         if isinstance(tool, IgnoredTool):
             continue
@@ -139,23 +139,23 @@ def offers(tools: Tools) -> dict[str, Offer]:
                 raise RequestError(f"'tools' has two tools named {name[:64]!r}.", param="tools")
             if len(found) == MAX_TOOLS:
                 raise RequestError(f"'tools' has more than the limit of {MAX_TOOLS} tools.", param="tools")
-            found[name] = Offer(member, namespace)
+            found[name] = DeclaredTool(member, namespace)
     return found
 
 
-def chat_tool_fields(offered: dict[str, Offer], choice: Choice) -> dict[str, Any]:
+def chat_tool_fields(declared: dict[str, DeclaredTool], choice: Choice) -> dict[str, Any]:
     chosen: Any = choice.type
     if isinstance(choice, NamedTool):
         chosen = {"type": "function", "function": {"name": function_name(choice.namespace, choice.name)}}
     elif isinstance(choice, AllowedTools):
         chosen = choice.mode
         allowed = {function_name(t.namespace, t.name) for t in choice.tools if isinstance(t, NamedTool)}
-        if unknown := allowed - offered.keys():
+        if unknown := allowed - declared.keys():
             message = f"'tool_choice' allows {min(unknown)[:64]!r}, which is not in 'tools'."
             raise RequestError(message, param="tool_choice")
-        offered = {name: offer for name, offer in offered.items() if name in allowed}
+        declared = {name: each for name, each in declared.items() if name in allowed}
     functions = [
-        {"type": "function", "function": {"name": name, **offer.tool.function()}}
-        for name, offer in offered.items()
+        {"type": "function", "function": {"name": name, **each.tool.function()}}
+        for name, each in declared.items()
     ]
     return {"tools": functions or None, "tool_choice": chosen}

@@ -5,30 +5,16 @@ from typing import Literal
 
 from pydantic import Field
 
-from splitserve.api.errors import RequestError
-from splitserve.api.fields.verbosity import WithVerbosity
-from splitserve.api.job import Prompt
+from splitserve.api.chat.verbosity import WithVerbosity
 from splitserve.api.openai.request import OpenAIRequest
+from splitserve.api.pipeline.prepared import Prompt
 from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from splitserve.text.chat_template import Conversation, NullIsAbsent
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
-from splitserve.text.turns.grammar import Calls, budget_grammar, turn_grammar
-from splitserve.text.turns.parser import Expected, TurnParser
-from splitserve.text.turns.pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from splitserve.text.turns.grammar import AllowedCalls, budget_grammar, turn_grammar
+from splitserve.text.turns.parser import ParserConfig, TurnParser
 from splitserve.text.turns.tool_formats import END_THINK, THINK, Thinking
-
-__all__ = [
-    "CallArguments",
-    "CallStart",
-    "ChatRequest",
-    "Content",
-    "Piece",
-    "Reasoning",
-    "Turn",
-    "TurnParser",
-    "encode_turn",
-    "prepare_turn",
-]
 
 MAX_COUNTED_TOKENS = 2**21
 
@@ -54,16 +40,16 @@ class ChatRequest(OpenAIRequest, WithVerbosity):
 @dataclass(frozen=True)
 class Turn:
     prompt: Prompt
-    expected: Expected
+    parser_config: ParserConfig
 
     @property
     def is_plain(self) -> bool:
         """Whether all of the answer is content, so that it needs no parser."""
-        return self.expected.thinking == "never" and self.expected.tool_format is None
+        return self.parser_config.thinking == "never" and self.parser_config.tool_format is None
 
     def parser(self) -> TurnParser:
         """A new one, for one choice."""
-        return TurnParser(self.expected)
+        return TurnParser(self.parser_config)
 
 
 def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -> Turn:
@@ -90,7 +76,7 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
         params = params.model_copy(update={"structured_outputs": bound})
     markers = [THINK, END_THINK] if thinking != "never" else []
     markers += [calls.tool_format.opener, *calls.tool_format.other_markers] if calls else []
-    expected = Expected(
+    config = ParserConfig(
         thinking,
         calls.tool_format if calls else None,
         {function.name for function in calls.functions} if calls else (),
@@ -98,7 +84,7 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
         request.include_reasoning,
         _hidden(markers, model) if params.skip_special_tokens else {},
     )
-    return Turn(Prompt(ids, params), expected)
+    return Turn(Prompt(ids, params), config)
 
 
 def encode_turn(conversation: Conversation, model: ServedModel) -> list[int]:
@@ -113,7 +99,7 @@ def _binding_budget(budget: int, thinking: Thinking, params: SamplingParams) -> 
     return budget if 0 <= budget < longest else None
 
 
-def _possible_calls(request: ChatRequest, model: ServedModel) -> Calls | None:
+def _possible_calls(request: ChatRequest, model: ServedModel) -> AllowedCalls | None:
     choice, functions = request.tool_choice, [tool.function for tool in request.tools]
     required = choice not in ("none", "auto")
     if isinstance(choice, NamedChoice):
@@ -133,7 +119,7 @@ def _possible_calls(request: ChatRequest, model: ServedModel) -> Calls | None:
     if choice == "none" or not functions or not model.template.parses_calls:
         return None
     parallel = request.parallel_tool_calls and not isinstance(choice, NamedChoice)
-    return Calls(model.template.tool_format, functions, required, parallel)
+    return AllowedCalls(model.template.tool_format, functions, required, parallel)
 
 
 def _hidden(markers: list[str], model: ServedModel) -> dict[int, str]:

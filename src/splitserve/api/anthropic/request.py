@@ -5,12 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_json
 
-from splitserve.api.chat_translation import History, SharedFields, refuse_chat_guides
-from splitserve.api.errors import RequestError
+from splitserve.api.anthropic.signatures import thoughts_in
+from splitserve.api.chat.translation import History, SharedFields, refuse_chat_guides
 from splitserve.api.fields.refused_fields import ON_MESSAGES, AllowedCallers, refuse
 from splitserve.api.fields.typed_objects import ByType, OrString
-from splitserve.api.messages.signatures import thoughts_in
 from splitserve.text.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
+from splitserve.text.errors import RequestError
 
 CHAT_FIELD_NAMES = {
     "messages": "messages",

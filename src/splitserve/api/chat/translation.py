@@ -7,37 +7,22 @@ from typing import Any
 
 from pydantic import Field
 
-from splitserve.api.errors import RequestError
-from splitserve.api.openai.request import GuideFields, StopIds
-from splitserve.text.chat_template import NullIsAbsent
+from splitserve.api.openai.request import CommonSamplingFields, GuideFields
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import Side
 
 
-class SharedFields(NullIsAbsent):
+class SharedFields(CommonSamplingFields):
     """The fields that pass to the chat request as they are. It checks their ranges."""
 
     model: str | None = None
     stream: bool = False
     priority: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
     logit_bias: dict[str, Any] | None = None
-    min_tokens: int | None = None
-    stop_token_ids: StopIds | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     include_reasoning: bool | None = None
     thinking_token_budget: int | None = Field(None, ge=-1)
     truncate_prompt_tokens: int | None = None
     truncation_side: Side | None = None
-    cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def shared_fields(self) -> dict[str, Any]:
@@ -125,4 +110,4 @@ def own_field_names(names: Mapping[str, str]) -> Iterator[None]:
     except RequestError as error:
         message = _QUOTED_FIELD.sub(rename, str(error))
         param = error.param and names.get(error.param, error.param)
-        raise RequestError(message, status=error.status, param=param, code=error.code) from None
+        raise RequestError(message, param=param, code=error.code) from None

@@ -1,4 +1,4 @@
-"""Runs a job on the coordinator, and reads the tokens of all its choices as text."""
+"""Runs a request on the coordinator, and reads the tokens of all its choices as text."""
 
 import asyncio
 from collections import deque
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.coordinator_client.token_stream import TokenStream
-from splitserve.api.job import Job, Usage
+from splitserve.api.pipeline.prepared import PreparedRequest, Usage
 from splitserve.coordinator.backend import ServingError
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.sequence import Token
@@ -49,12 +49,14 @@ class _Choice:
             self.pump.cancel()
 
 
-class JobReader:
+class OutputReader:
     """Call `admit`, then `read` until `finished`, and `close` whatever happens."""
 
-    def __init__(self, job: Job, model: ServedModel, coordinator: CoordinatorClient, terms: Terms) -> None:
+    def __init__(
+        self, request: PreparedRequest, model: ServedModel, coordinator: CoordinatorClient, terms: Terms
+    ) -> None:
         self._terms = terms
-        self._job = job
+        self._request = request
         self._model = model
         self._coordinator = coordinator
         self._generations: list[TokenStream] = []
@@ -69,7 +71,7 @@ class JobReader:
 
     @property
     def choice_count(self) -> int:
-        return sum(prompt.params.n for prompt in self._job.prompts)
+        return sum(prompt.params.n for prompt in self._request.prompts)
 
     @property
     def finished(self) -> bool:
@@ -77,14 +79,14 @@ class JobReader:
 
     @property
     def revision(self) -> str | None:
-        """Once admitted, unless the job needs no node."""
+        """Once admitted, unless the request needs no node."""
         return self._generations[0].revision if self._generations else None
 
     async def admit(self) -> None:
         """Scoring ends first, so that generating finds the prompt in the cache."""
         scored, several = await self._score(), self.choice_count > 1
         index = 0
-        for number, (ids, params, generates) in enumerate(self._job.prompts):
+        for number, (ids, params, generates) in enumerate(self._request.prompts):
             generations = await self._coordinator.submit(ids, params, self._terms) if generates else []
             self._keep(generations)
             self._cache_reports += [] if number in scored else generations[:1]
@@ -123,7 +125,7 @@ class JobReader:
 
     def usage(self) -> Usage:
         return Usage(
-            sum(len(prompt.ids) for prompt in self._job.prompts),
+            sum(len(prompt.ids) for prompt in self._request.prompts),
             sum(generation.cached_tokens for generation in self._cache_reports),
             sum(choice.text.token_count for choice in self._choices),
         )
@@ -136,7 +138,7 @@ class JobReader:
         self._unread.clear()
 
     def _keep(self, generations: list[TokenStream]) -> None:
-        """The rest of the job follows its first sequence to that revision."""
+        """The rest of the request follows its first sequence to that revision."""
         if generations and not self._generations:
             self._terms = replace(self._terms, revision=generations[0].revision)
         self._generations += generations
@@ -160,11 +162,11 @@ class JobReader:
 
     async def _score(self) -> set[int]:
         reading = {}
-        for number, (ids, params, _) in enumerate(self._job.prompts):
+        for number, (ids, params, _) in enumerate(self._request.prompts):
             if params.prompt_logprobs is None:
                 continue
             if len(ids) == 1:
-                self._job.reply.take_scores(number, [])
+                self._request.reply.take_scores(number, [])
                 continue
             self._keep([await self._coordinator.score(ids, params, self._terms)])
             reading[number] = self._generations[-1]
@@ -173,7 +175,7 @@ class JobReader:
             for number, scores in zip(reading, all_scores, strict=True):
                 if isinstance(scores, BaseException):
                     raise scores
-                self._job.reply.take_scores(number, scores)
+                self._request.reply.take_scores(number, scores)
         return set(reading)
 
 

@@ -3,11 +3,11 @@
 import uuid
 from typing import Any
 
-from splitserve.api.block_reply import Block, BlockReply, Event
-from splitserve.api.chat_turn import Turn
+from splitserve.api.anthropic.signatures import signature_of
+from splitserve.api.chat.block_reply import Block, BlockReply, Event
+from splitserve.api.chat.turn import Turn
 from splitserve.api.errors import ApiError
-from splitserve.api.job import Usage
-from splitserve.api.messages.signatures import signature_of
+from splitserve.api.pipeline.prepared import Usage
 from splitserve.text.turns.call_arguments import decoded
 
 _DELTAS = {

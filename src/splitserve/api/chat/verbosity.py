@@ -2,8 +2,8 @@
 
 from typing import Any, Literal, Self
 
-from splitserve.api.errors import RequestError
 from splitserve.text.chat_template import ChatTemplate, Conversation, Message
+from splitserve.text.errors import RequestError
 
 Verbosity = Literal["low", "medium", "high"]
 

@@ -5,12 +5,12 @@ import time
 import uuid
 from typing import Any
 
-from splitserve.api.block_reply import Block, BlockReply, Event
-from splitserve.api.chat_turn import Turn
+from splitserve.api.chat.block_reply import Block, BlockReply, Event
+from splitserve.api.chat.turn import Turn
 from splitserve.api.errors import ApiError
-from splitserve.api.job import Usage
-from splitserve.api.responses.request import ResponsesRequest
-from splitserve.api.responses.tools import ChoiceMode, IgnoredTool, custom_input
+from splitserve.api.openai_responses.request import ResponsesRequest
+from splitserve.api.openai_responses.tools import ChoiceMode, IgnoredTool, custom_input
+from splitserve.api.pipeline.prepared import Usage
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
@@ -18,7 +18,7 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 class ResponsesReply(BlockReply):
     def __init__(self, turn: Turn, request: ResponsesRequest, model_name: str) -> None:
         super().__init__(turn, stream=request.stream)
-        self._offers = request.offers()
+        self._tools = request.declared_tools()
         self._numbers = itertools.count()
         self._summary = request.reasoning.summary or request.reasoning.generate_summary
         choice = request.tool_choice
@@ -145,14 +145,14 @@ class ResponsesReply(BlockReply):
             summary = [{"type": "summary_text", "text": shown}] if self._summary else []
             return item | state | {"type": "reasoning", "summary": summary, "content": [part]}
         item |= {"call_id": block.call_id, "name": block.name}
-        if (offer := self._offers.get(block.name)) and offer.namespace:
-            item |= {"name": offer.tool.name, "namespace": offer.namespace}
+        if (each := self._tools.get(block.name)) and each.namespace:
+            item |= {"name": each.tool.name, "namespace": each.namespace}
         if self._is_custom(block):
             return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
         return item | state | {"type": "function_call", "arguments": block.text}
 
     def _is_custom(self, block: Block) -> bool:
-        return block.name in self._offers and self._offers[block.name].tool.type == "custom"
+        return block.name in self._tools and self._tools[block.name].tool.type == "custom"
 
 
 def _item_id(block: Block) -> str:

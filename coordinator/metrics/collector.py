@@ -12,7 +12,7 @@ from splitserve.coordinator.metrics.window import Window
 from splitserve.coordinator.settings import ClusterOptions
 
 
-class Watcher:
+class MetricsCollector:
     def __init__(self, options: ClusterOptions) -> None:
         self._requests = RequestTotals(options.slo)
         self._nodes = NodeTotals()

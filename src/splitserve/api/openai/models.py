@@ -1,0 +1,33 @@
+"""OpenAI's Models API."""
+
+from typing import Any
+
+from fastapi import Request, Response
+
+from splitserve.api.fields.body import check_model_name
+from splitserve.api.openapi.reply_schemas import named
+from splitserve.api.routing import Routes, json_response, state_of
+
+routes = Routes()
+
+
+@routes.add(
+    "GET /v1/models", "listModels", "List the model under each of its names", reply=named("ModelList")
+)
+async def list_models(request: Request) -> Response:
+    cards = [_card(request, name) for name in state_of(request).model.names]
+    return json_response({"object": "list", "data": cards})
+
+
+@routes.add("GET /v1/models/{name}", "showModel", "Show a model", reply=named("Model"))
+async def show_model(name: str, request: Request) -> Response:
+    if not name:
+        return await list_models(request)
+    check_model_name(name, state_of(request).model)
+    return json_response(_card(request, name))
+
+
+def _card(request: Request, name: str) -> dict[str, Any]:
+    api = state_of(request)
+    card = {"id": name, "object": "model", "created": api.model.created, "owned_by": "splitserve"}
+    return card | {"root": api.model.root, "max_model_len": api.coordinator.max_model_len}

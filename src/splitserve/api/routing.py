@@ -1,0 +1,86 @@
+"""How a route is declared: once, above its handler, for both the app and the OpenAPI document."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from splitserve.api.errors import ApiError, shutting_down
+from splitserve.api.http.body_reader import MAX_BODY_BYTES, read_body
+from splitserve.api.openapi.reply_schemas import Schema
+from splitserve.api.pipeline.prepared import Preprocessor
+from splitserve.api.pipeline.response import ApiState, GenerationResponse
+from splitserve.text.served_model import ServedModel
+
+Handler = Callable[..., Awaitable[Response]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    name: str
+    summary: str
+    handler: Handler
+    reply: Schema | None = None
+    bodies: tuple[type[BaseModel], ...] = ()
+    """The request is one of these."""
+    event: Schema | None = None
+    """The data of each server-sent event, if it can stream."""
+    query: tuple[Schema, ...] = ()
+    status: int = 200
+    media_type: str = "application/json"
+
+
+class Routes(list[Route]):
+    def add(
+        self, route: str, name: str, summary: str, via: Callable[[Any], Handler] | None = None, **shapes: Any
+    ) -> Callable[[Function], Function]:
+        """A decorator. `route` is a method and a path. `via`, if given, makes the handler."""
+        method, path = route.split()
+
+        def declare(function: Function) -> Function:
+            self.append(
+                Route(method.lower(), path, name, summary, via(function) if via else function, **shapes)
+            )
+            return function
+
+        return declare
+
+
+def state_of(request: Request) -> ApiState:
+    state: ApiState = request.app.state.api
+    return state
+
+
+def json_response(body: Any) -> Response:
+    return Response(to_json(body), media_type="application/json")
+
+
+def generation(preprocess: Preprocessor) -> Handler:
+    async def handle(request: Request) -> Response:
+        api, body = state_of(request), await read_body(request)
+        if api.closing.is_set():
+            raise shutting_down()
+        return GenerationResponse(api, preprocess, body)
+
+    return handle
+
+
+def text_only(answer: Callable[[bytes, ServedModel, int], dict[str, Any]]) -> Handler:
+    """`answer` takes what a `Preprocessor` takes, and likewise runs off the event loop."""
+
+    async def handle(request: Request) -> Response:
+        api = state_of(request)
+        max_model_len = api.coordinator.max_model_len
+        # The context does not bound this work, and a megabyte takes about a second.
+        body = await read_body(request, min(max(2 * 2**20, 16 * max_model_len), MAX_BODY_BYTES))
+        async with api.text_threads:
+            if await request.is_disconnected():
+                raise ApiError("The client left while its request waited.")
+            return await asyncio.to_thread(lambda: json_response(answer(body, api.model, max_model_len)))
+
+    return handle
