@@ -1,11 +1,9 @@
 """`LLM` on a tiny random model, with the real engine."""
 
-import json
 import signal
 import subprocess
 import sys
 from importlib.metadata import version
-from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 import torch

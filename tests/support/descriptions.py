@@ -59,10 +59,10 @@ def revision(name, **fields):
     } | fields
 
 
-def described(observations=(), limits=SLO, watcher=None, **fields):
+def described(observations=(), limits=SLO, collector=None, **fields):
     """A split pair of nodes that has just seen `observations`."""
-    watcher = watcher or MetricsCollector(ClusterOptions(**limits))
-    watcher.observe(list(observations), [], 0.0)
+    collector = collector or MetricsCollector(ClusterOptions(**limits))
+    collector.observe(list(observations), [], 0.0)
     slo = {f"{name}_ms": limits.get(f"slo_{name}_ms") for name in ("ttft", "tpot", "itl")}
     counts = ("requests", "queued", "queued_background", "failed_transfers", "failovers", "moved")
     cluster = dict.fromkeys((*counts, "role_switches", "history_fetches", "resumed"), 0) | {
@@ -75,7 +75,7 @@ def described(observations=(), limits=SLO, watcher=None, **fields):
         "demand": {"prefill": 0.5, "decode": 0.5},
         "nodes_wanted": {"prefill": 1, "decode": 1},
     }
-    return watcher.annotate(cluster | fields, 0.0)
+    return collector.annotate(cluster | fields, 0.0)
 
 
 class Scrape:
@@ -90,6 +90,6 @@ class Scrape:
         return sum(found)
 
 
-def scraped(observations=(), limits=SLO, watcher=None, model_name="m", **fields):
-    watcher = watcher or MetricsCollector(ClusterOptions(**limits))
-    return Scrape(watcher.metrics(model_name, described(observations, limits, watcher, **fields)))
+def scraped(observations=(), limits=SLO, collector=None, model_name="m", **fields):
+    collector = collector or MetricsCollector(ClusterOptions(**limits))
+    return Scrape(collector.metrics(model_name, described(observations, limits, collector, **fields)))

@@ -1,20 +1,17 @@
 """The scripted server behind the flags of `serve`, and certificates for it."""
 
-import contextlib
 import functools
-import http.client
-import json
 import shutil
 import subprocess
 from typing import NamedTuple
 
 import pytest
 
-from .answers import request
 from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.settings.server_options import ServerOptions
 
-from .scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
+from .answers import request
+from .scripted_backend import ApiServer, ScriptedBackend, load_served_model
 
 _model = functools.cache(load_served_model)
 

@@ -87,5 +87,3 @@ def serving(model):
         api = Api(server)
         with api.client:
             yield api
-
-

@@ -82,26 +82,26 @@ class InProcessMasks:
         return self._matchers[sequence].mask_after(sequence.tokens[sequence.prompt_len :][-1:]) or b""
 
 
-def allowed_next(guides, sequence):
-    bits = np.frombuffer(guides.mask(sequence), np.int32)
+def allowed_next(masks, sequence):
+    bits = np.frombuffer(masks.mask(sequence), np.int32)
     return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
 
 
-def follows(guides, prompt, ids):
+def follows(masks, prompt, ids):
     """Whether a node would let the model write these."""
     sequence = new_sequence(prompt)
     for token_id in ids:
-        if token_id not in allowed_next(guides, sequence):
+        if token_id not in allowed_next(masks, sequence):
             return False
         sequence.append(Token(token_id))
     return True
 
 
-def wander(guides, prompt, seed, favourites, zeal=0.5):
+def wander(masks, prompt, seed, favourites, zeal=0.5):
     """What a model writes that picks at random among the tokens that a node allows, but has favourites."""
     rng, sequence = random.Random(seed), new_sequence(prompt)
     while True:
-        allowed = allowed_next(guides, sequence)
+        allowed = allowed_next(masks, sequence)
         liked = [token_id for token_id in favourites if token_id in allowed]
         token_id = rng.choice(liked if liked and rng.random() < zeal else allowed)
         if sequence.append(Token(token_id)).finish_reason:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import types
 
 import pytest
 

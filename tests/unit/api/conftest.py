@@ -1,19 +1,15 @@
 import contextlib
 import functools
-import http.client
 import json
-import warnings
-from typing import NamedTuple
 
-import openai
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from support.scripted_api import serving
-from support.thinking_turns import TEMPLATE
 from splitserve.text.served_model import ServedModel
 from support import chat_formats
-from support.scripted_backend import WAIT_S, ApiServer, ScriptedBackend, load_served_model
+from support.scripted_api import serving
+from support.scripted_backend import WAIT_S, load_served_model
+from support.thinking_turns import TEMPLATE
 
 SENTENCEPIECE_WORDS = ["▁", "H", "i", "▁H", "▁Hi", "!"]
 SENTENCEPIECE_TEMPLATE = (

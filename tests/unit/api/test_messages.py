@@ -8,8 +8,8 @@ from anthropic.types import ErrorResponse, MessageTokensCount
 from pydantic import BaseModel
 
 from splitserve.coordinator.backend import OverloadedError, UnavailableError
-from support.scripted_backend import WAIT_S, load_served_model
-from support.thinking_turns import BUSY_TURN, TEMPLATE, WEATHER, call, last_prompt, say
+from support.scripted_backend import WAIT_S
+from support.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
 from support.wire_types import checked, events_of, strictly
 
 PATH = "/v1/messages"

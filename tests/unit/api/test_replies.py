@@ -1,5 +1,6 @@
 """The shapes of answers, and of failures."""
 
+import contextlib
 import json
 import math
 from importlib.metadata import version
@@ -189,7 +190,10 @@ def test_a_huge_body_is_refused_before_it_is_sent(api):
 
 
 def test_a_huge_body_of_unstated_length_is_refused(api):
-    error_of(api.raw("POST", "/v1/completions", iter([b" " * 2**20] * 9)), 413)
+    with contextlib.closing(api.connect()) as link:
+        link.request("POST", "/v1/completions", iter([b" " * 2**20] * 9))
+        response = link.getresponse()
+        error_of((response.status, response.read()), 413)
 
 
 def test_information_routes(api):

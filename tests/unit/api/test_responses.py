@@ -8,8 +8,7 @@ from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 from pydantic import BaseModel
 
 from splitserve.coordinator.backend import UnavailableError
-from support.scripted_backend import load_served_model
-from support.thinking_turns import BUSY_TURN, TEMPLATE, WEATHER, call, last_prompt, say
+from support.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
 from support.wire_types import checked, events_of, strictly
 
 PATH = "/v1/responses"

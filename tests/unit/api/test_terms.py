@@ -1,6 +1,5 @@
 """Priorities, limits in headers, and refusals, on every generation route."""
 
-import contextlib
 import json
 
 import openai

@@ -56,12 +56,12 @@ def test_each_limit_is_a_bucket_that_includes_it():
 
 
 def test_every_observation_is_counted():
-    watcher = MetricsCollector(ClusterOptions(**SLO))
-    watcher.observe([], [0.01, 0.02, 0.03], 0)
+    collector = MetricsCollector(ClusterOptions(**SLO))
+    collector.observe([], [0.01, 0.02, 0.03], 0)
     later_choice = FIRST._replace(prompt_tokens=0, cached_tokens=0)
     faults = [Refusal("ttft", False), Recompute("failover", 70), MET._replace(reason="error")]
     metric = scraped(
-        [FIRST, later_choice, Handoff(0.004), SecondToken(0.03), MET, LATE, *faults], watcher=watcher
+        [FIRST, later_choice, Handoff(0.004), SecondToken(0.03), MET, LATE, *faults], collector=collector
     )
     assert metric("vllm:generation_tokens_total") == 5
     assert (metric("vllm:prompt_tokens_total"), metric("vllm:prefix_cache_hits_total")) == (100, 32)
@@ -106,11 +106,15 @@ def test_a_client_that_leaves_counts_only_if_there_was_something_to_judge():
 
 
 def test_node_counters_survive_restarts_and_count_a_rejoin_once():
-    watcher, first, rejoined = MetricsCollector(ClusterOptions()), FakeMember(5), FakeMember(7, rejoined=True)
+    collector, first, rejoined = (
+        MetricsCollector(ClusterOptions()),
+        FakeMember(5),
+        FakeMember(7, rejoined=True),
+    )
 
     def total(*members):
-        watcher.count_nodes(members)
-        return scraped(watcher=watcher)("vllm:num_preemptions_total")
+        collector.count_nodes(members)
+        return scraped(collector=collector)("vllm:num_preemptions_total")
 
     assert total(first) == 5
     first.stats = FakeMember(7).stats
@@ -123,11 +127,11 @@ def test_series_exist_from_the_start_and_leave_with_their_node():
     def series(metric):
         return {(sample.name, *sorted(sample.labels.items())) for sample in metric.samples}
 
-    watcher = MetricsCollector(ClusterOptions(**SLO))
-    fresh = series(scraped(watcher=watcher))
+    collector = MetricsCollector(ClusterOptions(**SLO))
+    fresh = series(scraped(collector=collector))
     busy = [FIRST, LATE, Refusal("memory", True), Recompute("evicted", 1)]
-    assert series(scraped(busy, watcher=watcher, nodes=[node(9, "mixed")])) != fresh
-    assert series(scraped(watcher=watcher)) == fresh
+    assert series(scraped(busy, collector=collector, nodes=[node(9, "mixed")])) != fresh
+    assert series(scraped(collector=collector)) == fresh
 
 
 def test_gauges_count_a_request_once_and_only_the_pools_that_decode():

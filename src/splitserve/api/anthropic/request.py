@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_json
 
 from splitserve.api.anthropic.signatures import thoughts_in
-from splitserve.api.chat.translation import History, SharedFields, refuse_chat_guides
+from splitserve.api.chat.translation import History, TranslatedRequest, refuse_chat_formats
 from splitserve.api.fields.refused_fields import ON_MESSAGES, AllowedCallers, refuse
 from splitserve.api.fields.typed_objects import ByType, OrString
 from splitserve.text.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
@@ -216,7 +216,7 @@ class ContextManagement(NullIsAbsent):
     )
 
 
-class CountTokensRequest(SharedFields):
+class CountTokensRequest(TranslatedRequest):
     """All that decides the prompt."""
 
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
@@ -233,13 +233,18 @@ class CountTokensRequest(SharedFields):
     """The older name of `output_config.format`."""
     context_management: ContextManagement = ContextManagement()
 
+    @staticmethod
+    def refuse_unsupported(fields: dict[str, Any]) -> None:
+        refuse(fields, ON_MESSAGES, MessagesRequest)
+        refuse_chat_formats(fields, "output_config.format")
+
     def chat_fields(self) -> dict[str, Any]:
         thinking = self.thinking is not None and self.thinking.type != "disabled"
         variables: dict[str, Any] = {"enable_thinking": thinking}
         for config in (self.output_config, *(message.output_config for message in self.messages)):
             if config is not None and config.effort is not None:
                 variables["reasoning_effort"] = config.effort
-        fields = self.shared_fields() | self._history().chat_fields(prefill=True)
+        fields = super().chat_fields() | self._history().chat_fields(prefill=True)
         fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
         if self._budget is not None:
             fields["thinking_token_budget"] = self._budget
@@ -297,8 +302,3 @@ class MessagesRequest(CountTokensRequest):
 
 def _without_billing_line(text: str) -> str:
     return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text
-
-
-def refuse_hosted_features(fields: dict[str, Any]) -> None:
-    refuse(fields, ON_MESSAGES, MessagesRequest)
-    refuse_chat_guides(fields, "output_config.format")

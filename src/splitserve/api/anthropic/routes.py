@@ -3,10 +3,8 @@
 from typing import Any
 
 from splitserve.api.anthropic.reply import MessagesReply
-from splitserve.api.anthropic.request import CountTokensRequest, MessagesRequest, refuse_hosted_features
-from splitserve.api.chat.translation import own_field_names
-from splitserve.api.chat.turn import ChatRequest, encode_turn, prepare_turn
-from splitserve.api.fields.body import json_object, validated
+from splitserve.api.anthropic.request import CountTokensRequest, MessagesRequest
+from splitserve.api.chat.turn import encode_turn, prepare_turn
 from splitserve.api.openapi.reply_schemas import named
 from splitserve.api.pipeline.prepared import PreparedRequest
 from splitserve.api.routing import Routes, generation, text_only
@@ -25,12 +23,9 @@ routes = Routes()
     event=named("AnthropicEvent"),
 )
 def prepare_message(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
-    fields = json_object(body, model)
-    refuse_hosted_features(fields)
-    request = validated(MessagesRequest, fields)
-    chat = request.chat_fields()
-    with own_field_names(request.chat_field_names()):
-        turn = prepare_turn(validated(ChatRequest, chat), model, max_model_len)
+    request = MessagesRequest.parse(body, model)
+    with request.as_chat() as chat:
+        turn = prepare_turn(chat, model, max_model_len)
     reply = MessagesReply(turn, model.name, stream=request.stream, omits_thinking=request.omits_thinking)
     return PreparedRequest([turn.prompt], request.stream, reply, request.priority)
 
@@ -44,9 +39,5 @@ def prepare_message(body: bytes, model: ServedModel, max_model_len: int) -> Prep
     bodies=(CountTokensRequest,),
 )
 def count_tokens(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
-    fields = json_object(body, model)
-    refuse_hosted_features(fields)
-    request = validated(CountTokensRequest, fields)
-    chat = request.chat_fields()
-    with own_field_names(request.chat_field_names()):
-        return {"input_tokens": len(encode_turn(validated(ChatRequest, chat), model))}
+    with CountTokensRequest.parse(body, model).as_chat() as chat:
+        return {"input_tokens": len(encode_turn(chat, model))}

@@ -2,18 +2,24 @@
 
 import contextlib
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field
 
-from splitserve.api.openai.request import CommonSamplingFields, GuideFields
+from splitserve.api.chat.turn import ChatRequest
+from splitserve.api.fields.body import json_object, validated
+from splitserve.api.openai.request import CommonSamplingFields, StructuredOutputFields
 from splitserve.text.errors import RequestError
-from splitserve.text.served_model import Side
+from splitserve.text.served_model import ServedModel, Side
+
+_TEXTS = ("content", "reasoning_content")
+_QUOTED_FIELD = re.compile(r"'([a-z_]+)(?:\.[^' ]*?(name|arguments)?)?'")
 
 
-class SharedFields(CommonSamplingFields):
-    """The fields that pass to the chat request as they are. It checks their ranges."""
+class TranslatedRequest(CommonSamplingFields):
+    """A body that stands for a chat request. These fields pass to it as they are, and it checks them."""
 
     model: str | None = None
     stream: bool = False
@@ -25,13 +31,47 @@ class SharedFields(CommonSamplingFields):
     truncation_side: Side | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
-    def shared_fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SharedFields.model_fields}
+    @classmethod
+    def parse(cls, body: bytes, model: ServedModel) -> Self:
+        fields = json_object(body, model)
+        cls.refuse_unsupported(fields)
+        return validated(cls, fields)
+
+    @staticmethod
+    @abstractmethod
+    def refuse_unsupported(fields: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def chat_field_names(self) -> Mapping[str, str]:
+        """What this dialect calls the chat request's fields."""
+
+    def chat_fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in TranslatedRequest.model_fields}
+
+    @contextlib.contextmanager
+    def as_chat(self) -> Iterator[ChatRequest]:
+        """Within the block, a refusal of the chat request names the fields that the client sent.
+
+        Of a path into a field, only a last step that every API shares is kept: translating moves things.
+        """
+        fields, names = self.chat_fields(), self.chat_field_names()
+
+        def rename(quoted: re.Match[str]) -> str:
+            field, step = quoted.groups()
+            if field not in names:
+                return quoted[0]
+            return f"'{step}' in '{names[field]}'" if step else f"'{names[field]}'"
+
+        try:
+            yield validated(ChatRequest, fields)
+        except RequestError as error:
+            param = error.param and names.get(error.param, error.param)
+            raise RequestError(_QUOTED_FIELD.sub(rename, str(error)), param=param, code=error.code) from None
 
 
-def refuse_chat_guides(fields: dict[str, Any], own_field: str) -> None:
+def refuse_chat_formats(fields: dict[str, Any], own_field: str) -> None:
     """Ignoring one would give free text to a client that counts on a format."""
-    for name in GuideFields.model_fields:
+    for name in StructuredOutputFields.model_fields:
         if fields.get(name) and fields[name] != {"type": "text"}:
             raise RequestError(
                 f"'{name}' is not supported on this route, which takes a schema in '{own_field}'.",
@@ -86,28 +126,3 @@ class History:
         if not self._messages or self._messages[-1]["role"] != role:
             self._messages.append({"role": role, "content": []})
         return self._messages[-1]
-
-
-_TEXTS = ("content", "reasoning_content")
-_QUOTED_FIELD = re.compile(r"'([a-z_]+)(?:\.[^' ]*?(name|arguments)?)?'")
-
-
-@contextlib.contextmanager
-def own_field_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Make a refusal of the chat request name the fields that the client sent.
-
-    Of a path into a field, only a last step that every API shares is kept: translating moves things about.
-    """
-
-    def rename(quoted: re.Match[str]) -> str:
-        field, step = quoted.groups()
-        if field not in names:
-            return quoted[0]
-        return f"'{step}' in '{names[field]}'" if step else f"'{names[field]}'"
-
-    try:
-        yield
-    except RequestError as error:
-        message = _QUOTED_FIELD.sub(rename, str(error))
-        param = error.param and names.get(error.param, error.param)
-        raise RequestError(message, param=param, code=error.code) from None

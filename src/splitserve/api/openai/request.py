@@ -103,7 +103,7 @@ class ResponseFormat(NullIsAbsent):
         return {"x-guidance": {"lenient": True}} | schema
 
 
-class GuideFields(NullIsAbsent):
+class StructuredOutputFields(NullIsAbsent):
     """The ways to say what the output must match. `guided_*` are vLLM's former names."""
 
     response_format: ResponseFormat | None = None
@@ -140,7 +140,7 @@ class GuideFields(NullIsAbsent):
         return next(iter(found.values()), None)
 
 
-class OpenAIRequest(SamplingFields, GuideFields):
+class OpenAIRequest(SamplingFields, StructuredOutputFields):
     model: str | None = None
     max_completion_tokens: int | None = None
     stream: bool = False

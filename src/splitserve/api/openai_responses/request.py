@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from splitserve.api.chat.translation import History, SharedFields, refuse_chat_guides
+from splitserve.api.chat.translation import History, TranslatedRequest, refuse_chat_formats
 from splitserve.api.chat.verbosity import Verbosity
 from splitserve.api.errors import unsupported
 from splitserve.api.fields.refused_fields import ON_RESPONSES, refuse
@@ -147,7 +147,7 @@ class ReasoningOptions(NullIsAbsent):
     """The older name of `summary`."""
 
 
-class ResponsesRequest(SharedFields):
+class ResponsesRequest(TranslatedRequest):
     input: Annotated[
         list[Item],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
@@ -192,7 +192,7 @@ class ResponsesRequest(SharedFields):
                 item.add_to(history)
         last = self.input[-1]
         return {
-            **self.shared_fields(),
+            **super().chat_fields(),
             **history.chat_fields(prefill=isinstance(last, MessageItem) and last.status != "completed"),
             **tool_types.chat_tool_fields(self.declared_tools(), self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -203,15 +203,18 @@ class ResponsesRequest(SharedFields):
             "stop": self.stop,
         }
 
+    def chat_field_names(self) -> dict[str, str]:
+        return CHAT_FIELD_NAMES
 
-def refuse_hosted_features(fields: dict[str, Any]) -> None:
-    for name in _NEED_STORAGE:
-        if fields.get(name):
-            raise RequestError(
-                f"'{name}' is not supported: this server stores nothing. Send the whole conversation in "
-                "'input', and wait for the answer.",
-                param=name,
-                code="unsupported_parameter",
-            )
-    refuse(fields, ON_RESPONSES, ResponsesRequest)
-    refuse_chat_guides(fields, "text.format")
+    @staticmethod
+    def refuse_unsupported(fields: dict[str, Any]) -> None:
+        for name in _NEED_STORAGE:
+            if fields.get(name):
+                raise RequestError(
+                    f"'{name}' is not supported: this server stores nothing. Send the whole conversation in "
+                    "'input', and wait for the answer.",
+                    param=name,
+                    code="unsupported_parameter",
+                )
+        refuse(fields, ON_RESPONSES, ResponsesRequest)
+        refuse_chat_formats(fields, "text.format")

@@ -1,10 +1,8 @@
 """The route of OpenAI's Responses API."""
 
-from splitserve.api.chat.translation import own_field_names
-from splitserve.api.chat.turn import ChatRequest, prepare_turn
-from splitserve.api.fields.body import json_object, validated
+from splitserve.api.chat.turn import prepare_turn
 from splitserve.api.openai_responses.reply import ResponsesReply
-from splitserve.api.openai_responses.request import CHAT_FIELD_NAMES, ResponsesRequest, refuse_hosted_features
+from splitserve.api.openai_responses.request import ResponsesRequest
 from splitserve.api.openapi.reply_schemas import named
 from splitserve.api.pipeline.prepared import PreparedRequest
 from splitserve.api.routing import Routes, generation
@@ -23,12 +21,9 @@ routes = Routes()
     event=named("ResponseEvent"),
 )
 def prepare_response(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
-    fields = json_object(body, model)
-    refuse_hosted_features(fields)
-    request = validated(ResponsesRequest, fields)
-    chat = request.chat_fields()
-    with own_field_names(CHAT_FIELD_NAMES):
-        turn = prepare_turn(validated(ChatRequest, chat), model, max_model_len)
+    request = ResponsesRequest.parse(body, model)
+    with request.as_chat() as chat:
+        turn = prepare_turn(chat, model, max_model_len)
     return PreparedRequest(
         [turn.prompt], request.stream, ResponsesReply(turn, request, model.name), request.priority
     )

@@ -1,8 +1,5 @@
 """Draining a node over HTTP, and closing the server to new requests."""
 
-import contextlib
-import json
-
 import pytest
 
 from splitserve.coordinator.backend import LastNodeError, UnknownNodeError

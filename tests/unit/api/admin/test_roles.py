@@ -1,8 +1,5 @@
 """Setting a node's role over HTTP and from the command line."""
 
-import contextlib
-import json
-
 import pytest
 
 from splitserve.client.role import set_role

@@ -1,8 +1,5 @@
 """Revisions over HTTP and from the command line."""
 
-import contextlib
-import json
-
 import pytest
 
 from splitserve.client.status import show_status

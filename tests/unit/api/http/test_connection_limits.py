@@ -11,11 +11,11 @@ import threading
 
 import pytest
 
-from splitserve.api.openai.completions import CompletionRequest
-from splitserve.api import app, server
+from splitserve.api import server
 from splitserve.api.access.layers import Access
 from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.http.connection_table import ConnectionTable
+from splitserve.api.openai.completions import CompletionRequest
 from splitserve.core.sequence import Token
 from splitserve.launch.settings.tls import server_context
 from support.guarded_server import write_certificates

@@ -6,8 +6,8 @@ import re
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from splitserve.client.sse import DONE, read_events
 from splitserve.api.chat.turn import encode_turn
+from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
 from splitserve.text.chat_template import MAX_MESSAGES, Conversation
 from splitserve.text.errors import RequestError
@@ -24,9 +24,7 @@ def post(api, **fields):
     assert status == 200, body
     if not fields.get("stream"):
         return ChatCompletion.model_validate_json(body, strict=True)
-    return [
-        ChatCompletionChunk.model_validate_json(c, strict=True) for c in read_events([body]) if c != DONE
-    ]
+    return [ChatCompletionChunk.model_validate_json(c, strict=True) for c in read_events([body]) if c != DONE]
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
