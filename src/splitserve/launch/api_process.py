@@ -14,10 +14,9 @@ from splitserve.engine.sizing.pool_size import model_len
 from splitserve.launch.listeners import plain_url
 from splitserve.launch.ready_message import ready_message
 from splitserve.launch.settings.server_access import load_access
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.specs import ApiSpec, ServerSpec
 from splitserve.models.checkpoint.checkpoint import Checkpoint
-from splitserve.options import EngineOptions
-from splitserve.process.launcher_link import LauncherLink, keep_pulsing
+from splitserve.process.launcher_link import LauncherLink, send_heartbeats
 from splitserve.process.open_files import allow_connections
 from splitserve.process.snapshot import Snapshot
 from splitserve.process.stop_signals import ignore_signals, watch_signals
@@ -27,41 +26,33 @@ _FROZEN_S = 60.0
 """Killing an API process ends its streams, so it is given far longer than any request can hold it up."""
 
 
-def run_api(
-    listener: socket.socket,
-    coordinator_socket: str,
-    server: ServerOptions,
-    engine: EngineOptions,
-    snapshot: Snapshot,
-    shutdown_timeout_s: float,
-    launcher: LauncherLink | None,
-) -> None:
-    checkpoint = snapshot.open_checkpoint()
-    api = load_api(listener, coordinator_socket, server, engine, checkpoint, shutdown_timeout_s, launcher)
+def run_api(spec: ApiSpec, launcher: LauncherLink | None) -> None:
+    listener, snapshot = socket.socket(fileno=spec.http_fd), Snapshot.read(spec.snapshot)
+    with snapshot.naming_originals():
+        api = load_api(spec, listener, spec.coordinator_socket, snapshot.open_checkpoint(), launcher)
 
     async def serve() -> None:
         async with asyncio.TaskGroup() as group:
-            pulsing = group.create_task(keep_pulsing(launcher, _FROZEN_S))
+            heartbeats = group.create_task(send_heartbeats(launcher, _FROZEN_S))
             await api()
-            pulsing.cancel()
+            heartbeats.cancel()
 
     uvloop.run(serve())
     ignore_signals()
 
 
 def load_api(
+    spec: ServerSpec,
     listener: socket.socket,
     coordinator_socket: str,
-    server: ServerOptions,
-    engine: EngineOptions,
     checkpoint: Checkpoint,
-    shutdown_timeout_s: float,
     launcher: LauncherLink | None,
 ) -> Callable[[], Awaitable[None]]:
     """Blocks, and raises `SetupError`.
 
     What it returns serves until SIGINT, or until the requests that are live at a SIGTERM have ended.
     """
+    server, engine = spec.server, spec.engine
     access = load_access(server)
     max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
     name, *aliases = server.model_names(engine.model)
@@ -89,7 +80,7 @@ def load_api(
 
     async def serve() -> None:
         allow_connections(ConnectionLimits.connections)
-        stop, closing = watch_signals(shutdown_timeout_s)
+        stop, closing = watch_signals(spec.cluster.shutdown_timeout)
         coordinator = CoordinatorClient(coordinator_socket, max_model_len)
         announcing = asyncio.create_task(announce(coordinator))
         try:

@@ -85,10 +85,6 @@ class Child:
         messages = [tuple(json.loads(line)) for line in lines]
         for kind, detail in messages:
             if kind == "restart_with":
-                if isinstance(detail, list):
-                    from splitserve.launch.specs import coordinator_changes
-
-                    detail = coordinator_changes(detail)
                 self._fields |= detail
         return messages if data else None
 

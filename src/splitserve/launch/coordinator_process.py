@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 import gc
-import json
 import logging
 import secrets
 import socket
 from dataclasses import replace
-from typing import NamedTuple
 
 import uvloop
 
@@ -19,10 +17,9 @@ from splitserve.coordinator.service import CoordinatorService
 from splitserve.coordinator.settings import ClusterOptions
 from splitserve.engine.sizing.pool_size import model_len
 from splitserve.kv_transfer.transports.shm import host_id
-from splitserve.launch.listeners import Listeners
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.specs import CoordinatorSpec
 from splitserve.options import EngineOptions
-from splitserve.process.launcher_link import LauncherLink, keep_pulsing
+from splitserve.process.launcher_link import LauncherLink, send_heartbeats
 from splitserve.process.offer import served_revision
 from splitserve.process.snapshot import Snapshot
 from splitserve.process.stop_signals import ignore_signals, watch_signals
@@ -34,56 +31,33 @@ log = logging.getLogger(__name__)
 _IDLE_CHECK_S = 0.05
 
 
-class Launch(NamedTuple):
-    """What holds through the coordinator's restarts."""
+def run_coordinator(spec: CoordinatorSpec, launcher: LauncherLink | None) -> None:
+    """Serve until SIGINT, or until the requests that are live at a SIGTERM have ended."""
+    options, snapshot = spec.cluster, Snapshot.read(spec.snapshot)
+    api_listener, api = socket.socket(fileno=spec.requests_fd), None
+    with snapshot.naming_originals():
+        checkpoint = snapshot.open_checkpoint()
+        if api_listener.family != socket.AF_UNIX:
+            from splitserve.launch.api_process import load_api  # its seconds would lengthen a restart
 
-    key: bytes | None
-    snapshot: Snapshot
-    held_model: dict[str, str]
-
-
-def run_coordinator(
-    listeners: Listeners,
-    launch: Launch,
-    server: ServerOptions,
-    options: ClusterOptions,
-    engine: EngineOptions,
-    min_nodes: int,
-    launcher: LauncherLink | None,
-) -> None:
-    """Serve until SIGINT, or until the requests that are live at a SIGTERM have ended.
-
-    If the listener for requests is a Unix socket, they come from API processes.
-    """
-    snapshot = launch.snapshot
-    checkpoint = snapshot.open_checkpoint()
-    max_model_len = model_len(engine, checkpoint.config.max_position_embeddings)
+            http, (api_listener, name) = api_listener, listen()
+            api = load_api(spec, http, name, checkpoint, launcher)
+    max_model_len = model_len(spec.engine, checkpoint.config.max_position_embeddings)
     revision = served_revision(EngineOptions(**snapshot.options))
     revision["tokenizer"] = checkpoint.tokenizer_fingerprint
-    known = snapshot.known | launch.held_model
+    known = snapshot.known | spec.held_model
     offer = Offer(snapshot.options, options.offered_transport, snapshot.model_dump() | {"known": known})
     cluster = Cluster(secrets.randbits(62), options, offer, revision, checkpoint.config.vocab_size)
-    restart_flags = {"min-nodes": str(min_nodes), "held-model": json.dumps(launch.held_model)}
 
-    def restart_with(flag: str, value: str) -> None:
-        restart_flags[flag] = value
+    def restart_with(**changes: object) -> None:
         if launcher:
-            launcher.tell("restart_with", [f"--{name}={given}" for name, given in restart_flags.items()])
+            launcher.tell("restart_with", changes)
 
     def on_learning(fields: dict[str, str]) -> None:
         cluster.offer = replace(offer, snapshot=offer.snapshot | {"known": fields})
-        restart_with("held-model", json.dumps(fields))
+        restart_with(held_model=fields)
 
     cluster.registry.held = HeldModel(snapshot.folder, known, on_learning)
-
-    api_listener, api = listeners.requests, None
-    if api_listener.family != socket.AF_UNIX:
-        from splitserve.launch.api_process import load_api  # it takes seconds, which would lengthen a restart
-
-        api_listener, name = listen()
-        api = load_api(
-            listeners.requests, name, server, engine, checkpoint, options.shutdown_timeout, launcher
-        )
 
     def on_silent_node(node: NodeInfo) -> None:
         if launcher and node.host == host_id():
@@ -91,7 +65,7 @@ def run_coordinator(
 
     async def on_start(service: CoordinatorService) -> None:
         await service.started.wait()
-        restart_with("min-nodes", "1")  # by then some may have drained
+        restart_with(min_nodes=1)  # by then some may have drained
         if (longest := service.state().max_model_len) < max_model_len:
             log.warning("the smallest KV pool limits a request to %s tokens", f"{longest:,}")
 
@@ -101,7 +75,7 @@ def run_coordinator(
             channel,
             options,
             max_model_len=max_model_len,
-            min_nodes=min_nodes,
+            min_nodes=spec.min_nodes,
             on_silent_node=on_silent_node,
         )
         async with asyncio.TaskGroup() as group:
@@ -110,7 +84,7 @@ def run_coordinator(
             for task in background:
                 task.cancel()
 
-    with contextlib.closing(CoordinatorChannel(listeners.control, launch.key)) as channel:
+    with contextlib.closing(CoordinatorChannel(socket.socket(fileno=spec.control_fd), spec.key)) as channel:
         uvloop.run(serve(channel))
         ignore_signals()
 
@@ -128,7 +102,7 @@ async def _wait_for_the_end(
         stop.set()
 
     async with asyncio.TaskGroup() as group:
-        jobs = keep_pulsing(launcher, options.node_timeout_s), stop_when_idle()
+        jobs = send_heartbeats(launcher, options.node_timeout_s), stop_when_idle()
         background = [group.create_task(job) for job in jobs]
         await stop.wait()
         for task in background:

@@ -1,8 +1,5 @@
 """The settings of the launcher, the coordinator and an API process. A node's are in `node/spec.py`."""
 
-import json
-import socket
-
 from pydantic import Field
 
 from splitserve.coordinator.settings import ClusterOptions
@@ -15,13 +12,13 @@ NodeCounts = tuple[int | None, int | None, int | None]
 """Of prefill, decode and mixed nodes, where they were given."""
 
 
-class _ServerSpec(ProcessSpec):
+class ServerSpec(ProcessSpec):
     server: ServerOptions = ServerOptions()
     cluster: ClusterOptions = ClusterOptions()
     engine: EngineOptions
 
 
-class ServeSpec(_ServerSpec):
+class ServeSpec(ServerSpec):
     name: str = "serve"
     counts: NodeCounts = (None, None, None)
     control_port: int = 0
@@ -33,7 +30,7 @@ class ServeSpec(_ServerSpec):
         serve(self, launcher)
 
 
-class CoordinatorSpec(_ServerSpec):
+class CoordinatorSpec(ServerSpec):
     name: str = "coordinator"
     key: ClusterKey = Field(repr=False)
     snapshot: str
@@ -46,25 +43,12 @@ class CoordinatorSpec(_ServerSpec):
     """What an earlier run learnt of the model from its nodes."""
 
     def run(self, launcher: LauncherLink | None) -> None:
-        from splitserve.launch.coordinator_process import Launch, run_coordinator
-        from splitserve.launch.listeners import Listeners
-        from splitserve.process.snapshot import Snapshot
+        from splitserve.launch.coordinator_process import run_coordinator
 
-        listeners = Listeners(socket.socket(fileno=self.requests_fd), socket.socket(fileno=self.control_fd))
-        snapshot = Snapshot.read(self.snapshot)
-        with snapshot.naming_originals():
-            launch = Launch(self.key, snapshot, self.held_model)
-            run_coordinator(
-                listeners, launch, self.server, self.cluster, self.engine, self.min_nodes, launcher
-            )
+        run_coordinator(self, launcher)
 
 
-def coordinator_changes(flags: list[str]) -> dict[str, object]:
-    pairs = (flag.removeprefix("--").split("=", 1) for flag in flags)
-    return {name.replace("-", "_"): json.loads(value) for name, value in pairs}
-
-
-class ApiSpec(_ServerSpec):
+class ApiSpec(ServerSpec):
     snapshot: str
     http_fd: int
     """Shared with the other API processes."""
@@ -72,11 +56,5 @@ class ApiSpec(_ServerSpec):
 
     def run(self, launcher: LauncherLink | None) -> None:
         from splitserve.launch.api_process import run_api
-        from splitserve.process.snapshot import Snapshot
 
-        listener, snapshot = socket.socket(fileno=self.http_fd), Snapshot.read(self.snapshot)
-        with snapshot.naming_originals():
-            timeout_s = self.cluster.shutdown_timeout
-            run_api(
-                listener, self.coordinator_socket, self.server, self.engine, snapshot, timeout_s, launcher
-            )
+        run_api(self, launcher)

@@ -37,7 +37,7 @@ class LauncherLink:
         os._exit(1)
 
 
-async def keep_pulsing(launcher: LauncherLink | None, timeout_s: float) -> None:
+async def send_heartbeats(launcher: LauncherLink | None, timeout_s: float) -> None:
     """For as long as the event loop turns."""
     while launcher:
         launcher.heartbeat(timeout_s)
