@@ -6,7 +6,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateSyntaxError
@@ -34,6 +33,7 @@ from splitserve.text.turns.tool_history import (
     with_single_calls,
     with_tools_described,
 )
+from splitserve.text_file import open_text
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
@@ -367,7 +367,8 @@ def _read_template(text_or_path: str) -> str:
     if "{{" in text_or_path or "{%" in text_or_path:
         return text_or_path
     try:
-        return Path(os.path.expanduser(text_or_path)).read_text(encoding="utf-8-sig")
+        with open_text(os.path.expanduser(text_or_path), "strict") as file:
+            return file.read()
     except (OSError, ValueError) as error:
         raise SetupError(
             f"The chat template {text_or_path!r} is neither Jinja text nor a file that can be read: {error}"
