@@ -16,8 +16,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for tests.support
+
 from chaos_parts.fleet import FleetError
-from chaos_parts.run import Settings, run
+from chaos_parts.run import run
 from chaos_parts.tiny_model import write_tiny_model
 from chaos_parts.workload import LONGEST_PROMPT
 
@@ -62,7 +64,7 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="splitserve-chaos-"))
     arguments.model = arguments.model or str(write_tiny_model(folder / "model"))
     try:
-        report = asyncio.run(run(Settings(**vars(arguments)), folder))
+        report = asyncio.run(run(arguments, folder))
     except FleetError as error:
         print(f"Error: {error} The logs are in {folder}.", file=sys.stderr)
         return 2

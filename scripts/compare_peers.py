@@ -5,7 +5,6 @@ Exits with 1 if it cannot run, 3 if a contestant failed, and 130 if interrupted.
 """
 
 import argparse
-import importlib.util
 import os
 import platform
 import re
@@ -30,7 +29,7 @@ Turn = tuple[int, str, str]
 """A round, a workload and a contestant."""
 
 
-def parse_arguments(words: list[str] | None) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("llama_server", nargs="?", type=Path, help="a llama-server built for this processor")
@@ -44,7 +43,7 @@ def parse_arguments(words: list[str] | None) -> argparse.Namespace:
     add("--output", type=Path, metavar="FILE", help="write JSON here after every turn")
     add("--plot", type=Path, metavar="FILE", help="draw a chart, as .svg or .png")
     add("--from", dest="saved", type=Path, metavar="FILE", help="report on an earlier --output; run nothing")
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.plot and arguments.plot.suffix not in (".svg", ".png"):
@@ -125,8 +124,6 @@ def compete(setup: Setup, turns: list[Turn], record: results.Record, output: Pat
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise SetupError("--plot needs matplotlib: pip install matplotlib")
     for path in filter(None, (arguments.output, arguments.plot)):
         check_writable(path)
     interrupted = False
@@ -148,9 +145,9 @@ def run(arguments: argparse.Namespace) -> int:
     return 130 if interrupted else 3 if record["failures"] else 0
 
 
-def main(words: list[str] | None = None) -> int:
+def main() -> int:
     try:
-        return run(parse_arguments(words))
+        return run(parse_arguments())
     except SetupError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

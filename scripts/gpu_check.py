@@ -24,13 +24,14 @@ ROOT = Path(__file__).resolve().parents[1]
 RESULT_VERSION = 1
 
 _ENGINE = ("transformers", "pydantic")
+_PROCESSES = (*_ENGINE, "aiohttp", "msgpack", "psutil")
 PARTS = {
     "kernels": (),
     "attention": (),
     "model": (),
     "engine": _ENGINE,
-    "handoff": (*_ENGINE, "fastapi", "httptools", "msgpack", "psutil", "typer", "uvicorn", "uvloop", "zmq"),
-    "ranks": (*_ENGINE, "msgpack", "psutil"),
+    "handoff": (*_PROCESSES, "fastapi", "httptools", "typer", "uvicorn", "uvloop", "zmq"),
+    "ranks": _PROCESSES,
 }
 """Each is a module of `gpu_checks`, with the packages that it needs besides torch and Triton."""
 
@@ -47,11 +48,8 @@ def run_apart(name: str, smoke: bool, seconds: float) -> dict[str, Any]:
     if missing := [package for package in PARTS[name] if not importlib.util.find_spec(package)]:
         return {"skipped": f"needs {', '.join(missing)}"}
     paths = filter(None, (ROOT, ROOT / "src", os.environ.get("PYTHONPATH")))
-    env = (
-        os.environ
-        | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-        | ({"TRITON_INTERPRET": "1"} if smoke else {})
-    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    env |= {"TRITON_INTERPRET": "1"} if smoke else {}
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "figures.json")
         command = [sys.executable, __file__, f"--here={name}", f"--output={output}", *["--smoke"] * smoke]

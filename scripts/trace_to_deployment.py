@@ -5,10 +5,10 @@ It measures this machine, plans for the trace, and checks the plan against a rea
 
 import argparse
 import shlex
-import subprocess
 import sys
 
 import splitserve
+from splitserve.launch.local_server import LocalServer
 
 LIMITS = {"slo_ttft_ms": 3000, "slo_tpot_ms": 100}
 TRAFFIC = {"input_scale": 0.1, "output_scale": 0.2, "request_rate": 1.5, "num_prompts": 90}
@@ -31,15 +31,8 @@ def main() -> int:
     if best["devices"] > 1:
         return 0
 
-    with subprocess.Popen(
-        [sys.executable, "-m", *shlex.split(best["command"]), f"--port={arguments.port}"]
-    ) as server:
-        try:
-            result = splitserve.bench(
-                port=arguments.port, ready_check_timeout_sec=300, output="bench.json", **load
-            )
-        finally:
-            server.terminate()
+    with LocalServer(*shlex.split(best["command"])[1:], f"--port={arguments.port}") as server:
+        result = splitserve.bench(base_url=server.url, output="bench.json", **load)
     print(f"Within the SLO: {best['attainment']:.0%} planned, {result['slo_attainment']:.0%} measured.")
     return 0 if result["slo_met"] else 4
 

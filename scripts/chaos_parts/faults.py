@@ -35,7 +35,7 @@ def draw_faults(count: int, roles: list[str], draw: random.Random) -> list[Fault
 
 
 async def inflict(fault: Fault, victim: Process, fleet: Fleet, node_timeout_s: float) -> None:
-    child = victim.child
+    child = victim.process
     if fault.kind == "kill":
         victim.expected_exit = -signal.SIGKILL
         child.kill()

@@ -2,62 +2,40 @@
 
 import asyncio
 import contextlib
-import ctypes
-import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import aiohttp
+import psutil
 
-View = dict[str, Any]
-"""The body of `GET /cluster`."""
+from splitserve.launch.local_server import LocalServer
+from tests.support.chaos_checker import View
 
 _START_S = 600.0
 _POLL_S = 0.02
-_PR_SET_PDEATHSIG = 1
 
 
 class FleetError(Exception):
     """The run cannot go on."""
 
 
-class Process:
+class Process(LocalServer):
     def __init__(self, name: str, arguments: list[str], logs: Path) -> None:
-        self.name = name
-        self._command = [sys.executable, "-P", "-m", "splitserve", *arguments]
-        self._log = logs / f"{name}.log"
-        self.start()
-
-    def start(self) -> None:
+        super().__init__(*arguments, log=logs / f"{name}.log")
+        self.name, self.arguments = name, arguments
         self.expected_exit: int | None = None
         """Set once it has been told to end."""
         self.frozen = False
         self.has_served = False
-        with self._log.open("a") as log:
-            self.child = subprocess.Popen(
-                self._command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=_die_with_parent if sys.platform == "linux" else None,
-            )
 
     def close(self) -> None:
-        self.child.kill()
-        self.child.wait()
+        with self, contextlib.suppress(psutil.NoSuchProcess):
+            self.process.kill()
 
     def last_words(self) -> str:
-        return self._log.read_text().strip().rpartition("\n")[2]
-
-
-def _die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        return self.output.strip().rpartition("\n")[2]
 
 
 class Fleet:
@@ -82,7 +60,7 @@ class Fleet:
 
     def healthy(self, view: View) -> list[View]:
         """The ready nodes on which no fault is at work."""
-        sound = {p.child.pid for p in self.nodes.values() if p.expected_exit is None and not p.frozen}
+        sound = {p.process.pid for p in self.nodes.values() if p.expected_exit is None and not p.frozen}
         return [node for node in view["nodes"] if node["state"] == "ready" and node["pid"] in sound]
 
     def is_whole(self, view: View) -> bool:
@@ -118,14 +96,15 @@ class Fleet:
         return None
 
     def _supervise(self) -> None:
-        if self._coordinator.child.poll() is not None:
+        if self._coordinator.process.poll() is not None:
             raise FleetError(f"The coordinator ended: {self._coordinator.last_words()}")
         for node in self.nodes.values():
-            if (code := node.child.poll()) is None:
+            if (code := node.process.poll()) is None:
                 continue
             if code != node.expected_exit:
                 ending = f"{node.name} exited with {code}: {node.last_words()}"
                 if not node.has_served:
                     raise FleetError(ending)
                 self.wrong_exits.append(ending)
-            node.start()
+            node.close()
+            self.nodes[node.name] = Process(node.name, node.arguments, self._logs)

@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 import random
-from dataclasses import dataclass
+from argparse import Namespace
 from pathlib import Path
 
 import aiohttp
 from tqdm import tqdm
 
 from chaos_parts.faults import Fault, draw_faults, inflict
-from chaos_parts.fleet import Fleet, FleetError, View
-from chaos_parts.report import Report, is_clean
-from chaos_parts.workload import Answer, Body, Lost, ask, draw_requests
+from chaos_parts.fleet import Fleet, FleetError
+from chaos_parts.workload import Body, ask, draw_requests
+from tests.support.chaos_checker import Answer, Lost, Report, View, is_clean
 
 _HUNG_AFTER_S = 300.0
 _CLEAN_WITHIN_S = 30.0
@@ -20,41 +20,23 @@ _CLEAN_WITHIN_S = 30.0
 Wave = list[asyncio.Task[None]]
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
-    model: str
-    transport: str
-    requests: int
-    faults: int
-    prefill_nodes: int
-    decode_nodes: int
-    mixed_nodes: int
-    blocks: int
-    max_tokens: int
-    node_timeout_s: int
-    seed: int
-
-    @property
-    def roles(self) -> list[str]:
-        return (
-            ["prefill"] * self.prefill_nodes + ["decode"] * self.decode_nodes + ["mixed"] * self.mixed_nodes
-        )
-
-
-async def run(settings: Settings, logs: Path) -> Report:
+async def run(settings: Namespace, logs: Path) -> Report:
+    """`settings` are the script's flags."""
+    roles = ["prefill"] * settings.prefill_nodes + ["decode"] * settings.decode_nodes
+    roles += ["mixed"] * settings.mixed_nodes
     draw = random.Random(settings.seed)
     requests = draw_requests(settings.requests, settings.max_tokens, draw)
-    faults = draw_faults(settings.faults, settings.roles, draw)
+    faults = draw_faults(settings.faults, roles, draw)
     flags = [f"--transport={settings.transport}", f"--node-timeout-s={settings.node_timeout_s}"]
     flags += [f"--num-gpu-blocks-override={settings.blocks}", "--device=cpu", "--threads=1"]
     connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(_HUNG_AFTER_S)
     async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
         with contextlib.closing(Fleet(session, logs, settings.model, flags)) as fleet:
             references = await _answer_alone(fleet, requests)
-            for index, role in enumerate(settings.roles):
+            for index, role in enumerate(roles):
                 fleet.add_node(f"{role}-{index}", role)
             with tqdm(total=len(requests), desc="under faults", unit="request", disable=None) as bar:
-                return await _Storm(fleet, settings, requests, references, bar).run(faults)
+                return await _FaultInjector(fleet, settings, requests, references, bar).run(faults)
 
 
 async def _answer_alone(fleet: Fleet, requests: list[Body]) -> list[Answer]:
@@ -71,11 +53,11 @@ async def _answer_alone(fleet: Fleet, requests: list[Body]) -> list[Answer]:
     return answers
 
 
-class _Storm:
+class _FaultInjector:
     """A request meets two faults at most: the coordinator gives up on one under which three nodes die."""
 
     def __init__(
-        self, fleet: Fleet, settings: Settings, requests: list[Body], references: list[Answer], bar: tqdm
+        self, fleet: Fleet, settings: Namespace, requests: list[Body], references: list[Answer], bar: tqdm
     ) -> None:
         self._fleet = fleet
         self._settings = settings
@@ -89,14 +71,14 @@ class _Storm:
         fleet, count, waves = self._fleet, len(self._requests), max(len(faults), 1)
         for number, fault in enumerate(faults or [None]):
             if number == 0 or (fault and fault.on_a_whole_cluster):
-                await self._settle()
+                await self._audit_when_idle()
             await fleet.wait_for(self._has_a_node_to_spare, "two healthy nodes")
             indices = range(number * count // waves, (number + 1) * count // waves)
             wave = [asyncio.create_task(self._request(index)) for index in indices]
             self._waves.append(wave)
             if fault:
-                await self._strike(fault, wave)
-        view = await self._settle()
+                await self._inject(fault, wave)
+        view = await self._audit_when_idle()
         self._report.counters = {name: view[name] for name in ("failovers", "moved", "failed_transfers")}
         self._report.problems += fleet.wrong_exits
         return self._report
@@ -106,7 +88,7 @@ class _Storm:
         self._report.judge(index, answer, self._references[index])
         self._bar.update()
 
-    async def _strike(self, fault: Fault, wave: Wave) -> None:
+    async def _inject(self, fault: Fault, wave: Wave) -> None:
         fleet, report = self._fleet, self._report
 
         def targets(view: View) -> list[View]:
@@ -130,7 +112,7 @@ class _Storm:
     def _has_a_node_to_spare(self, view: View) -> bool:
         return _have_ended(self._waves[:-1]) and len(self._fleet.healthy(view)) >= 2
 
-    async def _settle(self) -> View:
+    async def _audit_when_idle(self) -> View:
         """Audit now, since the next kill would take a node's leak away with it."""
         fleet = self._fleet
         await fleet.wait_for(

@@ -1,27 +1,16 @@
 """The requests, and their answers in a form that compares bit for bit."""
 
-import json
 import random
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
+
+from tests.support.chaos_checker import Answer, Lost, read_answer
 
 _PREFIXES, _LONGEST_PREFIX, _LONGEST_SUFFIX = 8, 96, 160
 LONGEST_PROMPT = _LONGEST_PREFIX + _LONGEST_SUFFIX
 
 Body = dict[str, Any]
-
-
-class Answer(NamedTuple):
-    token_ids: list[int]
-    logprobs: list[float]
-    top_logprobs: list[dict[str, float]]
-    text: str
-    finish_reason: str
-
-
-class Lost(NamedTuple):
-    reason: str
 
 
 def draw_requests(count: int, max_tokens: int, draw: random.Random) -> list[Body]:
@@ -59,20 +48,3 @@ async def ask(session: aiohttp.ClientSession, url: str, body: Body) -> Answer | 
     if response.status != 200:
         return Lost(f"HTTP {response.status}: {text}")
     return read_answer(text, streamed=body["stream"])
-
-
-def read_answer(text: str, *, streamed: bool) -> Answer | Lost:
-    parts = [line[6:] for line in text.split("\n") if line.startswith("data: {")] if streamed else [text]
-    replies = [json.loads(part) for part in parts]
-    if errors := [reply["error"]["message"] for reply in replies if "error" in reply]:
-        return Lost(errors[0])
-    choices = [reply["choices"][0] for reply in replies]
-    if not choices or not choices[-1]["finish_reason"]:
-        return Lost("it ended with no finish reason")
-    return Answer(
-        [token for choice in choices for token in choice["token_ids"]],
-        [value for choice in choices for value in choice["logprobs"]["token_logprobs"]],
-        [best for choice in choices for best in choice["logprobs"]["top_logprobs"]],
-        "".join(choice["text"] for choice in choices),
-        choices[-1]["finish_reason"],
-    )

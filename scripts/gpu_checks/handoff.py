@@ -1,8 +1,6 @@
 """A prefill node and a decode node on one card must give the bits of one engine, over each transport."""
 
 import contextlib
-import http.client
-import json
 import tempfile
 from typing import Any
 
@@ -37,14 +35,14 @@ def run(setting: Setting) -> dict[str, Any]:
         for transport in ("shm", "zmq"):
             with running("serve", folder, *flags, f"--transport={transport}") as server:
                 same = _answer(server, prompt, params) == expected
-                first, second, third = server.token_times(fresh_prompt(length), 3)
+                second_s, third_s = server.stream(length, 3)[0].gaps
                 cluster = server.cluster()
             recomputed = cluster["nodes"][1]["prompt_tokens_computed"]
             figures |= {
                 f"{transport}, same bits": same,
                 f"{transport}, test block, GB/s": cluster["links"][0]["gigabytes_per_s"],
-                f"{transport}, first to second token, ms": 1e3 * (second - first),
-                f"{transport}, second to third token, ms": 1e3 * (third - second),
+                f"{transport}, first to second token, ms": 1e3 * second_s,
+                f"{transport}, second to third token, ms": 1e3 * third_s,
             }
             if recomputed or not same:
                 figures["failed"] = f"over {transport}, the bits changed or the KV did not cross"
@@ -69,7 +67,5 @@ def _answer_alone(options: EngineOptions, prompt: list[int], params: dict[str, A
 
 def _answer(server: Server, prompt: list[int], params: dict[str, Any]) -> Answer:
     body = params | {"prompt": prompt, "ignore_eos": True, "return_token_ids": True}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)) as link:
-        link.request("POST", "/v1/completions", json.dumps(body))
-        (choice,) = json.load(link.getresponse())["choices"]
+    (choice,) = server.answer(body)["choices"]
     return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))

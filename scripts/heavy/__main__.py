@@ -7,18 +7,20 @@ exits with 1 if the stream paused, a node was lost, a process grew or a refusal 
 """
 
 import argparse
+import asyncio
 import contextlib
-import http.client
+import io
 import json
+import math
 import re
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import aiohttp
 import psutil
 
 from scripts.heavy import cases
@@ -52,7 +54,7 @@ def main() -> int:
     arguments = parser.parse_args()
     wanted = re.compile(arguments.only).search
     with _serving(arguments.flags) as server:
-        memory, passed = Memory(server.process), []
+        memory, passed = Memory(server), []
         print(f"{'':62} {'pause, s':>8} {'tokens/s':>8} {'MB':>4} {'s':>5}  outcome")
         loads: list[tuple[str, Callable[[], str], bool]] = [("nothing", partial(_idle, 2), True)]
         loads += [
@@ -80,7 +82,6 @@ def _serving(flags: list[str]) -> Iterator[Server]:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
         model = folder, f"--tokenizer={DEFAULT_MODEL}", "--load-format=dummy", "--tool-call-parser=hermes"
         with running("serve", *model, "--device=cpu", "--kv-cache-memory-bytes=128M", *flags) as server:
-            threading.Thread(target=server.process.stdout.read, daemon=True).start()
             yield server
 
 
@@ -88,7 +89,7 @@ def _beside_a_stream(
     server: Server, memory: Memory, name: str, load: Callable[[], str], *, guided: bool
 ) -> bool:
     before = _members(server)
-    neighbours = [Neighbour(server.port, fields) for fields in [PLAIN] + [GUIDED] * guided]
+    neighbours = [Neighbour(server.url, fields) for fields in [PLAIN] + [GUIDED] * guided]
     with memory.watching():
         began = time.monotonic()
         outcome = load()
@@ -98,11 +99,11 @@ def _beside_a_stream(
         time.sleep(0.2)  # for what is freed after the answer
         pauses = [neighbour.finish() for neighbour in neighbours]
     longest_s = max(each.longest_s for each in pauses)
-    faults = ["PAUSED"] * (longest_s > LONGEST_PAUSE_S) + ["GREW"] * (memory.growth > MOST_GROWTH_BYTES)
-    faults += ["LOST A NODE"] * (_members(server) != before)
+    problems = ["PAUSED"] * (longest_s > LONGEST_PAUSE_S) + ["GREW"] * (memory.growth > MOST_GROWTH_BYTES)
+    problems += ["LOST A NODE"] * (_members(server) != before)
     figures = f"{longest_s:8.3f} {pauses[0].tokens_per_s:8.0f} {memory.growth / 1e6:4.0f} {seconds:5.1f}"
-    print(f"{name:62} {figures}  {' '.join([*faults, outcome])}", flush=True)
-    return not faults and not outcome.startswith("FAILED")
+    print(f"{name:62} {figures}  {' '.join([*problems, outcome])}", flush=True)
+    return not problems and not outcome.startswith("FAILED")
 
 
 def _members(server: Server) -> tuple[object, ...]:
@@ -117,21 +118,25 @@ def _idle(seconds: float) -> str:
 
 
 def _send(server: Server, path: str, body: bytes, seconds: float) -> str:
-    deadline, size, tail = time.monotonic() + seconds, 0, b""
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=seconds)) as link:
-        try:
-            with contextlib.suppress(ConnectionError):  # it may be refused before all of it is sent
-                link.request("POST", path, body)
-            response = link.getresponse()
-            while piece := response.read1(1 << 20):
+    size, tail = 0, b""
+
+    async def exchange() -> int:
+        nonlocal size, tail
+        async with (
+            server.connection.session(aiohttp.ClientTimeout(seconds, ceil_threshold=math.inf)) as session,
+            session.post(server.url + path, data=io.BytesIO(body)) as response,
+        ):
+            while piece := await response.content.readany():
                 size, tail = size + len(piece), (tail + piece)[-2000:]
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-        except TimeoutError:
-            return f"the client left, with {size:,} bytes"
+        return response.status
+
+    try:
+        status = asyncio.run(exchange())
+    except TimeoutError:
+        return f"the client left, with {size:,} bytes"
     error = re.search(rb'"error":\{.*?"message":"(.{1,90})', tail)
-    failed = "FAILED " * (response.status >= 500)
-    return f"{failed}{response.status}, {error[1].decode() if error else f'{size:,} bytes'}"
+    failed = "FAILED " * (status >= 500)
+    return f"{failed}{status}, {error[1].decode() if error else f'{size:,} bytes'}"
 
 
 def _refused(server: Server, case: Case, body: bytes) -> str:
@@ -142,7 +147,7 @@ def _refused(server: Server, case: Case, body: bytes) -> str:
 
 
 def _stall(server: Server, count: int, size: int) -> str:
-    with stalled_bodies(f"http://127.0.0.1:{server.port}", count, size):
+    with stalled_bodies(server.url, count, size):
         outcome = _send(server, cases.COMPLETIONS, b'{"prompt": "hi"}', 5)
     return f"another request got {outcome}" if outcome.startswith("200") else f"FAILED {outcome}"
 

@@ -6,21 +6,14 @@ Run it from the root of the checkout, on a quiet machine. Each measurement print
 import argparse
 import json
 
-from scripts.measure import (
-    capacity,
+from scripts.measure import many_nodes, many_streams, relay, servers, simulated, steps, transports
+from scripts.measure.features import (
     failover,
     fidelity,
     guided,
-    many_nodes,
-    many_streams,
     placement,
     ranks,
-    relay,
-    servers,
-    simulated,
     speculation,
-    steps,
-    transports,
     turns,
     upgrades,
 )
@@ -33,7 +26,7 @@ MEASUREMENTS = {
     "coordinator-restart": upgrades.coordinator_restart,
     "upgrade": upgrades.upgrade,
     "api-processes": upgrades.api_processes,
-    "capacity": capacity.capacity,
+    "capacity": many_streams.capacity,
     "guided": guided.guided,
     "goodput": placement.goodput,
     "lone-stream": placement.lone_stream,
@@ -70,11 +63,12 @@ def main() -> None:
     )
     parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--sizes", type=json.loads, default={}, help='keywords for it, as in {"nodes": 4}')
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(MEASUREMENTS):
         parser.error(f"no such measurement: {', '.join(sorted(unknown))}")
     for name in arguments.names or MEASUREMENTS:
-        figures = json.dumps({"measurement": name} | MEASUREMENTS[name](arguments.model))
+        figures = json.dumps({"measurement": name} | MEASUREMENTS[name](arguments.model, **arguments.sizes))
         print(json.dumps(json.loads(figures, parse_float=lambda text: round(float(text), 3))), flush=True)
 
 

@@ -1,60 +1,86 @@
 """A running `splitserve` command, and requests to it."""
 
+import asyncio
 import contextlib
-import http.client
 import json
-import os
 import random
-import re
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
 
 import psutil
 
+from splitserve.benchmark.client import Client
+from splitserve.benchmark.options import BenchOptions
+from splitserve.benchmark.records import Reply, Request
+from splitserve.client.connection import Connection
+from splitserve.launch.local_server import LocalServer, free_port  # noqa: F401
 
-class Server(NamedTuple):
-    process: psutil.Popen
-    port: int
+Body = dict[str, Any]
 
-    def token_times(self, prompt: list[int], tokens: int) -> list[float]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as link:
-            link.request("POST", "/v1/completions", request_body(prompt, tokens))
-            times = [time.perf_counter() for line in link.getresponse() if line.startswith(b"data: {")]
-        if len(times) != tokens:
-            raise RuntimeError(f"asked for {tokens} tokens, and got {len(times)}")
-        return times
+
+class Server(LocalServer):
+    @cached_property
+    def connection(self) -> Connection:
+        return Connection(self.url)
+
+    @property
+    def port(self) -> int:
+        return int(self.connection.url.rpartition(":")[2])
 
     def cluster(self) -> dict[str, Any]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as link:
-            link.request("GET", "/cluster")
-            return json.load(link.getresponse())
+        return self.connection.get("/cluster")
+
+    def bench(self, requests: Iterable[Request], at_once: int | None = None, **options: Any) -> list[Reply]:
+        """Sends them as `splitserve bench` does. Any failure but a 429 is an error."""
+
+        async def send() -> list[Reply]:
+            async with Client(BenchOptions(port=self.port, **options)) as client:
+                return await client.send_all(requests, at_once)
+
+        replies = asyncio.run(send())
+        if failures := [reply.failure for reply in replies if reply.failure and not reply.rejected]:
+            raise RuntimeError(f"a request failed with {failures[0]}")
+        return replies
+
+    def stream(self, prompt_tokens: int, tokens: int, count: int = 1, at_once: int = 1) -> list[Reply]:
+        """Greedy answers to fresh prompts."""
+        requests = [Request(fresh_prompt(prompt_tokens), prompt_tokens, tokens) for _ in range(count)]
+        replies = self.bench(requests, at_once, temperature=0)
+        if wrong := {len(reply.arrivals) for reply in replies} - {tokens}:
+            raise RuntimeError(f"asked for {tokens} tokens, and got {wrong.pop()}")
+        return replies
+
+    def token_times(self, prompt: list[int], tokens: int) -> list[float]:
+        return self.bench([Request(prompt, len(prompt), tokens)], temperature=0)[0].arrivals
+
+    def answer(self, body: Body) -> Body:
+        return self.connection.post(f"/v1/{'chat/' * ('messages' in body)}completions", body)
+
+    def answer_at_once(self, bodies: list[Body]) -> tuple[list[Body], float]:
+        """The answers, and the seconds until the last."""
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            started = time.perf_counter()
+            return list(pool.map(self.answer, bodies)), time.perf_counter() - started
 
 
 @contextlib.contextmanager
 def running(*arguments: str, env: dict[str, str] | None = None) -> Iterator[Server]:
     """Enters once the command has printed that it is ready."""
-    command = [sys.executable, "-m", "splitserve", *arguments, "--port=0"]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with psutil.Popen(command, env=os.environ | (env or {}), **output) as process:
-        try:
-            log = ""
-            while not (ready := re.search(r"ready at http://\S+:(\d+)", log)):
-                if not (line := process.stdout.readline()):
-                    raise RuntimeError(f"the server did not start:\n{log}")
-                log += line
-            yield Server(process, int(ready[1]))
-        finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.terminate()
+    with Server(*arguments, "--port=0", env=env) as server:
+        server.cluster()
+        yield server
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def pss_mib(processes: Iterable[psutil.Process]) -> float:
+    """Proportional set size divides each page between the processes that map it."""
+    return sum(process.memory_full_info().pss for process in processes) / 2**20
 
 
 def request_body(prompt: list[int], tokens: int) -> bytes:

@@ -1,16 +1,14 @@
 """Measurements of `splitserve serve` with one prefill and one decode node."""
 
-import itertools
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from scripts.measure.running import Server, fresh_prompt, running
+from scripts.measure.running import Server, pss_mib, running
 
 SPLIT = ("--prefill-nodes=1", "--decode-nodes=1")
 MIB = 1 << 20
@@ -21,9 +19,8 @@ def handoff(model: str) -> dict[str, Any]:
     figures = {}
     for transport in ("shm", "zmq"):
         with running("serve", model, *SPLIT, f"--transport={transport}") as server:
-            server.token_times(fresh_prompt(32), 8)
-            runs = [server.token_times(fresh_prompt(1024), 16) for _ in range(5)]
-        gaps = [[later - earlier for earlier, later in itertools.pairwise(times)] for times in runs]
+            server.stream(32, 8)
+            gaps = [reply.gaps for reply in server.stream(1024, 16, count=5)]
         figures[transport] = {
             "gap_ms": 1e3 * statistics.median(run[0] for run in gaps),
             "step_ms": 1e3 * statistics.median(gap for run in gaps for gap in run[1:]),
@@ -38,11 +35,10 @@ def start(model: str) -> dict[str, Any]:
     seconds: dict[str, list[float]] = {"cold_s": [], "warm_s": []}
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
+            env = {"XDG_CACHE_HOME": cache, "HF_HUB_CACHE": HF_HUB_CACHE}
             for times in seconds.values():
                 started = time.perf_counter()
-                with running(
-                    "serve", model, *SPLIT, env={"XDG_CACHE_HOME": cache, "HF_HUB_CACHE": HF_HUB_CACHE}
-                ):
+                with running("serve", model, *SPLIT, env=env):
                     times.append(time.perf_counter() - started)
     return {name: statistics.median(times) for name, times in seconds.items()}
 
@@ -52,20 +48,15 @@ def memory(model: str) -> dict[str, Any]:
 
     The pools are small, so that they are full early: a pool's pages count only once they have been used.
     """
-    with (
-        running("serve", model, *SPLIT, "--num-gpu-blocks-override=128") as server,
-        ThreadPoolExecutor(16) as pool,
-    ):
+    with running("serve", model, *SPLIT, "--num-gpu-blocks-override=128") as server:
         totals = []
         for _ in range(5):
-            list(pool.map(lambda _: server.token_times(fresh_prompt(8), 10), range(400)))
-            processes = [server.process, *server.process.children(recursive=True)]
-            totals.append(sum(process.memory_full_info().pss for process in processes) / MIB)
+            server.stream(8, 10, count=400, at_once=16)
+            totals.append(pss_mib(server.processes()))
         return {"weights_mib": _weights(server), "total_pss_mib": totals}
 
 
 def _weights(server: Server) -> dict[str, Any]:
-    """Proportional set size divides each page between the processes that map it."""
     nodes = [psutil.Process(node["pid"]) for node in server.cluster()["nodes"]]
     maps = [[m for m in node.memory_maps() if "/splitserve/weights/" in m.path] for node in nodes]
     return {

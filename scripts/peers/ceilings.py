@@ -27,7 +27,7 @@ class Ceilings(NamedTuple):
 
 
 class CeilingProbe:
-    def __init__(self, threads: int, buffer_bytes: int = _BUFFER_BYTES) -> None:
+    def __init__(self, threads: int) -> None:
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
         features = binding.get_host_cpu_features().flatten()
@@ -43,8 +43,17 @@ class CeilingProbe:
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
         self._engine.finalize_object()
         self._threads = threads
-        self._share = buffer_bytes // threads // 4096 * 4096
+        self._share = _BUFFER_BYTES // threads // 4096 * 4096
         self._buffer = np.ones(self._share * threads + _LINE, np.uint8)
+        self._check_loops()
+
+    def _check_loops(self) -> None:
+        """A loop that the compiler had shortened would be credited with work that it does not do."""
+        words = np.arange(5000, dtype=np.int64)
+        aligned = words[-words.ctypes.data % _LINE // 8 :][:4096]
+        sums = {self.read(aligned.ctypes.data, aligned.nbytes, streams) for streams in _STREAMS}
+        if sums != {aligned.sum()} or self.multiply(1000) != 1000 * self.lanes * self.chains:
+            raise RuntimeError("the ceiling loops skip some of their work")
 
     def measure(self) -> Ceilings:
         """The best of a few tries, since noise only ever adds time. It takes about a second."""

@@ -1,19 +1,20 @@
 """Who competes, with which command line, and the servers kept up between their turns."""
 
 import asyncio
-import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import aiohttp
 import psutil
 
-from peers.servers import Server
 from peers.workloads import Figures, Prompts, Send, Workload, over_http, warm_up
 from splitserve.benchmark.client import Client
 from splitserve.benchmark.options import BenchOptions
+from splitserve.client.session import NETWORK_ERRORS
+from splitserve.launch.local_server import SPLITSERVE, LocalServer, free_port
 
 Command = tuple[str, ...]
 
@@ -70,7 +71,27 @@ class Setup:
         flags = "--prefill-nodes 1 --decode-nodes 1" if workload == "interference" else "--mixed-nodes 1"
         flags += f" --block-size {_BLOCK_SIZE} --num-gpu-blocks-override {_KV_TOKENS // _BLOCK_SIZE}"
         flags += " --quantization int8" if bits == 8 else ""
-        return (sys.executable, "-P", "-m", "splitserve", "serve", self.model, *flags.split())
+        return (*SPLITSERVE, "serve", self.model, *flags.split())
+
+
+class Server(LocalServer):
+    def __init__(self, command: Command) -> None:
+        self.port = free_port()
+        super().__init__("--host", "127.0.0.1", "--port", self.port, program=command)
+
+    async def healthy(self) -> bool:
+        url, timeout = f"http://127.0.0.1:{self.port}/health", aiohttp.ClientTimeout(5)
+        with suppress(*NETWORK_ERRORS):
+            async with aiohttp.request("GET", url, timeout=timeout) as response:
+                return response.status == 200
+        return False
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self.processes():
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
+        return total
 
 
 class Arena(ExitStack):
@@ -84,8 +105,11 @@ class Arena(ExitStack):
     def turn(self, command: Command, workload: Workload, seed: str) -> tuple[Figures, Figures]:
         """The figures, and how many cores the waiting servers and other programs used meanwhile."""
         if command and command not in self._servers:
-            self._servers[command] = Server(command)
-            self.callback(self._servers[command].stop)
+            with ExitStack() as starting:
+                server = starting.enter_context(Server(command))
+                server.wait_until(lambda: asyncio.run(server.healthy()))
+                self._servers[command] = server
+                self.push(starting.pop_all())
         # Before every turn, as the previous contestant has pushed this one out of the caches.
         asyncio.run(self._run(command, warm_up, f"warm-up {seed}"))
         start, before = time.perf_counter(), self._bystanders_cpu_s(command)

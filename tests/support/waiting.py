@@ -3,10 +3,10 @@
 import time
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, every=0.005):
     """The condition's first true value. The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.005)
+        time.sleep(every)
     return value

@@ -82,7 +82,7 @@ class Connection:
 
     def _json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
         with self._open(method, path, body) as chunks:
-            return json.loads(b"".join(chunks))
+            return json.loads(b"".join(chunks) or "null")
 
     @contextlib.contextmanager
     def _open(

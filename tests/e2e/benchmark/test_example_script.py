@@ -1,15 +1,26 @@
 """scripts/trace_to_deployment.py, with its measuring and planning already done."""
 
-import splitserve
-from scripts import trace_to_deployment
+import pytest
+
+from support.run_script import SCRIPTS, python
+from support.tiny_models import write_tiny_llama
+
+PLANNED = """
+import runpy, sys, splitserve
+best = {"command": sys.argv.pop(), "devices": 1, "attainment": 0.97}
+splitserve.profile = lambda **_: {}
+splitserve.plan = lambda **_: {"verdict": "", "recommendation": best}
+runpy.run_path(sys.argv.pop(), run_name="__main__")
+"""
 
 
-def test_it_sets_the_plan_beside_the_benchmark(server, tmp_path, monkeypatch, capsys):
+@pytest.mark.slow
+def test_it_sets_the_plan_beside_the_benchmark(tmp_path, tokenizer):
     (tmp_path / "log.csv").write_text("time_s,input_tokens,output_tokens\n0,90,15\n")
-    best = {"command": "platform", "devices": 1, "attainment": 0.97}  # any module that ends at once
-    monkeypatch.setattr(splitserve, "profile", lambda **_: {})
-    monkeypatch.setattr(splitserve, "plan", lambda **_: {"verdict": "", "recommendation": best})
-    monkeypatch.setattr("sys.argv", ["", "log.csv", f"--port={server.url.rpartition(':')[2]}"])
-    monkeypatch.chdir(tmp_path)
-    assert trace_to_deployment.main() in (0, 4)
-    assert "Within the SLO: 97% planned, " in capsys.readouterr().out
+    model = write_tiny_llama(tmp_path / "model", vocab_size=tokenizer.get_vocab_size())
+    tokenizer.save(str(model / "tokenizer.json"))
+    command = f"splitserve serve {model} --device cpu --mixed-nodes 1 --num-gpu-blocks-override 64"
+    script = SCRIPTS / "trace_to_deployment.py"
+    result = python("-c", PLANNED, "log.csv", "--port=0", script, command, cwd=tmp_path)
+    assert result.returncode in (0, 4), result.stderr
+    assert "Within the SLO: 97% planned, " in result.stdout

@@ -1,27 +1,17 @@
-import importlib
 import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
-SCRIPTS = Path(__file__).parents[3] / "scripts"
+from support.chaos_checker import Report, read_answer
+from support.run_script import SCRIPTS, python
 
 
 @pytest.mark.slow
 def test_a_small_run_passes_and_leaves_nothing_behind(tmp_path):
     flags = ["--requests=36", "--faults=3", "--prefill-nodes=1", "--decode-nodes=1", "--node-timeout-s=2"]
-    result = subprocess.run(
-        [sys.executable, SCRIPTS / "chaos.py", *flags],
-        cwd=tmp_path,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
+    result = python(SCRIPTS / "chaos.py", *flags, cwd=tmp_path, TMPDIR=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
     assert re.search(r"requests +36 .*\nlost +0\nchanged +0\nblocks leaked +0 ", result.stdout)
     assert "3 (drain 1, kill 1, long freeze 1)" in result.stdout
@@ -52,10 +42,8 @@ LAST = event(finish_reason="length")
     ],
     ids=["sound", "silent end", "error event", "token", "logprob", "doubled", "leak"],
 )
-def test_the_checker_counts_each_kind_of_harm(monkeypatch, stream, free, counts):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    read_answer = importlib.import_module("chaos_parts.workload").read_answer
-    report = importlib.import_module("chaos_parts.report").Report()
+def test_the_checker_counts_each_kind_of_harm(stream, free, counts):
+    report = Report()
     node = {"running": 0, "waiting": 0, "blocks": {"total": 8, "free": free, "cached": 2}}
 
     report.judge(0, read_answer(stream, streamed=True), read_answer(event() + LAST, streamed=True))

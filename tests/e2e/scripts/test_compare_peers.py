@@ -1,17 +1,13 @@
-import asyncio
-import importlib
 import json
+import os
+import re
 import sys
-from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 
-from splitserve.options import DEFAULT_MODEL
-
-SCRIPTS = Path(__file__).parents[3] / "scripts"
+from support.run_script import SCRIPTS, python
+from support.tiny_models import write_tiny_llama
 
 # Stands in for llama-server. It notes its process, flags and requests in the file given as its model.
 PEER = """
@@ -40,13 +36,14 @@ ThreadingHTTPServer(("127.0.0.1", int(sys.argv[-1])), Handler).serve_forever()
 """
 
 
-@pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    module = importlib.import_module("compare_peers")
-    probe = module.CeilingProbe
-    monkeypatch.setattr(module, "CeilingProbe", lambda threads: probe(threads, buffer_bytes=1 << 20))
-    return module
+STOLEN = """
+import psutil, time, types
+psutil.cpu_times = lambda: types.SimpleNamespace(user=0, nice=0, system=0, steal=1000 * time.monotonic())
+"""
+
+
+def compare_peers(*arguments, **env):
+    return python(SCRIPTS / "compare_peers.py", *arguments, **env)
 
 
 @pytest.fixture
@@ -57,23 +54,15 @@ def peer(tmp_path):
     return str(path)
 
 
-def test_time_that_the_host_steals_disturbs_a_turn(script, monkeypatch):
-    stolen_s = iter([0, 1000])
-    monkeypatch.setattr(
-        psutil, "cpu_times", lambda: SimpleNamespace(user=0, nice=0, system=0, steal=next(stolen_s))
-    )
-    monkeypatch.setattr(script.Arena, "_run", lambda *_: asyncio.sleep(0, {}))
-    _, bystanders = script.Arena(None, []).turn((), None, "")
-    assert bystanders["outside_cores"] > script.results.OUTSIDE_CORES
-
-
 @pytest.mark.slow
-def test_a_run_sends_the_workloads_keeps_going_past_a_failure_and_leaves_no_process(script, peer, tmp_path):
+def test_a_run_sends_the_workloads_keeps_going_past_a_failure_and_leaves_no_process(peer, tmp_path):
+    """The script refuses to run unless its ceiling loops do all the work that they are credited with."""
     good, short, output = tmp_path / "f16", tmp_path / "short", tmp_path / "out.json"
     good.touch()
     short.touch()
     flags = f"--rounds 1 --contestants llama-q8 llama-f16 --output {output}".split()
-    assert script.main([peer, str(good), str(short), *flags]) == 3
+    result = compare_peers(peer, good, short, *flags)
+    assert result.returncode == 3, result.stderr
     (pid, arguments), *requests = map(json.loads, good.read_text().splitlines())
     assert arguments[2:6] == ["-np", "16", "-c", "40960"]
     assert [requests.count(shape) for shape in ([128, 64], [2048, 1], [16, 128])] == [35, 2, 8]
@@ -84,17 +73,28 @@ def test_a_run_sends_the_workloads_keeps_going_past_a_failure_and_leaves_no_proc
         workload: ["llama-f16"] for workload in ("single", "prefill", "batch", "interference")
     }
     assert [failure["contestant"] for failure in record["failures"]] == ["llama-q8"] * 4
+    norms = (2 * 30 + 1) * 576
+    assert record["shape"]["layer_weights"] + record["shape"]["head_weights"] + norms == 134_515_008
 
 
-def test_rounds_alternate_and_only_some_enter_interference(script):
-    turns = script.schedule(2, ["single", "interference"], ["splitserve", "llama-f16-b64", "transformers"])
-    assert [name for _, _, name in turns] == [
-        *("splitserve", "transformers", "splitserve", "llama-f16-b64"),
-        *("transformers", "splitserve", "llama-f16-b64", "splitserve"),
+@pytest.mark.slow
+def test_rounds_alternate_only_some_enter_interference_and_stolen_time_disturbs(peer, tmp_path):
+    (tmp_path / "f16").touch()
+    (tmp_path / "sitecustomize.py").write_text(STOLEN)
+    model = write_tiny_llama(tmp_path / "model", vocab_size=9000)
+    flags = f"--model {model} --rounds 2 --workloads single interference --contestants".split()
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    names = "llama-f16", "llama-f16-b64", "transformers"
+    result = compare_peers(peer, tmp_path / "f16", *flags, *names, PYTHONPATH=path)
+    assert result.returncode == 0, result.stderr
+    assert re.findall(r"round \d, \w+, (\S+): ", result.stderr) == [
+        *("llama-f16", "transformers", "llama-f16", "llama-f16-b64"),
+        *("transformers", "llama-f16", "llama-f16-b64", "llama-f16"),
     ]
+    assert result.stdout.count("DISTURBED: ") == 8
 
 
-def test_saved_figures_give_medians_ratios_shares_and_a_plot(script, tmp_path, capsys):
+def test_saved_figures_give_medians_ratios_shares_and_a_plot(tmp_path):
     speeds = {
         "splitserve": [30, 90, 40],
         "llama-f16": [20, 10, 25],
@@ -117,29 +117,16 @@ def test_saved_figures_give_medians_ratios_shares_and_a_plot(script, tmp_path, c
         ],
     }
     (tmp_path / "r.json").write_text(json.dumps(record))
-    assert script.main(["--from", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]) == 0
-    printed = " ".join(capsys.readouterr().out.split())
+    result = compare_peers("--from", tmp_path / "r.json", "--plot", tmp_path / "r.svg")
+    assert result.returncode == 0, result.stderr
+    printed = " ".join(result.stdout.split())
     assert "splitserve 40.0 (30.0 to 90.0, 3) 2.00x llama-f16, 40% of the limit of 100" in printed
     assert "1.50x llama-q8, 38% of the limit of 200" in printed
     assert printed.endswith("being timed. DISTURBED: llama-q8 on single: other programs used 1.0 cores")
     assert "40% of the limit" in (tmp_path / "r.svg").read_text()
 
 
-def test_the_model_shape_counts_every_matrix(script):
-    shape = script.ModelShape.load(DEFAULT_MODEL)
-    norms = (2 * 30 + 1) * 576
-    assert shape.layer_weights + shape.head_weights + norms == 134_515_008
-
-
-def test_the_ceiling_loops_do_all_the_work_that_they_are_credited_with(script):
-    probe = script.CeilingProbe(1)
-    assert probe.multiply(1000) == 1000 * probe.lanes * probe.chains
-    words = np.arange(5000, dtype=np.int64)
-    aligned = words[-words.ctypes.data % 64 // 8 :][:4096]
-    for streams in (1, 2, 4, 8):
-        assert probe.read(aligned.ctypes.data, aligned.nbytes, streams) == aligned.sum()
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -149,6 +136,8 @@ def test_the_ceiling_loops_do_all_the_work_that_they_are_credited_with(script):
         (["--from", __file__], "was not written by"),
     ],
 )
-def test_a_mistake_gets_one_message(script, capsys, words, message):
-    assert script.main(words) == 1
-    assert message in capsys.readouterr().err
+def test_a_mistake_gets_one_message(words, message):
+    result = compare_peers(*words)
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,18 +1,14 @@
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[3] / "scripts" / "gpu_check.py"
+from support.run_script import SCRIPTS, python
 
 
 def smoke(folder, *flags, **env):
-    command = [sys.executable, SCRIPT, "--smoke", "--output", folder / "result.json", *flags]
-    code = subprocess.run(command, env=os.environ | env).returncode
-    return code, json.loads((folder / "result.json").read_text())["parts"]
+    result = python(SCRIPTS / "gpu_check.py", "--smoke", "--output", folder / "result.json", *flags, **env)
+    print(result.stdout, result.stderr)
+    return result.returncode, json.loads((folder / "result.json").read_text())["parts"]
 
 
 @pytest.mark.slow

@@ -1,12 +1,44 @@
-"""What a run found."""
+"""Judges the answers and the idle cluster for `scripts/chaos.py`, and reports what a run found."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from chaos_parts.fleet import View
-from chaos_parts.workload import Answer, Lost
+from splitserve.client.sse import json_events
 
 _MOST_DETAILS = 20
+
+View = dict[str, Any]
+"""The body of `GET /cluster`."""
+
+
+class Answer(NamedTuple):
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[str, float]]
+    text: str
+    finish_reason: str
+
+
+class Lost(NamedTuple):
+    reason: str
+
+
+def read_answer(text: str, *, streamed: bool) -> Answer | Lost:
+    replies = json_events(text.encode()) if streamed else [json.loads(text)]
+    if errors := [reply["error"]["message"] for reply in replies if "error" in reply]:
+        return Lost(errors[0])
+    choices = [reply["choices"][0] for reply in replies]
+    if not choices or not choices[-1]["finish_reason"]:
+        return Lost("it ended with no finish reason")
+    return Answer(
+        [token for choice in choices for token in choice["token_ids"]],
+        [value for choice in choices for value in choice["logprobs"]["token_logprobs"]],
+        [best for choice in choices for best in choice["logprobs"]["top_logprobs"]],
+        "".join(choice["text"] for choice in choices),
+        choices[-1]["finish_reason"],
+    )
 
 
 def held_blocks(view: View) -> int:

@@ -2,12 +2,11 @@
 
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
 
-from scripts.measure.running import Server, fresh_prompt, running
+from scripts.measure.running import Server, cpu_seconds, running
 
 MIB = 1 << 20
 _BLOCKS = 1024
@@ -25,7 +24,7 @@ def memory(model: str) -> dict[str, Any]:
     figures = {}
     for name, flags in layouts.items():
         with running("serve", model, *_one_node(flags), "--node-timeout-s=60") as server:
-            server.token_times(fresh_prompt(64), 4)
+            server.stream(64, 4)
             figures[name] = [_memory_of(rank) for rank in _ranks(server)]
     return figures
 
@@ -69,20 +68,16 @@ def _memory_of(rank: psutil.Process) -> dict[str, float]:
 
 
 def _speeds(server: Server) -> dict[str, float]:
-    server.token_times(fresh_prompt(64), 4)
-    began = time.perf_counter()
-    (first,) = server.token_times(fresh_prompt(1024), 1)
-    single = server.token_times(fresh_prompt(8), 65)
-    with ThreadPoolExecutor(32) as pool:
-        streams = list(pool.map(lambda _: server.token_times(fresh_prompt(4), 32), range(32)))
-    times = sorted(at for stream in streams for at in stream)
+    server.stream(64, 4)
+    (long,), (single,) = server.stream(1024, 1), server.stream(8, 65)
+    times = sorted(at for reply in server.stream(4, 32, count=32, at_once=32) for at in reply.arrivals)
     ranks = _ranks(server)
-    busy_s = -sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+    busy_s = -cpu_seconds(ranks)
     time.sleep(2)
-    busy_s += sum(sum(rank.cpu_times()[:2]) for rank in ranks)
+    busy_s += cpu_seconds(ranks)
     return {
-        "prompt": 1024 / (first - began),
-        "one_stream": 64 / (single[-1] - single[0]),
+        "prompt": 1024 / long.ttft,
+        "one_stream": 1 / single.tpot,
         "32_streams": len(times) / (times[-1] - times[0]),
         "idle_share_of_a_core": busy_s / 2,
     }

@@ -4,15 +4,14 @@ import contextlib
 import itertools
 import statistics
 import tempfile
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import splitserve
-from scripts.measure.loads import LIMITS
-from scripts.measure.placement import SLO_FLAGS
-from scripts.measure.running import running
+from scripts.measure.features.placement import SLO_FLAGS
+from scripts.measure.running import Server, running
 from splitserve.cli.flags import flag_of
+from tests.support.loads import LIMITS
 
 _SETUPS: dict[str, dict[str, Any]] = {
     "one mixed": {"mixed_nodes": 1},
@@ -38,13 +37,13 @@ def fidelity(model: str) -> dict[str, Any]:
     errors, hindsight, noise, picks = [], [], [], {}
     with tempfile.NamedTemporaryFile(suffix=".json") as profile, contextlib.ExitStack() as stack:
         splitserve.profile(model, output=profile.name)
-        ports = {name: stack.enter_context(running("serve", model, *_flags(name))).port for name in _SETUPS}
+        servers = {name: stack.enter_context(running("serve", model, *_flags(name))) for name in _SETUPS}
         for workload, (scales, rates) in _WORKLOADS.items():
             for rate, setup in itertools.product(rates, _SETUPS):
                 load = {"workload": workload, "request_rate": rate, "num_prompts": round(rate * _SECONDS)}
                 load |= scales | LIMITS | {"ignore_eos": True, "disable_tqdm": True}
-                run, in_hindsight = _bench_and_watch(ports[setup], load, setup)
-                runs = [run, *(_bench(ports[setup], load) for _ in range(rate == rates[1]))]
+                run, in_hindsight = _bench_and_watch(servers[setup], load, setup)
+                runs = [run, *(_bench(servers[setup], load) for _ in range(rate == rates[1]))]
                 hindsight.append(_errors(in_hindsight, run))
                 errors.append(
                     _errors(splitserve.simulate(hardware=profile.name, **load, **_SETUPS[setup]), runs[0])
@@ -60,17 +59,19 @@ def _flags(setup: str) -> list[str]:
     return [*SLO_FLAGS, *(f"{flag_of(name)}={value}" for name, value in _SETUPS[setup].items())]
 
 
-def _bench(port: int, load: dict[str, Any]) -> dict[str, Any]:
-    urllib.request.urlopen(f"http://127.0.0.1:{port}/reset_prefix_cache", b"").close()
-    result = splitserve.bench(port=port, metric_percentiles=[95], temperature=0, **load)
+def _bench(server: Server, load: dict[str, Any]) -> dict[str, Any]:
+    server.connection.post("/reset_prefix_cache")
+    result = splitserve.bench(port=server.port, metric_percentiles=[95], temperature=0, **load)
     return result | {"attainment": result["slo_attainment"]}
 
 
-def _bench_and_watch(port: int, load: dict[str, Any], setup: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _bench_and_watch(
+    server: Server, load: dict[str, Any], setup: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
     with tempfile.NamedTemporaryFile(suffix=".json") as seen, ThreadPoolExecutor(1) as thread:
-        settings = {"url": f"http://127.0.0.1:{port}", "passive": True, "seconds": _SECONDS}
+        settings = {"url": server.url, "passive": True, "seconds": _SECONDS}
         watching = thread.submit(splitserve.profile, **settings, output=seen.name)
-        run = _bench(port, load)
+        run = _bench(server, load)
         watching.result()
         return run, splitserve.simulate(hardware=seen.name, **load, **_SETUPS[setup])
 

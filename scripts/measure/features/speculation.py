@@ -6,8 +6,6 @@ import json
 import random
 import statistics
 import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -130,12 +128,6 @@ def _compare(model: str, config: dict[str, Any], tasks: dict[str, Task]) -> dict
 
 
 def _ask(server: Server, bodies: list[dict[str, Any]]) -> tuple[list[list[int]], float]:
-    def post(body: dict[str, Any]) -> list[int]:
-        url = f"http://127.0.0.1:{server.port}/v1/{'chat/' * ('messages' in body)}completions"
-        data = json.dumps({"temperature": 0, "return_token_ids": True} | body).encode()
-        with urllib.request.urlopen(url, data) as response:
-            return list(json.load(response)["choices"][0]["token_ids"])
-
-    with ThreadPoolExecutor(len(bodies)) as pool:
-        started = time.perf_counter()
-        return list(pool.map(post, bodies)), time.perf_counter() - started
+    usual = {"temperature": 0, "return_token_ids": True}
+    answers, seconds = server.answer_at_once([usual | body for body in bodies])
+    return [answer["choices"][0]["token_ids"] for answer in answers], seconds

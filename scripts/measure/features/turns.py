@@ -1,9 +1,7 @@
 """How much of a conversation is computed again at each turn."""
 
-import json
 import random
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pydoc_data.topics import topics
@@ -28,10 +26,8 @@ def reuse(model: str) -> dict[str, Any]:
             ):
                 turns = [turn for chat in pool.map(partial(_chat, server), range(12)) for turn in chat]
                 share = sum(reused for reused, _ in turns) / sum(reusable for _, reusable in turns)
-                figures[f"{layout} {mode}"] = {
-                    "reused": share,
-                    "fetches": server.cluster()["history_fetches"],
-                }
+                fetches = server.cluster()["history_fetches"]
+                figures[f"{layout} {mode}"] = {"reused": share, "fetches": fetches}
     return figures
 
 
@@ -42,9 +38,7 @@ def _chat(server: Server, seed: int) -> list[tuple[int, int]]:
         start = pick.randrange(len(words) - 60)
         messages.append({"role": "user", "content": "Explain: " + " ".join(words[start : start + 60])})
         body = {"messages": messages, "max_tokens": 64, "temperature": 0, "return_token_ids": True}
-        url = f"http://127.0.0.1:{server.port}/v1/chat/completions"
-        with urllib.request.urlopen(url, json.dumps(body).encode()) as response:
-            answer = json.load(response)
+        answer = server.answer(body)
         prompt, (choice,) = answer["prompt_token_ids"], answer["choices"]
         reusable = next(
             (n for n, (a, b) in enumerate(zip(known, prompt, strict=False)) if a != b), len(known)

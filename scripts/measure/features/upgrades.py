@@ -4,28 +4,31 @@ The new revision is the same model with int8 weights, whose log-probabilities te
 """
 
 import contextlib
-import http.client
 import itertools
-import json
 import os
 import signal
 import statistics
-import subprocess
-import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
-from scripts.measure.running import Server, fresh_prompt, running
+import psutil
+
+from scripts.measure.running import Server, cpu_seconds, pss_mib, running
+from splitserve import SetupError
+from splitserve.launch.local_server import LocalServer
+from tests.support.waiting import eventually
 
 POOL = "--num-gpu-blocks-override=256"
 SPLIT = ("--prefill-nodes=1", "--decode-nodes=1", POOL)
 STREAMS = 4
 REVISIONS = ("default", "v2")
 _PROMPT_TOKENS = 50
+_wait = partial(eventually, seconds=300, every=0.1)
 
 Content = tuple[tuple[str, float], ...]
 
@@ -61,8 +64,8 @@ def upgrade(model: str) -> dict[str, Any]:
     """A 5% canary; then the coordinator is killed and every node replaced, under four busy clients."""
     with running("serve", model, *SPLIT) as server, contextlib.ExitStack() as nodes:
         old = {node["role"]: node["id"] for node in server.cluster()["nodes"]}
-        _post(server, "/cluster/traffic?weights=default:95,v2:5")
-        nodes.enter_context(_new_node(server, "decode"))
+        server.connection.post("/cluster/traffic?weights=default:95,v2:5")
+        _add_node(server, "decode", nodes)
         first = _revisions_by_answer(server, 1, 1)
         with ThreadPoolExecutor(STREAMS) as pool:
             canary = _tally(pool.map(lambda _: _ask(server, 0, 1), range(1000)), first)
@@ -71,9 +74,9 @@ def upgrade(model: str) -> dict[str, Any]:
         with _clients(server, 60) as answers:
             resumed = [_kill_coordinator(server)]
             weights = {each["name"]: each["weight"] for each in server.cluster()["revisions"]}
-            _post(server, "/cluster/traffic?weights=auto")
+            server.connection.post("/cluster/traffic?weights=auto")
             _drain(server, old["decode"])
-            nodes.enter_context(_new_node(server, "prefill"))
+            _add_node(server, "prefill", nodes)
             _drain(server, old["prefill"])
             moved = server.cluster()["moved"]
             resumed.append(_kill_coordinator(server))
@@ -97,26 +100,19 @@ def api_processes(model: str) -> dict[str, Any]:
     for count in ("0", "1") * 3:
         began = time.perf_counter()
         with running("serve", model, *SPLIT, f"--api-server-count={count}") as server:
-            start_s, firsts_s, gaps_s = time.perf_counter() - began, [], []
-            pids = [server.cluster()["coordinator_pid"], *(a["pid"] for a in server.cluster()["api_servers"])]
-            head = [process for process in server.process.children() if process.pid in pids]
-            start_cpu_s = sum(sum(process.cpu_times()[:2]) for process in head)
-            for _ in range(20):
-                sent = time.perf_counter()
-                times = server.token_times(fresh_prompt(8), 20)
-                firsts_s.append(times[0] - sent)
-                gaps_s += [later - earlier for earlier, later in itertools.pairwise(times)]
-            cpu_s = sum(sum(process.cpu_times()[:2]) for process in head) - start_cpu_s
-            runs[count].append(
-                {
-                    "start_s": start_s,
-                    "start_cpu_s": start_cpu_s,
-                    "first_token_ms": statistics.median(firsts_s) * 1000,
-                    "gap_ms": statistics.median(gaps_s) * 1000,
-                    "cpu_ms_a_token": cpu_s / 400 * 1000,
-                    "pss_mib": sum(process.memory_full_info().pss for process in head) / 2**20,
-                }
-            )
+            start_s, cluster = time.perf_counter() - began, server.cluster()
+            pids = {cluster["coordinator_pid"], *(api["pid"] for api in cluster["api_servers"])}
+            head = list(map(psutil.Process, pids))
+            start_cpu_s, replies = cpu_seconds(head), server.stream(8, 20, count=20)
+            figures = {
+                "start_s": start_s,
+                "start_cpu_s": start_cpu_s,
+                "first_token_ms": statistics.median(reply.ttft for reply in replies) * 1000,
+                "gap_ms": statistics.median(gap for reply in replies for gap in reply.gaps) * 1000,
+                "cpu_ms_a_token": (cpu_seconds(head) - start_cpu_s) / 400 * 1000,
+                "pss_mib": pss_mib(head),
+            }
+            runs[count].append(figures)
     return {
         count: {name: statistics.median(run[name] for run in each) for name in each[0]}
         for count, each in runs.items()
@@ -150,10 +146,9 @@ def _ask(
     body = {"prompt": list(range(100 + seed, 100 + seed + _PROMPT_TOKENS)), "max_tokens": tokens}
     body |= {"seed": seed, "temperature": 0.8, "ignore_eos": True, "logprobs": 0, "stream": True}
     content, times = [], []
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as link:
-        link.request("POST", "/v1/completions", json.dumps(body), {"x-splitserve-revision": revision})
-        for line in link.getresponse():
-            for choice in json.loads(line[6:]).get("choices", ()) if line.startswith(b"data: {") else ():
+    with contextlib.suppress(SetupError):
+        for event in server.connection.events("/v1/completions", body, {"x-splitserve-revision": revision}):
+            for choice in event.get("choices", ()):
                 content.append((choice["text"], *choice["logprobs"]["token_logprobs"]))
                 times.append(time.perf_counter())
             if halfway and len(content) >= tokens // 2:
@@ -183,36 +178,14 @@ def _clients(server: Server, tokens: int) -> Iterator[list[Answer]]:
             client.result()
 
 
-@contextlib.contextmanager
-def _new_node(server: Server, role: str) -> Iterator[None]:
+def _add_node(server: Server, role: str, stack: contextlib.ExitStack) -> None:
     flags = [f"--role={role}", f"--coordinator={server.cluster()['control_address']}", "--threads=1"]
-    flags += ["--quantization=int8", "--revision-name=v2"]
-    command = [sys.executable, "-m", "splitserve", "node", *flags]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as node:
-        try:
-            _wait(lambda: (node.pid, "ready") in [(n["pid"], n["state"]) for n in server.cluster()["nodes"]])
-            yield
-        finally:
-            node.kill()
+    node = stack.enter_context(
+        LocalServer("node", *flags, "--quantization=int8", "--revision-name=v2")
+    ).process
+    _wait(lambda: (node.pid, "ready") in [(each["pid"], each["state"]) for each in server.cluster()["nodes"]])
 
 
 def _drain(server: Server, node_id: str) -> None:
-    pid = _post(server, f"/cluster/nodes/{node_id}/drain")["pid"]
+    pid = server.connection.post(f"/cluster/nodes/{node_id}/drain")["pid"]
     _wait(lambda: all(node["pid"] != pid for node in server.cluster()["nodes"]))
-
-
-def _post(server: Server, path: str) -> Any:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as link:
-        link.request("POST", path)
-        response = link.getresponse()
-        if response.status >= 300:
-            raise RuntimeError(f"{path} answered {response.status}: {response.read()!r}")
-        return json.load(response)
-
-
-def _wait(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 300
-    while not condition():
-        if time.monotonic() > deadline:
-            raise RuntimeError("the cluster did not get there in 300 s")
-        time.sleep(0.1)

@@ -1,24 +1,22 @@
 """What a client sees when its node is killed or drained, under `serve` with one node of each role."""
 
-import contextlib
-import http.client
 import importlib.util
 import itertools
-import json
 import os
 import random
 import signal
 import time
-from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from scripts.measure.running import Server, running
 from scripts.measure.servers import SPLIT
 from splitserve import LLM, SamplingParams
+from tests.support.waiting import eventually
 
 _SAMPLING = {"temperature": 0.9, "seed": 1, "ignore_eos": True, "logprobs": 0}
 _TOKENS_AFTERWARDS = 20
-_WAIT_S = 120.0
+_WAIT_S, _POLL_S = 120.0, 0.02
 
 
 class Case(NamedTuple):
@@ -69,17 +67,26 @@ def failover(model: str, transports: tuple[str, ...] = ("shm", "ucx", "zmq")) ->
 
 
 def _disturb(server: Server, case: Case, expected: str) -> dict[str, float]:
-    _wait(lambda: [link["state"] for link in server.cluster()["links"]] == ["up"])
-    server.token_times(list(range(3, 35)), 8)  # a restarted node's first steps are slow
+    eventually(lambda: [link["state"] for link in server.cluster()["links"]] == ["up"], _WAIT_S, _POLL_S)
+    server.stream(32, 8)  # a restarted node's first steps are slow
     before, pid = server.cluster(), _node(server, case.role)["pid"]
     received = _node(server, "decode")["kv_bytes_received"]
-    with _stream(server, case) as stream:
-        pieces = list(itertools.islice(stream, case.output_len))
-        if not pieces:
-            _wait(lambda: _node(server, "decode")["kv_bytes_received"] > received)
-            pieces = [(time.perf_counter(), "")]
-        os.kill(pid, case.signal)
-        pieces += stream
+    pieces: list[tuple[float, str]] = []
+
+    def read() -> None:
+        body = case.sampling | {"prompt": case.prompt, "stream": True}
+        for event in server.connection.events("/v1/completions", body):
+            pieces.append((time.perf_counter(), event["choices"][0]["text"]))
+            if len(pieces) == case.output_len:
+                os.kill(pid, case.signal)
+
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(read)
+        if not case.output_len:
+            eventually(lambda: _node(server, "decode")["kv_bytes_received"] > received, _WAIT_S, _POLL_S)
+            pieces.append((time.perf_counter(), ""))
+            os.kill(pid, case.signal)
+        reading.result()
     after = server.cluster()
     if "".join(text for _, text in pieces) != expected:
         raise RuntimeError(f"{case.name}: the text changed")
@@ -90,23 +97,5 @@ def _disturb(server: Server, case: Case, expected: str) -> dict[str, float]:
     return {"longest_pause_s": gaps[-1], "usual_gap_s": gaps[len(gaps) // 2]}
 
 
-@contextlib.contextmanager
-def _stream(server: Server, case: Case) -> Iterator[Iterator[tuple[float, str]]]:
-    """Each token's time of arrival, and its text."""
-    body = case.sampling | {"prompt": case.prompt, "stream": True}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=_WAIT_S)) as link:
-        link.request("POST", "/v1/completions", json.dumps(body))
-        events = (json.loads(line[6:]) for line in link.getresponse() if line.startswith(b"data: {"))
-        yield ((time.perf_counter(), event["choices"][0]["text"]) for event in events)
-
-
 def _node(server: Server, role: str) -> dict[str, Any]:
     return next(node for node in server.cluster()["nodes"] if node["role"] == role)
-
-
-def _wait(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _WAIT_S
-    while not condition():
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"the cluster made no progress in {_WAIT_S:g} s")
-        time.sleep(0.02)
