@@ -135,7 +135,8 @@ class Kernels(Protocol):
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
-        `rotations` is float32 [position, head_dim]: cosines, then sines. Without it nothing is rotated.
+        `rotations` is float32 [position, rotary dim]: cosines, then sines. Only that many leading dims of a
+        head are rotated, and without it none are.
         `norms` apply before the rotation. Values too large for the cache's type saturate.
         """
 

@@ -88,8 +88,9 @@ class ReferenceKernels:
             if rotations is None:
                 return x
             cos, sin = rotations[positions, None].chunk(2, dim=-1)
-            low, high = x.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+            low, high = x[..., : rotations.shape[1]].chunk(2, dim=-1)
+            rest = x[..., rotations.shape[1] :]
+            return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
         q.copy_(rotate(q))
         limit = torch.finfo(cache.dtype).max

@@ -118,6 +118,7 @@ class CpuKernels:
     ) -> None:
         kernel = self._library.address("attention.rope_and_cache", _dtype_name(cache))
         fields = self._paged_fields(qkv, cache, heads, batch) | {"rotations": rotations}
+        fields["rotary_dim"] = 0 if rotations is None else rotations.shape[1]
         fields |= norms._asdict() if norms else dict.fromkeys(HeadNorms._fields)
         self._submit(kernel, records.ROPE_AND_CACHE, fields, batch.num_tokens, _LIGHT_ROWS)
 

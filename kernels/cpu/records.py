@@ -33,7 +33,7 @@ _PAGED = (
     "qkv qkv_stride query_heads kv_heads head_dim positions chunk_of_token "
     "cache block_stride head_stride tile_bytes block_size block_tables table_stride "
 )
-ROPE_AND_CACHE = _record(_PAGED + "rotations query_weight key_weight", "eps")
+ROPE_AND_CACHE = _record(_PAGED + "rotations rotary_dim query_weight key_weight", "eps")
 ATTENTION = _record(_PAGED + "window chunk_starts select tile_tokens out out_stride", "scale")
 SAMPLING = _record("logits logits_stride vocabulary settings edits samples masks")
 """`masks`, unless it is 0, points at the address of each row's mask, or at a 0 for a row with none."""

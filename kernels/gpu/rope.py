@@ -14,17 +14,19 @@ _QUERY_ELEMENTS = 2048
 
 
 @triton.jit
-def _rotated(source, mask, weight, eps, rotations, rotation_offset, dims, HALF: tl.constexpr):
-    """Both halves of some heads, normed if there is a weight, and rotated if there are rotations."""
-    low = tl.load(source, mask, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, mask, 0.0).to(tl.float32)
+def _rotated(
+    source, mask, weight, eps, rotations, offset, dims, lows, highs, HALF: tl.constexpr, PAIRS: tl.constexpr
+):
+    """Both halves of some heads, normed if there is a weight, and with the first `PAIRS` pairs rotated."""
+    low = tl.load(source + lows, mask, 0.0).to(tl.float32)
+    high = tl.load(source + highs, mask, 0.0).to(tl.float32)
     if weight is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + eps)
-        low = low * scale * tl.load(weight + dims, dims < HALF, 0.0)
-        high = high * scale * tl.load(weight + HALF + dims, dims < HALF, 0.0)
+        low = low * scale * tl.load(weight + lows, dims < HALF, 0.0)
+        high = high * scale * tl.load(weight + highs, dims < HALF, 0.0)
     if rotations is not None:
-        angles = rotations + rotation_offset + dims
-        cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+        angles = rotations + offset + dims
+        cos, sin = tl.load(angles, dims < PAIRS, 1.0), tl.load(angles + PAIRS, dims < PAIRS, 0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
     return low, high
 
@@ -54,6 +56,7 @@ def rotate_and_cache(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE_QUERY_HEADS: tl.constexpr,
@@ -70,30 +73,38 @@ def rotate_and_cache(
     block = tl.load(table + position // BLOCK_SIZE).to(tl.int64)
 
     dims = tl.arange(0, TILE_HALF)[None, :]
+    lows, highs = dims, dims + HALF
+    if PAIRS < HALF:  # the dims after the rotated ones are paired too, and turned by an angle of 0
+        lows = tl.where(dims < PAIRS, dims, dims + PAIRS)
+        highs = tl.where(dims < PAIRS, dims + PAIRS, dims + HALF)
     offset = position.to(tl.int64) * rotation_stride
 
     query_heads = part * TILE_QUERY_HEADS + tl.arange(0, TILE_QUERY_HEADS)[:, None]
     kv_heads = part * TILE_KV_HEADS + tl.arange(0, TILE_KV_HEADS)[:, None]
     is_query = (query_heads < QUERY_HEADS) & (dims < HALF)
     is_kv = (kv_heads < KV_HEADS) & (dims < HALF)
-    queries = qkv + row * qkv_stride + query_heads * DIM + dims
-    keys = qkv + row * qkv_stride + (QUERY_HEADS + kv_heads) * DIM + dims
-    values = keys + KV_HEADS * DIM
+    queries = qkv + row * qkv_stride + query_heads * DIM
+    keys = qkv + row * qkv_stride + (QUERY_HEADS + kv_heads) * DIM
+    values = keys + KV_HEADS * DIM + dims
 
     # Every load comes before the first store, which the compiler would not move a load across.
-    query_low, query_high = _rotated(queries, is_query, query_weight, eps, rotations, offset, dims, HALF)
-    key_low, key_high = _rotated(keys, is_kv, key_weight, eps, rotations, offset, dims, HALF)
+    query_low, query_high = _rotated(
+        queries, is_query, query_weight, eps, rotations, offset, dims, lows, highs, HALF, PAIRS
+    )
+    key_low, key_high = _rotated(
+        keys, is_kv, key_weight, eps, rotations, offset, dims, lows, highs, HALF, PAIRS
+    )
     value_low = tl.load(values, is_kv, 0.0).to(tl.float32)
     value_high = tl.load(values + HALF, is_kv, 0.0).to(tl.float32)
 
-    tl.store(queries, query_low, is_query)
-    tl.store(queries + HALF, query_high, is_query)
+    tl.store(queries + lows, query_low, is_query)
+    tl.store(queries + highs, query_high, is_query)
     slots = cache + block * block_stride + kv_heads.to(tl.int64) * head_stride
-    slots += position % BLOCK_SIZE * DIM + dims
-    _store_saturated(slots, key_low, is_kv, LIMIT)
-    _store_saturated(slots + HALF, key_high, is_kv, LIMIT)
-    _store_saturated(slots + BLOCK_SIZE * DIM, value_low, is_kv, LIMIT)
-    _store_saturated(slots + BLOCK_SIZE * DIM + HALF, value_high, is_kv, LIMIT)
+    slots += position % BLOCK_SIZE * DIM
+    _store_saturated(slots + lows, key_low, is_kv, LIMIT)
+    _store_saturated(slots + highs, key_high, is_kv, LIMIT)
+    _store_saturated(slots + BLOCK_SIZE * DIM + dims, value_low, is_kv, LIMIT)
+    _store_saturated(slots + BLOCK_SIZE * DIM + HALF + dims, value_high, is_kv, LIMIT)
 
 
 def rope_and_cache(
@@ -126,6 +137,7 @@ def rope_and_cache(
         "QUERY_HEADS": heads.query_heads,
         "KV_HEADS": heads.kv_heads,
         "DIM": heads.head_dim,
+        "PAIRS": (heads.head_dim if rotations is None else rotations.shape[1]) // 2,
         "BLOCK_SIZE": heads.block_size,
         "LIMIT": torch.finfo(cache.dtype).max,
         "TILE_QUERY_HEADS": tile_heads,

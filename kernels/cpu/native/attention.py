@@ -53,15 +53,15 @@ def rope_and_cache(dtype: str) -> Any:
     write, size = element_writer(dtype), ITEM_BYTES[dtype]
 
     def task(op: Record, first_row: int, end_row: int, _column: int, _scratch: int) -> None:
-        dims, half = op.head_dim, op.head_dim // 2
+        dims, half = op.head_dim, op.rotary_dim // 2
         for row in range(first_row, end_row):
             position = ints_at(op.positions)[row]
-            qkv, rotation = op.qkv + row * op.qkv_stride, op.rotations + 4 * position * dims
+            qkv, rotation = op.qkv + row * op.qkv_stride, op.rotations + 4 * position * op.rotary_dim
             if op.query_weight:
                 for head in range(op.query_heads + op.kv_heads):
                     weight = op.query_weight if head < op.query_heads else op.key_weight
                     normalise(qkv + 4 * head * dims, weight, op.eps, qkv + 4 * head * dims, dims)
-            for i in range(0, half if op.rotations else 0, LANES):
+            for i in range(0, half, LANES):
                 cos, sin = (
                     load_first(rotation + 4 * i, half - i),
                     load_first(rotation + 4 * (half + i), half - i),

@@ -75,8 +75,12 @@ class ModelConfig(BaseModel):
         n: n for n in ("default", "linear", "dynamic", "llama3", "yarn")
     }
     """Those that config.json may name, each with what it means. With none, positions are learned."""
+    partial_rotary: ClassVar[bool] = False
+    """Whether transformers heeds partial_rotary_factor in this family."""
     transposed: ClassVar[tuple[str, ...]] = ()
     """The ends of the names of matrices that are stored [inputs, outputs]."""
+    ported_code: ClassVar[str | None] = None
+    """A class that the publisher's `auto_map` names, and that transformers has since taken in."""
     optional_prefix: ClassVar[str] = ""
     """The start of tensors' names, which some checkpoints leave out."""
     buffers: ClassVar[tuple[str, ...]] = ()
@@ -110,6 +114,10 @@ class ModelConfig(BaseModel):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
             raise ValueError(f"the head size must be even and at most {MAX_HEAD_DIM}, not {self.head_dim}")
+        if self.rope:
+            if self.rope.partial_rotary_factor != 1 and not self.partial_rotary:
+                raise ValueError(f"{self.architecture} cannot apply RoPE to only part of each head")
+            self.rope.check_heads(self.head_dim)
         return self
 
     @model_validator(mode="after")
@@ -167,6 +175,12 @@ class ModelConfig(BaseModel):
         return config
 
     @classmethod
+    def is_ported(cls, auto_map: object) -> bool:
+        """Whether transformers computes the same without the code that `auto_map` names."""
+        named = auto_map.get("AutoModelForCausalLM") if isinstance(auto_map, dict) else None
+        return str(named).rpartition("--")[2] == cls.ported_code  # it may begin with a repository
+
+    @classmethod
     def _check_choices(cls, fields: Fields, model: str) -> None:
         if "quantization_config" in fields:
             raise SetupError(
@@ -184,16 +198,16 @@ class ModelConfig(BaseModel):
                 )
 
     def _stretched(self, fields: Fields) -> Self:
-        """YaRN reaches `factor` times the original length, which max_position_embeddings may or may not say.
+        """Work out whichever of the factor and the stretched length config.json may leave unsaid.
 
-        Where no original length is stated, nothing shows that max_position_embeddings is yet to be stretched.
+        YaRN reaches `factor` times the original length. Where that length is not stated, nothing shows that
+        max_position_embeddings has yet to be stretched.
         """
         rope, name = self.rope, "original_max_position_embeddings"
-        if (
-            rope is None
-            or rope.rope_type != "yarn"
-            or not (fields.get(name) or rope_section(fields).get(name))
-        ):
+        if rope and rope.rope_type == "longrope" and "factor" not in rope.model_fields_set:
+            factor = self.max_position_embeddings / (rope.original_max_position_embeddings or 1)
+            return self.model_copy(update={"rope": rope.model_copy(update={"factor": factor})})
+        if not (rope and rope.rope_type == "yarn" and (fields.get(name) or rope_section(fields).get(name))):
             return self
         reach = int(rope.factor * (rope.original_max_position_embeddings or 0))
         return self.model_copy(update={"max_position_embeddings": max(self.max_position_embeddings, reach)})

@@ -43,8 +43,7 @@ class Checkpoint:
     def open(options: EngineOptions, *, weights: bool = True) -> "Checkpoint":
         """Fetch and check the model, the cheapest checks first. Whatever is wrong raises `SetupError`."""
         model = Source.find(options.model, options.revision, "config.json")
-        config = read_config(model.folder / "config.json", options.model)
-        _check_length(config, options)
+        config = _for_context(read_config(model.folder / "config.json", options.model), options)
         _check_sharding(config, options)
         dummy = options.load_format == "dummy"
         weight_files = [] if dummy else weight_file_names(model)
@@ -163,13 +162,16 @@ def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
         )
 
 
-def _check_length(config: ModelConfig, options: EngineOptions) -> None:
+def _for_context(config: ModelConfig, options: EngineOptions) -> ModelConfig:
+    """With a RoPE that is the same for every sequence that these options allow."""
     limit = config.max_position_embeddings
-    if config.rope and config.rope.rope_type == "dynamic" and (options.max_model_len or limit) > limit:
+    longest = options.max_model_len or limit
+    if config.rope and config.rope.rope_type == "dynamic" and longest > limit:
         raise SetupError(
             f"Beyond {limit} tokens, the dynamic RoPE of {options.model} changes with a sequence's length, "
             f"so its KV cannot be cached. Set --max-model-len to {limit} or less."
         )
+    return config.model_copy(update={"rope": config.rope and config.rope.for_context(longest)})
 
 
 def _check_sharding(config: ModelConfig, options: EngineOptions) -> None:

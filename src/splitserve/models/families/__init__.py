@@ -25,7 +25,7 @@ def read_config(path: Path, model: str) -> ModelConfig:
     model_type = str(given.get("model_type") or "unnamed")
     family = FAMILIES.get(model_type)
     supported = f"Supported: {', '.join(each.architecture for each in FAMILIES.values())}."
-    if given.get("auto_map"):
+    if (code := given.get("auto_map")) and not (family and family.is_ported(code)):
         raise SetupError(
             f"{model} asks to run code of its own (auto_map in config.json), which is never done. {supported}"
         )

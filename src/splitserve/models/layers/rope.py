@@ -1,7 +1,7 @@
 """The settings of rotary position embedding. `rope_table.py` turns them into rotations."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -27,6 +27,12 @@ class RopeConfig(BaseModel):
     attention_factor: PositiveFloat | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # longrope
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    factors_in_use: Literal["short", "long"] | None = None
+    """Not of config.json: see `for_context`."""
+    partial_rotary_factor: float = Field(default=1.0, gt=0, le=1)
 
     @model_validator(mode="after")
     def _is_usable(self) -> Self:
@@ -34,7 +40,30 @@ class RopeConfig(BaseModel):
             raise ValueError("rope_theta must be more than 1")
         if self.low_freq_factor >= self.high_freq_factor:
             raise ValueError("low_freq_factor must be less than high_freq_factor")
+        if self.rope_type == "longrope" and self.original_max_position_embeddings == 1:
+            raise ValueError("original_max_position_embeddings must be more than 1")
         return self
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """How many of a head's leading dims are rotated."""
+        return int(head_dim * self.partial_rotary_factor)
+
+    def check_heads(self, head_dim: int) -> None:
+        pairs, odd = divmod(self.rotary_dim(head_dim), 2)
+        if odd or not pairs:
+            raise ValueError("partial_rotary_factor must leave an even part of each head to rotate")
+        if self.rope_type == "longrope" and {len(self.short_factor), len(self.long_factor)} != {pairs}:
+            raise ValueError(f"short_factor and long_factor must each have {pairs} numbers")
+
+    def for_context(self, max_model_len: int) -> Self:
+        """LongRoPE takes one set of factors for every sequence, as in vLLM.
+
+        Transformers chooses by each sequence's length, so that a later token changes the KV of earlier ones.
+        """
+        if self.rope_type != "longrope":
+            return self
+        long = max_model_len > (self.original_max_position_embeddings or 0)
+        return self.model_copy(update={"factors_in_use": "long" if long else "short"})
 
 
 def rope_section(fields: Mapping[str, Any]) -> Any:
@@ -66,11 +95,9 @@ def rope_settings(fields: Mapping[str, Any], types: Mapping[str, str], model: st
             f"{model} uses the RoPE type {kind}, which is not supported. Supported: {', '.join(types)}."
         )
     kind = rope["rope_type"] = types[kind]
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise SetupError(f"{model} applies RoPE to only part of each head, which is not supported.")
-    if kind != "default" and "factor" not in rope:
+    if kind not in ("default", "longrope") and "factor" not in rope:
         raise SetupError(f"The config.json of {model} gives no factor for its RoPE type, {kind}.")
-    if kind in ("llama3", "yarn"):
+    if kind in ("llama3", "yarn", "longrope"):
         original = "original_max_position_embeddings"
         rope[original] = fields.get(original, rope.get(original, fields.get("max_position_embeddings", 2048)))
     return rope

@@ -11,13 +11,19 @@ Floats = NDArray[np.float32]
 
 
 def rotation_table(rope: RopeConfig, head_dim: int, positions: int) -> Floats:
-    """[position, head_dim]: the cosine of each frequency's angle, then the sines.
+    """[position, rotary dim]: the cosine of each frequency's angle, then the sines.
 
     Frequencies and angles are rounded to float32, as they were in training. Powers, cosines and sines are
     taken in float64 and then rounded, because their float32 versions differ between processors.
     """
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    frequencies: Floats = np.reciprocal((rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32))
+    dims = rope.rotary_dim(head_dim)
+    exponents = np.arange(0, dims, 2, dtype=np.float32) / dims
+    powers = (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    if rope.rope_type == "longrope":
+        powers *= np.array(
+            rope.long_factor if rope.factors_in_use == "long" else rope.short_factor, np.float32
+        )
+    frequencies: Floats = np.reciprocal(powers)
     stretched = _stretched_share(rope, frequencies)
     frequencies = (stretched * frequencies / rope.factor + (1 - stretched) * frequencies).astype(np.float32)
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
@@ -48,11 +54,13 @@ def _stretched_share(rope: RopeConfig, frequencies: Floats) -> Floats:
 
 
 def _magnitude(rope: RopeConfig) -> float:
-    """YaRN sharpens attention to make up for the longer context, by lengthening queries and keys."""
-    if rope.rope_type != "yarn":
+    """YaRN and LongRoPE sharpen attention for the longer context: they lengthen queries and keys."""
+    if rope.rope_type not in ("yarn", "longrope"):
         return 1.0
     if rope.attention_factor is not None:
         return rope.attention_factor
+    if rope.rope_type == "longrope":
+        return math.sqrt(1 + math.log(max(rope.factor, 1), rope.original_max_position_embeddings or 0))
     growth = 0.1 * math.log(max(rope.factor, 1))
     if rope.mscale and rope.mscale_all_dim:
         return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)

@@ -52,6 +52,16 @@ def check(heads, dtype, cache_dtype, device):
     assert same_bits(got_qkv[:, heads.query_width :], qkv[:, heads.query_width :])
 
 
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(128, 96), (96, 2), (20, 10)])
+def test_only_the_dims_that_the_table_covers_are_rotated(head_dim, rotary_dim, device):
+    heads = Heads(4, 2, head_dim, 16)
+    qkv, rotations = inputs(heads, torch.float32)
+    rotations = rotations[:, :rotary_dim].contiguous()
+    got_qkv, got_pool, *wanted = run_both(heads, qkv, rotations, torch.float32, device)
+    torch.testing.assert_close([got_qkv, got_pool], wanted, equal_nan=True)
+    assert same_bits(got_qkv[:, rotary_dim:head_dim], qkv[:, rotary_dim:head_dim])
+
+
 def test_the_layout_is_the_references():
     assert ReferenceKernels.layout == LAYOUT
 
