@@ -20,6 +20,7 @@ FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 24},
+    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 24},
     "gpt2": {"tie_word_embeddings": True},
 }
 
@@ -38,6 +39,7 @@ def models(tmp_path_factory):
         ("llama", 4, 1, {}),
         ("qwen3", 2, 2, {}),
         ("mistral", 2, 1, {"load_format": "dummy"}),
+        ("phi3", 4, 2, {}),
         ("gpt2", 2, 2, {"enable_sequence_parallel": True}),
         ("llama", 2, 1, {"kernels": "reference", "enable_sequence_parallel": True}),
     ],

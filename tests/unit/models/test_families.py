@@ -16,6 +16,7 @@ from splitserve.kernels.cpu.target import WIDE
 from splitserve.models.families import FAMILIES, read_config
 from support.runners import (
     EXACT,
+    attached,
     difference,
     generate_in_chunks,
     last_logprobs,
@@ -27,12 +28,23 @@ from support.tiny_models import write_tiny_model
 
 SIZES = {"hidden_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}
+LONGROPE = {
+    "short_factor": [1 + pair / 10 for pair in range(5)],
+    "long_factor": [1.5 + 2 * pair for pair in range(5)],
+    "partial_rotary_factor": 0.5,
+}
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 9},
     "qwen2": WINDOW | {"max_window_layers": 1},
     "qwen3": {"head_dim": 24, "tie_word_embeddings": True},
     "gpt2": {"tie_word_embeddings": True},
+    "phi3": {"original_max_position_embeddings": 3, "rope_parameters": LONGROPE | {"rope_type": "longrope"}},
+    "phi3 with a window": {
+        "sliding_window": 9,
+        "hidden_size": 192,
+        "tie_word_embeddings": True,
+    },  # heads of 96
     "mistral with no window": {"sliding_window": None, "head_dim": 16},
     "mistral with layer types": {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
     "qwen2 with its window off": {"sliding_window": 9, "max_window_layers": 0},
@@ -143,6 +155,10 @@ def test_the_windows_of_older_configs(folders, tmp_path, name, without, changes,
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "'full_attention' or 'sliding_attention'"),
         ("qwen3", {"model_type": "qwen3_moe"}, "Supported: LlamaForCausalLM, Mistral.*GPT2LMHeadModel"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "modeling.Own"}}, "code of its own"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "modeling.Own"}}, "code of its own"),
+        ("phi3", {"head_dim": 24}, "short_factor and long_factor must each have 6 numbers"),
+        ("phi3", {"head_dim": 22}, "an even part of each head"),
+        ("phi3", {"rope_scaling": {"type": "linear", "factor": 2}}, "RoPE type linear"),
         ("llama", {"sliding_window": 9}, "sliding_window, which LlamaForCausalLM does not have"),
         ("gpt2", {"sliding_window": 9}, "sliding_window, which GPT2LMHeadModel does not have"),
         ("qwen2", {"is_causal": False}, "is_causal to false"),
@@ -193,3 +209,26 @@ def test_yarn_matches_transformers_past_the_original_length(folders, tmp_path, n
     assert len(answer.outputs[0].token_ids) == 6
     with pytest.raises(SetupError, match="257 is more than the 256 positions"):
         LLM(folder, device="cpu", max_model_len=257)
+
+
+@pytest.mark.parametrize("repository", ["", "microsoft/Phi-3.5-mini-instruct--"])
+def test_phi3_is_read_as_it_is_published(folders, tmp_path, repository):
+    code = {"AutoModelForCausalLM": f"{repository}modeling_phi3.Phi3ForCausalLM"}
+    changes = {"auto_map": code, "rope_scaling": LONGROPE | {"type": "su"}, "attention_bias": False}
+    published = config_of(folders["phi3"], tmp_path, ["rope_parameters"], **changes)
+    assert published.describe() == config_of(folders["phi3"], tmp_path).describe()
+
+
+def test_the_longest_context_chooses_longropes_factors_for_every_sequence(folders, tmp_path):
+    folder = shutil.copytree(folders["phi3"], tmp_path / "long")
+    config_of(folder, folder, original_max_position_embeddings=64)
+    assert difference(folder, 64, 8, device="cpu", max_model_len=64) < 2e-4
+    assert difference(folder, 65, 8, device="cpu", max_model_len=65) < 2e-4
+    # Here transformers takes the short factors, and the runner keeps the long ones.
+    assert difference(folder, 64, 8, device="cpu", max_model_len=65) > 0.1
+
+    def rope(max_model_len):
+        with attached(folder, device="cpu", max_model_len=max_model_len) as (runner, _):
+            return runner.revision["rope"]
+
+    assert rope(32) == rope(64) != rope(65) == rope(None)

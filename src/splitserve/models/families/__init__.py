@@ -7,6 +7,7 @@ from splitserve.models.config import ModelConfig, read_json
 from splitserve.models.families.gpt2 import GPT2
 from splitserve.models.families.llama import Llama
 from splitserve.models.families.mistral import Mistral
+from splitserve.models.families.phi3 import Phi3
 from splitserve.models.families.qwen2 import Qwen2
 from splitserve.models.families.qwen3 import Qwen3
 
@@ -15,6 +16,7 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "phi3": Phi3,
     "gpt2": GPT2,
 }
 
