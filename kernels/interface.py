@@ -109,8 +109,8 @@ class Kernels(Protocol):
     def pack(self, weight: WeightFormat, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Prepare a [outputs, inputs] matrix. If `gated`, it is a gate matrix on top of an up matrix."""
 
-    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
-        """out = table[token_ids]. The table is packed, so that a tied head can share it."""
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
+        """out = table[token_ids] * scale. The table is packed, so that a tied head can share it."""
 
     def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
         """out = x[select], or with `add`, out += x[select]."""

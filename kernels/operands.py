@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +22,14 @@ class Heads:
     block_size: int
     window: int | None = None
     """If set, a query sees only this many positions, its own included."""
+    scale: float | None = None
+    """What scores are multiplied by, if not 1 / sqrt(head_dim)."""
+
+    @property
+    def base_2_scale(self) -> float:
+        """For a softmax in base 2."""
+        log2_e = math.log2(math.e)
+        return log2_e * self.scale if self.scale else log2_e / math.sqrt(self.head_dim)
 
     @property
     def query_width(self) -> int:

@@ -39,8 +39,8 @@ class ReferenceKernels:
         bias = None if bias is None else bias.float()
         return Matrix.of(weight, weight.values.clone(), weight.scales, bias, gated)
 
-    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
-        out[: int(rows)] = _weights(table, token_ids[: int(rows)])
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
+        out[: int(rows)] = _weights(table, token_ids[: int(rows)]) * scale
 
     def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
         picked = x[select[: int(rows)]]
@@ -120,7 +120,7 @@ class ReferenceKernels:
             entries = _slots(cache, heads)[blocks, context % heads.block_size].float()
             k, v = entries.repeat_interleave(heads.query_heads // heads.kv_heads, dim=1).unbind(2)
             q, _, _ = _split_heads(qkv[rows], heads)
-            scores = torch.einsum("qhd,khd->hqk", q.float(), k) * heads.head_dim**-0.5
+            scores = torch.einsum("qhd,khd->hqk", q.float(), k) * (heads.scale or heads.head_dim**-0.5)
             weights = scores.masked_fill((distances < 0) | (distances >= window), -torch.inf).softmax(-1)
             attended[rows] = torch.einsum("hqk,khd->qhd", weights, v).flatten(1)
         wanted = attended[batch.sample_rows[: int(batch.num_samples)]] if samples_only else attended

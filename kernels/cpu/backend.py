@@ -65,9 +65,9 @@ class CpuKernels:
     def pack(self, weight: WeightFormat, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         return packing.pack(weight, bias, gated, self._tiling)
 
-    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
         kernel = self._library.address("linear.embed", _variant(table), self._tiling)
-        fields = {"table": table.data, "token_ids": token_ids, "width": table.inputs}
+        fields = {"table": table.data, "token_ids": token_ids, "width": table.inputs, "scale": scale}
         fields["strip_bytes"] = table.data[0, 0].nbytes
         self._submit(kernel, records.EMBED, fields | _rows_of("out", out, table.inputs), rows, _LIGHT_ROWS)
 
@@ -137,7 +137,7 @@ class CpuKernels:
         tile_tokens = max(1, _ATTENTION_QUERIES // group)
         fields = self._paged_fields(qkv, cache, heads, batch) | _rows_of("out", out, heads.query_width)
         fields |= {"chunk_starts": batch.chunk_starts, "tile_tokens": tile_tokens}
-        fields["scale"] = math.log2(math.e) / math.sqrt(heads.head_dim)  # the softmax is in base 2
+        fields["scale"] = heads.base_2_scale
         scratch_bytes = attention_scratch_bytes(tile_tokens * group, heads.head_dim)
         fields["select"] = batch.sample_rows if samples_only else None
         rows = batch.num_samples if samples_only else batch.num_tokens

@@ -21,7 +21,7 @@ OPERATION = _record("kernel arguments rows block_rows columns next_panels next_p
 """`rows` points at the int32 count of live rows. They are cut into even blocks of at most `block_rows`, and
 each block makes `columns` tasks. The rest locates the next matrix to be read, if there is one."""
 
-EMBED = _record("table strip_bytes token_ids out out_stride width")
+EMBED = _record("table strip_bytes token_ids out out_stride width", "scale")
 GATHER = _record("x x_stride select out out_stride width add")
 NORM = _record("x x_stride weight bias out out_stride width", "eps")
 LINEAR = _record(

@@ -88,7 +88,7 @@ def attention(
         "DIM": heads.head_dim,
         "BLOCK_SIZE": heads.block_size,
         "WINDOW": heads.window,
-        "SCALE": math.log2(math.e) / math.sqrt(heads.head_dim),
+        "SCALE": heads.base_2_scale,
         "SHORTEST_SPLIT": _shortest_split(height),
         "TILE_ROWS": tiles.rows,
         "TILE_KEYS": tiles.keys,

@@ -98,9 +98,11 @@ class TritonKernels:
         bias = None if bias is None else bias.to(self.device, self._dtype)
         return Matrix.of(weight, *weight.gpu_operands(self.device, self._dtype), bias, gated)
 
-    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor) -> None:
+    def embed(self, table: Matrix, token_ids: Tensor, out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
         if most := self._most(rows, out):
-            self._execute(rowwise.gather_rows(table.data, token_ids, out, rows, most, table.scales))
+            self._execute(
+                rowwise.gather_rows(table.data, token_ids, out, rows, most, table.scales, factor=scale)
+            )
 
     def gather(self, x: Tensor, select: Tensor, out: Tensor, rows: Tensor, *, add: bool = False) -> None:
         if most := self._most(rows, out):

@@ -17,7 +17,7 @@ _GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))  # (1 + tanh(u)) / 2 is t
 @triton.jit(do_not_specialize_on_alignment=["select", "rows"])
 def _gather_rows(
     x, scales, select, out, rows, x_stride, scales_stride, out_stride, width,
-    ADD: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+    FACTOR: tl.constexpr, ADD: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     if row >= tl.load(rows):
@@ -28,6 +28,8 @@ def _gather_rows(
     values = tl.load(x + source * x_stride + columns, inside).to(tl.float32)
     if scales is not None:
         values *= tl.load(scales + source * scales_stride + columns // GROUP, inside).to(tl.float32)
+    if FACTOR != 1.0:
+        values *= FACTOR
     if ADD:
         values += tl.load(out + row * out_stride + columns, inside).to(tl.float32)
     tl.store(out + row * out_stride + columns, values, inside)
@@ -41,9 +43,10 @@ def gather_rows(
     most_rows: int,
     scales: Tensor | None = None,
     *,
+    factor: float = 1.0,
     add: bool = False,
 ) -> Launch:
-    """out = x[select], or with `add`, out += x[select]. With `scales`, x is int8 and is dequantised."""
+    """out = x[select] * factor, or with `add`, out += that. With `scales`, x is int8 and is dequantised."""
     width = x.shape[1]
     arguments = {
         "x": x,
@@ -55,6 +58,7 @@ def gather_rows(
         "scales_stride": 0 if scales is None else scales.stride(0),
         "out_stride": out.stride(0),
         "width": width,
+        "FACTOR": factor,
         "ADD": add,
         "GROUP": GROUP,
         "COLUMNS": _COLUMNS,

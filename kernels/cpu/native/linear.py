@@ -90,8 +90,8 @@ def embed(dtype: str, tiling: Tiling) -> Any:
                 if quantized:
                     group = source + index // GROUP * (2 + GROUP) * strip
                     value = read(group + (2 + index % GROUP) * strip + place)
-                    out[index] = value * read_scale(group + 2 * place)
+                    out[index] = value * read_scale(group + 2 * place) * op.scale
                 else:
-                    out[index] = read(source + (index * strip + place) * size)
+                    out[index] = read(source + (index * strip + place) * size) * op.scale
 
     return kernel(records.EMBED, task)

@@ -17,7 +17,7 @@ class Residual:
 
     def embed(self, embedding: LoadedEmbedding) -> None:
         work = self._work
-        work.kernels.embed(embedding.table, work.batch.token_ids, self.x, self.rows)
+        work.kernels.embed(embedding.table, work.batch.token_ids, self.x, self.rows, embedding.scale)
         self._add_positions(embedding)
 
     def add(self, update: Update) -> None:

@@ -89,7 +89,7 @@ class TensorParallelResidual(PipelineResidual):
             x[:rows] = peers.sum(x[:rows].masked_fill(foreign[:, None], 0))
 
         self._between(look_up)
-        work.kernels.embed(embedding.table, own_ids, self.x, self.rows)
+        work.kernels.embed(embedding.table, own_ids, self.x, self.rows, embedding.scale)
         self._between(add_up)
         self._add_positions(embedding)
         self._if_divided(self._keep_share)

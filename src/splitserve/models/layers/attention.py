@@ -34,6 +34,8 @@ class Attention(Mixer):
     output_bias: bool = False
     qk_norms: tuple[RMSNorm, RMSNorm] | None = None
     """Of each query head and of each key head."""
+    scale: float | None = None
+    """What scores are multiplied by, if not 1 / sqrt(head_dim)."""
 
     @property
     def qkv(self) -> Linear:
@@ -61,7 +63,7 @@ class Attention(Mixer):
 
     def heads(self, shard: Shard, block_size: int) -> Heads:
         queries, keys = len(shard.heads(self.query_heads)), len(shard.heads(self.kv_heads))
-        return Heads(queries, keys, self.head_dim, block_size, self.window)
+        return Heads(queries, keys, self.head_dim, block_size, self.window, self.scale)
 
     def load(self, weights: Weights, work: Workspace) -> Callable[[Tensor, Tensor, bool], Update]:
         kernels, batch, heads = work.kernels, work.batch, self.heads(work.shard, work.heads.block_size)

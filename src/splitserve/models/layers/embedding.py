@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 class LoadedEmbedding(NamedTuple):
     table: Matrix
+    scale: float
     positions: Tensor | None
 
 
@@ -31,6 +32,7 @@ class Embedding(Part):
     hidden_size: int
     positions: Parameter | None = None
     """Learned positions, [position, hidden]. They are few, so they are never quantised."""
+    scale: float = 1.0
 
     @property
     def vocabulary(self) -> Sharded:
@@ -53,7 +55,7 @@ class Embedding(Part):
 
     def load(self, weights: Weights) -> LoadedEmbedding:
         positions = weights.floats(self.positions) if self.positions else None
-        return LoadedEmbedding(weights.matrix(self.table), positions)
+        return LoadedEmbedding(weights.matrix(self.table), self.scale, positions)
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Head(Part):
     norm: RMSNorm
     projection: Linear
     """If the two are tied, it is the embedding's table."""
+    logit_scale: float = 1.0
 
     def weights(self) -> list[Linear | Parameter]:
         return [*self.norm.weights(), self.projection]
@@ -72,4 +75,9 @@ class Head(Part):
         return Cost.total([self.norm.cost(), Cost(size, sample_flops=2 * size)])
 
     def load(self, weights: Weights) -> LoadedHead:
-        return LoadedHead(self.norm.load(weights), weights.matrix(self.projection))
+        norm = self.norm.load(weights)
+        # The projection is linear, so scaling the norm's output scales the logits, at no cost to a step.
+        bias = None if norm.bias is None else norm.bias * self.logit_scale
+        return LoadedHead(
+            Norm(norm.weight * self.logit_scale, norm.eps, bias), weights.matrix(self.projection)
+        )
