@@ -68,7 +68,12 @@ SIZES = {
     "num_attention_heads": HEADS.query_heads,
     "num_key_value_heads": HEADS.kv_heads,
 }
-OTHER_FAMILIES: dict[str, dict[str, Any]] = {"qwen3": {}, "gpt2": {}, "phi3": {"partial_rotary_factor": 0.75}}
+OTHER_FAMILIES: dict[str, dict[str, Any]] = {
+    "qwen3": {},
+    "gpt2": {},
+    "phi3": {"partial_rotary_factor": 0.75},
+    "granite": {"embedding_multiplier": 12},
+}
 """Those that launch a kernel in a way that Llama does not, with the settings that make them."""
 LIMITS = StepShape(tokens=8192, chunks=256, samples=256, longest_chunk=8192, longest_context=131072)
 POOL_BLOCKS = 1 << 18

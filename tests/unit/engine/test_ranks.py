@@ -21,6 +21,7 @@ FAMILIES = {
     "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 24},
     "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 24},
+    "granite": {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 8},
     "gpt2": {"tie_word_embeddings": True},
 }
 
@@ -40,6 +41,7 @@ def models(tmp_path_factory):
         ("qwen3", 2, 2, {}),
         ("mistral", 2, 1, {"load_format": "dummy"}),
         ("phi3", 4, 2, {}),
+        ("granite", 2, 2, {}),
         ("gpt2", 2, 2, {"enable_sequence_parallel": True}),
         ("llama", 2, 1, {"kernels": "reference", "enable_sequence_parallel": True}),
     ],

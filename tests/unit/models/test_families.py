@@ -33,6 +33,12 @@ LONGROPE = {
     "long_factor": [1.5 + 2 * pair for pair in range(5)],
     "partial_rotary_factor": 0.5,
 }
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 0.7,
+}
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 9},
@@ -45,6 +51,8 @@ MODELS = {
         "hidden_size": 192,
         "tie_word_embeddings": True,
     },  # heads of 96
+    "granite": MULTIPLIERS | {"rms_norm_eps": 0.05, "tie_word_embeddings": True},
+    "granite with biases": MULTIPLIERS | {"attention_bias": True, "mlp_bias": True},
     "mistral with no window": {"sliding_window": None, "head_dim": 16},
     "mistral with layer types": {"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
     "qwen2 with its window off": {"sliding_window": 9, "max_window_layers": 0},
@@ -159,6 +167,7 @@ def test_the_windows_of_older_configs(folders, tmp_path, name, without, changes,
         ("phi3", {"head_dim": 24}, "short_factor and long_factor must each have 6 numbers"),
         ("phi3", {"head_dim": 22}, "an even part of each head"),
         ("phi3", {"rope_scaling": {"type": "linear", "factor": 2}}, "RoPE type linear"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier: Input should be greater"),
         ("llama", {"sliding_window": 9}, "sliding_window, which LlamaForCausalLM does not have"),
         ("gpt2", {"sliding_window": 9}, "sliding_window, which GPT2LMHeadModel does not have"),
         ("qwen2", {"is_causal": False}, "is_causal to false"),
