@@ -1,6 +1,7 @@
 """Finds the hardware that a name or a file describes."""
 
 import json
+from collections import Counter
 from typing import Any
 
 from pydantic import ValidationError
@@ -18,7 +19,8 @@ def find_hardware(name: str) -> DataSheet | MeasuredProfile:
     fields = _read(name)
     if fields.get("version", HARDWARE_VERSION) != HARDWARE_VERSION:
         raise SetupError(
-            f"{name} has version {fields['version']!r:.20}, and Splitserve reads version {HARDWARE_VERSION}."
+            f"{name} has version {fields['version']!r:.20}, and Splitserve reads version {HARDWARE_VERSION}, "
+            "written as a number."
         )
     try:
         return (MeasuredProfile if "nodes" in fields else DataSheet).model_validate(fields)
@@ -46,8 +48,8 @@ def _read(path: str) -> dict[str, Any]:
         raise SetupError(f"{path} is not a hardware file: those are short JSON texts in UTF-8.")
 
     def once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [name for name, _ in pairs]
-        if repeated := next((name for name in names if names.count(name) > 1), None):
+        counts = Counter(name for name, _ in pairs)
+        if repeated := next((name for name, count in counts.items() if count > 1), None):
             raise SetupError(f"{path} gives {repeated!r:.80} twice.")
         return dict(pairs)
 

@@ -46,18 +46,11 @@ class GPT2(ModelConfig):
         return ModelDescription(embedding, layers, Head(norm, self.lm_head(embedding)))
 
     def _layer(self, name: str) -> Layer:
-        hidden, biases = self.hidden_size, {"qkv_bias": self.qkv_bias, "output_bias": self.output_bias}
+        hidden, qkv, output = self.hidden_size, f"{name}.attn.c_attn", f"{name}.attn.c_proj"
         heads = self.num_attention_heads, self.num_key_value_heads, self.head_dim
         return Layer(
             LayerNorm(f"{name}.ln_1", hidden, self.norm_eps),
-            Attention(f"{name}.attn.c_attn", f"{name}.attn.c_proj", hidden, *heads, None, None, **biases),
+            Attention(qkv, output, hidden, *heads, qkv_bias=True, output_bias=True),
             LayerNorm(f"{name}.ln_2", hidden, self.norm_eps),
-            MLP(
-                f"{name}.mlp.c_fc",
-                f"{name}.mlp.c_proj",
-                hidden,
-                self.intermediate_size,
-                "gelu",
-                self.mlp_bias,
-            ),
+            MLP(f"{name}.mlp.c_fc", f"{name}.mlp.c_proj", hidden, self.intermediate_size, "gelu", bias=True),
         )
