@@ -90,8 +90,6 @@ class _MappedPool:
 
 def _view(rows: NDArray[np.uint8], stripes: Stripes) -> NDArray[np.uint8]:
     """[..., repeat, byte] of one block or several. It checks no bounds."""
-    shape, strides = (
-        (*rows.shape[:-1], stripes.repeats, stripes.size),
-        (*rows.strides[:-1], stripes.stride, 1),
-    )
+    shape = (*rows.shape[:-1], stripes.repeats, stripes.size)
+    strides = (*rows.strides[:-1], stripes.stride, 1)
     return np.lib.stride_tricks.as_strided(rows[..., stripes.offset :], shape, strides)

@@ -9,8 +9,7 @@ from splitserve.kv_transfer.host_pool import HostPool
 def new_pool(blocks: int, block_bytes: int, device: torch.device) -> HostPool | DevicePool:
     if device.type == "cpu":
         return HostPool(blocks, block_bytes)
-    from splitserve.kernels.gpu.blocks import (
-        copy_blocks,  # Triton is installed only beside a GPU build of torch
-    )
+    # Triton is installed only beside a GPU build of torch.
+    from splitserve.kernels.gpu.blocks import copy_blocks
 
     return DevicePool(blocks, block_bytes, device, lambda *tensors: copy_blocks(*tensors).run())

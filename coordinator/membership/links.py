@@ -68,9 +68,8 @@ class Links:
         self.by_id: dict[int, Link] = {}
         self._into: dict[Member, dict[Member, Link]] = {}
         self._out_of: dict[Member, dict[Member, Link]] = {}
-        self._not_up: dict[
-            int, Link
-        ] = {}  # links grow with the square of the nodes, so nothing scans them all
+        self._not_up: dict[int, Link] = {}
+        """Links grow with the square of the nodes, so nothing scans them all."""
 
     @property
     def opening(self) -> bool:

@@ -1,7 +1,7 @@
 """A request's attempts: placed, handed off, forked or moved, and given back to wait if they fail."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
@@ -167,10 +167,7 @@ class Dispatcher:
                 self._on_landed(attempt, now)
             if attempt.then or request.choices:
                 if node is attempt.target:
-                    go_on: Callable[[Attempt, float], None] = (
-                        self._after_fetch if attempt.then else self._fork
-                    )
-                    go_on(attempt, now)
+                    (self._after_fetch if attempt.then else self._fork)(attempt, now)
             elif position == request.next_position:  # both ends of a handoff report its token
                 self._deliver(attempt, token, cached_tokens, now)
 

@@ -61,11 +61,8 @@ class LatencyTracker:
             self._effects.observations.append(SecondToken(gap_s))
 
     def on_end(self, request: Request, reason: Ending, now: float) -> None:
-        output, first_at, slo = (
-            len(request.tokens) - request.prompt_len,
-            request.first_token_at,
-            request.judged_by,
-        )
+        output = len(request.tokens) - request.prompt_len
+        first_at, slo = request.first_token_at, request.judged_by
         e2e_s = now - request.arrived_at
         ttft_s = None if first_at is None else first_at - request.arrived_at
         decode_s = 0.0 if first_at is None else request.last_token_at - first_at

@@ -96,9 +96,8 @@ class Admission:
                 each.judged_by, each.background = Slo() if background else slo, background
                 each.yielding, each.urgent = deferred, priority < 0 and not deferred
             waiting.number(request, priority, now)
-        if (
-            len(waiting.background) if deferred else waiting.rivals(first)
-        ) >= self._options.max_queued_requests:
+        queued = len(waiting.background) if deferred else waiting.rivals(first)
+        if queued >= self._options.max_queued_requests:
             if ready and not deferred:
                 self._demand.offer(first, self._router.most_cached(first, ready[0]), now)
             self._refuse("queue", 1, background=background)
@@ -172,10 +171,8 @@ class Admission:
         """The limit that the request would break even on an idle node."""
         if not (slo and ready):
             return None
-        if (
-            self._out_of_reach_on(ready[0], request, slo) is None
-        ):  # as for most, so the others are not compared
-            return None
+        if self._out_of_reach_on(ready[0], request, slo) is None:
+            return None  # as for most, so the others are not compared
         return self._out_of_reach_on(min(ready, key=lambda node: node.cost.token_s), request, slo)
 
     def _out_of_reach_on(self, node: Member, request: Request, slo: Slo) -> Limit | None:
@@ -183,9 +180,8 @@ class Admission:
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
             return "tpot" if gap_limit_s == slo.tpot_s else "itl"
-        left_s = (slo.ttft_s or math.inf) / self._latency.ttft_margin(
-            own=slo.ttft_s != self._slo.ttft_s
-        ).factor
+        margin = self._latency.ttft_margin(own=slo.ttft_s != self._slo.ttft_s)
+        left_s = (slo.ttft_s or math.inf) / margin.factor
         if _alone_s(request, node) <= left_s:
             return None
         return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
@@ -196,9 +192,8 @@ class Admission:
         # A longer pace than the server's would let it fill a node until no other request could join.
         pace_s = slo.pace_s and shortest(slo.pace_s, self._slo.pace_s)
         # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
-        pace_s = (
-            pace_s and pace_s * expected / (expected + 1) / self._latency.pace_margin(own=own_pace).factor
-        )
+        margin = self._latency.pace_margin(own=own_pace)
+        pace_s = pace_s and pace_s * expected / (expected + 1) / margin.factor
         for each in (request, *request.choices):
             each.slo, each.pace_s = slo, pace_s if request.decodes else None
             each.own_ttft, each.own_pace = slo.ttft_s not in (None, self._slo.ttft_s), own_pace
@@ -206,9 +201,8 @@ class Admission:
 
     def _judge(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> None:
         """Refuse it unless its first token would come in time, after any wait for a place to decode."""
-        self._demand.offer(
-            request, max((option.placement.cached_tokens for option in options), default=0), now
-        )
+        cached_tokens = max((option.placement.cached_tokens for option in options), default=0)
+        self._demand.offer(request, cached_tokens, now)
         if request.due_at is not None and (
             late := self._lateness(request, self._left_s(request, now), options, ready)
         ):

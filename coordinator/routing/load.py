@@ -85,10 +85,8 @@ class Load:
             paces[pace_s] -= 1
             if not paces[pace_s]:
                 del paces[pace_s]
-                self.pace_s, self.own_pace_s = (
-                    min(self.paces, default=None),
-                    min(self.own_paces, default=None),
-                )
+                self.pace_s = min(self.paces, default=None)
+                self.own_pace_s = min(self.own_paces, default=None)
 
     def add_prefill(self, prefill: PrefillWork, due_at: float | None, now: float) -> None:
         self.backlog_tokens += prefill.tokens

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.protocol.messages import Role
-from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
-from splitserve.simulation.virtual.node import NodeSpec
+from splitserve.simulation.virtual.cluster import Arrival
 from tests.support.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
+from tests.support.virtual import virtual
 
 NODES = 16
 
@@ -17,11 +16,8 @@ Setup = Callable[[list[Arrival]], dict[str, float]]
 
 
 def run(roles: list[Role], load: list[Arrival], step_tokens: int = 512, **options: Any) -> dict[str, float]:
-    specs = [
-        NodeSpec(role, {1: ONE_CORE}, 4096, 368_640, 5.0, max_num_batched_tokens=step_tokens, step_noise=0.1)
-        for role in roles
-    ]
-    outcomes = VirtualCluster(specs, ClusterOptions(**options)).replay(load)
+    node = {"blocks": 4096, "max_num_batched_tokens": step_tokens, "step_noise": 0.1}
+    outcomes = virtual(*roles, slo={}, node=node, **options).replay(load)
     met, admitted = sum(o.meets(SLO) for o in outcomes), sum(not o.refused for o in outcomes)
     return {"goodput": met / load[-1].at_s, "of_all": met / len(load), "of_admitted": met / admitted}
 

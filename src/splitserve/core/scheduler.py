@@ -154,8 +154,6 @@ class Scheduler:
             self.pool.release(block_table)
         return generated
 
-    complete = record  # TEMPORARY
-
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Note that the KV below `computed` is there. This is the only way into the prefix cache."""
         size = self.pool.block_size

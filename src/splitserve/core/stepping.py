@@ -20,13 +20,7 @@ class Stepper(Copier, Protocol):
         """
 
 
-class _Old:  # TEMPORARY
-    def advance(self, chunks, complete):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        for output in self.run(chunks):  # type: ignore[attr-defined]
-            complete(*output)
-
-
-class PlainStepper(_Old):
+class PlainStepper:
     in_flight = False
 
     def __init__(self, runner: Runner) -> None:
@@ -40,7 +34,7 @@ class PlainStepper(_Old):
         self._runner.copy_blocks(copies)
 
 
-class OverlappedStepper(_Old):
+class OverlappedStepper:
     """Keeps a device busy while the host reads one step and plans the next.
 
     A forward pass needs only the ids that the last step sampled, and those are on the device already.

@@ -163,11 +163,8 @@ def _notes(best: Trial, scenario: Scenario) -> list[str]:
 
 
 def _candidate(trial: Trial, load: CpuLoad, options: PlanOptions, scenario: Scenario) -> dict[str, Any]:
-    bought, requests, figures = (
-        with_spares(trial.deployment, options.spare_nodes),
-        scenario.trace.requests,
-        run_figures(trial.run),
-    )
+    bought = with_spares(trial.deployment, options.spare_nodes)
+    requests, figures = scenario.trace.requests, run_figures(trial.run)
     # Steady traffic does not pay for the time in which the last answers drain.
     seconds = len(requests) / scenario.trace.rate or trial.run.duration_s
     price = bought.price_per_hour * seconds / 3600

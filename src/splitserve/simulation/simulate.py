@@ -110,7 +110,7 @@ def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | 
         raise SetupError("Give --speculative-config and --acceptance-rate together: a trace has no text.")
     draft = None
     if config.model:
-        draft = ModelShape.of(model_config(config.model, config.revision), narrow=bool(config.quantization))
+        draft = ModelShape.of(model_config(config.model, config.revision), config.quantization)
         longest = config.max_model_len or draft.config.max_position_embeddings
         config = config.model_copy(update={"max_model_len": longest})
     return Speculation.of(config, rate, target, draft)

@@ -58,7 +58,7 @@ class NodeSpec:
     caching: bool = True
     """Without shared prefixes a cache changes nothing, and hashing is most of a simulation's time."""
     fast_forward: bool = True
-    strides: bool = True  # TEMPORARY
+    """Take many decoding steps as one event. A node that speculates never does."""
     speculation: Speculation | None = None
 
 

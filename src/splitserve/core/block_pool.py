@@ -1,1 +1,0 @@
-from splitserve.core.cache.block_pool import BlockPool as BlockPool

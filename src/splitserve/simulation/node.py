@@ -1,1 +1,0 @@
-from splitserve.simulation.virtual.node import NodeSpec as NodeSpec  # TEMPORARY

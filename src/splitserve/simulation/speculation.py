@@ -1,1 +1,0 @@
-from splitserve.simulation.virtual.speculation import Speculation as Speculation
