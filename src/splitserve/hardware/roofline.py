@@ -35,24 +35,13 @@ class ModelShape:
     tensor_parallel_sizes: list[int]
 
     @classmethod
-    def of(cls, config: ModelConfig, quantization: str | None = None, *, narrow: bool = False) -> Self:
+    def of(cls, config: ModelConfig, quantization: str | None = None) -> Self:
         """Whatever is not quantised is taken to have 16 bits."""
-        model, each = (
-            config.describe(),
-            weight_format("int8" if narrow else quantization).bytes_per_weight("bfloat16"),
-        )
-        cost = model.cost()
+        model = config.describe()
+        each, cost = weight_format(quantization).bytes_per_weight("bfloat16"), model.cost()
         sizes = model.count_parameters() * each, cost.weights_read * each
-        return cls(
-            config,
-            model,
-            *sizes,
-            cost.token_flops,
-            cost.sample_flops,
-            cost.pair_flops,
-            _kv_bytes(model, 1),
-            model.tensor_parallel_sizes(),
-        )
+        flops = cost.token_flops, cost.sample_flops, cost.pair_flops
+        return cls(config, model, *sizes, *flops, _kv_bytes(model, 1), model.tensor_parallel_sizes())
 
     def kv_bytes_on(self, cards: int) -> float:
         """Of all the cards together, between which KV heads may be repeated."""
