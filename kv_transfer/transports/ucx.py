@@ -18,7 +18,7 @@ from splitserve.kv_transfer.transports.ucx_agent import Agent, warn_if_exposed
 from splitserve.kv_transfer.transports.ucx_incoming import IncomingLink
 from splitserve.kv_transfer.transports.ucx_outgoing import UcxConnection
 from splitserve.protocol.cluster_key import stretch
-from splitserve.protocol.network import Network, listen
+from splitserve.protocol.network import Network, open_listener
 from splitserve.throttled_log import ThrottledLog
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class UcxTransport:
         self._incoming: list[IncomingLink] = []
         warn_if_exposed(network)
         Agent(memory.region(), network, network.host, receives=False).close()  # fail now, not on a link
-        self._listener = listen(network.host, network.port_to_bind(1))
+        self._listener = open_listener(network.host, network.port_to_bind(1))
         self.address = network.address(self._listener.getsockname()[1], 1)
         self._thread = threading.Thread(target=self._listen, name="ucx-listener", daemon=True)
         self._thread.start()

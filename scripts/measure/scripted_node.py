@@ -5,9 +5,9 @@ import multiprocessing
 import time
 from collections.abc import Iterator
 
-from scripts.measure.running import free_port
 from splitserve.core.sequence import Token
 from splitserve.core.step import Chunk
+from splitserve.launch.local_server import free_port
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from splitserve.process.offer import offered_options, served_revision
@@ -18,7 +18,7 @@ MOST_SEQUENCES = 512
 _BLOCKS, _STEP_TOKENS = 32768, 4096
 
 
-def revision_of(model: str) -> dict[str, str]:
+def _revision_of(model: str) -> dict[str, str]:
     """What a coordinator of this model asks of its nodes."""
     options = EngineOptions(**offered_options(EngineOptions(model=model)))
     tokenizer = Checkpoint.open(options, weights=False).tokenizer_fingerprint
@@ -42,7 +42,7 @@ class _Runner:
         return [Token(scripted_token(each.params.seed, each.output_len)) for each in sequences]
 
 
-def run_scripted_node(role: Role, coordinator: str, revision: dict[str, str], step_s: float) -> None:
+def _run_node(role: Role, coordinator: str, revision: dict[str, str], step_s: float) -> None:
     limits = {"max_num_seqs": MOST_SEQUENCES, "max_tokens": _STEP_TOKENS}
     node = fake_node(coordinator, role, _Runner(step_s), _BLOCKS, step_s=step_s, revision=revision, **limits)
     with node as (loop, _):
@@ -52,11 +52,11 @@ def run_scripted_node(role: Role, coordinator: str, revision: dict[str, str], st
 @contextlib.contextmanager
 def scripted_nodes(model: str, roles: list[Role], step_s: float) -> Iterator[list[str]]:
     """A process for each role. Yields the flags of a coordinator that they will join."""
-    revision, port = revision_of(model), free_port()
+    revision, port = _revision_of(model), free_port()
     with contextlib.ExitStack() as stack:
         for role in roles:
             arguments = role, f"127.0.0.1:{port}", revision, step_s
-            node = multiprocessing.get_context("spawn").Process(target=run_scripted_node, args=arguments)
+            node = multiprocessing.get_context("spawn").Process(target=_run_node, args=arguments)
             node.start()
             stack.callback(node.join)
             stack.callback(node.kill)

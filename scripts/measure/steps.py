@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from scripts.measure.running import free_port, fresh_prompt, running
+from scripts.measure.running import fresh_prompt, running
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.sampling_params import SamplingParams
@@ -27,6 +27,7 @@ from splitserve.engine.runner import ModelRunner
 from splitserve.engine.sampling.penalties import Penalties
 from splitserve.engine.sampling.sampler import sampling_batch
 from splitserve.kernels.cpu.team import Team
+from splitserve.launch.local_server import free_port
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.node.assembly import assemble_node
 from splitserve.options import EngineOptions

@@ -16,7 +16,6 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from splitserve.api.errors import invalid_field
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
 from splitserve.engine.offline_batch import OfflineBatch, OfflineRequest
@@ -26,6 +25,7 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import DEFAULT_MODEL, EngineOptions
 from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
 from splitserve.text.chat_template import Conversation
+from splitserve.text.errors import invalid_field
 from splitserve.text.served_model import COMPLETION_MAX_TOKENS, ServedModel
 
 Prompt = str | list[int] | Mapping[str, Any]

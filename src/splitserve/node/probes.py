@@ -1,8 +1,6 @@
 """A node's HTTP listener for start-up, readiness and liveness probes."""
 
 import contextlib
-import errno
-import os
 import re
 import selectors
 import socket
@@ -12,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from http import HTTPStatus
 
 from splitserve.errors import SetupError
-from splitserve.protocol.network import join_address, listen, resolve
+from splitserve.process.listening import listen_as_flagged, resolve_flag
 
 Probes = Mapping[str, Callable[[], str | None]]
 """By path, what gives the reason that a probe fails, or None."""
@@ -29,16 +27,8 @@ def bind_probes(host: str | None, port: int | None) -> socket.socket | None:
         if host is not None:
             raise SetupError("--probe-host needs --probe-port, which turns the probes on.")
         return None
-    try:
-        ip = resolve("127.0.0.1" if host is None else host)
-    except OSError as error:
-        raise SetupError(f"--probe-host: {host!r} is not an address or a known name.") from error
-    try:
-        return listen(ip, port)
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        flag = "--probe-host" if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT) else "--probe-port"
-        raise SetupError(f"Cannot listen on {join_address(ip, port)}: {reason}. Check {flag}.") from error
+    ip = resolve_flag("--probe-host", "127.0.0.1" if host is None else host)
+    return listen_as_flagged(ip, port, "--probe-host", "--probe-port")
 
 
 @contextlib.contextmanager

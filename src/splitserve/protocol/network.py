@@ -34,7 +34,7 @@ def resolve(host: str) -> str:
     return socket.getnameinfo(address, socket.NI_NUMERICHOST)[0]
 
 
-def listen(ip: str, port: int, backlog: int | None = None) -> socket.socket:
+def open_listener(ip: str, port: int, backlog: int | None = None) -> socket.socket:
     """Raises `OSError`. IPv6's wildcard takes IPv4 too, since it may be dialled by either."""
     family, _, _, _, address = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM)[0]
     both = ip == "::" and socket.has_dualstack_ipv6()

@@ -14,7 +14,7 @@ from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol import channel as channels
 from support.fake_model import VOCABULARY, FakeRunner, expected_output
 from support.fake_node import BLOCK_SIZE, fake_node
-from support.threaded_cluster import LoopThread, ThreadedCoordinator
+from support.threaded_cluster import Hold, LoopThread, ThreadedCoordinator
 from support.waiting import eventually
 
 STREAMS, BLOCKS, AT_ONCE = 2000, 256, 16
@@ -24,8 +24,8 @@ PAUSED_AT, CUT_AT = 500, 1500
 
 
 @contextlib.contextmanager
-def running_node(address):
-    runner, limits = FakeRunner(BLOCKS, BLOCK_SIZE), {"max_num_seqs": AT_ONCE, "max_tokens": 1024}
+def running_node(address, runner):
+    limits = {"max_num_seqs": AT_ONCE, "max_tokens": 1024}
     with fake_node(address, "mixed", runner, BLOCKS, transport="zmq", **limits) as node, LoopThread(*node):
         yield
 
@@ -56,7 +56,8 @@ def test_messages_silently_dropped(tiny_model, caplog):
     caplog.set_level(logging.DEBUG, channels.__name__)
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
-    draw, counts = random.Random(0), []
+    draw, counts, runner = random.Random(0), [], FakeRunner(BLOCKS, BLOCK_SIZE)
+    steps = runner.run = Hold(runner.run)
     requests = [
         (
             draw.choices(range(VOCABULARY), k=draw.randint(1, 20)),
@@ -91,10 +92,12 @@ def test_messages_silently_dropped(tiny_model, caplog):
         return [(token.id, token.logprob) for token in tokens]
 
     async def stream_all():
-        generations = [(await hub.rpc.submit(*request, Terms()))[0] for request in requests]
+        with steps:  # the faults must come after the last is admitted, since they leave no node ready
+            admitted = await asyncio.gather(*(hub.rpc.submit(*request, Terms()) for request in requests))
+        generations = [generation for (generation,) in admitted]
         return await asyncio.gather(*map(read, range(STREAMS), generations))
 
-    with ThreadedCoordinator(tiny_model, listener=listener) as hub, running_node(hub.address):
+    with ThreadedCoordinator(tiny_model, listener=listener) as hub, running_node(hub.address, runner):
         hub.client.wait_for_nodes(1, links=0)
         before, cut = sockets(), []
         outputs = hub.run(stream_all()).result(240)

@@ -1,1 +1,0 @@
-from tests.support.loads import *  # noqa: F403  # TEMPORARY

@@ -1,1 +1,0 @@
-from splitserve.simulation.virtual.cluster import *  # noqa: F403  # TEMPORARY
