@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from scripts.gpu_checks.engine import engine_options
 from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import Server, fresh_prompt, running
-from splitserve.cli.flags import to_flags
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.engine.offline_engine import OfflineEngine
+from splitserve.launch.settings.flags import to_flags
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 

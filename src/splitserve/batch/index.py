@@ -9,11 +9,11 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from splitserve.batch.input_file import Entry, Fault
+from splitserve.batch.input_file import BatchError, BatchRequest
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
-    CREATE TABLE entries (line INTEGER PRIMARY KEY, key TEXT UNIQUE, custom_id TEXT, url, body, fault);
+    CREATE TABLE entries (line INTEGER PRIMARY KEY, key TEXT UNIQUE, custom_id TEXT, url, body, error);
     CREATE UNIQUE INDEX custom_ids ON entries (custom_id) WHERE custom_id != 'null';
     CREATE TABLE copies (digest BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID;
     CREATE TABLE results (line INTEGER PRIMARY KEY, start INTEGER, size INTEGER, failed INTEGER);
@@ -36,10 +36,10 @@ class BatchIndex:
         self._db.executescript(_TABLES)
         self.total = 0
 
-    def add(self, entries: Iterable[Entry]) -> None:
+    def add(self, entries: Iterable[BatchRequest]) -> None:
         for entry in map(self._unless_repeated, entries):
-            custom_id, fault = json.dumps(entry.custom_id), entry.fault and json.dumps(entry.fault)
-            row = entry.line, self._key(entry), custom_id, entry.url, entry.body, fault
+            custom_id, error = json.dumps(entry.custom_id), entry.error and json.dumps(entry.error)
+            row = entry.line, self._key(entry), custom_id, entry.url, entry.body, error
             self._db.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?)", row)
             self.total += 1
 
@@ -60,13 +60,18 @@ class BatchIndex:
         done, failed = self._db.execute("SELECT count(*), total(failed) FROM results").fetchone()
         return done, int(failed)
 
-    def unanswered(self, *, faulty: bool) -> Iterator[tuple[str, Entry]]:
+    def unanswered(self, *, invalid: bool) -> Iterator[tuple[str, BatchRequest]]:
         """Keys and entries, in the input's order. Results may be recorded meanwhile."""
-        query = f"SELECT * {_UNANSWERED} AND line > ? AND (fault IS NOT NULL) = ? ORDER BY line LIMIT 1"
+        query = f"SELECT * {_UNANSWERED} AND line > ? AND (error IS NOT NULL) = ? ORDER BY line LIMIT 1"
         line = 0
-        while row := self._db.execute(query, (line, faulty)).fetchone():
-            line, key, custom_id, url, body, fault = row
-            yield key, Entry(line, json.loads(custom_id), url, body, fault and Fault(*json.loads(fault)))
+        while row := self._db.execute(query, (line, invalid)).fetchone():
+            line, key, custom_id, url, body, error = row
+            yield (
+                key,
+                BatchRequest(
+                    line, json.loads(custom_id), url, body, error and BatchError(*json.loads(error))
+                ),
+            )
 
     def byte_ranges(self) -> Iterator[ByteRange]:
         """The results, in the input's order."""
@@ -75,19 +80,19 @@ class BatchIndex:
     def close(self) -> None:
         self._db.close()
 
-    def _unless_repeated(self, entry: Entry) -> Entry:
+    def _unless_repeated(self, entry: BatchRequest) -> BatchRequest:
         """A repeat loses its id, or its error would hide the first one's result from a reader by id."""
         query = "SELECT line FROM entries WHERE custom_id = ? AND custom_id != 'null'"
         first = self._db.execute(query, (json.dumps(entry.custom_id),)).fetchone()
         if first is None:
             return entry
         reason = f"the custom_id {entry.custom_id!r} is already that of line {first[0]}."
-        return Entry(
-            entry.line, None, "", ascii(entry.custom_id).encode(), Fault("duplicate_custom_id", reason)
+        return BatchRequest(
+            entry.line, None, "", ascii(entry.custom_id).encode(), BatchError("duplicate_custom_id", reason)
         )
 
-    def _key(self, entry: Entry) -> str:
-        head = json.dumps([entry.custom_id, entry.url, entry.fault and entry.fault.code])
+    def _key(self, entry: BatchRequest) -> str:
+        head = json.dumps([entry.custom_id, entry.url, entry.error and entry.error.code])
         digest = hashlib.sha256(head.encode() + entry.body)
         if entry.custom_id is None:  # only these can be alike
             count = "INSERT INTO copies VALUES (?, 1) ON CONFLICT (digest) DO UPDATE SET count = count + 1"

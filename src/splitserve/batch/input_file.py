@@ -1,4 +1,4 @@
-"""Reads a batch's input. A bad line becomes an entry with a fault, and harms no other."""
+"""Reads a batch's input. A bad line becomes an entry with an error, and harms no other."""
 
 import json
 import re
@@ -16,21 +16,21 @@ LONGEST_CUSTOM_ID = 1024
 _DOCUMENT_START = re.compile(r"\[\s*(\{|$)|\{$")
 
 
-class Fault(NamedTuple):
+class BatchError(NamedTuple):
     code: str
     message: str
 
 
-class Entry(NamedTuple):
+class BatchRequest(NamedTuple):
     line: int
     custom_id: str | None
     url: str
     body: bytes
-    """Compact JSON; or with a fault, whatever tells this line from others."""
-    fault: Fault | None = None
+    """Compact JSON; or with an error, whatever tells this line from others."""
+    error: BatchError | None = None
 
 
-def read_entries(path: str) -> Iterator[Entry]:
+def read_entries(path: str) -> Iterator[BatchRequest]:
     try:
         with open_text(path) as file:
             first = True
@@ -45,7 +45,7 @@ def read_entries(path: str) -> Iterator[Entry]:
                 first = first and not text
                 if not whole:
                     reason = f"it is longer than the limit of {LONGEST_LINE:,} characters."
-                    yield _unreadable(number, text, Fault("line_too_long", reason))
+                    yield _unreadable(number, text, BatchError("line_too_long", reason))
                 elif text:
                     yield _entry(number, text)
     except OSError as error:
@@ -64,11 +64,10 @@ def _lines(file: TextIO) -> Iterator[tuple[str, bool]]:
         yield line, rest is line
 
 
-def _entry(number: int, text: str) -> Entry:
+def _entry(number: int, text: str) -> BatchRequest:
     if is_garbled(text):
-        return _unreadable(
-            number, text, Fault("invalid_encoding", "it is not UTF-8. Save the file as UTF-8.")
-        )
+        reason = "it is not UTF-8. Save the file as UTF-8."
+        return _unreadable(number, text, BatchError("invalid_encoding", reason))
     try:
         request = json.loads(text)
         if not isinstance(request, dict):
@@ -76,34 +75,35 @@ def _entry(number: int, text: str) -> Entry:
         body = _compact(request.get("body"))
     except (ValueError, RecursionError) as error:
         reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        return _unreadable(number, text, Fault("invalid_json_line", f"it is not a JSON object: {reason}."))
+        reason = f"it is not a JSON object: {reason}."
+        return _unreadable(number, text, BatchError("invalid_json_line", reason))
     custom_id = request.get("custom_id")
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= LONGEST_CUSTOM_ID:
         reason = f"'custom_id' must be a string of 1 to {LONGEST_CUSTOM_ID} characters."
-        return Entry(number, None, "", _compact(request), Fault("invalid_custom_id", reason))
-    if fault := _fault(request):
-        return Entry(number, custom_id, "", _compact(request), fault)
-    return Entry(number, custom_id, request["url"], body)
+        return BatchRequest(number, None, "", _compact(request), BatchError("invalid_custom_id", reason))
+    if error := _error_of(request):
+        return BatchRequest(number, custom_id, "", _compact(request), error)
+    return BatchRequest(number, custom_id, request["url"], body)
 
 
-def _fault(request: dict[str, Any]) -> Fault | None:
+def _error_of(request: dict[str, Any]) -> BatchError | None:
     if request.get("method") not in ("POST", "post", None):
-        return Fault("invalid_method", "'method' must be POST.")
+        return BatchError("invalid_method", "'method' must be POST.")
     if request.get("url") not in ROUTES:
-        return Fault("invalid_url", f"'url' must be one of {', '.join(ROUTES)}.")
+        return BatchError("invalid_url", f"'url' must be one of {', '.join(ROUTES)}.")
     if not isinstance(request.get("body"), dict):
-        return Fault("invalid_body", "'body' must be an object.")
+        return BatchError("invalid_body", "'body' must be an object.")
     if request["body"].get("stream"):
-        return Fault("streaming_unsupported", "a batch cannot stream. Remove 'stream'.")
+        return BatchError("streaming_unsupported", "a batch cannot stream. Remove 'stream'.")
     try:
         json.dumps(request["body"], allow_nan=False)
     except ValueError:  # The server would name only a column, and not one of this file's.
-        return Fault("invalid_body", "'body' holds NaN or Infinity, which JSON does not allow.")
+        return BatchError("invalid_body", "'body' holds NaN or Infinity, which JSON does not allow.")
     return None
 
 
-def _unreadable(number: int, text: str, fault: Fault) -> Entry:
-    return Entry(number, None, "", text[:4096].encode(errors="backslashreplace"), fault)
+def _unreadable(number: int, text: str, error: BatchError) -> BatchRequest:
+    return BatchRequest(number, None, "", text[:4096].encode(errors="backslashreplace"), error)
 
 
 def _compact(value: Any) -> bytes:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from splitserve.batch.index import BatchIndex, ByteRange
-from splitserve.batch.input_file import Entry, Fault
+from splitserve.batch.input_file import BatchError, BatchRequest
 from splitserve.batch.provenance import Provenance, changes
 from splitserve.client.connection import printable
 from splitserve.errors import SetupError
@@ -30,7 +30,7 @@ ELSEWHERE = "Name another file with -o, or pass --overwrite."
 
 class Outcome(NamedTuple):
     response: dict[str, Any] | None
-    fault: Fault | None
+    error: BatchError | None
     provenance: Provenance | None = None
 
 
@@ -82,14 +82,13 @@ class OutputFile:
                 self._index.forget_results()
                 self.read(keep_failed=True)
 
-    def write(self, key: str, entry: Entry, outcome: Outcome) -> None:
-        response, fault, provenance = outcome
-        error = fault and {"code": fault.code, "message": f"Line {entry.line}: {fault.message}"}
+    def write(self, key: str, entry: BatchRequest, outcome: Outcome) -> None:
+        response, error, provenance = outcome
         result = {
             "id": self._prefix + key,
             "custom_id": entry.custom_id,
             "response": response,
-            "error": error,
+            "error": error and {"code": error.code, "message": f"Line {entry.line}: {error.message}"},
             **({"provenance": provenance} if provenance else {}),
         }
         line = json.dumps(result, separators=(",", ":")).encode() + b"\n"
@@ -100,7 +99,7 @@ class OutputFile:
             if time.monotonic() > self._synced_at + _SYNC_S:
                 os.fsync(self._file.fileno())
                 self._synced_at = time.monotonic()
-        self._index.record(entry.line, ByteRange(start, len(line)), failed=fault is not None)
+        self._index.record(entry.line, ByteRange(start, len(line)), failed=error is not None)
 
     def finish(self) -> None:
         """Put the results in the input's order."""

@@ -14,7 +14,7 @@ import uvloop
 from tqdm import tqdm
 
 from splitserve.batch.index import BatchIndex
-from splitserve.batch.input_file import Entry, read_entries
+from splitserve.batch.input_file import BatchRequest, read_entries
 from splitserve.batch.options import BatchOptions
 from splitserve.batch.output_file import ELSEWHERE, Outcome, OutputFile
 from splitserve.batch.provenance import Revision, changes
@@ -66,7 +66,7 @@ class _Run:
 
     def complete(self, target: Target) -> int:
         total, path = self._index.total, self._options.output_file
-        asking = self._output.provenance or any(self._index.unanswered(faulty=False))
+        asking = self._output.provenance or any(self._index.unanswered(invalid=False))
         concurrency = min(self._options.max_concurrency or target.concurrency, total - self._done)
         allow_connections(concurrency)  # before the server starts, which inherits the limit
         with contextlib.ExitStack() as stack:
@@ -79,8 +79,8 @@ class _Run:
             self._output.resume()
             if self._done:
                 _say(f"Resuming: {self._done:,} of {total:,} lines have a result in {path}.")
-            for key, entry in self._index.unanswered(faulty=True):
-                self._write(key, entry, Outcome(None, entry.fault))
+            for key, entry in self._index.unanswered(invalid=True):
+                self._write(key, entry, Outcome(None, entry.error))
             if sender and self._done < total:
                 self._send(sender, revision, concurrency)
             self._output.finish()
@@ -116,7 +116,7 @@ class _Run:
     def _send(self, sender: Sender, revision: Revision, concurrency: int) -> None:
         options, total = self._options, self._index.total
 
-        def deliver(key: str, entry: Entry, outcome: Outcome) -> None:
+        def deliver(key: str, entry: BatchRequest, outcome: Outcome) -> None:
             self._write(key, entry, outcome)
             if self._failed:
                 bar.set_postfix(failed=self._failed, refresh=False)
@@ -130,17 +130,17 @@ class _Run:
             mininterval=0.5 if sys.stderr.isatty() else 10,
             smoothing=0,  # results come in waves, so the mean rate predicts best
         ) as bar:
-            entries = self._index.unanswered(faulty=False)
+            entries = self._index.unanswered(invalid=False)
             _until_signal(sender.send_all(entries, revision, concurrency, deliver))
 
-    def _write(self, key: str, entry: Entry, outcome: Outcome) -> None:
+    def _write(self, key: str, entry: BatchRequest, outcome: Outcome) -> None:
         self._output.write(key, entry, outcome)
         self._done += 1
-        if outcome.fault:
+        if outcome.error:
             self._failed += 1
             if self._errors_shown < _ERRORS_SHOWN:
                 self._errors_shown += 1
-                _say(f"Line {entry.line}: {outcome.fault.message:.300}")
+                _say(f"Line {entry.line}: {outcome.error.message:.300}")
 
 
 def _say(text: str) -> None:

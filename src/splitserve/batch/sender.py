@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from splitserve.batch.input_file import Entry, Fault
+from splitserve.batch.input_file import BatchError, BatchRequest
 from splitserve.batch.output_file import Outcome
 from splitserve.batch.provenance import UNKNOWN, Provenance, Revision, changes, ready_revisions
 from splitserve.client.connection import Connection, printable
@@ -68,10 +68,10 @@ class Sender:
 
     async def send_all(
         self,
-        entries: Iterator[tuple[str, Entry]],
+        entries: Iterator[tuple[str, BatchRequest]],
         revision: Revision,
         concurrency: int,
-        deliver: Callable[[str, Entry, Outcome], None],
+        deliver: Callable[[str, BatchRequest, Outcome], None],
     ) -> None:
         async def work() -> None:
             for key, entry in entries:
@@ -89,7 +89,7 @@ class Sender:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
 
-    async def _send(self, session: aiohttp.ClientSession, entry: Entry) -> Outcome:
+    async def _send(self, session: aiohttp.ClientSession, entry: BatchRequest) -> Outcome:
         backoff = _Backoff(self._timeout_s, f"{self._connection.url} has not served line {entry.line}")
         failures = 0
         while True:
@@ -131,7 +131,7 @@ class Sender:
         if isinstance(answer, str):
             return answer
         if answer.status in (429, 500):
-            return _fault(answer).message
+            return _error_of(answer).message
         return ready_revisions(answer.body) or "No node is ready."
 
     async def _request(
@@ -149,10 +149,10 @@ class Sender:
         except (ValueError, RecursionError):
             parsed = data[:1000].decode(errors="replace")
         answer = _Response(response.status, response.headers.get("x-request-id", ""), parsed)
-        return _fault(answer).message if answer.status in _AWAY else answer
+        return _error_of(answer).message if answer.status in _AWAY else answer
 
 
-def _payload(entry: Entry) -> aiohttp.Payload:
+def _payload(entry: BatchRequest) -> aiohttp.Payload:
     """As a file, since aiohttp warns of large bodies that are bytes."""
     return aiohttp.BytesIOPayload(io.BytesIO(entry.body))
 
@@ -160,11 +160,13 @@ def _payload(entry: Entry) -> aiohttp.Payload:
 def _outcome(answer: _Response, provenance: Provenance) -> Outcome:
     response = {"status_code": answer.status, "request_id": answer.request_id, "body": answer.body}
     succeeded = answer.status == 200 and isinstance(answer.body, dict)
-    return Outcome(response, None if succeeded else _fault(answer), provenance)
+    return Outcome(response, None if succeeded else _error_of(answer), provenance)
 
 
-def _fault(answer: _Response) -> Fault:
+def _error_of(answer: _Response) -> BatchError:
     error = answer.body.get("error") if isinstance(answer.body, dict) else None
     if not isinstance(error, dict):
-        return Fault("unexpected_response", f"the server answered {answer.status}, but not as an API does.")
-    return Fault(str(error.get("code") or error.get("type")), str(error.get("message")))
+        return BatchError(
+            "unexpected_response", f"the server answered {answer.status}, but not as an API does."
+        )
+    return BatchError(str(error.get("code") or error.get("type")), str(error.get("message")))

@@ -94,8 +94,8 @@ def _load(source: Source, role: str) -> tuple[str, Mapping[str, Any]]:
 def _requests(name: str, result: Mapping[str, Any]) -> _Requests:
     if "per_request" not in result:
         raise SetupError(f"{name} has no 'per_request'. Give a file from `splitserve bench --output`.")
-    if result.get("version") != 1:
-        raise SetupError(f"{name} is of version {result.get('version')!r}, and only version 1 can be read.")
+    if (version := result.get("version")) != 1:
+        raise SetupError(f"{name} is of version {version!r}, and only version 1 can be read, as a number.")
     if isinstance(result.get("trials"), list):
         raise SetupError(f"{name} is a search. Compare its max_request_rate, or two runs at one rate.")
     try:

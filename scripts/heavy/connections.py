@@ -1,1 +1,0 @@
-from support.stalled import stalled_bodies  # noqa: F401
