@@ -12,9 +12,9 @@ import psutil
 
 from splitserve.errors import SetupError
 from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.process.listening import open_listener, resolve_flag
+from splitserve.process.listening import resolve_flag
 from splitserve.protocol.cluster_key import key_needed
-from splitserve.protocol.network import is_loopback, is_wildcard, join_address
+from splitserve.protocol.network import is_loopback, is_wildcard, join_address, open_listener
 
 _BACKLOG = 4096
 

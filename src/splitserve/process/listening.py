@@ -5,7 +5,7 @@ import os
 import socket
 
 from splitserve.errors import SetupError
-from splitserve.protocol.network import join_address, resolve
+from splitserve.protocol.network import join_address, open_listener, resolve
 
 
 def resolve_flag(flag: str, host: str) -> str:
@@ -13,13 +13,6 @@ def resolve_flag(flag: str, host: str) -> str:
         return resolve(host)
     except OSError as error:
         raise SetupError(f"{flag}: {host!r} is not an address or a known name.") from error
-
-
-def open_listener(ip: str, port: int, backlog: int | None = None) -> socket.socket:
-    """On `::` it takes IPv4 too. Raises `OSError`."""
-    family, _, _, _, address = socket.getaddrinfo(ip, port, type=socket.SOCK_STREAM)[0]
-    both = ip == "::" and socket.has_dualstack_ipv6()
-    return socket.create_server(address, family=family, backlog=backlog, dualstack_ipv6=both)
 
 
 def listen_as_flagged(ip: str, port: int, host_flag: str, port_flag: str) -> socket.socket:
