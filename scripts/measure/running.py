@@ -16,7 +16,7 @@ from splitserve.benchmark.client import Client
 from splitserve.benchmark.options import BenchOptions
 from splitserve.benchmark.records import Reply, Request
 from splitserve.client.connection import Connection
-from splitserve.launch.local_server import LocalServer, free_port  # noqa: F401
+from splitserve.launch.local_server import LocalServer
 
 Body = dict[str, Any]
 
