@@ -13,7 +13,6 @@ from splitserve.coordinator.backend import (
     UnknownNodeError,
 )
 from splitserve.text.errors import GrammarUnavailableError, RequestError
-from splitserve.text.errors import invalid_field as invalid_field
 
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
