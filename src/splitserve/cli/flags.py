@@ -13,7 +13,6 @@ from pydantic.fields import FieldInfo
 
 from splitserve.errors import SetupError
 from splitserve.launch.settings.flags import flag_of
-from splitserve.launch.settings.flags import to_flags as to_flags
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}
