@@ -74,15 +74,15 @@ def _entry(number: int, text: str) -> BatchRequest:
             raise ValueError("expected one object on each line")
         body = _compact(request.get("body"))
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        reason = f"it is not a JSON object: {reason}."
+        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        reason = f"it is not a JSON object: {cause}."
         return _unreadable(number, text, BatchError("invalid_json_line", reason))
     custom_id = request.get("custom_id")
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= LONGEST_CUSTOM_ID:
         reason = f"'custom_id' must be a string of 1 to {LONGEST_CUSTOM_ID} characters."
         return BatchRequest(number, None, "", _compact(request), BatchError("invalid_custom_id", reason))
-    if error := _error_of(request):
-        return BatchRequest(number, custom_id, "", _compact(request), error)
+    if invalid := _error_of(request):
+        return BatchRequest(number, custom_id, "", _compact(request), invalid)
     return BatchRequest(number, custom_id, request["url"], body)
 
 
