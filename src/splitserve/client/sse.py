@@ -14,13 +14,13 @@ class EventReader:
         self._unread = b""
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        *lines, self._unread = (self._unread + chunk).split(b"\n")
-        events = []
+        lines = (self._unread + chunk).split(b"\n")
+        self._unread, events = lines.pop(), []
         for line in lines:
-            if line.startswith(b"data:"):
+            if line[:5] == b"data:":
                 if data := line[5:].strip():
                     events.append(data)
-            elif line.startswith(b"error:"):  # llama.cpp's older spelling
+            elif line and line.startswith(b"error:"):  # llama.cpp's older spelling
                 message = line[6:].strip().decode(errors="replace")
                 events.append(json.dumps({"error": message or "no reason given"}).encode())
         return events
