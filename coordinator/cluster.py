@@ -9,14 +9,15 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal
 
-from splitserve.coordinator.backend import LastNodeError, UnknownNodeError
 from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.errors import LastNodeError, UnknownNodeError
 from splitserve.coordinator.membership.cores import CoreSharing
 from splitserve.coordinator.membership.drains import Drains
 from splitserve.coordinator.membership.links import Link, Links
 from splitserve.coordinator.membership.registry import Member, Registry
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.membership.roles import Roles
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.dispatcher import Dispatcher
 from splitserve.coordinator.requests.factory import RequestFactory
 from splitserve.coordinator.requests.latency import LatencyTracker
@@ -25,7 +26,6 @@ from splitserve.coordinator.requests.resumption import Resumption
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.coordinator.routing.fleets import Fleets
 from splitserve.coordinator.routing.waiting import WaitingQueues
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import (
     PROTOCOL_VERSION,

@@ -10,11 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from splitserve.coordinator.awake_clock import AwakeClock
-from splitserve.coordinator.backend import UnavailableError
 from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.errors import UnavailableError
 from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.description import describe_cluster
-from splitserve.coordinator.remote.messages import (
+from splitserve.coordinator.options import ClusterOptions
+from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.coordinator.rpc.messages import (
     Describe,
     DrainNode,
     Operation,
@@ -25,9 +27,7 @@ from splitserve.coordinator.remote.messages import (
     State,
     Submit,
 )
-from splitserve.coordinator.remote.server import Accepted, CoordinatorServer
-from splitserve.coordinator.requests.resumption import Resumption
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.rpc.server import Accepted, CoordinatorServer
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.channel import CoordinatorChannel
 from splitserve.protocol.messages import NodeInfo

@@ -33,7 +33,7 @@ from splitserve.protocol.messages import CloseLink, Done, Landed, Notice, OpenLi
 _HALF_OPEN_KEPT = 256
 """Nothing tells a receiver that a `zmq` link will never have all of its lanes."""
 
-Errand = tuple[int, TransportCommand]
+RankCommand = tuple[int, TransportCommand]
 """A command, and the rank that is to carry it out."""
 
 
@@ -80,7 +80,7 @@ class Lanes:
         self._incoming_by_lane: dict[int, _Incoming] = {}
         self._gated: dict[int, set[int]] = {}
 
-    def split(self, command: TransportCommand) -> list[Errand]:
+    def split(self, command: TransportCommand) -> list[RankCommand]:
         match command:
             case OpenLink() if (command.sharding, self._sharding) != (WHOLE, WHOLE):
                 return self._open(command)
@@ -97,7 +97,7 @@ class Lanes:
                 return _on_each(incoming.ranks, command)
         return [(0, command)]
 
-    def merge(self, event: TransportEvent) -> tuple[TransportEvent | None, list[Errand]]:
+    def merge(self, event: TransportEvent) -> tuple[TransportEvent | None, list[RankCommand]]:
         """What a rank's event means for the node, if anything yet, and what it calls for."""
         match event:
             case Written() if outgoing := self._outgoing_by_lane.get(event.link):
@@ -113,10 +113,10 @@ class Lanes:
                 return self._on_drained(incoming, event.link)
         return event, []
 
-    def _open(self, command: OpenLink) -> list[Errand]:
+    def _open(self, command: OpenLink) -> list[RankCommand]:
         link, addresses = command.link, command.address.split(" ")
         outgoing = self._outgoing[link] = _Outgoing(link, {}, {})
-        errands: list[Errand] = []
+        by_rank: list[RankCommand] = []
         for (source, target), pieces in reshard(self._shape, self._sharding, command.sharding).items():
             lane = lane_id(link, source, target)
             outgoing.ranks[lane], outgoing.written[lane] = source, 0
@@ -124,8 +124,8 @@ class Lanes:
             # Equal shards have equal blocks, whose neighbours can be copied together.
             route = Route([] if command.sharding == self._sharding else pieces, Origin(link, self._sharding))
             address = addresses[target] if target < len(addresses) else ""
-            errands.append((source, OpenLane(lane, command.transport, address, route=route)))
-        return errands
+            by_rank.append((source, OpenLane(lane, command.transport, address, route=route)))
+        return by_rank
 
     def _on_written(self, outgoing: _Outgoing, lane: int) -> Written | None:
         outgoing.written[lane] += 1
@@ -134,14 +134,14 @@ class Lanes:
         outgoing.written = {each: count - 1 for each, count in outgoing.written.items()}
         return Written(outgoing.link)
 
-    def _on_closed(self, outgoing: _Outgoing, event: Closed) -> tuple[Closed | None, list[Errand]]:
+    def _on_closed(self, outgoing: _Outgoing, event: Closed) -> tuple[Closed | None, list[RankCommand]]:
         del outgoing.ranks[event.link]
-        errands = _on_each(outgoing.ranks, CloseLink(outgoing.link)) if outgoing.failure is None else []
+        by_rank = _on_each(outgoing.ranks, CloseLink(outgoing.link)) if outgoing.failure is None else []
         outgoing.failure = outgoing.failure or event.reason
         if outgoing.ranks:
-            return None, errands
+            return None, by_rank
         del self._outgoing[outgoing.link]
-        return Closed(outgoing.link, outgoing.failure), errands
+        return Closed(outgoing.link, outgoing.failure), by_rank
 
     def _on_accepted(self, event: Accepted, origin: Origin) -> Accepted | None:
         incoming = self._incoming.get(origin.link) or self._expect(origin)
@@ -185,13 +185,13 @@ class Lanes:
         incoming.landed.pop(notice.attempt, None)
         return notice
 
-    def _on_drained(self, incoming: _Incoming, lane: int) -> tuple[Drained | None, list[Errand]]:
-        errands = [] if incoming.drained else _on_each(incoming.ranks, Disconnect(incoming.link))
+    def _on_drained(self, incoming: _Incoming, lane: int) -> tuple[Drained | None, list[RankCommand]]:
+        by_rank = [] if incoming.drained else _on_each(incoming.ranks, Disconnect(incoming.link))
         incoming.drained.add(lane)
         if len(incoming.drained) < len(incoming.ranks):
-            return None, errands
+            return None, by_rank
         self._forget(incoming)
-        return Drained(incoming.link), errands
+        return Drained(incoming.link), by_rank
 
     def _forget(self, incoming: _Incoming) -> None:
         del self._incoming[incoming.link]
@@ -201,5 +201,5 @@ class Lanes:
 
 def _on_each(
     ranks: dict[int, int], command: Write | Notify | CloseLink | OpenGate | Disconnect
-) -> list[Errand]:
+) -> list[RankCommand]:
     return [(rank, replace(command, link=lane)) for lane, rank in ranks.items()]

@@ -16,7 +16,7 @@ from pathlib import Path
 from peers import results
 from peers.ceilings import CeilingProbe, Ceilings
 from peers.contestants import CONTESTANTS, Arena, Setup, enters
-from peers.roofline import ModelShape
+from peers.roofline import ModelCosts
 from peers.workloads import WORKLOADS, load_corpus
 
 from splitserve import SetupError
@@ -86,7 +86,7 @@ def new_record(setup: Setup, seed: int) -> results.Record:
         "version": results.VERSION,
         "date": time.strftime("%Y%m%d-%H%M%S"),
         "model": setup.model,
-        "shape": ModelShape.load(setup.model)._asdict(),
+        "shape": ModelCosts.load(setup.model)._asdict(),
         "cpu": cpu[1] if cpu else platform.machine(),
         "threads": setup.threads,
         "seed": seed,

@@ -38,7 +38,7 @@ class Demand:
         reader = next((node for node in ready if node.role == "prefill"), ready[0])
         writer = next((node for node in ready if node.role == "decode"), ready[0])
         decode = output_tokens / self._tokens_per_s(writer, context / output_tokens) if output_tokens else 0.0
-        return {"prefill": _own_cost(reader).reading_seconds(prompt_tokens, pairs), "decode": decode}
+        return {"prefill": _own_cost(reader).prefill_seconds(prompt_tokens, pairs), "decode": decode}
 
     def _tokens_per_s(self, node: Member, context: float) -> float:
         """In the largest batch that keeps the pace and fits."""

@@ -10,7 +10,7 @@ from splitserve.coordinator.membership.differences import differences
 from splitserve.coordinator.membership.revisions import (
     DEFAULT_NAME,
     NAME_RULE,
-    HeldModel,
+    LaunchedModel,
     declared_name,
     id_of,
     is_name,
@@ -74,7 +74,7 @@ class Registry:
         self._effects = effects
         self.members: dict[str, Member] = {}
         """By incarnation."""
-        self.held: HeldModel | None = None
+        self.held: LaunchedModel | None = None
 
     def admit(self, incarnation: str, info: NodeInfo, now: float, *, rejoined: bool) -> None:
         if reason := _flaw_in(info) or self._mismatch(info):

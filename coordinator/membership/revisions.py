@@ -18,7 +18,7 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 _FROM_FILES = ("weights", "config", "rope", "draft_model")
 
 
-class HeldModel:
+class LaunchedModel:
     """What the model's files held at launch. Every node without a name must have read the same.
 
     What the launch could not tell is learnt from a node that loaded its offer, and outlasts that node, so

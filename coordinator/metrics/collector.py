@@ -9,7 +9,7 @@ from splitserve.coordinator.metrics.exposition import exposition
 from splitserve.coordinator.metrics.observations import Observation
 from splitserve.coordinator.metrics.totals import NodeTotals, RequestTotals
 from splitserve.coordinator.metrics.window import Window
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 
 
 class MetricsCollector:

@@ -9,7 +9,7 @@ from splitserve.coordinator.membership.demand import nodes_wanted
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.routing.fleets import NO_REVISION
-from splitserve.coordinator.routing.forecast import Outlook
+from splitserve.coordinator.routing.forecast import NodeForecast
 from splitserve.protocol.messages import Role
 
 _PHASES = ("prefill", "decode")
@@ -87,7 +87,7 @@ def _describe_revisions(cluster: Cluster) -> list[dict[str, Any]]:
 
 def _describe_node(member: Member, now: float) -> dict[str, Any]:
     assert member.stats is not None
-    outlook = Outlook(member, now)
+    node_forecast = NodeForecast(member, now)
     return {
         "id": member.id,
         "role": member.role,
@@ -106,6 +106,6 @@ def _describe_node(member: Member, now: float) -> dict[str, Any]:
         "cost_model": asdict(member.cost),
         "own_threads": member.info.threads,
         "spare": member.spare,
-        "backlog_s": round(outlook.reading_ends_s(0, member.load.pace_s), 3),
-        "decode_step_s": round(outlook.decode_s(max(member.load.decoding, 1)), 5),
+        "backlog_s": round(node_forecast.prefill_ends_s(0, member.load.pace_s), 3),
+        "decode_step_s": round(node_forecast.decode_s(max(member.load.decoding, 1)), 5),
     }

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
-from splitserve.coordinator.backend import OverloadedError
 from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.errors import OverloadedError
 from splitserve.coordinator.membership.demand import Demand
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME
 from splitserve.coordinator.metrics.observations import OutOfReach, Refusal, RefusalCause
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.dispatcher import Dispatcher
 from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.requests.request import Request
@@ -19,7 +20,6 @@ from splitserve.coordinator.requests.terms import Limit, Slo, Terms
 from splitserve.coordinator.routing.forecast import Forecast, ends_within, shortest
 from splitserve.coordinator.routing.placement import Router, fits, has_room
 from splitserve.coordinator.routing.waiting import WaitingQueue
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import Work
 from splitserve.core.policy import MIXED_STEP_S
 

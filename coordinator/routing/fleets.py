@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from splitserve.coordinator.backend import TooLongError, UnavailableError
 from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.errors import TooLongError, UnavailableError
 from splitserve.coordinator.membership.demand import Demand
 from splitserve.coordinator.membership.links import Links
 from splitserve.coordinator.membership.registry import Registry
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.membership.roles import RoleBalancer, Roles
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.dispatcher import Dispatcher
 from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.requests.request import Request
@@ -17,7 +18,6 @@ from splitserve.coordinator.routing.cache_index import CacheIndex
 from splitserve.coordinator.routing.placement import Router
 from splitserve.coordinator.routing.traffic import TrafficSplit
 from splitserve.coordinator.routing.waiting import WaitingQueues
-from splitserve.coordinator.settings import ClusterOptions
 
 NO_REVISION = ""
 """Of a request that came while no node was ready."""

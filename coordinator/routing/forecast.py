@@ -50,7 +50,7 @@ class Forecast(NamedTuple):
     """Its handoff would break its limits on gaps even on an idle target. `breach` leaves that out."""
 
 
-class Outlook:
+class NodeForecast:
     """One node's near future, worked out once for all the placements that it is part of."""
 
     def __init__(
@@ -67,7 +67,7 @@ class Outlook:
         """Arithmetic that a new prompt would wait behind."""
         if load.foreground_tokens:
             done_s = (now - load.prefill_since) * self._speed(load.decoding, load.pace_s)
-            whole_s = self.cost.reading_seconds(load.foreground_tokens, load.foreground_pairs)
+            whole_s = self.cost.prefill_seconds(load.foreground_tokens, load.foreground_pairs)
             self.backlog_s = max(whole_s - done_s, 0)
             if urgent:
                 self.backlog_s = min(self.backlog_s, whole_s * load.urgent_tokens / load.foreground_tokens)
@@ -81,7 +81,7 @@ class Outlook:
     def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
         return self.cost.seconds(Work.decoding(sequences + added, sequences * self._context + added_context))
 
-    def reading_ends_s(self, work_s: float, pace_s: float | None, added: float = 0) -> float:
+    def prefill_ends_s(self, work_s: float, pace_s: float | None, added: float = 0) -> float:
         """How long the backlog and then `work_s` would take, between the steps of those that decode."""
         decoding, total_s = self.node.load.decoding + added, self.backlog_s + work_s
         if not self.node.load.sequences + added:
@@ -147,19 +147,21 @@ def transfer_s(link: Link, tokens: int) -> float:
 
 
 def forecast(
-    request: Request, placement: Placement, outlooks: dict[Member, Outlook], hits: CacheHits
+    request: Request, placement: Placement, node_forecasts: dict[Member, NodeForecast], hits: CacheHits
 ) -> Forecast:
     target, link, cached, history = placement
-    writer, reader, length = outlooks[target], outlooks[placement.reader], len(request.tokens)
+    writer, reader, length = node_forecasts[target], node_forecasts[placement.reader], len(request.tokens)
     pace_s = shortest(request.pace_s, target.load.pace_s)
-    work_s = reader.cost.reading_seconds(length - cached, pairs_of(cached, length))
-    ttft_s = reader.reading_ends_s(work_s, reader.node.load.pace_s) + reader.pause_s()
+    work_s = reader.cost.prefill_seconds(length - cached, pairs_of(cached, length))
+    ttft_s = reader.prefill_ends_s(work_s, reader.node.load.pace_s) + reader.pause_s()
     ttft_s = max(ttft_s, reader.step_s)
     # Later prompts wait behind this one, and so does every stream of its reader.
     harm_s = work_s * (1 + reader.node.load.decoding)
     if history:
         fetch_s = transfer_s(history, cached - hits[reader.node])
-        ttft_s += fetch_s + 3 * outlooks[history.source].pause_s() + outlooks[history.source].step_s
+        ttft_s += (
+            fetch_s + 3 * node_forecasts[history.source].pause_s() + node_forecasts[history.source].step_s
+        )
         ttft_s += reader.pause_s()
     tail_s = 0.0
     if link:
@@ -196,7 +198,7 @@ def _handoff_is_late(request: Request, step_s: float, tail_s: float) -> bool:
 
 
 def _breach(
-    request: Request, writer: Outlook, step_s: float, tail_s: float, pace_s: float | None
+    request: Request, writer: NodeForecast, step_s: float, tail_s: float, pace_s: float | None
 ) -> RefusalCause | None:
     load = writer.node.load
     if pace_s and step_s > pace_s and load.sequences:
@@ -206,7 +208,7 @@ def _breach(
         and load.prefill_due_at
         and (tail_s or pace_s not in (load.pace_s, load.own_pace_s))
     ):  # it slows their reading
-        reading_s = _PROMISE_MARGIN * writer.reading_ends_s(0, pace_s, request.sequences)
+        reading_s = _PROMISE_MARGIN * writer.prefill_ends_s(0, pace_s, request.sequences)
         return "ttft" if writer.now + reading_s > load.prefill_due_at else None
     return None
 

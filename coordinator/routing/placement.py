@@ -6,10 +6,10 @@ from itertools import islice
 
 from splitserve.coordinator.membership.links import READERS_FOR, Link, Links
 from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.request import Request
 from splitserve.coordinator.routing.cache_index import CacheHits, CacheIndex
-from splitserve.coordinator.routing.forecast import Forecast, Outlook, Placement, forecast
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.routing.forecast import Forecast, NodeForecast, Placement, forecast
 from splitserve.protocol.messages import Role
 
 _SHORTLIST = 2
@@ -21,17 +21,17 @@ _WRITERS: tuple[Role, ...] = ("mixed", "decode")
 _ANY = _PREFILL + _WRITERS
 
 
-class _Outlooks(dict[Member, Outlook]):
+class _NodeForecasts(dict[Member, NodeForecast]):
     def __init__(self, now: float, request: Request) -> None:
         super().__init__()
         self._now = now
         self._request = request
 
-    def __missing__(self, node: Member) -> Outlook:
-        outlook = self[node] = Outlook(
+    def __missing__(self, node: Member) -> NodeForecast:
+        node_forecast = self[node] = NodeForecast(
             node, self._now, urgent=self._request.urgent, pace_s=self._request.pace_s
         )
-        return outlook
+        return node_forecast
 
 
 class _Candidates:
@@ -104,13 +104,13 @@ class Router:
         nodes = [node for node in among if max_len <= node.info.max_model_len]
         if not any(has_room(node, request) for node in nodes):  # a full cluster is not sorted at each turn
             return []
-        outlooks = _Outlooks(now, request)
+        node_forecasts = _NodeForecasts(now, request)
         forecasts: list[Forecast] = []
         for rank, placements in enumerate(
             self._tiers(request, nodes, [] if self._in_turn else holders, hits)
         ):
             tier = [
-                forecast(request, variant, outlooks, hits)
+                forecast(request, variant, node_forecasts, hits)
                 for placement in placements
                 for variant in self._with_history(request, placement, hits, holders)
             ]

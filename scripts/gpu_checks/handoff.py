@@ -11,7 +11,7 @@ from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import Server, fresh_prompt, running
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.engine.offline_engine import OfflineEngine
-from splitserve.launch.settings.flags import to_flags
+from splitserve.launch.options.flags import to_flags
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 

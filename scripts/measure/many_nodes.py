@@ -14,8 +14,8 @@ from typing import Any
 from splitserve.coordinator.cluster import Cluster
 from splitserve.coordinator.membership.links import Links
 from splitserve.coordinator.metrics.description import describe_cluster
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.routing.cache_index import CacheIndex
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cost_model import CostModel
 from splitserve.protocol.codec import EnvelopeCodec
 from splitserve.protocol.messages import Envelope, Heartbeat, Tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 from peers.ceilings import Ceilings
 from peers.contestants import CONTESTANTS
-from peers.roofline import ModelShape, limit
+from peers.roofline import ModelCosts, limit
 from peers.workloads import WORKLOADS
 from splitserve import SetupError
 
@@ -47,7 +47,7 @@ def _standing(record: Record, workload: str, name: str, rows: Record) -> Record:
     engine, bits, _ = CONTESTANTS[name]
     if engine != "splitserve":
         return {}
-    most = limit(workload, ModelShape(**record["shape"]), bits, Ceilings(**record["ceilings"]))
+    most = limit(workload, ModelCosts(**record["shape"]), bits, Ceilings(**record["ceilings"]))
     if most is None:
         return {}
     speeds = {other: figures["tokens_per_s"]["median"] for other, figures in rows.items()}

@@ -10,7 +10,7 @@ from splitserve.models.checkpoint.hub import Source
 _KV_BYTES = 2
 
 
-class ModelShape(NamedTuple):
+class ModelCosts(NamedTuple):
     layer_weights: int
     """In the matrices of all layers together."""
     head_weights: int
@@ -19,7 +19,7 @@ class ModelShape(NamedTuple):
     kv_width: int
 
     @staticmethod
-    def load(model: str) -> "ModelShape":
+    def load(model: str) -> "ModelCosts":
         config = json.loads((Source.find(model, None, "config.json").folder / "config.json").read_text())
         hidden, layers, heads = (
             config[k] for k in ("hidden_size", "num_hidden_layers", "num_attention_heads")
@@ -27,10 +27,10 @@ class ModelShape(NamedTuple):
         size = config.get("head_dim") or hidden // heads
         queries, keys = heads * size, (config.get("num_key_value_heads") or heads) * size
         layer = hidden * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
-        return ModelShape(layers * layer, hidden * config["vocab_size"], layers * queries, layers * keys)
+        return ModelCosts(layers * layer, hidden * config["vocab_size"], layers * queries, layers * keys)
 
 
-def limit(workload: str, shape: ModelShape, bits: int, ceilings: Ceilings) -> float | None:
+def limit(workload: str, shape: ModelCosts, bits: int, ceilings: Ceilings) -> float | None:
     """Tokens a second, if each step took only the longer of its reading and its multiplying."""
 
     def step_s(sequences: int, new: int, past: int) -> float:

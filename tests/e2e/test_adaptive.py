@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from splitserve.coordinator.remote.messages import SetRole
+from splitserve.coordinator.rpc.messages import SetRole
 from support.answers import answer_alone
 from support.threaded_cluster import ThreadedCoordinator, ThreadedNode
 
@@ -24,8 +24,8 @@ def test_borrowed_cores_and_changed_roles_give_the_same_answer(tiny_model, alone
         assert 2 in (first.engine.role_policy.threads, second.engine.role_policy.threads)
 
         async def swap():
-            coordinator.backend.handle(SetRole("node-0", "decode"))
-            coordinator.backend.handle(SetRole("node-1", "prefill"))
+            coordinator.service.handle(SetRole("node-0", "decode"))
+            coordinator.service.handle(SetRole("node-1", "prefill"))
 
         coordinator.run(swap()).result()
         assert client.answer(PROMPT, **SAMPLED) == expected

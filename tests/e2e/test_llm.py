@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 import splitserve
 from splitserve import LLM, SamplingParams, SetupError
 from splitserve.core.cache.block_pool import BlockPool
-from support.scripted_backend import ApiServer, ScriptedBackend, load_served_model
+from support.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
 from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
 OPTIONS = {
@@ -109,8 +109,8 @@ def test_a_stop_string_gives_what_the_server_gives(llm, folder):
     answer = cut.outputs[0]
     assert (answer.text, answer.finish_reason, answer.stop_reason) == (text.split(stop)[0], "stop", stop)
 
-    with ApiServer(load_served_model(folder), ScriptedBackend()) as server:
-        server.backend.play(full.outputs[0].token_ids)
+    with ApiServer(load_served_model(folder), ScriptedCoordinator()) as server:
+        server.coordinator.play(full.outputs[0].token_ids)
         body = settings | {"messages": MESSAGES, "stop": stop, "return_token_ids": True}
         served = server.request("POST", "/v1/chat/completions", body).json()
     assert served["prompt_token_ids"] == cut.prompt_token_ids

@@ -12,7 +12,7 @@ from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.node.machine import NodeMachine
 from splitserve.options import EngineOptions
-from splitserve.process.offer import offered_options, taken_options
+from splitserve.process.offer import merge_offer, offered_options
 from splitserve.protocol.messages import Offer
 from support.answers import USUAL, answer_alone, join_chunks, random_prompt
 from support.forked import after_ten_tokens, forked_node
@@ -210,4 +210,4 @@ def test_the_weights_of_both_models_must_fit_together(tiny_model, monkeypatch):
 def test_a_node_that_overlaps_steps_is_told_that_its_coordinator_speculates():
     offer = Offer(offered_options(EngineOptions(speculative_config={"method": "ngram"})))
     with pytest.raises(SetupError, match=r"coordinator's\. --speculative-config: .* --async-scheduling"):
-        taken_options(offer, EngineOptions(async_scheduling=True))
+        merge_offer(offer, EngineOptions(async_scheduling=True))

@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.observations import Ended, FirstToken
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 
 SLO = {"slo_ttft_ms": 3000, "slo_tpot_ms": 110, "slo_itl_ms": 250}
 FIRST = FirstToken(0.5, 0.1, 0.4, prompt_tokens=100, cached_tokens=32, route="remote", background=False)

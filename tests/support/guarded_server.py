@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 import pytest
 
-from splitserve.launch.settings.server_access import load_access
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_access import load_access
+from splitserve.launch.options.server_options import ServerOptions
 
 from .answers import request
-from .scripted_backend import ApiServer, ScriptedBackend, load_served_model
+from .scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
 
 _model = functools.cache(load_served_model)
 
 
 class GuardedServer(ApiServer):
-    def __init__(self, backend=None, **flags):
-        super().__init__(_model(), backend or ScriptedBackend(), load_access(ServerOptions(**flags)))
+    def __init__(self, coordinator=None, **flags):
+        super().__init__(_model(), coordinator or ScriptedCoordinator(), load_access(ServerOptions(**flags)))
 
 
 def ask(server, method, path, headers=None, body=None, tls=None):

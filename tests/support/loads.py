@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.core.cost_model import CostModel, Work, pairs_of
 from splitserve.simulation.virtual.cluster import Arrival
 
@@ -21,7 +21,7 @@ class Mix(NamedTuple):
         """Requests a second that one node's arithmetic allows."""
         prompt, output = sum(self.prompt) // 2, sum(self.output) // 2
         batch = Work.decoding(16, 16 * (prompt + output / 2))
-        return 1 / (cost.reading_seconds(prompt, pairs_of(0, prompt)) + output * cost.seconds(batch) / 16)
+        return 1 / (cost.prefill_seconds(prompt, pairs_of(0, prompt)) + output * cost.seconds(batch) / 16)
 
 
 PROMPT_HEAVY, OUTPUT_HEAVY = Mix((300, 500), (8, 24)), Mix((30, 70), (60, 140))

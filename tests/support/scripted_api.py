@@ -8,7 +8,7 @@ from typing import NamedTuple
 import openai
 import pytest
 
-from .scripted_backend import WAIT_S, ApiServer, ScriptedBackend
+from .scripted_coordinator import WAIT_S, ApiServer, ScriptedCoordinator
 
 
 class Answer(NamedTuple):
@@ -23,7 +23,7 @@ class Api:
     def __init__(self, server):
         self.server = server
         self.model = server.model
-        self.backend = server.backend
+        self.coordinator = server.coordinator
         self.client = openai.OpenAI(
             base_url=server.url + "/v1", api_key="none", max_retries=0, timeout=WAIT_S
         )
@@ -83,7 +83,7 @@ class Api:
 
 @contextlib.contextmanager
 def serving(model):
-    with ApiServer(model, ScriptedBackend()) as server:
+    with ApiServer(model, ScriptedCoordinator()) as server:
         api = Api(server)
         with api.client:
             yield api

@@ -18,8 +18,8 @@ BUSY_TURN = "<think>Hm.</think>Let me look." + call("weather", '{"city": "Züric
 
 
 def say(api, text):
-    api.backend.play(*api.ids(text), api.model.eos_ids[0])
+    api.coordinator.play(*api.ids(text), api.model.eos_ids[0])
 
 
 def last_prompt(api):
-    return b"".join(map(api.model.tokenizer.piece, api.backend.last.prompt)).decode()
+    return b"".join(map(api.model.tokenizer.piece, api.coordinator.last.prompt)).decode()

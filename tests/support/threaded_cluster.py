@@ -6,8 +6,8 @@ import socket
 import threading
 
 from splitserve.coordinator.cluster import Cluster
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.service import CoordinatorService
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.errors import SetupError
 from splitserve.node.assembly import assemble_node
 from splitserve.options import EngineOptions
@@ -16,7 +16,7 @@ from splitserve.protocol.channel import CoordinatorChannel, NodeChannel
 from splitserve.protocol.messages import Offer
 
 from .answers import Client
-from .scripted_backend import ApiServer, load_served_model
+from .scripted_coordinator import ApiServer, load_served_model
 from .waiting import eventually
 
 
@@ -67,7 +67,7 @@ class ThreadedCoordinator(ApiServer):
         self.stop()
 
     async def serve(self):
-        self.backend = CoordinatorService(
+        self.service = CoordinatorService(
             Cluster(secrets.randbits(62), self.options, Offer({}, self.options.transport), {}),
             self.channel,
             self.options,

@@ -56,7 +56,7 @@ def threaded_ranks(options, blocks):
             runners[0].warm_up()
             yield runners, pools
         finally:
-            followers.tell(None)
+            followers.broadcast(None)
             runners[0].close()
             for runner, future in zip(runners[1:], following, strict=True):
                 future.result(60)

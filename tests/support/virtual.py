@@ -2,7 +2,7 @@
 
 import random
 
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
 from splitserve.simulation.virtual.node import NodeSpec
 

@@ -10,7 +10,7 @@ from typing import Any
 import splitserve
 from scripts.measure.features.placement import SLO_FLAGS
 from scripts.measure.running import Server, running
-from splitserve.launch.settings.flags import flag_of
+from splitserve.launch.options.flags import flag_of
 from tests.support.loads import LIMITS
 
 _SETUPS: dict[str, dict[str, Any]] = {

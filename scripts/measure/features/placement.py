@@ -8,7 +8,7 @@ from typing import Any
 from scripts.measure.running import Server, pss_mib, running
 from splitserve.benchmark.records import Request
 from splitserve.launch.layout import usable_cores
-from splitserve.launch.settings.flags import flag_of
+from splitserve.launch.options.flags import flag_of
 from splitserve.simulation.virtual.cluster import Arrival
 from tests.support.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from splitserve.coordinator.backend import (
+from splitserve.coordinator.errors import (
     OverloadedError,
     ServingError,
     TooLongError,

@@ -27,8 +27,8 @@ from splitserve.client.session import (
     tls_advice,
 )
 from splitserve.errors import SetupError
-from splitserve.launch.settings.api_key import client_key
-from splitserve.launch.settings.tls import client_context
+from splitserve.launch.options.api_key import client_key
+from splitserve.launch.options.tls import client_context
 
 _RETRY_S = 0.25
 _SLACK = 0.01

@@ -14,7 +14,7 @@ from splitserve.benchmark.metrics import percentile_name
 from splitserve.benchmark.options import CompareOptions, from_keywords
 from splitserve.benchmark.result_file import check_writable, write_json
 from splitserve.errors import SetupError
-from splitserve.traces.text_file import LineError, json_records, read_text
+from splitserve.traces.records import LineError, json_records, read_text
 
 COMPARISON_VERSION = 1
 

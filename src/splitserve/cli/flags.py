@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from splitserve.errors import SetupError
-from splitserve.launch.settings.flags import flag_of
+from splitserve.launch.options.flags import flag_of
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kmgKMG])")
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"]}

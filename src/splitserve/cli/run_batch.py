@@ -9,10 +9,10 @@ from splitserve.cli.bench import REQUESTS_FAILED
 from splitserve.cli.configured import ConfigFile
 from splitserve.cli.flags import NodeCount, flags_from
 from splitserve.client.options import ClientOptions
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.errors import SetupError
-from splitserve.launch.settings.flags import flag_of, to_flags
-from splitserve.launch.settings.server_options import ServerOptions, TextOptions
+from splitserve.launch.options.flags import flag_of, to_flags
+from splitserve.launch.options.server_options import ServerOptions, TextOptions
 from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 

@@ -7,9 +7,9 @@ import typer
 from splitserve.cli.configured import ConfigFile
 from splitserve.cli.flags import NodeCount, flags_from
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME, NAME_RULE, is_name
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_options import KEY_FILE_HELP, ServerOptions
+from splitserve.launch.options.server_options import KEY_FILE_HELP, ServerOptions
 from splitserve.launch.specs import ServeSpec
 from splitserve.node.spec import DEFAULT_CONTROL_PORT, NodeOptions, NodeSpec
 from splitserve.options import DEFAULT_MODEL, EngineOptions

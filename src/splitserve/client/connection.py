@@ -22,7 +22,7 @@ from splitserve.client.session import (
 )
 from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
-from splitserve.launch.settings.api_key import ADMIN_KEY, API_KEY
+from splitserve.launch.options.api_key import ADMIN_KEY, API_KEY
 
 TOKEN_TIMEOUT_S = 600
 """Long enough to wait in a queue and then for a long prompt to be read."""

@@ -3,8 +3,8 @@
 import ssl
 from dataclasses import dataclass, field
 
-from splitserve.launch.settings.api_key import ADMIN_KEY, client_key
-from splitserve.launch.settings.tls import client_context
+from splitserve.launch.options.api_key import ADMIN_KEY, client_key
+from splitserve.launch.options.tls import client_context
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field
 
 from splitserve.client.credentials import Credentials
-from splitserve.launch.settings.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, KEY_VARIABLE, client_key
+from splitserve.launch.options.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, KEY_VARIABLE, client_key
 
 
 class ClientOptions(BaseModel):

@@ -70,7 +70,7 @@ class CostModel:
         arithmetic_s = tokens * self.token_s + sequences * self.sequence_s
         return math.hypot(self.step_s, arithmetic_s) + pairs * self.pair_s + context * self.read_s
 
-    def reading_seconds(self, tokens: float, pairs: float) -> float:
+    def prefill_seconds(self, tokens: float, pairs: float) -> float:
         """The arithmetic of some prompt work, however many steps it is spread over."""
         return tokens * self.token_s + pairs * self.pair_s
 

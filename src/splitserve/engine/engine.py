@@ -80,7 +80,7 @@ class Engine:
                 sizes = [runner.kv_shape.block_bytes(shard) for shard in shards]
                 budget = self._pool_budget(nodes_on_host * len(shards))
                 blocks, self.max_model_len = size_pool(options, longest, max(sizes), budget)
-                followers.tell(Allocate(blocks))
+                followers.broadcast(Allocate(blocks))
                 runner.attach(allocate(blocks, sizes[0], runner.device))
                 followers.replies()
                 report(

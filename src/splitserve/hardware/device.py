@@ -5,7 +5,7 @@ from typing import Any
 
 from splitserve.core.cost_model import CostModel, cost_at
 from splitserve.hardware.formats import DataSheet, MeasuredProfile
-from splitserve.hardware.roofline import LINK_EFFICIENCY, ModelShape, estimate_cost, kv_tokens
+from splitserve.hardware.roofline import LINK_EFFICIENCY, ModelCosts, estimate_cost, kv_tokens
 from splitserve.protocol.messages import Role
 
 _ESTIMATED_STEP_NOISE = 0.03
@@ -17,7 +17,7 @@ class Device:
     """A GPU, or a whole CPU host."""
 
     source: DataSheet | MeasuredProfile
-    shape: ModelShape
+    shape: ModelCosts
     price_per_hour: float
 
     @property

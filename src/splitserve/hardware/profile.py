@@ -24,7 +24,7 @@ from splitserve.errors import SetupError
 from splitserve.hardware.formats import MeasuredProfile
 from splitserve.hardware.options import ProfileOptions
 from splitserve.launch.layout import usable_cores, usable_gpus
-from splitserve.launch.settings.flags import to_flags
+from splitserve.launch.options.flags import to_flags
 from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 from splitserve.protocol.messages import Role

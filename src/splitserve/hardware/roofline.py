@@ -21,7 +21,7 @@ _WORKSPACE_BYTES = 2e9
 
 
 @dataclass(frozen=True)
-class ModelShape:
+class ModelCosts:
     config: ModelConfig
     description: ModelDescription
     weight_bytes: float
@@ -53,7 +53,7 @@ def _kv_bytes(model: ModelDescription, cards: int) -> int:
     return 2 * cards * sum(kind.token_elements(shard) for kind in model.caches())
 
 
-def estimate_cost(shape: ModelShape, card: DataSheet, cards: int) -> CostModel:
+def estimate_cost(shape: ModelCosts, card: DataSheet, cards: int) -> CostModel:
     """`cards` share each layer by tensor parallelism."""
     flops = cards * card.teraflops * 1e12 * card.arithmetic_efficiency
     bandwidth = cards * card.memory_gigabytes_per_s * 1e9 * card.memory_efficiency
@@ -69,7 +69,7 @@ def estimate_cost(shape: ModelShape, card: DataSheet, cards: int) -> CostModel:
     )
 
 
-def kv_tokens(shape: ModelShape, card: DataSheet, cards: int) -> int:
+def kv_tokens(shape: ModelCosts, card: DataSheet, cards: int) -> int:
     """0 if the weights leave no room."""
     free = cards * (card.memory_gigabytes * 1e9 * _USABLE_MEMORY - _WORKSPACE_BYTES) - shape.weight_bytes
     return max(int(free / shape.kv_bytes_on(cards)), 0)

@@ -12,8 +12,8 @@ from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.server import serve_api
 from splitserve.engine.sizing.pool_size import model_len
 from splitserve.launch.listeners import plain_url
+from splitserve.launch.options.server_access import load_access
 from splitserve.launch.ready_message import ready_message
-from splitserve.launch.settings.server_access import load_access
 from splitserve.launch.specs import ApiSpec, ServerSpec
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.process.launcher_link import LauncherLink, send_heartbeats

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from splitserve.errors import SetupError
-from splitserve.launch.settings.api_key import ADMIN_KEY, API_KEY
+from splitserve.launch.options.api_key import ADMIN_KEY, API_KEY
 from splitserve.process.spec import ProcessSpec
 
 _FIRST_BACK_OFF_S = 0.25

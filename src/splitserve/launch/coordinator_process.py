@@ -11,10 +11,10 @@ from dataclasses import replace
 import uvloop
 
 from splitserve.coordinator.cluster import Cluster
-from splitserve.coordinator.membership.revisions import HeldModel
-from splitserve.coordinator.remote.wire import listen
+from splitserve.coordinator.membership.revisions import LaunchedModel
+from splitserve.coordinator.options import ClusterOptions
+from splitserve.coordinator.rpc.wire import listen
 from splitserve.coordinator.service import CoordinatorService
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.engine.sizing.pool_size import model_len
 from splitserve.kv_transfer.transports.shm import host_id
 from splitserve.launch.specs import CoordinatorSpec
@@ -57,7 +57,7 @@ def run_coordinator(spec: CoordinatorSpec, launcher: LauncherLink | None) -> Non
         cluster.offer = replace(offer, snapshot=offer.snapshot | {"known": fields})
         restart_with(held_model=fields)
 
-    cluster.registry.held = HeldModel(snapshot.folder, known, on_learning)
+    cluster.registry.held = LaunchedModel(snapshot.folder, known, on_learning)
 
     def on_silent_node(node: NodeInfo) -> None:
         if launcher and node.host == host_id():

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Sequence
 
-from splitserve.coordinator.remote.wire import listen
+from splitserve.coordinator.rpc.wire import listen
 from splitserve.engine.sizing.pool_size import model_len
 from splitserve.errors import SetupError
 from splitserve.launch.layout import lay_out, usable_cores, usable_gpus
 from splitserve.launch.listeners import Listeners, plain_url
+from splitserve.launch.options.server_access import load_access, warn_of_gaps
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.ray.nodes import find_ray, plan_driver, reachable_by
 from splitserve.launch.ready_message import api_url, join_command
-from splitserve.launch.settings.server_access import load_access, warn_of_gaps
-from splitserve.launch.settings.server_options import ServerOptions
 from splitserve.launch.specs import ApiSpec, CoordinatorSpec, ServeSpec
 from splitserve.launch.supervisor import Supervisor, exit_on_signals
 from splitserve.launch.take_snapshot import take_snapshot

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.process.listening import resolve_flag
 from splitserve.protocol.cluster_key import key_needed
 from splitserve.protocol.network import is_loopback, is_wildcard, join_address, open_listener

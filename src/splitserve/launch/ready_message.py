@@ -3,8 +3,8 @@
 import json
 import shlex
 
-from splitserve.launch.settings.api_key import KEY_VARIABLE, server_keys
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.api_key import KEY_VARIABLE, server_keys
+from splitserve.launch.options.server_options import ServerOptions
 
 ANNOUNCED_URL = r"Splitserve is ready at (\S+)/v1\n"
 """Finds the address in a `ready_message`."""

@@ -2,8 +2,8 @@
 
 from pydantic import Field
 
-from splitserve.coordinator.settings import ClusterOptions
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.coordinator.options import ClusterOptions
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.options import EngineOptions
 from splitserve.process.launcher_link import LauncherLink
 from splitserve.process.spec import ClusterKey, ProcessSpec

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.models.checkpoint.checkpoint import (
     TEMPLATE_FILES,
     TOKENIZER_FILES,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from splitserve.engine.engine import Engine
-from splitserve.engine.ranks.data_planes import DataPlanes
 from splitserve.engine.sizing.calibration import host_to_itself
 from splitserve.kv_transfer.pool_memory import PoolMemory
 from splitserve.kv_transfer.pools import new_pool
@@ -17,6 +16,7 @@ from splitserve.kv_transfer.transports.shm import host_id
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.node.addresses import check_advertised
 from splitserve.node.builder import build_machine
+from splitserve.node.data_planes import DataPlanes
 from splitserve.node.loop import NodeLoop
 from splitserve.node.machine import NodeMachine
 from splitserve.options import EngineOptions

@@ -14,7 +14,7 @@ from splitserve.node.spec import NodeSpec
 from splitserve.node.weights import fingerprints, require_unchanged
 from splitserve.options import EngineOptions
 from splitserve.process.launcher_link import LauncherLink
-from splitserve.process.offer import served_revision, taken_options
+from splitserve.process.offer import merge_offer, served_revision
 from splitserve.process.snapshot import Snapshot
 from splitserve.protocol.channel import NodeChannel
 from splitserve.protocol.messages import Envelope, Hello, Offer
@@ -32,7 +32,7 @@ def run_node(spec: NodeSpec, network: Network, health: Health, launcher: Launche
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(NodeChannel(spec.coordinator, network.key)))
         offer = _ask_what_to_load(channel, spec.coordinator)
-        options = taken_options(offer, spec.engine).for_role(role)
+        options = merge_offer(offer, spec.engine).for_role(role)
         launch = None
         if offer.snapshot and spec.revision_name is None:  # a named revision is there to bring other files
             snapshot = Snapshot(**offer.snapshot)

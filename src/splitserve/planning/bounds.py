@@ -85,7 +85,7 @@ def needs(kind: NodeKind, scenario: Scenario, clusters: int) -> Needs:
     gap_s = _tail([cost.seconds(Work.decoding(1, request.prompt_tokens)) for request in requests], rank)
     gap_limit_s = min(filter(None, (slo.tpot_s, slo.itl_s)), default=None)
     return Needs(
-        cost.reading_seconds(tokens, pairs) / seconds / clusters,
+        cost.prefill_seconds(tokens, pairs) / seconds / clusters,
         writers(reading=False) / clusters,
         writers(reading=True) / clusters,
         first_s / (slo.ttft_s or math.inf),

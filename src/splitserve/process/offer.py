@@ -19,7 +19,7 @@ def offered_options(engine: EngineOptions) -> dict[str, Any]:
     return options | sources
 
 
-def taken_options(offer: Offer, own: EngineOptions) -> EngineOptions:
+def merge_offer(offer: Offer, own: EngineOptions) -> EngineOptions:
     """A node's own flags replace the coordinator's, and its forms of them for one role."""
     given = own.model_dump(exclude_unset=True)
     narrower = {f"{role}_{name}" for role in ("prefill", "decode") for name in given}

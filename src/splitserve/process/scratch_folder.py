@@ -18,18 +18,18 @@ _PREFIX = "splitserve-launch-"
 def scratch_folder() -> Iterator[Path]:
     """It first removes those that SIGKILL has left behind."""
     for earlier in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with sharing(earlier):
+        with hold_folder(earlier):
             pass
     while True:
         folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
-        with sharing(folder) as kept:
+        with hold_folder(folder) as kept:
             if kept or folder.exists():  # another launch can take it for one of those before it is locked
                 yield folder
                 return
 
 
 @contextlib.contextmanager
-def sharing(folder: Path) -> Iterator[bool]:
+def hold_folder(folder: Path) -> Iterator[bool]:
     """Whether this user has that scratch folder here. If so it stays, until its last user leaves."""
     with contextlib.ExitStack() as stack:
         kept = False

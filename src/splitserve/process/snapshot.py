@@ -15,7 +15,7 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint, fetch_tokenizer,
 from splitserve.models.checkpoint.hub import require_as_downloaded
 from splitserve.options import EngineOptions
 from splitserve.process.offer import portable_source
-from splitserve.process.scratch_folder import sharing
+from splitserve.process.scratch_folder import hold_folder
 
 Part = Literal["model", "tokenizer", "draft"]
 
@@ -70,7 +70,7 @@ class Snapshot(BaseModel):
         untouched, since the old configuration may fit new weights and be wrong for them.
         """
         checked = checks_weights or "weights" in self.known
-        with sharing(Path(self.folder)) as here, self.naming_originals():
+        with hold_folder(Path(self.folder)) as here, self.naming_originals():
             for part, stamps in self.stamps.items():
                 if not self._is_offered(options, part):
                     continue

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from splitserve.coordinator.settings import SloOptions
+from splitserve.coordinator.options import SloOptions
 from splitserve.errors import SetupError
 from splitserve.speculative_config import SpeculativeConfig
 from splitserve.traces.options import TraceOptions

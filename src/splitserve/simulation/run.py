@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from splitserve.coordinator.metrics.observations import Ended, FirstToken, Handoff, Observation, Refusal
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.terms import Slo, Terms
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.simulation.deployment import Deployment, node_specs
 from splitserve.simulation.scenario import Scenario
 from splitserve.simulation.virtual.cluster import Arrival, Outcome, VirtualCluster

@@ -9,7 +9,7 @@ from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
 from splitserve.hardware.files import find_hardware
 from splitserve.hardware.formats import CARDS, MeasuredProfile
-from splitserve.hardware.roofline import ModelShape
+from splitserve.hardware.roofline import ModelCosts
 from splitserve.kernels.formats import FORMATS
 from splitserve.models.checkpoint.hub import Source
 from splitserve.models.config import ModelConfig
@@ -53,7 +53,7 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
     for source in sources:
         flags = dict(flag.partition("=")[::2] for flag in getattr(source, "flags", ()))
         measured_with = flags.get("--quantization")
-        shape = ModelShape.of(config, measured_with if measured_with in FORMATS else options.quantization)
+        shape = ModelCosts.of(config, measured_with if measured_with in FORMATS else options.quantization)
         name = source.name.lower()
         device = devices.setdefault(name, Device(source, shape, prices.get(name, source.price_per_hour)))
         if device.source != source:

@@ -8,7 +8,7 @@ from splitserve.benchmark.options import from_keywords
 from splitserve.benchmark.result_file import check_outputs, write_json, write_text
 from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
-from splitserve.hardware.roofline import ModelShape
+from splitserve.hardware.roofline import ModelCosts
 from splitserve.launch.layout import lay_out
 from splitserve.protocol.messages import Role
 from splitserve.simulation.capacity import CpuLoad, Traffic
@@ -102,7 +102,7 @@ def _group(role: Role, nodes: int, device: Device, options: SimulateOptions) -> 
     return Group(role, nodes, device, size)
 
 
-def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | None:
+def _speculation(options: SimulateOptions, target: ModelCosts) -> Speculation | None:
     config, rate = options.speculative_config, options.acceptance_rate
     if config is None and rate is None:
         return None
@@ -110,7 +110,7 @@ def _speculation(options: SimulateOptions, target: ModelShape) -> Speculation | 
         raise SetupError("Give --speculative-config and --acceptance-rate together: a trace has no text.")
     draft = None
     if config.model:
-        draft = ModelShape.of(model_config(config.model, config.revision), config.quantization)
+        draft = ModelCosts.of(model_config(config.model, config.revision), config.quantization)
         longest = config.max_model_len or draft.config.max_position_embeddings
         config = config.model_copy(update={"max_model_len": longest})
     return Speculation.of(config, rate, target, draft)

@@ -15,9 +15,9 @@ from splitserve.errors import SetupError
 from splitserve.traces.dates import DAY_S, check_summer_time, read_dates
 from splitserve.traces.numbers import is_number, read_lengths, read_numbers
 from splitserve.traces.options import TraceOptions
+from splitserve.traces.records import LineError, is_json, json_records, read_text
 from splitserve.traces.sharegpt import is_conversation, read_sharegpt
 from splitserve.traces.table import Column, Table, csv_table, json_table, normalised, unit_in_title
-from splitserve.traces.text_file import LineError, is_json, json_records, read_text
 from splitserve.traces.trace import Segment, Trace, TraceRequest
 
 _SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": DAY_S}

@@ -6,8 +6,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from splitserve.errors import SetupError
+from splitserve.traces.records import LineError
 from splitserve.traces.table import normalised
-from splitserve.traces.text_file import LineError
 from splitserve.traces.trace import Trace, TraceRequest
 
 _LISTS = ("conversations", "conversation", "messages")

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from splitserve.traces.options import TraceOptions
-from splitserve.traces.text_file import LineError, quoted
+from splitserve.traces.records import LineError, quoted
 
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES, _TITLE_CHARACTERS = 50, 1 << 16

@@ -13,10 +13,10 @@ from openai.types.responses import Response
 
 from splitserve.api.errors import ApiError
 from splitserve.cli.app import app
-from splitserve.coordinator.backend import OverloadedError, ServingError, UnavailableError
+from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
 from splitserve.errors import SetupError
 from support.guarded_server import GuardedServer
-from support.scripted_backend import ScriptedBackend
+from support.scripted_coordinator import ScriptedCoordinator
 
 NODES = {
     "weights": "w1",
@@ -32,7 +32,7 @@ def revision(name="default", share=1.0, **fields):
     return {"name": name, "share": share, "fields": NODES | fields}
 
 
-class FlakyBackend(ScriptedBackend):
+class FlakyCoordinator(ScriptedCoordinator):
     def reset(self):
         super().reset()
         self.refusals = iter(())
@@ -55,12 +55,12 @@ THREE = [line("a"), line("b"), line("c")]
 
 class Batch:
     def __init__(self, server, folder):
-        self.server, self.backend = server, server.backend
+        self.server, self.coordinator = server, server.coordinator
         self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
 
     def run(self, lines, *flags):
         """The exit code."""
-        self.backend.generations.clear()
+        self.coordinator.generations.clear()
         self.input.write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         files = ["-i", str(self.input), "-o", str(self.output)]
         arguments = ["run-batch", *files, "--url", self.server.url, "--api-key=k", *flags]
@@ -81,13 +81,13 @@ class Batch:
 
 @pytest.fixture(scope="module")
 def server():
-    with GuardedServer(FlakyBackend(), api_key=("k",)) as running:
+    with GuardedServer(FlakyCoordinator(), api_key=("k",)) as running:
         yield running
 
 
 @pytest.fixture
 def batch(server, tmp_path):
-    server.backend.reset()
+    server.coordinator.reset()
     return Batch(server, tmp_path)
 
 
@@ -138,11 +138,11 @@ def test_each_bad_line_gets_an_error_line_and_harms_no_other(batch, monkeypatch)
     for sent in (2, 0):  # and then once more, resuming
         assert batch.run(data) == 3
         assert batch.codes == [(custom_id, code) for _, custom_id, code in cases]
-        assert len(batch.backend.generations) == sent
+        assert len(batch.coordinator.generations) == sent
     for number, result in enumerate(batch.results, 1):
         assert not result["error"] or result["error"]["message"].startswith(f"Line {number}: ")
     assert batch.results[-2]["response"]["status_code"] == 400
-    assert batch.backend.drains == []
+    assert batch.coordinator.drains == []
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -163,7 +163,7 @@ def test_any_way_of_saving_gives_the_same_results(batch, encoding, ending):
     clean = batch.texts
     assert clean[0][2].startswith("café\u2028a")
     assert batch.run((ending + ending.join(THREE) + ending).encode(encoding), "--overwrite") == 0
-    assert (batch.texts, len(batch.backend.generations)) == (clean, 3)
+    assert (batch.texts, len(batch.coordinator.generations)) == (clean, 3)
 
 
 def test_a_run_cut_at_any_point_resumes(batch):
@@ -174,10 +174,10 @@ def test_a_run_cut_at_any_point_resumes(batch):
         batch.output.write_bytes(written[:cut])
         assert batch.run(THREE) == 0
         assert batch.texts == clean
-        assert len(batch.backend.generations) == 3 - (cut >= whole - 1) - (cut >= len(written) - 1)
+        assert len(batch.coordinator.generations) == 3 - (cut >= whole - 1) - (cut >= len(written) - 1)
     batch.output.write_bytes(b"\xef\xbb\xbf" + written.replace(b"\n", b"\r\n\r\n") + b"\0" * 9)
     assert batch.run(THREE) == 0
-    assert (batch.texts, len(batch.backend.generations)) == (clean, 1)
+    assert (batch.texts, len(batch.coordinator.generations)) == (clean, 1)
     assert sorted(path.name for path in batch.output.parent.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
@@ -216,12 +216,12 @@ def test_another_batchs_output_is_refused_and_left_alone(batch):
 def test_a_run_is_not_resumed_once_its_answers_would_change(batch, field, message):
     batch.run([*THREE[:2], "{oops"])
     batch.output.write_bytes(begun := batch.output.read_bytes() + b'{"id":"batch_')
-    cluster = batch.backend.cluster
+    cluster = batch.coordinator.cluster
     (cluster["text"] if field in TEXT else cluster["revisions"][0]["fields"])[field] = "other"
     for lines in (THREE, THREE[:2]):  # the second has nothing left to send
         with pytest.raises(SetupError, match=f"was begun: {message}\\. Name another file"):
             batch.run(lines, "--retry-failed")
-        assert (batch.output.read_bytes(), batch.backend.generations) == (begun, [])
+        assert (batch.output.read_bytes(), batch.coordinator.generations) == (begun, [])
     assert batch.run(THREE, "--overwrite") == 0
     assert {result["provenance"][field] for result in batch.results} == {"other"}
 
@@ -230,7 +230,7 @@ def test_a_run_is_not_resumed_at_another_tensor_parallel_size(batch):
     def divide(prefill, decode):
         sizes = [("default", "prefill", prefill), ("default", "decode", decode), ("v2", "mixed", 8)]
         keys = "revision", "role", "tensor_parallel_size"
-        batch.backend.cluster["nodes"] = [dict(zip(keys, each, strict=True)) for each in sizes]
+        batch.coordinator.cluster["nodes"] = [dict(zip(keys, each, strict=True)) for each in sizes]
 
     divide(1, 1)
     batch.run(THREE[:2])
@@ -245,10 +245,10 @@ def test_a_run_is_not_resumed_at_another_tensor_parallel_size(batch):
 def test_a_server_that_comes_back_with_other_weights_stops_the_run(batch):
     def restart():
         yield None
-        batch.backend.cluster["revisions"] = [revision(weights="w2")]
+        batch.coordinator.cluster["revisions"] = [revision(weights="w2")]
         yield UnavailableError("Away.")
 
-    batch.backend.refusals = restart()
+    batch.coordinator.refusals = restart()
     with pytest.raises(SetupError, match=r"has changed: the weights .* from w1 to w2"):
         batch.run(THREE, "--max-concurrency=1")
     assert batch.codes == [("a", None)]
@@ -256,12 +256,15 @@ def test_a_server_that_comes_back_with_other_weights_stops_the_run(batch):
 
 def test_a_batch_stays_with_one_revision(batch):
     canary = revision("v2", 0.1, weights="w2")
-    batch.backend.cluster["revisions"] = [canary, revision(share=0.9)]
+    batch.coordinator.cluster["revisions"] = [canary, revision(share=0.9)]
     batch.run(THREE[:1])
-    assert batch.backend.terms.revision == "default"
-    batch.backend.cluster["revisions"] = [canary | {"share": 0.9}, revision("old", 0.1, kernel_version="2")]
+    assert batch.coordinator.terms.revision == "default"
+    batch.coordinator.cluster["revisions"] = [
+        canary | {"share": 0.9},
+        revision("old", 0.1, kernel_version="2"),
+    ]
     assert batch.run(THREE) == 0
-    assert (batch.backend.terms.revision, len(batch.backend.generations)) == ("old", 2)
+    assert (batch.coordinator.terms.revision, len(batch.coordinator.generations)) == ("old", 2)
 
 
 def test_outputs_of_two_models_that_were_joined_are_refused(batch):
@@ -273,7 +276,7 @@ def test_outputs_of_two_models_that_were_joined_are_refused(batch):
 
 def test_a_server_that_does_not_say_what_answers_is_still_used(batch, capsys):
     batch.run(THREE[:1])
-    del batch.backend.cluster["revisions"]
+    del batch.coordinator.cluster["revisions"]
     assert batch.run(THREE) == 0
     assert ["provenance" in result for result in batch.results] == [True, False, False]
     assert "only the name can be checked" in capsys.readouterr().err
@@ -288,7 +291,7 @@ def test_a_file_that_the_first_release_began_is_finished(batch):
     assert set(batch.output.read_bytes().splitlines()) > set(
         (released / "out.jsonl").read_bytes().splitlines()
     )
-    assert len(batch.backend.generations) == 1
+    assert len(batch.coordinator.generations) == 1
     assert {result["id"][:22] for result in batch.results} == {"batch_req_v1_7cbb5f54_"}
 
 
@@ -297,7 +300,7 @@ def test_mended_and_added_lines_run_without_the_rest(batch):
     with pytest.raises(SetupError, match="--retry-failed"):
         batch.run(THREE)
     assert batch.run(THREE, "--retry-failed") == 0
-    assert (batch.codes, len(batch.backend.generations)) == ([(name, None) for name in "abc"], 2)
+    assert (batch.codes, len(batch.coordinator.generations)) == ([(name, None) for name in "abc"], 2)
 
 
 def test_a_request_that_arrived_too_slowly_is_sent_again(batch):
@@ -310,13 +313,15 @@ def test_a_request_that_arrived_too_slowly_is_sent_again(batch):
 
 
 def test_the_servers_troubles_do_not_become_results(batch):
-    batch.backend.refusals = iter([OverloadedError("Full."), UnavailableError("Away."), ServingError("No.")])
+    batch.coordinator.refusals = iter(
+        [OverloadedError("Full."), UnavailableError("Away."), ServingError("No.")]
+    )
     assert batch.run(THREE[:1]) == 0
-    batch.backend.refusals = itertools.chain([None], itertools.repeat(UnavailableError("Away.")))
+    batch.coordinator.refusals = itertools.chain([None], itertools.repeat(UnavailableError("Away.")))
     with pytest.raises(SetupError, match=r"has not served line 3 .*Away"):
         batch.run(THREE, "--max-concurrency=1", "--server-timeout=0.1")
     assert batch.codes == [("a", None), ("b", None)]
-    batch.backend.refusals = itertools.repeat(ServingError("No."))
+    batch.coordinator.refusals = itertools.repeat(ServingError("No."))
     assert batch.run(THREE) == 3
     assert batch.results[2]["response"]["status_code"] == 500
 

@@ -45,12 +45,12 @@ def test_a_pasted_vllm_command_line_runs_without_torch(server, tmp_path):
     assert {key: result[key] for key in expected} == expected
     assert result["goodput"] == {"ttft": 60000, "tpot": 60000, "itl": 60000}
     assert result["request_goodput"] == result["request_throughput"]
-    assert [len(generation.prompt) for generation in server.backend.generations] == [20] * 5
-    assert (server.backend.last.params.seed, server.backend.last.params.temperature) == (3, 0)
+    assert [len(generation.prompt) for generation in server.coordinator.generations] == [20] * 5
+    assert (server.coordinator.last.params.seed, server.coordinator.last.params.temperature) == (3, 0)
 
 
 def test_the_defaults_need_only_an_address(server):
-    server.backend.max_model_len = 2048
+    server.coordinator.max_model_len = 2048
     result = splitserve.bench(base_url=server.url + "/v1")
     assert (result["model_id"], result["tokenizer_id"]) == ("m", DEFAULT_MODEL)
     assert (result["total_input_tokens"], result["total_output_tokens"]) == (16 * 1024, 16 * 128)
@@ -68,11 +68,11 @@ def test_chat_from_inside_an_event_loop(server):
 
     result = asyncio.run(cell())
     assert [len(gaps) for gaps in result["itls"]] == [4] * 16
-    assert set(result["input_lens"]) == {len(server.backend.last.prompt)}
+    assert set(result["input_lens"]) == {len(server.coordinator.last.prompt)}
 
 
 def test_failed_requests_are_explained_saved_and_change_the_exit_code(server, tmp_path):
-    server.backend.play(100, 101, RuntimeError("a node died"))
+    server.coordinator.play(100, 101, RuntimeError("a node died"))
     done = bench(server.url, f"{SMALL} --num-warmups 0 --output {tmp_path}/new/r.json")
     assert done.exit_code == 3
     assert "4 failed with error event" in done.stdout
@@ -108,7 +108,7 @@ def test_results_can_be_appended(server, tmp_path):
 def test_a_mistake_gets_one_message(server, flags, message):
     with pytest.raises(SetupError, match=message):
         bench(server.url, flags)
-    assert not server.backend.generations
+    assert not server.coordinator.generations
 
 
 def test_an_unreachable_server_gets_one_message():

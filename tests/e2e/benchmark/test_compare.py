@@ -53,7 +53,7 @@ def test_the_command_reads_what_bench_writes(server, tmp_path, command):
     base, new, output = (str(tmp_path / name) for name in ("base", "new", "output"))
     small = {"base_url": server.url, "random_input_len": 9, "random_output_len": 3, "num_warmups": 0}
     splitserve.bench(**small, output=base)
-    server.backend.play(RuntimeError("a node died"))
+    server.coordinator.play(RuntimeError("a node died"))
     splitserve.bench(**small, output=new)
     same = CliRunner().invoke(app, [*command, base, base], catch_exceptions=False)
     assert (same.exit_code, "16 requests are too few" in same.stdout) == (0, True)

@@ -57,7 +57,7 @@ def test_a_trace_is_sent_with_its_lengths_and_shared_prefixes(server, tmp_path, 
     path = tmp_path / "t.jsonl"
     path.write_text("\n".join(json.dumps(dict(zip(keys, row, strict=True))) for row in rows))
     result = splitserve.bench(base_url=server.url, trace=path, input_scale=0.125, backend=backend)
-    sent = sorted(server.backend.generations[1:], key=lambda generation: generation.params.max_tokens)
+    sent = sorted(server.coordinator.generations[1:], key=lambda generation: generation.params.max_tokens)
     added = len(sent[0].prompt) - 138
     assert [(len(each.prompt) - added, each.params.max_tokens) for each in sent] == [
         (138, 3),
@@ -79,7 +79,7 @@ def test_a_named_workload_is_that_of_load_trace_and_brings_its_slo(server):
         *(result["per_request"][key] for key in ("at_s", "prompt_tokens", "output_tokens")), strict=True
     )
     assert list(sent) == [request[:3] for request in expected]
-    lengths = sorted(len(generation.prompt) for generation in server.backend.generations[1:])
+    lengths = sorted(len(generation.prompt) for generation in server.coordinator.generations[1:])
     assert lengths == sorted(request.prompt_tokens for request in expected)
     assert result["slo"] == {"ttft_ms": 1000, "itl_ms": 60_000, "percentile": 95}
 
@@ -100,7 +100,7 @@ def test_prompts_that_are_too_long_are_refused_with_flags_that_work(server, run)
     flags = "--workload summarise --num-prompts 2 --request-rate inf --slo-ttft-ms 60000"
     with pytest.raises(SetupError, match=r"2 of 2 are too long. .* --input-scale") as refusal:
         run(server.url, flags)
-    assert not server.backend.generations
+    assert not server.coordinator.generations
     advice = str(refusal.value).partition("Cut them with ")[2].partition(",")[0]
     assert run(server.url, f"{flags} {advice}")[0].exit_code == 0
     with pytest.raises(SetupError, match="2 of 2 are too long"):

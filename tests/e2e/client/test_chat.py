@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from splitserve.client.chat import run_chat
-from splitserve.coordinator.backend import ServingError
+from splitserve.coordinator.errors import ServingError
 from splitserve.errors import SetupError
-from support.scripted_backend import WAIT_S, Gate
+from support.scripted_coordinator import WAIT_S, Gate
 
 EOS = 2
 
@@ -21,18 +21,18 @@ def ids(server, text):
 
 
 def last_prompt(server):
-    return b"".join(map(server.model.tokenizer.piece, server.backend.last.prompt)).decode()
+    return b"".join(map(server.model.tokenizer.piece, server.coordinator.last.prompt)).decode()
 
 
 def test_a_quick_reply_is_printed_as_plain_text(server, capsys):
-    server.backend.play(*ids(server, "[bold]hi[/] :smile:\x1b[2J\x9b\r 🦔\n\tend"), EOS)
+    server.coordinator.play(*ids(server, "[bold]hi[/] :smile:\x1b[2J\x9b\r 🦔\n\tend"), EOS)
     run_chat(server.url + "/v1", None, None, "Hello")
     assert capsys.readouterr().out == "[bold]hi[/] :smile:[2J 🦔\n\tend\n"
 
 
 def test_piped_lines_are_turns_of_one_conversation(server, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfone\r\n\ntwo")))
-    server.backend.play(*ids(server, "Yes."), EOS)
+    server.coordinator.play(*ids(server, "Yes."), EOS)
     run_chat(server.url, "m", "Be brief.", None)
     assert capsys.readouterr().out == "Yes.\nYes.\n"
     turns = [("system", "Be brief."), ("user", "one"), ("assistant", "Yes."), ("user", "two")]
@@ -48,7 +48,7 @@ def test_failures_get_one_message(server, dead_url):
         run_chat(server.url, "other", None, "Hello")
     with pytest.raises(SetupError, match="maximum context length"):
         run_chat(server.url, None, None, "word " * 300)
-    server.backend.play(100, ServingError("the node died"))
+    server.coordinator.play(100, ServingError("the node died"))
     with pytest.raises(SetupError, match="the node died"):
         run_chat(server.url, None, None, "Hello")
 
@@ -70,19 +70,19 @@ def test_on_a_terminal_ctrl_c_stops_one_reply_and_ctrl_d_leaves(server):
     streams = {"stdin": child_end, "stdout": child_end, "stderr": child_end}
     with subprocess.Popen([sys.executable, "-c", program, server.url], **streams) as chat:
         try:
-            server.backend.play(ids(server, "Once upon"), Gate())
+            server.coordinator.play(ids(server, "Once upon"), Gate())
             read_until(terminal, b"> ")
             os.write(terminal, b"story\n")
             read_until(terminal, b"Once upon")
             chat.send_signal(signal.SIGINT)
             read_until(terminal, b"> ")
-            assert server.backend.last.closed.wait(WAIT_S)
+            assert server.coordinator.last.closed.wait(WAIT_S)
 
             os.write(terminal, b"refused " * 300 + b"\n")
             read_until(terminal, b"maximum context length")
             read_until(terminal, b"> ")
 
-            server.backend.play(ids(server, "Fine."), EOS)
+            server.coordinator.play(ids(server, "Fine."), EOS)
             os.write(terminal, b"shorter\n")
             read_until(terminal, b"Fine.")
             read_until(terminal, b"> ")

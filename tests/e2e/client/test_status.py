@@ -20,7 +20,7 @@ CLUSTER = described(
 
 def test_tables_show_every_figure_in_80_columns(server, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    server.backend.cluster = CLUSTER
+    server.coordinator.cluster = CLUSTER
     show_status(server.url, as_json=False)
     shown = capsys.readouterr().out
     rows = [" ".join(line.split()) for line in shown.splitlines()]
@@ -34,14 +34,14 @@ def test_tables_show_every_figure_in_80_columns(server, capsys, monkeypatch):
 
 @pytest.mark.parametrize("form", ["http://{}", "http://{}/v1", "http://{}/v1/", "{}"])
 def test_json_is_the_servers_own(server, capsys, form):
-    server.backend.cluster = CLUSTER
+    server.coordinator.cluster = CLUSTER
     show_status(form.format(f"127.0.0.1:{server.port}"), as_json=True)
     assert json.loads(capsys.readouterr().out) == CLUSTER
 
 
 def test_acceptance_shows_once_something_was_drafted(server, capsys):
     node = CLUSTER["nodes"][0] | {"draft_tokens": 1200, "accepted_tokens": 900}
-    server.backend.cluster = CLUSTER | {"nodes": [node]}
+    server.coordinator.cluster = CLUSTER | {"nodes": [node]}
     show_status(server.url, as_json=False)
     assert "Speculation: 900 of 1,200 drafted tokens accepted" in capsys.readouterr().out
 
@@ -59,7 +59,7 @@ def test_failures_get_one_message(server, dead_url):
             show_status(url, as_json=False)
     with pytest.raises(SetupError, match="answered 404"):
         show_status(server.url + "/wrong", as_json=False)
-    server.backend.cluster = {"something": "else"}
+    server.coordinator.cluster = {"something": "else"}
     with pytest.raises(SetupError, match="not as a Splitserve server"):
         show_status(server.url, as_json=False)
 
@@ -76,7 +76,7 @@ def test_the_clients_load_no_heavy_package():
 def test_drains_failovers_and_slow_links_show(server, capsys):
     slow = LINK | {"to": "node-1", "transport": "ucx", "medium": "tcp", "warning": "it fell back\x1b"}
     nodes = [NODE | {"state": "draining"}]
-    server.backend.cluster = CLUSTER | {"nodes": nodes, "links": [slow], "moved": 3, "failovers": 1}
+    server.coordinator.cluster = CLUSTER | {"nodes": nodes, "links": [slow], "moved": 3, "failovers": 1}
     show_status(server.url, as_json=False)
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert rows[1] == "Sequences so far: 3 moved by drains, 1 failed over"
@@ -89,12 +89,12 @@ def test_latency_the_bottleneck_and_roles_show(server, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     late = [FIRST._replace(ttft_s=4.5, queue_s=4.1), MET._replace(missed=("ttft",))]
     nodes = [node(0, "prefill", role_pinned=True, backlog_s=2.5), node(1, "decode", spare=True)]
-    server.backend.cluster = described([FIRST, MET, FIRST, MET, *late], nodes=nodes, queued_background=7)
+    server.coordinator.cluster = described([FIRST, MET, FIRST, MET, *late], nodes=nodes, queued_background=7)
     show_status(server.url, as_json=False)
     shown = capsys.readouterr().out
     rows = [" ".join(line.split()) for line in shown.splitlines()]
     assert rows[0].endswith("0 queued, and 7 in the background")
-    assert server.backend.cluster["bottleneck"]["message"] in " ".join(shown.split())
+    assert server.coordinator.cluster["bottleneck"]["message"] in " ".join(shown.split())
     assert {
         "First token 3 500 4,500 3,000",
         "in the queue 3 100 4,100 -",

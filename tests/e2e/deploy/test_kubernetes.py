@@ -13,8 +13,8 @@ import typer.main
 import yaml
 
 from splitserve.cli.app import app
-from splitserve.coordinator.settings import ClusterOptions
-from splitserve.launch.settings.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE
+from splitserve.coordinator.options import ClusterOptions
+from splitserve.launch.options.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from splitserve.node.health import LIVE, READY, STARTUP
 from support.descriptions import scraped
 from support.manifests import COMPONENTS, KUBERNETES, command_line, of_kind, pod_of, read, rendered

@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 
-from splitserve.launch.settings.api_key import KEY_VARIABLE
+from splitserve.launch.options.api_key import KEY_VARIABLE
 from support.answers import Client, answer_alone, join_chunks, random_prompt
 from support.manifests import KUBERNETES, command_line, pod_of, rendered
 from support.namespaces import Hosts

@@ -14,13 +14,13 @@ from huggingface_hub import ModelInfo
 from splitserve import LLM, SamplingParams
 from splitserve.engine.loader import load_runner
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.take_snapshot import take_snapshot
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.checkpoint.weight_files import fingerprint
 from splitserve.node.weights import fingerprints, require_unchanged
 from splitserve.options import EngineOptions
-from splitserve.process.scratch_folder import scratch_folder, sharing
+from splitserve.process.scratch_folder import hold_folder, scratch_folder
 from splitserve.process.snapshot import Snapshot
 from support.forked import Forked
 from support.processes import START_S, Command, free_port, serve
@@ -293,8 +293,8 @@ def test_a_copy_lasts_while_it_is_used_and_one_left_by_a_kill_is_removed(tmp_pat
     with contextlib.ExitStack() as node:
         with scratch_folder() as first, scratch_folder() as second:
             assert set(tmp_path.iterdir()) == {first, second, tmp_path / "notes"}
-            assert node.enter_context(sharing(first))
-        assert not node.enter_context(sharing(tmp_path / "notes"))
+            assert node.enter_context(hold_folder(first))
+        assert not node.enter_context(hold_folder(tmp_path / "notes"))
         assert first.exists()
     assert list(tmp_path.iterdir()) == [tmp_path / "notes"]
 

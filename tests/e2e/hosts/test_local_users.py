@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zmq
 
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.data_plane import DataPlane
 from splitserve.kv_transfer.effects import Closed

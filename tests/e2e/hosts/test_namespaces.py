@@ -10,7 +10,7 @@ import pytest
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.effects import Accepted
 from splitserve.launch.listeners import Listeners
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.node.addresses import plan_network
 from splitserve.node.spec import NodeOptions
 from splitserve.protocol.channel import CoordinatorChannel, NodeChannel

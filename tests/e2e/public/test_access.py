@@ -11,10 +11,10 @@ import pytest
 
 from splitserve.api.app import build_app
 from splitserve.api.pipeline.response import ApiState
-from splitserve.coordinator.backend import ServingError
+from splitserve.coordinator.errors import ServingError
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_access import load_access, warn_of_gaps
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_access import load_access, warn_of_gaps
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.text.stream import TextStream
 from support.guarded_server import GuardedServer, ask
 
@@ -32,7 +32,7 @@ def running():
 
 @pytest.fixture
 def server(running):
-    running.backend.reset()
+    running.coordinator.reset()
     return running
 
 
@@ -56,7 +56,7 @@ def test_openai_needs_one_of_the_keys(server):
         assert refusal.value.code == "invalid_api_key"
         assert refusal.value.request_id.startswith("req_")
         assert key not in refusal.value.message
-    assert len(server.backend.generations) == 2
+    assert len(server.coordinator.generations) == 2
 
 
 @pytest.mark.parametrize("way", ["api_key", "auth_token"])
@@ -77,7 +77,7 @@ def test_only_health_and_the_empty_page_are_open(server):
     for path in (*paths, "/unknown", "/health/../cluster", "/healthy", "/cluster?/health"):
         for method in ("GET", "POST", "OPTIONS"):
             assert ask(server, method, path).status == 401, (method, path)
-    assert (server.backend.drains, server.backend.resets) == ([], 0)
+    assert (server.coordinator.drains, server.coordinator.resets) == ([], 0)
     assert ask(server, "GET", "/health").status == 200
     for value, status in (("bearer  first-key", 200), ("Basic first-key", 401), ("Bearer \xe9", 401)):
         assert ask(server, "GET", "/cluster", {"Authorization": value}).status == status
@@ -153,9 +153,9 @@ def test_no_web_page_changes_state(origins):
     with GuardedServer(allowed_origins=origins) as server:
         assert [ask(server, "POST", path, {"Origin": SITE}).status for path in OPERATING] == [403, 403]
         assert [ask(server, "GET", path).status for path in OPERATING] == [405, 405]
-        assert (server.backend.drains, server.backend.resets) == ([], 0)
+        assert (server.coordinator.drains, server.coordinator.resets) == ([], 0)
         assert [ask(server, "POST", path).status for path in OPERATING] == [202, 200]
-        assert server.backend.resets == 1
+        assert server.coordinator.resets == 1
 
 
 def test_every_response_has_an_id_of_its_own(server):
@@ -186,7 +186,7 @@ def test_the_log_of_a_failure_has_the_id(caplog, monkeypatch):
     with GuardedServer() as server:
         monkeypatch.setattr(TextStream, "push", Mock(side_effect=RuntimeError("in mid-stream")))
         ask(server, "POST", "/v1/chat/completions", {"X-Request-Id": "one"}, CHAT | {"stream": True})
-        server.backend.refusal = ServingError("No.")
+        server.coordinator.refusal = ServingError("No.")
         ask(server, "POST", "/v1/chat/completions", {"X-Request-Id": "two"}, CHAT)
         monkeypatch.setattr(server.rpc, "call", Mock(side_effect=RuntimeError("in a route")))
         failed = ask(server, "POST", OPERATING[0], {"X-Request-Id": "three"})

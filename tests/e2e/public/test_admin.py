@@ -10,9 +10,9 @@ import pytest
 from splitserve.api.app import ROUTES
 from splitserve.cli.app import app
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_access import load_access
-from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.launch.settings.tls import client_context
+from splitserve.launch.options.server_access import load_access
+from splitserve.launch.options.server_options import ServerOptions
+from splitserve.launch.options.tls import client_context
 from support.guarded_server import GuardedServer, ask
 
 DRAIN = "/cluster/nodes/node-1/drain?force=true"
@@ -34,12 +34,14 @@ def running():
 
 @pytest.fixture
 def server(running):
-    running.backend.reset()
+    running.coordinator.reset()
     return running
 
 
 def changed(server):
-    return bool(server.backend.drains or server.backend.resets or server.backend.weights is not None)
+    return bool(
+        server.coordinator.drains or server.coordinator.resets or server.coordinator.weights is not None
+    )
 
 
 def test_only_the_admin_key_changes_the_cluster(server):
@@ -50,7 +52,7 @@ def test_only_the_admin_key_changes_the_cluster(server):
     assert not changed(server)
     for headers in (ADMIN, ADMIN | USER):
         assert [ask(server, "POST", path, headers).status for path in CHANGES] == [202, 200, 200, 200]
-    assert (server.backend.drains, server.backend.resets) == ([("node-1", True)] * 2, 2)
+    assert (server.coordinator.drains, server.coordinator.resets) == ([("node-1", True)] * 2, 2)
 
 
 @pytest.mark.parametrize("key", [USER, ADMIN])

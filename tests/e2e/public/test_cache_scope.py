@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from splitserve.launch.settings.server_access import load_access
-from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.launch.settings.tls import client_context
+from splitserve.launch.options.server_access import load_access
+from splitserve.launch.options.server_options import ServerOptions
+from splitserve.launch.options.tls import client_context
 from support.guarded_server import GuardedServer, ask
 from support.threaded_cluster import threaded_cluster
 
@@ -80,7 +80,7 @@ def test_a_scored_prompt_is_cached_only_for_its_key(cluster):
 
 def salt_of(server, headers, tls=None, **fields):
     assert ask(server, "POST", "/v1/completions", headers, PROMPT | fields, tls).status == 200
-    return server.backend.last.params.cache_salt
+    return server.coordinator.last.params.cache_salt
 
 
 def test_a_scope_follows_the_valid_keys_alone_and_cannot_be_forged(cluster):

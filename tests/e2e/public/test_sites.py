@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from splitserve.api.app import ROUTES
-from splitserve.launch.settings.server_access import load_access
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_access import load_access
+from splitserve.launch.options.server_options import ServerOptions
 from support.guarded_server import GuardedServer, ask
 
 PROMPT = {"prompt": "Hi", "max_tokens": 1}
@@ -34,14 +34,18 @@ def generate(server, **headers):
     ],
 )
 def test_another_site_is_refused_on_every_route_but_health(keyless, headers, flag):
-    keyless.backend.reset()
+    keyless.coordinator.reset()
     for each in ROUTES:
         answer = ask(keyless, each.method.upper(), re.sub("{.*}", "m", each.path), headers)
         if each.path == "/health":
             assert answer.status == 200
         else:
             assert (answer.status, flag in json.loads(answer.body)["error"]["message"]) == (403, True)
-    assert (keyless.backend.generations, keyless.backend.drains, keyless.backend.resets) == ([], [], 0)
+    assert (keyless.coordinator.generations, keyless.coordinator.drains, keyless.coordinator.resets) == (
+        [],
+        [],
+        0,
+    )
 
 
 def test_local_names_and_addresses_work_with_any_port(keyless):

@@ -13,11 +13,11 @@ from splitserve.client.chat import run_chat
 from splitserve.client.credentials import Credentials
 from splitserve.client.status import show_status
 from splitserve.errors import SetupError
-from splitserve.launch.settings.server_access import load_access
-from splitserve.launch.settings.server_options import ServerOptions
+from splitserve.launch.options.server_access import load_access
+from splitserve.launch.options.server_options import ServerOptions
 from support.guarded_server import GuardedServer
 from support.processes import Command
-from support.scripted_backend import WAIT_S, Gate
+from support.scripted_coordinator import WAIT_S, Gate
 from support.waiting import eventually
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -43,7 +43,7 @@ def test_both_sdks_speak_tls_and_a_closing_server_finishes_its_stream(certificat
         with pytest.raises(openai.APIConnectionError):
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="k", max_retries=0).models.list()
         gate = Gate()
-        server.backend.play(100, gate, 101)
+        server.coordinator.play(100, gate, 101)
         live = openai_client(server.url, certificates).chat.completions.create(**CHAT, stream=True)
         assert gate.reached.wait(WAIT_S)
         with socket.create_connection(("127.0.0.1", server.port)):  # it never starts its handshake
@@ -74,7 +74,7 @@ def test_our_clients_name_what_they_lack(certificates, capsys, monkeypatch):
 
         monkeypatch.setenv("SPLITSERVE_API_KEY", given.pop("api_key"))
         assert bench(base_url=server.url, **given, **SMALL_BENCH)["completed"] == 2
-        server.backend.play(*server.model.tokenizer.encode("Yes.", add_special_tokens=False), 2)
+        server.coordinator.play(*server.model.tokenizer.encode("Yes.", add_special_tokens=False), 2)
         run_chat(server.url, None, None, "Hi", Credentials(**given))
         assert capsys.readouterr().out == "Yes.\n"
     with GuardedServer() as plain, pytest.raises(SetupError, match="Use http://"):

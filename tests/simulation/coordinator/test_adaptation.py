@@ -3,7 +3,7 @@
 import pytest
 
 from splitserve.coordinator.metrics.description import describe_cluster
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.core.cost_model import CostModel
 from splitserve.simulation.virtual.cluster import VirtualCluster
 from splitserve.simulation.virtual.node import NodeSpec

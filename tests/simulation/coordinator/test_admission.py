@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.coordinator.backend import OverloadedError
+from splitserve.coordinator.errors import OverloadedError
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.metrics.observations import Ended, OutOfReach
 from splitserve.coordinator.requests.terms import Slo, Terms

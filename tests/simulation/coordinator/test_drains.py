@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.coordinator.backend import LastNodeError, UnknownNodeError
+from splitserve.coordinator.errors import LastNodeError, UnknownNodeError
 from splitserve.coordinator.metrics.description import describe_cluster
 from support.simulator.setups import OTHER, PROMPT, each_transport, pair, submit_and_hold_its_write
 from support.simulator.world import World

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from splitserve.coordinator.backend import LastNodeError, OverloadedError, UnavailableError
+from splitserve.coordinator.errors import LastNodeError, OverloadedError, UnavailableError
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.requests.terms import Terms

@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.coordinator.settings import ClusterOptions
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.core.cost_model import CostModel
 from splitserve.simulation.virtual.cluster import VirtualCluster
 from splitserve.simulation.virtual.fast_forward import WORD

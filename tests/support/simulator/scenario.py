@@ -3,7 +3,7 @@
 import contextlib
 from functools import partial
 
-from splitserve.coordinator.backend import LastNodeError, OverloadedError
+from splitserve.coordinator.errors import LastNodeError, OverloadedError
 from splitserve.coordinator.requests.dispatcher import MOST_CRASHES
 from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.core.sampling_params import StructuredOutputsParams

@@ -10,9 +10,9 @@ from operator import attrgetter
 from splitserve.coordinator.cluster import Cluster
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.observations import Ended, Refusal
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.resumption import Progress, Resumption
 from splitserve.coordinator.requests.terms import Terms
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.cache.hashing import short_key
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Offer

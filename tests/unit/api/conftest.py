@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from splitserve.text.served_model import ServedModel
 from support import chat_formats
 from support.scripted_api import serving
-from support.scripted_backend import WAIT_S, load_served_model
+from support.scripted_coordinator import WAIT_S, load_served_model
 from support.thinking_turns import TEMPLATE
 
 SENTENCEPIECE_WORDS = ["▁", "H", "i", "▁H", "▁Hi", "!"]
@@ -32,9 +32,9 @@ def smollm_api(smollm):
 @pytest.fixture
 def api(smollm_api):
     """SmolLM2's tokenizer. No test may leave a generation open."""
-    smollm_api.backend.reset()
+    smollm_api.coordinator.reset()
     yield smollm_api
-    assert all(generation.closed.wait(WAIT_S) for generation in smollm_api.backend.generations)
+    assert all(generation.closed.wait(WAIT_S) for generation in smollm_api.coordinator.generations)
 
 
 @pytest.fixture(scope="session")

@@ -8,15 +8,15 @@ from splitserve.api.fields.refused_fields import ON_CHAT_AND_COMPLETIONS
 from splitserve.api.openai.chat_completions import ChatRequest
 from splitserve.api.openai.completions import CompletionRequest
 from splitserve.core.sampling_params import SamplingParams
-from support.scripted_backend import Gate
+from support.scripted_coordinator import Gate
 
 EOS = 2
 
 
 def params_for(api, route, **fields):
-    api.backend.play(EOS, EOS, EOS)
+    api.coordinator.play(EOS, EOS, EOS)
     api.create(route, **fields)
-    return api.backend.last.params
+    return api.coordinator.last.params
 
 
 def test_every_sampling_field_reaches_the_backend(api, route):
@@ -46,13 +46,13 @@ def test_every_sampling_field_reaches_the_backend(api, route):
 
 
 def test_null_is_absent(api, route):
-    expected = params_for(api, route), api.backend.last.prompt
+    expected = params_for(api, route), api.coordinator.last.prompt
     declared = (ChatRequest if route == "chat" else CompletionRequest).model_fields
     for name in {*declared, *ON_CHAT_AND_COMPLETIONS} - {"messages", "prompt"}:
         path = "/v1/chat/completions" if route == "chat" else "/v1/completions"
         body = {"prompt": "Hi", "messages": [{"role": "user", "content": "Hi"}], name: None}
         assert api.raw("POST", path, body)[0] == 200, name
-        assert (api.backend.last.params, api.backend.last.prompt) == expected, name
+        assert (api.coordinator.last.params, api.coordinator.last.prompt) == expected, name
 
 
 def test_zero_is_a_value_and_the_model_supplies_defaults(
@@ -96,7 +96,7 @@ def test_fields_that_would_change_the_output_are_refused_by_name(api, route):
         error = api.refusal(route, **{name: value})
         assert (error["param"], error["code"]) == (name, "unsupported_parameter")
         assert name in error["message"]
-    assert not api.backend.generations
+    assert not api.coordinator.generations
 
 
 def test_length_limits(api, route):
@@ -109,20 +109,20 @@ def test_length_limits(api, route):
     assert length(max_completion_tokens=4) == 4
     assert length(max_tokens=3, max_completion_tokens=4) == 4
     assert length(max_tokens=5, max_completion_tokens=4) == 4
-    room = api.backend.max_model_len - len(api.backend.last.prompt)
+    room = api.coordinator.max_model_len - len(api.coordinator.last.prompt)
     assert length() == (room if route == "chat" else 16)
     assert length(max_tokens=32_000, min_tokens=1000) == room
-    assert api.backend.last.params.min_tokens == room
+    assert api.coordinator.last.params.min_tokens == room
 
 
 def test_a_long_answer_comes_whole(api, route):
-    api.backend.max_model_len = 2000
-    api.backend.play(api.ids(" word" * 1000))
+    api.coordinator.max_model_len = 2000
+    api.coordinator.play(api.ids(" word" * 1000))
     assert api.answer(route, False, max_tokens=1000) == (" word" * 1000, "length", 1000)
 
 
 def test_a_prompt_must_leave_room_for_one_token(api):
-    limit = api.backend.max_model_len
+    limit = api.coordinator.max_model_len
     assert api.answer("completions", False, prompt=[5] * (limit - 1)).completion_tokens == 1
     assert api.refusal("completions", prompt=[5] * limit)["code"] == "context_length_exceeded"
 
@@ -156,7 +156,7 @@ BAD_FIELDS = [
 
 def test_bad_requests_never_reach_the_backend_and_harm_no_stream(api):
     gate = Gate()
-    api.backend.play(api.ids("one"), gate, api.ids(" two"), EOS)
+    api.coordinator.play(api.ids("one"), gate, api.ids(" two"), EOS)
     live = api.create("chat", stream=True)
     for name, value in BAD_FIELDS:
         assert api.refusal("completions", **{name: value})["param"] == name, (name, value)
@@ -168,7 +168,7 @@ def test_bad_requests_never_reach_the_backend_and_harm_no_stream(api):
         assert api.raw("POST", "/v1/completions", surrogate)[0] == 400
     gate.open()
     assert "".join(map(api.text_of, live)) == "one two"
-    assert len(api.backend.generations) == 1
+    assert len(api.coordinator.generations) == 1
 
 
 @pytest.mark.parametrize("min_tokens", [0, 1])

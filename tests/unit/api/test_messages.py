@@ -7,8 +7,8 @@ import pytest
 from anthropic.types import ErrorResponse, MessageTokensCount
 from pydantic import BaseModel
 
-from splitserve.coordinator.backend import OverloadedError, UnavailableError
-from support.scripted_backend import WAIT_S
+from splitserve.coordinator.errors import OverloadedError, UnavailableError
+from support.scripted_coordinator import WAIT_S
 from support.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
 from support.wire_types import checked, events_of, strictly
 
@@ -23,8 +23,8 @@ THINKING = {"thinking": {"type": "enabled", "budget_tokens": 1024}}
 
 @pytest.fixture
 def api(thinking_api):
-    thinking_api.backend.reset()
-    thinking_api.backend.max_model_len = 1024
+    thinking_api.coordinator.reset()
+    thinking_api.coordinator.max_model_len = 1024
     return thinking_api
 
 
@@ -54,7 +54,7 @@ def summary(message):
 
 def test_thinking_text_and_calls_are_blocks_in_order(api, client, stream):
     say(api, BUSY_TURN)
-    api.backend.cached_tokens = 16
+    api.coordinator.cached_tokens = 16
     message = ask(client, stream, tools=TOOLS, **THINKING)
     assert summary(message) == (
         [
@@ -68,7 +68,7 @@ def test_thinking_text_and_calls_are_blocks_in_order(api, client, stream):
     assert message.content[0].signature
     assert message.content[2].id != message.content[3].id
     assert message.usage.cache_read_input_tokens == 16
-    assert message.usage.input_tokens == len(api.backend.last.prompt) - 16
+    assert message.usage.input_tokens == len(api.coordinator.last.prompt) - 16
     assert message.usage.output_tokens == len(api.ids(BUSY_TURN)) + 1
 
 
@@ -104,7 +104,7 @@ def test_a_tool_loop_gives_the_prompt_of_the_same_chat(api, client, stream):
     say(api, "It snows.")
     fields = {"tools": TOOLS, "system": "Be brief.", "messages": history, **THINKING}
     assert summary(ask(client, stream, **fields)) == ([{"type": "text", "text": "It snows."}], "end_turn")
-    prompt = api.backend.last.prompt
+    prompt = api.coordinator.last.prompt
     counted = client.messages.with_raw_response.count_tokens(model="m", **fields).http_response.json()
     assert strictly(MessageTokensCount, counted) == {"input_tokens": len(prompt)}
 
@@ -118,7 +118,7 @@ def test_a_tool_loop_gives_the_prompt_of_the_same_chat(api, client, stream):
     ]
     functions = [{"function": tool | {"parameters": tool["input_schema"]}} for tool in TOOLS]
     api.create("chat", messages=chat, tools=functions)
-    assert api.backend.last.prompt == prompt
+    assert api.coordinator.last.prompt == prompt
 
 
 def test_what_claude_code_sends_is_served(api):
@@ -158,7 +158,7 @@ def test_what_claude_code_sends_is_served(api):
     assert "[user]Notes\nHi[assistant]<think>Why?</think>" in prompt
     assert "Error: No such city" in prompt
     assert prompt.endswith("</tool_response>\nReminder[assistant]")
-    assert api.backend.last.params.max_tokens == 1024 - len(api.backend.last.prompt)
+    assert api.coordinator.last.params.max_tokens == 1024 - len(api.coordinator.last.prompt)
 
 
 @pytest.mark.parametrize(
@@ -217,7 +217,7 @@ def test_a_stop_sequence_is_named(api, client, stream):
 def test_sampling_fields_reach_the_back_end(api):
     chosen = {"temperature": 0.5, "top_p": 0.9, "top_k": 7, "seed": 3, "cache_salt": "s", "max_tokens": 2}
     checked(api, PATH, HI | chosen)
-    assert api.backend.last.params.model_dump(include=set(chosen)) == chosen
+    assert api.coordinator.last.params.model_dump(include=set(chosen)) == chosen
 
 
 def test_parse_guides_the_output(api, client):
@@ -226,7 +226,7 @@ def test_parse_guides_the_output(api, client):
 
     say(api, '{"town": "Oslo"}')
     assert client.messages.parse(**HI, output_format=Place).parsed_output == Place(town="Oslo")
-    assert "town" in api.backend.last.params.structured_outputs.grammar
+    assert "town" in api.coordinator.last.params.structured_outputs.grammar
     assert ask(client, True, output_format=Place).parsed_output == Place(town="Oslo")
 
 
@@ -243,7 +243,7 @@ def test_tool_choice(api, choice, guided, names):
     say(api, call("weather", '{"city": "Oslo"}') + call("now", "{}"))
     content = checked(api, PATH, HI | {"tools": TOOLS, "tool_choice": choice})["content"]
     assert [block["name"] for block in content if block["type"] == "tool_use"] == names
-    assert (api.backend.last.params.structured_outputs is not None) == guided
+    assert (api.coordinator.last.params.structured_outputs is not None) == guided
 
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "x"}}
@@ -280,7 +280,7 @@ def test_a_refusal_names_the_clients_own_field(api, fields, words):
     error = strictly(ErrorResponse, json.loads(body))["error"]
     assert (status, error["type"]) == (400, "invalid_request_error")
     assert words in error["message"]
-    assert not api.backend.generations
+    assert not api.coordinator.generations
 
 
 def test_counting_is_not_bound_by_the_context(client):
@@ -293,12 +293,12 @@ def test_counting_is_not_bound_by_the_context(client):
 def test_failures_are_the_sdks_errors(api, client):
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         ask(client, False, model="other")
-    api.backend.play(100, UnavailableError("No node is left."))
+    api.coordinator.play(100, UnavailableError("No node is left."))
     with pytest.raises(anthropic.APIStatusError, match="No node is left"):
         ask(client, True)
     last = events_of(PATH, api.raw("POST", PATH, HI | {"stream": True})[1])[-1]
     assert strictly(ErrorResponse, last)["error"]["type"] == "api_error"
-    api.backend.refusal = OverloadedError("Busy.")
+    api.coordinator.refusal = OverloadedError("Busy.")
     with pytest.raises(anthropic.RateLimitError, match="rate_limit_error"):
         ask(client, True)
 

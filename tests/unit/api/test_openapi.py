@@ -54,7 +54,7 @@ def test_chunks_are_as_documented(api, path, fields):
 @pytest.mark.parametrize("mode", list(GenerationMode), ids=lambda mode: mode.value)
 @pytest.mark.parametrize("operation", [o for o in ROUTES if o.bodies], ids=lambda o: o.path)
 def test_generated_bodies_get_documented_answers(api, schema, operation, mode):
-    api.backend.max_model_len = 96
+    api.coordinator.max_model_len = 96
     cases = schema[operation.path][operation.method].as_strategy(generation_mode=mode)
 
     @settings(

@@ -11,9 +11,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from splitserve.api.http.body_reader import MAX_BODY_BYTES
-from splitserve.coordinator.backend import OverloadedError, ServingError, UnavailableError
+from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
 from splitserve.core.sequence import Token
-from support.scripted_backend import WAIT_S, Gate
+from support.scripted_coordinator import WAIT_S, Gate
 
 EOS = 2
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
@@ -28,7 +28,7 @@ def error_of(reply, status):
 
 @pytest.mark.parametrize("include_usage", [False, True])
 def test_stream_shape(api, include_usage):
-    api.backend.play(*api.ids('say "a\\b"\n\ndata: x'), EOS)
+    api.coordinator.play(*api.ids('say "a\\b"\n\ndata: x'), EOS)
     body = CHAT | {"stream": True, "stream_options": {"include_usage": include_usage}}
     *events, done, rest = api.raw("POST", "/v1/chat/completions", body)[1].split(b"\n\n")
     assert (done, rest) == (b"data: [DONE]", b"")
@@ -37,7 +37,7 @@ def test_stream_shape(api, include_usage):
     if include_usage:
         last = chunks.pop()
         assert (last.choices, last.usage.completion_tokens) == ([], len(chunks))
-    assert len(chunks) == len(api.backend.script)
+    assert len(chunks) == len(api.coordinator.script)
     assert all(chunk.usage is None for chunk in chunks)
     deltas = [chunk.choices[0].delta for chunk in chunks]
     assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(chunks) - 1)
@@ -46,7 +46,7 @@ def test_stream_shape(api, include_usage):
 
 
 def test_the_sdks_stream_helper(api):
-    api.backend.play(*api.ids("hello world"), EOS)
+    api.coordinator.play(*api.ids("hello world"), EOS)
     with api.client.chat.completions.stream(**CHAT, stream_options={"include_usage": True}) as stream:
         final = stream.get_final_completion()
     message = final.choices[0].message
@@ -54,7 +54,7 @@ def test_the_sdks_stream_helper(api):
 
 
 def test_tokens_that_come_together_share_a_write(api):
-    api.backend.play([100, 101, 102], [103, EOS])
+    api.coordinator.play([100, 101, 102], [103, EOS])
     link = api.connect()
     link.request("POST", "/v1/chat/completions", json.dumps(CHAT | {"stream": True}))
     wire = link.getresponse().fp
@@ -63,11 +63,11 @@ def test_tokens_that_come_together_share_a_write(api):
 
 
 def test_whole_answers_fit_the_sdks_types_and_count_usage(api):
-    api.backend.cached_tokens = 16
-    api.backend.play(100, EOS)
+    api.coordinator.cached_tokens = 16
+    api.coordinator.play(100, EOS)
     chat = ChatCompletion.model_validate_json(api.raw("POST", "/v1/chat/completions", CHAT)[1])
     text = Completion.model_validate_json(api.raw("POST", "/v1/completions", {"prompt": [5] * 20})[1])
-    for reply, generation in zip((chat, text), api.backend.generations, strict=True):
+    for reply, generation in zip((chat, text), api.coordinator.generations, strict=True):
         usage, prompt_tokens = reply.usage, len(generation.prompt)
         assert (usage.prompt_tokens, usage.total_tokens) == (prompt_tokens, prompt_tokens + 2)
         assert usage.prompt_tokens_details.cached_tokens == 16
@@ -81,13 +81,13 @@ def test_usage_can_run_with_the_stream(api, route):
 
 
 def test_return_token_ids(api, route, stream):
-    api.backend.play([100, 101], EOS)
+    api.coordinator.play([100, 101], EOS)
     reply = api.create(route, stream=stream, return_token_ids=True)
     chunks = list(reply) if stream else [reply]
     assert [i for chunk in chunks for i in chunk.choices[0].token_ids] == [100, 101, EOS]
     holders = [chunk if route == "chat" else chunk.choices[0] for chunk in chunks]
     prompts = [getattr(holder, "prompt_token_ids", None) for holder in holders]
-    assert prompts == [api.backend.last.prompt] + [None] * (len(chunks) - 1)
+    assert prompts == [api.coordinator.last.prompt] + [None] * (len(chunks) - 1)
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def scored(api):
         Token(lead, -3.3333332538604736, ((tail, -1.401298464324817e-45), (lead, -3.3333332538604736))),
         Token(tail, -7.000000476837158, ((a, -0.5), (EOS, -1.5))),
     ]
-    api.backend.play(*tokens)
+    api.coordinator.play(*tokens)
     return tokens
 
 
@@ -108,7 +108,7 @@ def test_chat_logprobs(api, scored, stream):
     entries = [
         entry for chunk in (reply if stream else [reply]) for entry in chunk.choices[0].logprobs.content
     ]
-    assert api.backend.last.params.logprobs == 2
+    assert api.coordinator.last.params.logprobs == 2
     assert [entry.logprob for entry in entries] == [token.logprob for token in scored]
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == "aü"
     assert [(top.token, top.logprob) for top in entries[0].top_logprobs] == [
@@ -131,10 +131,10 @@ def test_completion_logprobs(api, scored, stream):
 
 
 def test_zero_logprobs_still_reports_the_sampled_token(api):
-    api.backend.play(Token(EOS, -0.25))
+    api.coordinator.play(Token(EOS, -0.25))
     assert api.create("completions", logprobs=0).choices[0].logprobs.token_logprobs == [-0.25]
     assert api.create("chat", logprobs=True).choices[0].logprobs.content[0].logprob == -0.25
-    assert [generation.params.logprobs for generation in api.backend.generations] == [0, 0]
+    assert [generation.params.logprobs for generation in api.coordinator.generations] == [0, 0]
 
 
 @pytest.mark.parametrize("words", [300, 1_000_000])
@@ -151,7 +151,7 @@ def test_an_over_long_prompt_is_a_400_even_when_streamed(api, route, stream, wor
     [(OverloadedError("full"), 429), (UnavailableError("none"), 503), (ServingError("x"), 500)],
 )
 def test_admission_refuses_before_any_header(api, stream, refusal, status):
-    api.backend.refusal = refusal
+    api.coordinator.refusal = refusal
     assert api.refusal("chat", status, stream=stream)["message"] == str(refusal)
 
 
@@ -159,7 +159,7 @@ def test_admission_refuses_before_any_header(api, stream, refusal, status):
     ("failure", "message"), [(ServingError("the node died"), "the node died"), (KeyError("bug"), "Its log")]
 )
 def test_a_failure_midway_does_not_look_like_success(api, route, failure, message):
-    api.backend.play(100, failure)
+    api.coordinator.play(100, failure)
     assert message in api.refusal(route, 500)["message"]
     chunks = api.create(route, stream=True)
     assert next(chunks).choices[0].finish_reason is None
@@ -201,10 +201,10 @@ def test_information_routes(api):
     assert (card.id, card.root, card.max_model_len) == ("m", api.model.root, 256)
     assert api.client.models.retrieve("m") == card
     assert json.loads(api.raw("GET", "/version")[1]) == {"version": version("splitserve")}
-    api.backend.cluster = {"nodes": [{"id": "node-0"}]}
-    assert json.loads(api.raw("GET", "/cluster")[1]) == api.backend.cluster
+    api.coordinator.cluster = {"nodes": [{"id": "node-0"}]}
+    assert json.loads(api.raw("GET", "/cluster")[1]) == api.coordinator.cluster
     assert api.raw("GET", "/health")[0] == 200
-    api.backend.ready = False
+    api.coordinator.ready = False
     error_of(api.raw("GET", "/health"), 503)
 
 
@@ -212,7 +212,7 @@ def test_a_clients_request_id_is_not_a_key(api):
     gate = Gate()
     streams = []
     for word in ("one", "two"):
-        api.backend.play(gate, api.ids(word), EOS)
+        api.coordinator.play(gate, api.ids(word), EOS)
         streams.append(
             api.client.chat.completions.create(**CHAT, stream=True, extra_headers={"X-Request-Id": "1"})
         )

@@ -7,7 +7,7 @@ import pytest
 from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 from pydantic import BaseModel
 
-from splitserve.coordinator.backend import UnavailableError
+from splitserve.coordinator.errors import UnavailableError
 from support.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
 from support.wire_types import checked, events_of, strictly
 
@@ -27,8 +27,8 @@ FILES = {"type": "namespace", "name": "files", "description": "Files.", "tools":
 
 @pytest.fixture
 def api(thinking_api):
-    thinking_api.backend.reset()
-    thinking_api.backend.max_model_len = 1024
+    thinking_api.coordinator.reset()
+    thinking_api.coordinator.max_model_len = 1024
     return thinking_api
 
 
@@ -68,7 +68,7 @@ def summary(response):
 
 def test_reasoning_text_and_calls_are_items_in_order(api, stream):
     say(api, BUSY_TURN)
-    api.backend.cached_tokens = 16
+    api.coordinator.cached_tokens = 16
     response = response_of(api, stream, tools=TOOLS, metadata={"a": "b"})
     assert summary(response) == [
         ("reasoning", None, "Hm."),
@@ -78,7 +78,7 @@ def test_reasoning_text_and_calls_are_items_in_order(api, stream):
     ]
     assert (response["status"], response["tools"], response["metadata"]) == ("completed", TOOLS, {"a": "b"})
     usage = response["usage"]
-    assert usage["input_tokens"] == len(api.backend.last.prompt)
+    assert usage["input_tokens"] == len(api.coordinator.last.prompt)
     assert usage["input_tokens_details"]["cached_tokens"] == 16
     assert usage["output_tokens"] == len(api.ids(BUSY_TURN)) + 1
     assert usage["output_tokens_details"]["reasoning_tokens"] == len(api.ids("<think>Hm."))
@@ -104,7 +104,7 @@ def test_a_tool_loop_gives_the_prompt_of_the_same_chat(api, stream):
     say(api, "It snows.")
     history = [{"role": "user", "content": "Hi"}, *first.output, result]
     assert ask(api, stream, tools=TOOLS, instructions="Be brief.", input=history).output_text == "It snows."
-    prompt = api.backend.last.prompt
+    prompt = api.coordinator.last.prompt
 
     called = {"id": call_id, "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     chat = [
@@ -114,7 +114,7 @@ def test_a_tool_loop_gives_the_prompt_of_the_same_chat(api, stream):
         {"role": "tool", "tool_call_id": call_id, "content": "Snow"},
     ]
     api.create("chat", messages=chat, tools=[{"function": tool} for tool in TOOLS])
-    assert api.backend.last.prompt == prompt
+    assert api.coordinator.last.prompt == prompt
 
 
 def test_what_codex_sends_is_served(api, stream):
@@ -189,7 +189,7 @@ def test_parse_guides_the_output(api, stream):
 
     say(api, '{"town": "Oslo"}')
     assert ask(api, stream, text_format=Place).output_parsed == Place(town="Oslo")
-    assert "town" in api.backend.last.params.structured_outputs.grammar
+    assert "town" in api.coordinator.last.params.structured_outputs.grammar
     text = {"format": {"type": "json_schema", "name": "place", "schema": WEATHER}}
     assert response_of(api, stream, text=text)["text"] == text
 
@@ -211,7 +211,7 @@ def test_parse_guides_the_output(api, stream):
 def test_tool_choice(api, choice, required, shown):
     response = response_of(api, False, tools=[TOOLS[0], PATCH], tool_choice=choice, max_output_tokens=1)
     assert response["tool_choice"] == choice
-    guide = api.backend.last.params.structured_outputs
+    guide = api.coordinator.last.params.structured_outputs
     assert [name for name in ("weather", "apply_patch") if guide and name in guide.grammar] == required
     assert [name for name in ("weather", "apply_patch") if name in last_prompt(api)] == shown
 
@@ -249,12 +249,12 @@ def test_a_refusal_names_the_clients_own_field(api, fields, param, words):
     error = json.loads(body)["error"]
     assert (status, error["param"]) == (400, param)
     assert words in error["message"]
-    assert not api.backend.generations
+    assert not api.coordinator.generations
 
 
 @pytest.mark.parametrize("tokens", [0, 2])
 def test_a_failure_ends_the_stream_as_both_kinds_of_reader_expect(api, tokens):
-    api.backend.play(*[100] * tokens, UnavailableError("No node is left."))
+    api.coordinator.play(*[100] * tokens, UnavailableError("No node is left."))
     with pytest.raises(openai.APIError, match="No node is left"):
         ask(api, True)
     first, *_, error, failed = events_of(PATH, api.raw("POST", PATH, HI | {"stream": True})[1])

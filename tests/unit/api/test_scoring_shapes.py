@@ -5,9 +5,9 @@ import json
 import pytest
 
 from splitserve.client.sse import json_events
-from splitserve.coordinator.backend import OverloadedError
+from splitserve.coordinator.errors import OverloadedError
 from splitserve.core.sequence import Token
-from support.scripted_backend import Gate
+from support.scripted_coordinator import Gate
 
 EOS = 2
 
@@ -32,7 +32,7 @@ def complete(api, stream=False, **fields):
 
 def test_scoring_shape(api, stream):
     prompts = [api.ids("One two three"), api.ids("Four")]
-    api.backend.play(Token(EOS, -0.25, ((EOS, -0.25),)))
+    api.coordinator.play(Token(EOS, -0.25, ((EOS, -0.25),)))
     long, short = complete(api, stream, prompt=prompts, echo=True, logprobs=1, max_tokens=1)
     assert (long["text"], short["text"], long["finish_reason"]) == ("One two three", "Four", "stop")
     best = api.model.tokenizer.label(7)
@@ -49,13 +49,13 @@ def test_scoring_alone_generates_nothing(api, stream):
     (choice,) = complete(api, stream, prompt="One two", echo=True, logprobs=0, max_tokens=0)
     assert (choice["text"], choice["finish_reason"]) == ("One two", "length")
     assert choice["logprobs"]["top_logprobs"] == [None, {" two": -1}]
-    assert not api.backend.generations
+    assert not api.coordinator.generations
     assert api.create("completions", echo=True, max_tokens=0).usage.completion_tokens == 0
 
 
 def test_the_best_token_is_not_overwritten_by_one_that_prints_alike(api):
     first, second = api.byte_ids("雨")[:2]
-    api.backend.play(Token(second, -3.0, ((first, -1.0),)))
+    api.coordinator.play(Token(second, -3.0, ((first, -1.0),)))
     (choice,) = complete(api, prompt="Hi", logprobs=1, max_tokens=1)
     assert choice["logprobs"]["top_logprobs"] == [{"\ufffd": -1.0}]
     (choice,) = complete(api, prompt="Hi", logprobs=1, max_tokens=1, return_tokens_as_token_ids=True)
@@ -64,7 +64,7 @@ def test_the_best_token_is_not_overwritten_by_one_that_prints_alike(api):
 
 def test_echo_gives_the_text_as_it_was_sent(serve, load_sentencepiece, stream):
     api = serve(load_sentencepiece())
-    api.backend.play(Token(api.ids("Hi")[0], -1.0))
+    api.coordinator.play(Token(api.ids("Hi")[0], -1.0))
     (choice,) = complete(api, stream, prompt="Hi!", echo=True, logprobs=0, max_tokens=1)
     assert choice["text"] == "Hi! Hi"
     assert choice["logprobs"]["tokens"] == ["<s>", " Hi", "!", " Hi"]
@@ -72,10 +72,10 @@ def test_echo_gives_the_text_as_it_was_sent(serve, load_sentencepiece, stream):
 
 
 def test_prompt_logprobs_have_vllms_form(api, route):
-    api.backend.play(EOS)
+    api.coordinator.play(EOS)
     reply = api.create(route, prompt="One two", prompt_logprobs=1)
     listed = reply.prompt_logprobs if route == "chat" else reply.choices[0].prompt_logprobs
-    prompt, label = api.backend.last.prompt, api.model.tokenizer.label
+    prompt, label = api.coordinator.last.prompt, api.model.tokenizer.label
     assert (len(listed), listed[0]) == (len(prompt), None)
     assert listed[1] == {
         str(prompt[1]): {"logprob": -1, "rank": None, "decoded_token": label(prompt[1])},
@@ -84,13 +84,13 @@ def test_prompt_logprobs_have_vllms_form(api, route):
 
 
 def test_choices_are_numbered_across_prompts(api, stream):
-    api.backend.play(*api.ids(" x y z"), EOS)
+    api.coordinator.play(*api.ids(" x y z"), EOS)
     choices = complete(api, stream, prompt=["a", "b"], n=2, echo=True)
     assert [choice["text"] for choice in choices] == ["a x y z"] * 2 + ["b x y z"] * 2
 
 
 def test_a_chat_streams_each_choice_with_its_role(api):
-    api.backend.play(*api.ids("x y z"), EOS)
+    api.coordinator.play(*api.ids("x y z"), EOS)
     with api.client.chat.completions.stream(
         model="m", messages=[{"role": "user", "content": "Hi"}], n=3
     ) as s:
@@ -105,7 +105,7 @@ def test_one_failed_choice_fails_the_request_and_stops_the_others(api):
         def __iter__(self):
             return iter(next(self.scripts))
 
-    api.backend.script = EachInTurn()
+    api.coordinator.script = EachInTurn()
     assert api.refusal("completions", 429, n=2)["message"] == "lost"
 
 
@@ -114,7 +114,7 @@ def test_a_list_is_admitted_whole_or_not_at_all(api, stream, monkeypatch):
 
     async def only_once(prompt, params, terms):
         generations = await submit(prompt, params, terms)
-        api.backend.refusal = OverloadedError("full")
+        api.coordinator.refusal = OverloadedError("full")
         return generations
 
     monkeypatch.setattr(api.server.rpc, "submit", only_once)
@@ -124,10 +124,10 @@ def test_a_list_is_admitted_whole_or_not_at_all(api, stream, monkeypatch):
 @pytest.mark.parametrize("keep", [3, -1])
 def test_truncation_keeps_the_end(api, route, keep):
     text = " ".join(map(str, range(20_000)))
-    api.backend.play(EOS)
+    api.coordinator.play(EOS)
     api.create(route, prompt=text, messages=[{"role": "user", "content": text}], truncate_prompt_tokens=keep)
     whole = api.ids(text + ("<|im_end|>\n<|im_start|>assistant\n" if route == "chat" else ""))
-    assert api.backend.last.prompt == whole[-3 if keep == 3 else -255 :]
+    assert api.coordinator.last.prompt == whole[-3 if keep == 3 else -255 :]
 
 
 @pytest.mark.parametrize(
@@ -149,12 +149,12 @@ def test_truncation_keeps_the_end(api, route, keep):
 def test_limits(api, param, fields):
     status, body = api.raw("POST", "/v1/completions", {"prompt": "Hi"} | fields)
     assert (status, json.loads(body)["error"]["param"]) == (400, param)
-    assert not api.backend.generations
+    assert not api.coordinator.generations
 
 
 def test_a_streamed_chat_repeats_its_prompts_scores_only_within_the_limit(api):
-    api.backend.max_model_len = 4096
+    api.coordinator.max_model_len = 4096
     fields = {"messages": [{"role": "user", "content": " word" * 2000}], "n": 128, "prompt_logprobs": 20}
     assert api.refusal("chat", stream=True, **fields)["param"] == "prompt_logprobs"
-    assert not api.backend.generations
+    assert not api.coordinator.generations
     assert len(api.create("chat", max_tokens=1, **fields).prompt_logprobs) > 2000

@@ -157,7 +157,7 @@ def test_a_routes_own_fields_are_refused_by_name(api, path, fields, name):
 def test_truncation_cuts_the_side_that_is_named(api, path):
     def prompt(**fields):
         assert api.raw("POST", path, BODIES[path] | fields)[0] == 200
-        return api.backend.last.prompt
+        return api.coordinator.last.prompt
 
     whole = prompt(truncation_side="right")
     assert prompt(truncate_prompt_tokens=2, truncation_side="right") == whole[:2]

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from splitserve.coordinator.backend import OverloadedError
+from splitserve.coordinator.errors import OverloadedError
 from splitserve.coordinator.requests.terms import Slo
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -31,15 +31,15 @@ def test_terms_reach_the_back_end(api, path):
         {"X-LLM-D-SLO-TTFT-MS": "1500", "x-llm-d-slo-tpot-ms": "0", "x-llm-d-slo-itl-ms": "2.5"},
         priority=-3,
     )
-    terms = api.backend.terms
+    terms = api.coordinator.terms
     assert (terms.priority, terms.slo, terms.bulk) == (-3, Slo(1.5, None, 0.0025), False)
     post(api, path, priority=None)
-    assert (api.backend.terms.priority, api.backend.terms.slo) == (0, Slo())
+    assert (api.coordinator.terms.priority, api.coordinator.terms.slo) == (0, Slo())
 
 
 def test_a_list_of_prompts_is_bulk(api):
     post(api, "/v1/completions", prompt=["a", "b"])
-    assert api.backend.terms.bulk
+    assert api.coordinator.terms.bulk
 
 
 @pytest.mark.parametrize("value", ["soon", "-1", "nan", "inf", "1e-30", "200ms"])
@@ -57,7 +57,7 @@ def test_a_bad_priority_is_refused_by_name(api, path):
 @each_path
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_refusal_says_when_to_return(api, path, streamed):
-    api.backend.refusal = OverloadedError("Busy.", 7)
+    api.coordinator.refusal = OverloadedError("Busy.", 7)
     response, text = post(api, path, stream=streamed)
     assert (response.status, response.headers.get("Retry-After"), "rate_limit_error" in text) == (
         429,
@@ -67,7 +67,7 @@ def test_a_refusal_says_when_to_return(api, path, streamed):
 
 
 def test_the_openai_client_does_not_wait_to_repeat_what_can_never_pass(api):
-    api.backend.refusal = OverloadedError("Never.", 1, worth_retrying=False)
+    api.coordinator.refusal = OverloadedError("Never.", 1, worth_retrying=False)
     with pytest.raises(openai.RateLimitError) as refusal:
         api.client.with_options(max_retries=2).completions.create(model="m", prompt="Hi")
     assert refusal.value.request.headers["x-stainless-retry-count"] == "0"

@@ -8,7 +8,7 @@ import pytest
 
 from splitserve.api.pipeline.response import TEXT_THREADS
 from splitserve.text.tokenizer import load_pretrained
-from support.scripted_backend import WAIT_S
+from support.scripted_coordinator import WAIT_S
 
 TEXT = "Hi Hi! 日本語 </s> , spaced ."
 
@@ -50,7 +50,7 @@ def test_a_chat_has_the_ids_that_generation_would_use(api):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"function": {"name": "now"}}]}
     api.create("chat", max_tokens=1, **chat)
     answer = post(api, "/tokenize", **chat)
-    assert (answer["tokens"], answer["token_strs"]) == (api.backend.last.prompt, None)
+    assert (answer["tokens"], answer["token_strs"]) == (api.coordinator.last.prompt, None)
     assert post(api, "/tokenize", add_generation_prompt=False, **chat)["count"] < answer["count"]
 
 

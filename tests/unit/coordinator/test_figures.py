@@ -12,8 +12,8 @@ from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.histogram import GAP_BOUNDS_S, Histogram
 from splitserve.coordinator.metrics.observations import Handoff, Recompute, Refusal, SecondToken
 from splitserve.coordinator.metrics.window import MOST_SAMPLES, WINDOW_S, Window
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.terms import Slo
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.protocol.messages import BlockCounts, NodeStats
 from support.descriptions import FIRST, MET, SLO, described, link, node, scraped
 

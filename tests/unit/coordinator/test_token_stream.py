@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from splitserve.api.coordinator_client.token_stream import MOST_UNREAD_TOKENS, TokenStream
-from splitserve.coordinator.backend import ServingError
+from splitserve.coordinator.errors import ServingError
 from splitserve.core.sequence import Token
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from splitserve import LLM, SamplingParams
 from splitserve.core.step import Chunk
 from splitserve.errors import SetupError
-from splitserve.hardware.roofline import ModelShape
+from splitserve.hardware.roofline import ModelCosts
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.target import WIDE
 from splitserve.models.families import FAMILIES, read_config
@@ -249,5 +249,5 @@ def test_the_longest_context_chooses_longropes_factors_for_every_sequence(folder
 def test_a_plan_counts_the_weights_that_transformers_has(folders, name):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folders[name]))
-    shape = ModelShape.of(read_config(folders[name] / "config.json", name))
+    shape = ModelCosts.of(read_config(folders[name] / "config.json", name))
     assert shape.weight_bytes == 2 * model.num_parameters()

@@ -11,8 +11,8 @@ from splitserve.api.errors import ApiError
 from splitserve.api.fields.revision_choice import parse_weights
 from splitserve.api.openapi.reply_schemas import BOOLEAN, STRING, named, word
 from splitserve.api.routing import Routes, state_of
-from splitserve.coordinator.backend import LastNodeError
-from splitserve.coordinator.remote.messages import (
+from splitserve.coordinator.errors import LastNodeError
+from splitserve.coordinator.rpc.messages import (
     Describe,
     DrainNode,
     ResetCache,

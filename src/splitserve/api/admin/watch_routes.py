@@ -7,7 +7,7 @@ from splitserve.api.admin.page import page_response
 from splitserve.api.errors import ApiError, shutting_down
 from splitserve.api.openapi.reply_schemas import STRING, named
 from splitserve.api.routing import Routes, json_response, state_of
-from splitserve.coordinator.remote.messages import Describe, Scrape
+from splitserve.coordinator.rpc.messages import Describe, Scrape
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -11,8 +11,9 @@ import msgpack
 
 from splitserve.api.coordinator_client.journal import JournalEntry, resumptions
 from splitserve.api.coordinator_client.token_stream import TokenStream
-from splitserve.coordinator.backend import OverloadedError, ServingError, UnavailableError
-from splitserve.coordinator.remote.messages import (
+from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
+from splitserve.coordinator.requests.terms import Terms
+from splitserve.coordinator.rpc.messages import (
     Admitted,
     Answer,
     Cancel,
@@ -28,8 +29,7 @@ from splitserve.coordinator.remote.messages import (
     ToApi,
     Tokens,
 )
-from splitserve.coordinator.remote.wire import Wire, dial, wire_codec
-from splitserve.coordinator.requests.terms import Terms
+from splitserve.coordinator.rpc.wire import Wire, dial, wire_codec
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.shared_params import ParamsSender, identity_of
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from splitserve.api.coordinator_client.token_stream import TokenStream
-from splitserve.coordinator.remote.messages import Resume, Submit
 from splitserve.coordinator.requests.resumption import Progress, Resumption
+from splitserve.coordinator.rpc.messages import Resume, Submit
 from splitserve.core.sequence import Token
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from splitserve.coordinator.backend import ServingError
+from splitserve.coordinator.errors import ServingError
 from splitserve.core.sequence import Token
 
 MOST_UNREAD_TOKENS = 8192

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from splitserve.api.errors import ApiError, as_api_error
 from splitserve.api.http.byte_budget import Reservation
 from splitserve.api.http.connection_table import ConnectionTable
-from splitserve.coordinator.backend import OverloadedError
+from splitserve.coordinator.errors import OverloadedError
 
 EXTENSION = "splitserve.upload"
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.api.pipeline.prepared import PreparedRequest, Usage
-from splitserve.coordinator.backend import ServingError
+from splitserve.coordinator.errors import ServingError
 from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.sequence import Token
 from splitserve.text.served_model import ServedModel

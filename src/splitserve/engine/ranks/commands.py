@@ -37,7 +37,7 @@ Command = Run | CopyBlocks | UseThreads | WarmUp | MeasureBudget
 
 
 class CommandChannel(Protocol):
-    def tell(self, command: Command) -> None:
+    def broadcast(self, command: Command) -> None:
         """Every rank but the leader executes its commands in turn. It answers all but `Run`."""
 
     def answers(self) -> list[list[int]]:

@@ -102,12 +102,12 @@ class Followers:
                         f"Rank {rank} has the {name} {value}, and rank 0 {runner.revision[name]}."
                     )
         path = f"/proc/self/fd/{self._store}"
-        self.tell(Connect(path))
+        self.broadcast(Connect(path))
         runner.peers.connect(path)
         self.replies()
         runner.followers = self
 
-    def tell(self, command: ToFollower) -> None:
+    def broadcast(self, command: ToFollower) -> None:
         for follower in self._followers:
             self.send(follower.rank, command)
 

@@ -64,7 +64,7 @@ class RankRunner(ModelRunner):
             )
             steps = [self._inputs.describe(batch, {}) for batch in batches]
             if self.followers:
-                self.followers.tell(Run(steps))
+                self.followers.broadcast(Run(steps))
             self._run(steps)
 
     def device_budget(self) -> tuple[int, int]:
@@ -110,7 +110,7 @@ class RankRunner(ModelRunner):
         answers: list[list[int]] = []
         try:
             if followers:
-                followers.tell(command)
+                followers.broadcast(command)
             yield answers
             if followers:
                 answers += followers.answers()

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from splitserve.errors import SetupError
 from splitserve.launch.child import Child, ChildEndedError
+from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.ray.address import check_installed, check_reachable, head_address
 from splitserve.launch.ray.plan import Host, NodeBundle, plan_nodes
-from splitserve.launch.settings.server_options import ServerOptions
 from splitserve.launch.specs import ServeSpec
 from splitserve.process.launcher_link import LauncherLink
 from splitserve.process.spec import ClusterKey, ProcessSpec

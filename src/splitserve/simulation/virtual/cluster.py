@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from splitserve.coordinator.backend import OverloadedError
 from splitserve.coordinator.cluster import Cluster
 from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.errors import OverloadedError
 from splitserve.coordinator.metrics.observations import Observation
+from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.terms import Slo, Terms
-from splitserve.coordinator.settings import ClusterOptions
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Envelope, Offer
 from splitserve.protocol.session import HEARTBEAT_S, process_of

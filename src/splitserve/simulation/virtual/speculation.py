@@ -8,7 +8,7 @@ from splitserve.core.cost_model import CostModel
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
 from splitserve.decode_node.speculation.drafter import Drafts
-from splitserve.hardware.roofline import ModelShape
+from splitserve.hardware.roofline import ModelCosts
 from splitserve.simulation.virtual.fast_forward import WORD
 from splitserve.speculative_config import SpeculativeConfig
 
@@ -23,7 +23,7 @@ class Speculation:
     kv_share: float = 0.0
 
     @classmethod
-    def of(cls, config: SpeculativeConfig, rate: float, target: ModelShape, draft: ModelShape | None) -> Self:
+    def of(cls, config: SpeculativeConfig, rate: float, target: ModelCosts, draft: ModelCosts | None) -> Self:
         if draft is None:
             return cls(config, rate)
         shares = draft.streamed_bytes / target.streamed_bytes, draft.token_flops / target.token_flops

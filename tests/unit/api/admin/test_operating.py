@@ -2,8 +2,8 @@
 
 import pytest
 
-from splitserve.coordinator.backend import LastNodeError, UnknownNodeError
-from support.scripted_backend import WAIT_S, Gate
+from splitserve.coordinator.errors import LastNodeError, UnknownNodeError
+from support.scripted_coordinator import WAIT_S, Gate
 from support.waiting import eventually
 
 
@@ -14,7 +14,7 @@ def drain(api, path="node-1/drain", **headers):
 def test_a_drain_is_accepted(api):
     assert drain(api) == (202, {"id": "node-1", "pid": 4242, "state": "draining"})
     assert drain(api, "rack%2F1/drain?force=true", Origin=api.server.url)[0] == 202
-    assert api.backend.drains == [("node-1", False), ("rack/1", True)]
+    assert api.coordinator.drains == [("node-1", False), ("rack/1", True)]
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_a_drain_is_accepted(api):
     [(UnknownNodeError("Why."), 404, "node_not_found"), (LastNodeError("Why."), 409, "last_node")],
 )
 def test_a_refusal_is_an_error_object(api, refusal, status, code):
-    api.backend.refusal = refusal
+    api.coordinator.refusal = refusal
     answered, body = drain(api)
     assert (answered, body["error"]["code"]) == (status, code)
     assert body["error"]["message"].startswith("Why.")
@@ -34,12 +34,12 @@ def test_no_web_page_can_drain(api):
     assert drain(api, Origin="http://site.example", Host="site.example")[0] == 403
     assert drain(api, "node-1/drain?force=perhaps")[1]["error"]["param"] == "force"
     assert api.raw("GET", "/cluster/nodes/node-1/drain")[0] == 405
-    assert api.backend.drains == []
+    assert api.coordinator.drains == []
 
 
 def test_a_closing_server_finishes_what_it_has_and_then_ends(serve, smollm):
     api, gate = serve(smollm), Gate()
-    api.backend.play(100, gate, 101)
+    api.coordinator.play(100, gate, 101)
     live = api.create("chat", stream=True, max_tokens=2)
     assert gate.reached.wait(WAIT_S)
     api.server.refuse_new_requests()

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from splitserve.coordinator.metrics.observations import Refusal
 from support.descriptions import FIRST, MET, described, link, node
 from support.guarded_server import GuardedServer
-from support.scripted_backend import WAIT_S
+from support.scripted_coordinator import WAIT_S
 
 MARKUP = "<img src=x onerror=document.title=1><b>`"
 BUSY = described(
@@ -50,7 +50,7 @@ def test_it_shows_the_cluster_follows_it_and_says_when_it_is_lost(page):
     asked = set()
     page.on("request", lambda request: asked.add(request.url))
     with GuardedServer() as server:
-        server.backend.cluster = BUSY
+        server.coordinator.cluster = BUSY
         page.goto(server.url)
         expect(page.locator("#bottleneck")).to_have_text(BUSY["bottleneck"]["message"].replace("`", ""))
         expect(page.locator("#summary")).to_contain_text("1,200 requests")
@@ -61,7 +61,7 @@ def test_it_shows_the_cluster_follows_it_and_says_when_it_is_lost(page):
         expect(row).to_have_text([*cells, "10 of 4,096 in use, 96 cached"])
         expect(page.locator("#links td")).to_have_text(["node-0", "node-1", "shm", "up", "3.80", ""])
 
-        server.backend.cluster = described(limits={}, nodes=[], links=[])
+        server.coordinator.cluster = described(limits={}, nodes=[], links=[])
         expect(page.locator("#nodes")).to_have_text("No node has joined.")
         expect(page.locator(".figure")).to_have_count(4)
         expect(page.locator("#connection")).to_have_text("Live")
@@ -74,7 +74,7 @@ def test_ids_stay_text_and_fit_a_phone_in_either_theme(page):
     broken = link(to=MARKUP, state="down", gigabytes_per_s=None, warning=MARKUP)
     nodes = [node(0, "prefill"), node(1, "decode", id=MARKUP), node(2, "mixed", id="w" * 100)]
     with GuardedServer() as server:
-        server.backend.cluster = described(nodes=nodes, links=[broken])
+        server.coordinator.cluster = described(nodes=nodes, links=[broken])
         page.set_viewport_size({"width": 360, "height": 700})
         page.goto(server.url)
         for part in ("#nodes", "#links"):
@@ -89,7 +89,7 @@ def test_ids_stay_text_and_fit_a_phone_in_either_theme(page):
 
 def test_it_asks_for_the_key(page):
     with GuardedServer(api_key=("the-key",)) as server:
-        server.backend.cluster = BUSY
+        server.coordinator.cluster = BUSY
         assert "node-0" not in page.goto(server.url).text()
         field = page.get_by_label("This server needs an API key.")
         field.fill("another")

@@ -3,14 +3,14 @@
 import pytest
 
 from splitserve.client.role import set_role
-from splitserve.coordinator.backend import UnknownNodeError
+from splitserve.coordinator.errors import UnknownNodeError
 from splitserve.errors import SetupError
 from support.descriptions import described, node
 
 
 @pytest.fixture(autouse=True)
 def nodes(api):
-    api.backend.cluster = described(nodes=[node(1, "decode"), node(2, "decode", id="rack/2 ?")])
+    api.coordinator.cluster = described(nodes=[node(1, "decode"), node(2, "decode", id="rack/2 ?")])
 
 
 def post(api, path, **headers):
@@ -31,8 +31,8 @@ def test_bad_roles_unknown_nodes_and_web_pages_are_refused(api):
         assert (status, body["error"]["param"]) == (400, "role")
     assert post(api, "node-1/role?role=mixed", Origin="https://site.example")[0] == 403
     assert api.raw("GET", "/cluster/nodes/node-1/role?role=mixed")[0] == 405
-    assert api.backend.cluster["nodes"][0] == node(1, "decode")
-    api.backend.refusal = UnknownNodeError("No such node.")
+    assert api.coordinator.cluster["nodes"][0] == node(1, "decode")
+    api.coordinator.refusal = UnknownNodeError("No such node.")
     assert post(api, "other/role?role=mixed")[1]["error"]["code"] == "node_not_found"
     with pytest.raises(SetupError, match="answered 404: No such node"):
         set_role(api.server.url, "other", "mixed")

@@ -4,7 +4,7 @@ import pytest
 
 from splitserve.client.status import show_status
 from splitserve.client.traffic import split_traffic
-from splitserve.coordinator.backend import LastNodeError
+from splitserve.coordinator.errors import LastNodeError
 from splitserve.errors import SetupError
 from support.descriptions import MET, described, node, revision, scraped
 
@@ -22,14 +22,14 @@ def post(api, path, body=None, headers=None):
 
 
 def test_the_command_sets_shows_and_clears(api, capsys):
-    api.backend.cluster = described(**CANARY)
+    api.coordinator.cluster = described(**CANARY)
     split_traffic(api.server.url, ["v1=95", "v2=5e+0"])
-    assert api.backend.weights == {"v1": 95, "v2": 5}
+    assert api.coordinator.weights == {"v1": 95, "v2": 5}
     assert "v2: 5% of new requests (weight 5, ready nodes 1)" in capsys.readouterr().out
     split_traffic(api.server.url, [])
-    assert api.backend.weights
+    assert api.coordinator.weights
     split_traffic(api.server.url, ["auto"])
-    assert api.backend.weights == {}
+    assert api.coordinator.weights == {}
     with pytest.raises(SetupError, match="'v1' is not NAME=WEIGHT"):
         split_traffic(api.server.url, ["v1", "5"])
 
@@ -39,8 +39,8 @@ def test_bad_weights_and_web_pages_are_refused(api):
         status, body = post(api, f"/cluster/traffic?weights={weights}")
         assert (status, body["error"]["param"]) == (400, "weights")
     assert post(api, "/cluster/traffic?weights=auto", headers={"Origin": "https://site.example"})[0] == 403
-    assert api.backend.weights is None
-    api.backend.refusal = LastNodeError("Nothing is ready.")
+    assert api.coordinator.weights is None
+    api.coordinator.refusal = LastNodeError("Nothing is ready.")
     assert post(api, "/cluster/traffic?weights=v9:1")[0] == 409
 
 
@@ -48,13 +48,13 @@ def test_a_request_may_name_a_revision_and_its_prompts_share_one(api):
     one, two = ({"prompt": prompt, "max_tokens": 1} for prompt in ("a", ["a", "b"]))
     for body, name, asked in ((one, "", None), (one, "v2", "v2"), (two, "", "default@0")):
         assert post(api, "/v1/completions", body, {"x-splitserve-revision": name})[0] == 200
-        assert api.backend.terms.revision == asked
+        assert api.coordinator.terms.revision == asked
     assert post(api, "/v1/completions", one, {"x-splitserve-revision": "v2@00"})[0] == 400
 
 
 def test_status_and_metrics_carry_the_revision(api, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    api.backend.cluster = described(**CANARY)
+    api.coordinator.cluster = described(**CANARY)
     show_status(api.server.url, as_json=False)
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"v2 node-1 5 5% 0 0", "They differ in: weights."} <= set(rows)

@@ -17,9 +17,9 @@ from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.http.connection_table import ConnectionTable
 from splitserve.api.openai.completions import CompletionRequest
 from splitserve.core.sequence import Token
-from splitserve.launch.settings.tls import server_context
+from splitserve.launch.options.tls import server_context
 from support.guarded_server import write_certificates
-from support.scripted_backend import WAIT_S, ApiServer, Gate, ScriptedBackend
+from support.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
 from support.stalled import stalled_bodies
 from support.waiting import eventually
 
@@ -62,7 +62,7 @@ class LimitedServer(ApiServer):
     def __init__(self, model, access, client_tls, limits):
         deadlines = ("idle_s", "handshake_s", "head_s", "body_s", "linger_s", "unread_s")
         limits = ConnectionLimits(**dict.fromkeys(deadlines, NEVER_S) | limits)
-        super().__init__(model, ScriptedBackend(), access, limits)
+        super().__init__(model, ScriptedCoordinator(), access, limits)
         self.listener.listen(2048)
         self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         self.tls, self.links = client_tls, contextlib.ExitStack()
@@ -128,7 +128,7 @@ def limited(smollm, scheme, request, monkeypatch, caplog):
         stack.push(api)
         api.links.close()
         eventually(lambda: not (api.table.uploads.held or api.table.unread.held))
-        assert all(generation.closed.wait(WAIT_S) for generation in api.backend.generations)
+        assert all(generation.closed.wait(WAIT_S) for generation in api.coordinator.generations)
     assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
 
 
@@ -290,7 +290,7 @@ def test_a_refused_body_is_dropped_up_to_a_limit(limited, keys, status):
 @pytest.mark.parametrize("data", [b"", HEALTH[:-2], post()[:-1]], ids=["silent", "head", "body"])
 def test_the_most_silent_connection_makes_room(limited, data, caplog):
     api, gate = limited(connections=4), Gate()
-    api.backend.play(gate, 100, 100)
+    api.coordinator.play(gate, 100, 100)
     live = api.send(post())
     assert gate.reached.wait(WAIT_S)
     first, *_ = (api.send(data, handshake=bool(data)) for _ in range(8))
@@ -302,7 +302,7 @@ def test_the_most_silent_connection_makes_room(limited, data, caplog):
 
 def test_generations_leave_connections_for_health_and_refusals(limited):
     api = limited(connections=16)
-    api.backend.play(Gate())
+    api.coordinator.play(Gate())
     for _ in range(15):
         assert api.send(post(stream=True)).recv(12) == b"HTTP/1.1 200"
     assert [api.status(post()), api.status(HEALTH)] == [429, 200]
@@ -324,18 +324,18 @@ def test_pipelined_requests_are_answered_in_order_up_to_a_limit(limited, sent, a
 @pytest.mark.parametrize("behind", [HEALTH, post(MIB)], ids=["and leaves", "too much"])
 def test_a_client_that_pipelines_behind_a_generation_is_still_watched(limited, behind):
     api, gate = limited(upload_bytes=MIB // 2), Gate()
-    api.backend.play(gate)
+    api.coordinator.play(gate)
     link = api.send(post())
     assert gate.reached.wait(WAIT_S)
     with contextlib.suppress(ConnectionError):
         link.sendall(behind)
     if behind is HEALTH:
         link.close()
-    assert api.backend.last.closed.wait(WAIT_S)
+    assert api.coordinator.last.closed.wait(WAIT_S)
 
 
 def long_answer(api, connection=b"keep-alive", **fields):
-    api.backend.max_model_len, api.backend.script = 10**9, itertools.repeat(LISTED)
+    api.coordinator.max_model_len, api.coordinator.script = 10**9, itertools.repeat(LISTED)
     request = post(**{"logprobs": 20, "max_tokens": 2500} | fields)
     return api.send(request.replace(b"Host:", b"Connection: %s\r\nHost:" % connection))
 
@@ -345,7 +345,7 @@ def test_a_client_that_stops_reading_is_dropped(limited, stream, caplog):
     api = limited(unread_s=SOON_S)
     link = long_answer(api, stream=stream, max_tokens=10**8 if stream else 2500)
     eventually(lambda: "went unread" in caplog.text)
-    assert api.backend.last.closed.wait(WAIT_S)
+    assert api.coordinator.last.closed.wait(WAIT_S)
     assert b"usage" not in rest(link)
 
 
@@ -370,7 +370,7 @@ def test_unread_answers_share_a_budget(limited, caplog):
 
 def test_a_prepared_body_leaves_the_budget_while_its_answer_goes_on(limited):
     api, gate = limited(), Gate()
-    api.backend.play(gate)
+    api.coordinator.play(gate)
     api.send(post(MIB))
     assert gate.reached.wait(WAIT_S)
     assert api.table.uploads.held == 0

@@ -14,7 +14,7 @@ import pytest
 import uvloop
 
 from splitserve.core.sequence import Token
-from support.scripted_backend import WAIT_S, ApiServer, Gate, ScriptedBackend
+from support.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
 
 EOS = 2
 
@@ -28,12 +28,12 @@ def post(api, **fields):
 @pytest.mark.parametrize("before", [(), (100, 101)], ids=["queued", "running"])
 def test_a_disconnect_closes_the_generation(api, stream, before):
     gate = Gate()
-    api.backend.play(*before, gate)
+    api.coordinator.play(*before, gate)
     link = post(api, stream=stream)
     assert gate.reached.wait(WAIT_S)
-    assert not api.backend.last.closed.is_set()
+    assert not api.coordinator.last.closed.is_set()
     link.close()
-    assert api.backend.last.closed.wait(WAIT_S)
+    assert api.coordinator.last.closed.wait(WAIT_S)
 
 
 def test_a_disconnect_cancels_an_admission_that_waits(api, monkeypatch):
@@ -59,7 +59,7 @@ def test_half_a_body_is_no_request_and_no_traceback(serve, smollm, caplog):
     assert api.raw("GET", "/health")[0] == 200
     link.close()
     api.server.stop()
-    assert not api.backend.generations
+    assert not api.coordinator.generations
     assert not caplog.records
 
 
@@ -78,7 +78,7 @@ def test_idle_connections_are_not_cut(api):
     idle = post(api)
     idle.getresponse().read()
     first, gate = idle.sock, Gate()
-    api.backend.play(gate, *api.ids("late"), EOS)
+    api.coordinator.play(gate, *api.ids("late"), EOS)
     threading.Timer(10, gate.open).start()
     stream = api.client.with_options(timeout=7).completions.create(model="m", prompt="Hi", stream=True)
     assert "".join(map(api.text_of, stream)) == "late"
@@ -99,10 +99,10 @@ def test_huge_input_does_not_freeze_the_api(api):
         return api.raw("POST", "/v1/chat/completions", {"messages": [{"role": "user", "content": body}]})[0]
 
     flood_over = threading.Event()
-    api.backend.max_model_len, api.backend.script = 32_000, trickle()
+    api.coordinator.max_model_len, api.coordinator.script = 32_000, trickle()
     live = api.create("chat", stream=True)
     next(live)
-    api.backend.play(100, EOS)
+    api.coordinator.play(100, EOS)
     with ThreadPoolExecutor(102) as pool:
         statuses = pool.map(status, ["word " * 10**6, "word " * 300_000, *["Hi"] * 100])
         assert list(statuses) == [400, 400, *[200] * 100]
@@ -114,7 +114,7 @@ def test_huge_input_does_not_freeze_the_api(api):
 
 def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serve, smollm, caplog):
     api = serve(smollm)
-    api.backend.max_model_len = 10**9
+    api.coordinator.max_model_len = 10**9
     flood, filled = [Token(100, -1.0, ((100, -1.0),) * 20)] * 500, threading.Event()
 
     def endless():
@@ -122,23 +122,23 @@ def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serv
         filled.set()
         yield from itertools.repeat(flood)
 
-    api.backend.script = endless()
+    api.coordinator.script = endless()
     stalled = post(api, stream=True, logprobs=20, max_tokens=10**8)
     stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     assert filled.wait(WAIT_S)
-    api.backend.play(*[100] * 100, EOS)
+    api.coordinator.play(*[100] * 100, EOS)
     assert api.answer("chat", True).completion_tokens == 101  # The stalled client holds up nobody else.
 
     streamed_gate, whole_gate = Gate(), Gate()
-    api.backend.play(100, streamed_gate)
+    api.coordinator.play(100, streamed_gate)
     live = api.create("chat", stream=True)
     next(live)
-    api.backend.play(whole_gate)
+    api.coordinator.play(whole_gate)
     waiting = post(api)
     assert whole_gate.reached.wait(WAIT_S)
 
     api.server.stop()
-    assert all(generation.closed.is_set() for generation in api.backend.generations)
+    assert all(generation.closed.is_set() for generation in api.coordinator.generations)
     with pytest.raises(openai.APIError, match="shutting down"):
         next(live)
     assert waiting.getresponse().status == 503
@@ -148,7 +148,7 @@ def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serv
 
 
 def test_the_server_leaves_signals_alone_and_closes_its_socket(smollm):
-    api = ApiServer(smollm, ScriptedBackend())
+    api = ApiServer(smollm, ScriptedCoordinator())
     listener = api.listener
 
     async def main():

@@ -40,7 +40,7 @@ def test_every_route_refuses_a_deep_body(api, path):
 
 
 def test_a_body_at_the_limit_is_served(api):
-    api.backend.max_model_len = 4096
+    api.coordinator.max_model_len = 4096
     used = {"type": "tool_use", "id": "1", "name": "f", "input": nested(MAX_NESTING - 5)}
     messages = [{"role": "assistant", "content": [used]}, {"role": "user", "content": "Hi"}]
     assert api.raw("POST", "/v1/messages", {"max_tokens": 1, "messages": messages})[0] == 200

@@ -17,7 +17,7 @@ from splitserve.core.sequence import Token
 from splitserve.text import stop_strings
 from splitserve.text.stop_strings import StopMatcher
 from splitserve.text.token_log import score_log
-from support.scripted_backend import WAIT_S
+from support.scripted_coordinator import WAIT_S
 
 RATED = Token(100, -0.5, tuple((200 + rank, -1.0 - rank) for rank in range(20)))
 CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}
@@ -39,7 +39,7 @@ def test_an_answer_in_small_pieces_is_the_same_answer(api, monkeypatch, path, fi
         "return_token_ids": True,
         "stream": stream,
     }
-    api.backend.script = itertools.repeat(RATED)
+    api.coordinator.script = itertools.repeat(RATED)
     status, whole = api.raw("POST", path, fields)
     assert status == 200
     monkeypatch.setattr(json_pieces, "_ITEMS_AT_ONCE", 2)
@@ -83,13 +83,13 @@ def test_kept_tokens_are_packed():
 
 def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch):
     monkeypatch.setattr(response, "MAX_HELD", 100)
-    api.backend.script = itertools.repeat(RATED)
+    api.coordinator.script = itertools.repeat(RATED)
     fields = {"prompt": "Hi", "n": 2, "logprobs": 4, "max_tokens": 11}
     for certain in (True, False):
         status, answer = api.raw("POST", "/v1/completions", fields | {"ignore_eos": certain})
         assert (status, json.loads(answer)["error"]["code"]) == (400, "answer_too_large")
-        assert bool(api.backend.generations) != certain
-        assert all(generation.closed.wait(WAIT_S) for generation in api.backend.generations)
+        assert bool(api.coordinator.generations) != certain
+        assert all(generation.closed.wait(WAIT_S) for generation in api.coordinator.generations)
     assert api.raw("POST", "/v1/completions", fields | {"max_tokens": 10})[0] == 200
     assert b"error" not in api.raw("POST", "/v1/completions", fields | {"stream": True})[1]
 
@@ -97,12 +97,12 @@ def test_an_unstreamed_answer_has_a_limit_and_a_stream_has_none(api, monkeypatch
 def test_the_text_of_an_unstreamed_answer_counts(api, monkeypatch):
     monkeypatch.setattr(response, "MAX_HELD_BYTES", 2000)
     for token, status in ((100, 200), (46778, 400)):  # which spells 81 bytes
-        api.backend.script = itertools.repeat(token)
+        api.coordinator.script = itertools.repeat(token)
         assert api.raw("POST", "/v1/completions", {"prompt": "Hi", "max_tokens": 50})[0] == status
 
 
 def test_tokens_that_come_while_prompts_are_admitted_wait_to_be_read(api):
-    api.backend.play([RATED] * 32)
+    api.coordinator.play([RATED] * 32)
     fields = {
         "prompt": [[5]] * 16,
         "n": 100,
@@ -115,10 +115,10 @@ def test_tokens_that_come_while_prompts_are_admitted_wait_to_be_read(api):
 
 def test_unread_tokens_are_counted_over_all_choices(api, monkeypatch):
     monkeypatch.setattr(output_reader, "MAX_UNREAD_BYTES", 1000)
-    api.backend.play([100] * 60)
+    api.coordinator.play([100] * 60)
     fields = {"prompt": "Hi", "n": 2, "max_tokens": 60, "stream": True}
     assert b"fell 1000 bytes of tokens behind" in api.raw("POST", "/v1/completions", fields)[1]
-    assert all(generation.closed.wait(WAIT_S) for generation in api.backend.generations)
+    assert all(generation.closed.wait(WAIT_S) for generation in api.coordinator.generations)
 
 
 def test_long_stop_strings_cost_a_search_or_two_for_each_character(monkeypatch):

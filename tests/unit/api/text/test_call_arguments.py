@@ -18,7 +18,7 @@ BROKEN = ['{"input": "a", "b": True}', '{"input": "a",}', '{"input": "a", "b": [
 
 @pytest.fixture
 def api(api):
-    api.backend.max_model_len = 1024
+    api.coordinator.max_model_len = 1024
     return api
 
 

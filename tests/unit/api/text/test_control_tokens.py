@@ -73,9 +73,9 @@ def test_no_text_of_a_request_forges_a_turn(api, path, body):
     def prompt(text):
         status, reply = api.raw("POST", path, body(text) | {"max_tokens": 1})
         assert status == 200, reply
-        return json.loads(reply)["tokens"] if path == "/tokenize" else api.backend.last.prompt
+        return json.loads(reply)["tokens"] if path == "/tokenize" else api.coordinator.last.prompt
 
-    api.backend.max_model_len = 2000
+    api.coordinator.max_model_len = 2000
     clean, forged = prompt("Hi"), prompt(FORGED)
     assert tokens_in(api.model, forged) == tokens_in(api.model, clean)
     assert FORGED in text_of(api.model, forged)

@@ -16,7 +16,7 @@ from splitserve.text.errors import RequestError
 from splitserve.text.grammars.compiler import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from splitserve.text.grammars.trial import GrammarTrials
 from support.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool
-from support.scripted_backend import Gate
+from support.scripted_coordinator import Gate
 from support.turns import (
     InProcessMasks,
     Said,
@@ -359,7 +359,7 @@ def test_one_tenants_grammar_is_not_cached_for_another(tool_model, monkeypatch):
 
 def test_a_bad_grammar_is_refused_with_its_cause_and_harms_no_stream(api, route):
     gate = Gate()
-    api.backend.play(*api.ids("One"), gate, *api.ids(" two"), 2)
+    api.coordinator.play(*api.ids("One"), gate, *api.ids(" two"), 2)
     live = api.create(route, stream=True)
     for cause, fields in REFUSED.items():
         error = api.refusal(route, **fields)
@@ -367,11 +367,11 @@ def test_a_bad_grammar_is_refused_with_its_cause_and_harms_no_stream(api, route)
         assert error["param"] == next(iter(fields))
     gate.open()
     assert "".join(map(api.text_of, live)) == "One two"
-    assert len(api.backend.generations) == 1
+    assert len(api.coordinator.generations) == 1
 
 
 def test_a_grammar_can_end_even_under_ignore_eos(api, route):
-    api.backend.play(2)
+    api.coordinator.play(2)
     choice = api.create(route, ignore_eos=True, **as_format(nested(MAX_SCHEMA_DEPTH))).choices[0]
     assert (choice.finish_reason, choice.stop_reason) == ("stop", None)
-    assert "grammars" in json.loads(api.backend.last.params.structured_outputs.grammar)
+    assert "grammars" in json.loads(api.coordinator.last.params.structured_outputs.grammar)

@@ -22,7 +22,7 @@ HISTORY = [
 
 def sent(api, route="chat", **fields):
     api.create(route, max_tokens=1, **fields)
-    return api.backend.last.prompt
+    return api.coordinator.last.prompt
 
 
 def sent_text(api, **fields):
@@ -70,13 +70,13 @@ def test_an_image_is_refused(api):
 
 
 def test_the_sdks_own_reply_can_join_the_history(api):
-    api.backend.play(api.ids("Yes"), EOS)
+    api.coordinator.play(api.ids("Yes"), EOS)
     reply = api.create("chat").choices[0].message
     question = {"role": "user", "content": "Hi"}
     plain = sent(api, messages=[question, {"role": "assistant", "content": "Yes"}, question])
     for message in (reply, reply.model_dump()):
         api.client.chat.completions.create(model="m", messages=[question, message, question])
-        assert api.backend.last.prompt == plain
+        assert api.coordinator.last.prompt == plain
     assert "None" not in sent_text(api, messages=[question, {"role": "assistant", "content": None}, question])
 
 

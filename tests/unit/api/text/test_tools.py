@@ -30,12 +30,12 @@ def post(api, **fields):
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_text_and_two_calls_arrive_byte_by_byte(serve, tool_model, format_name):
     api = serve(tool_model(format_name))
-    api.backend.max_model_len = 1024
-    api.backend.script = ids_of(api.model, f"<think>Hm</think>Well.\n{spell(format_name, CALLS)}")
+    api.coordinator.max_model_len = 1024
+    api.coordinator.script = ids_of(api.model, f"<think>Hm</think>Well.\n{spell(format_name, CALLS)}")
     chunks = post(api, stream=True)
     deltas = [chunk.choices[0].delta for chunk in chunks]
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["tool_calls"]
-    assert (len(chunks), deltas[0].role) == (len(api.backend.script), "assistant")
+    assert (len(chunks), deltas[0].role) == (len(api.coordinator.script), "assistant")
     for field, text in (("content", "Well."), ("reasoning", "Hm"), ("reasoning_content", "Hm")):
         assert "".join(getattr(delta, field, None) or "" for delta in deltas) == text
     entries, ids = [entry for delta in deltas for entry in delta.tool_calls or ()], set()
@@ -83,8 +83,8 @@ def test_a_call_that_a_stop_string_cuts_is_not_offered_to_be_run(tool_model, for
 
 
 def test_a_template_without_tools_still_calls_them(api):
-    api.backend.max_model_len = 1024
-    api.backend.script = ids_of(api.model, spell("hermes", CALLS))
+    api.coordinator.max_model_len = 1024
+    api.coordinator.script = ids_of(api.model, spell("hermes", CALLS))
     message = post(api).choices[0].message
     assert (message.content, len(message.tool_calls)) == (None, 2)
     assert post(api, stream=True, max_tokens=3)[-1].choices[0].finish_reason == "length"

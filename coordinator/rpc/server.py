@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 import msgpack
 
-from splitserve.coordinator.backend import ServingError, UnavailableError
-from splitserve.coordinator.remote.messages import (
+from splitserve.coordinator.errors import ServingError, UnavailableError
+from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.coordinator.rpc.messages import (
     ERRORS,
     Admitted,
     Answer,
@@ -26,8 +27,7 @@ from splitserve.coordinator.remote.messages import (
     ToApi,
     Tokens,
 )
-from splitserve.coordinator.remote.wire import Wire, wire_codec
-from splitserve.coordinator.requests.resumption import Resumption
+from splitserve.coordinator.rpc.wire import Wire, wire_codec
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Share, Unshare

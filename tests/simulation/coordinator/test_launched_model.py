@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from splitserve.coordinator.membership.differences import differences
-from splitserve.coordinator.membership.revisions import HeldModel
+from splitserve.coordinator.membership.revisions import LaunchedModel
 from support.simulator.world import World
 
 LAUNCH = "this launch"
@@ -18,7 +18,7 @@ def config(**changes):
 
 def holding(**known):
     world, learnt = World(restarts=False), []
-    world.cluster.registry.held = HeldModel(LAUNCH, known, learnt.append)
+    world.cluster.registry.held = LaunchedModel(LAUNCH, known, learnt.append)
     return world, learnt
 
 

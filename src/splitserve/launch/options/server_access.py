@@ -6,14 +6,14 @@ import socket
 
 from splitserve.api.access.layers import Access
 from splitserve.errors import SetupError
-from splitserve.launch.settings.api_key import (
+from splitserve.launch.options.api_key import (
     ADMIN_KEY,
     API_KEY,
     KEY_VARIABLE,
     server_keys,
 )
-from splitserve.launch.settings.server_options import ServerOptions
-from splitserve.launch.settings.tls import server_context
+from splitserve.launch.options.server_options import ServerOptions
+from splitserve.launch.options.tls import server_context
 from splitserve.protocol.network import is_loopback
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import NonNegativeInt
 
-from splitserve.coordinator.backend import (
+from splitserve.coordinator.errors import (
     LastNodeError,
     OverloadedError,
     ServingError,

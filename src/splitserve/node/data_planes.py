@@ -9,7 +9,7 @@ from splitserve.engine.ranks.pipe import Confirm, Listen
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.data_plane import DataPlane
 from splitserve.kv_transfer.effects import CloseGate, OpenGate, TransportCommand, TransportEvent
-from splitserve.kv_transfer.lanes import Errand, Lanes
+from splitserve.kv_transfer.lanes import Lanes, RankCommand
 from splitserve.kv_transfer.pool_memory import PoolMemory
 from splitserve.protocol.messages import TransportChoice, TransportName
 from splitserve.protocol.network import Network
@@ -50,15 +50,15 @@ class DataPlanes(DataPlane):
         return {name: " ".join(rank[name] for rank in ranks) for name in common}
 
     def execute(self, command: TransportCommand) -> None:
-        errands = self._lanes.split(command)
-        self._hand_out(errands)
+        by_rank = self._lanes.split(command)
+        self._hand_out(by_rank)
         if isinstance(command, OpenGate | CloseGate):  # the next grant or step relies on it
-            self._confirm({rank for rank, _ in errands if rank})
+            self._confirm({rank for rank, _ in by_rank if rank})
 
     def events(self) -> Iterator[TransportEvent]:
         for event in super().events():
-            merged, errands = self._lanes.merge(event)
-            self._hand_out(errands)
+            merged, by_rank = self._lanes.merge(event)
+            self._hand_out(by_rank)
             if merged:
                 yield merged
 
@@ -66,8 +66,8 @@ class DataPlanes(DataPlane):
         self._followers.close()  # first, so that none posts to a closed descriptor
         super().close()
 
-    def _hand_out(self, errands: list[Errand]) -> None:
-        for rank, command in errands:
+    def _hand_out(self, by_rank: list[RankCommand]) -> None:
+        for rank, command in by_rank:
             if rank:
                 self._followers.send(rank, command)
             else:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, cast
 
-from splitserve.coordinator.remote.messages import FromApi, Operation, ToApi
+from splitserve.coordinator.rpc.messages import FromApi, Operation, ToApi
 from splitserve.protocol.codec import LONGEST_MESSAGE_BYTES, Codec, MalformedMessageError
 from splitserve.protocol.peer_user import own_users_pid
 

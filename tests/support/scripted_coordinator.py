@@ -12,7 +12,7 @@ from splitserve.api.access.layers import Access
 from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.server import serve_api
-from splitserve.coordinator.remote.messages import (
+from splitserve.coordinator.rpc.messages import (
     Describe,
     DrainNode,
     ResetCache,
@@ -21,8 +21,8 @@ from splitserve.coordinator.remote.messages import (
     SetWeights,
     State,
 )
-from splitserve.coordinator.remote.server import Accepted, CoordinatorServer
-from splitserve.coordinator.remote.wire import listen
+from splitserve.coordinator.rpc.server import Accepted, CoordinatorServer
+from splitserve.coordinator.rpc.wire import listen
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence, Token
 from splitserve.models.checkpoint.checkpoint import Checkpoint
@@ -101,7 +101,7 @@ class ScriptedGeneration:
             await asyncio.sleep(0)
 
 
-class ScriptedBackend:
+class ScriptedCoordinator:
     """Stands where a `CoordinatorService` does, behind the real server and client."""
 
     def __init__(self):
@@ -192,8 +192,8 @@ class ScriptedBackend:
 class ApiServer:
     """`serve_api` on a loopback port, and its coordinator, for the length of a `with` block."""
 
-    def __init__(self, model, backend, access=None, limits=None):
-        self.model, self.backend = model, backend
+    def __init__(self, model, coordinator, access=None, limits=None):
+        self.model, self.coordinator = model, coordinator
         self._access, self._limits = access or Access(), limits or ConnectionLimits()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]
@@ -204,7 +204,7 @@ class ApiServer:
     async def serve(self):
         listener, name = listen()
         self._loop, self.rpc = asyncio.get_running_loop(), CoordinatorClient(name, 1)
-        coordinating = asyncio.create_task(self.backend.run(listener))
+        coordinating = asyncio.create_task(self.coordinator.run(listener))
         self._started.set()
         await serve_api(
             self.model, self.rpc, self.listener, self._stop, self._closing, self._access, self._limits
@@ -221,13 +221,13 @@ class ApiServer:
 
     def _publish(self):
         """Wait until the API knows the coordinator's state."""
-        self._loop.call_soon_threadsafe(lambda: self.backend.server.flush())
+        self._loop.call_soon_threadsafe(lambda: self.coordinator.server.flush())
         self.run(self.rpc.call(Describe())).result(WAIT_S)
 
     def __enter__(self):
         self._thread.start()
         assert self._started.wait(WAIT_S)
-        self.backend.publish = self._publish
+        self.coordinator.publish = self._publish
         self._publish()
         return self
 

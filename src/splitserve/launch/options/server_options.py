@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from splitserve.launch.settings.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
+from splitserve.launch.options.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
 
 KEY_FILE_HELP = "A file with the cluster's shared secret. Needed beyond loopback. Default: this user's own."
 

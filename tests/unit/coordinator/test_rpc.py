@@ -9,11 +9,11 @@ import pytest
 import uvloop
 
 from splitserve.api.coordinator_client.client import MOST_LOSSES, CoordinatorClient
-from splitserve.coordinator.backend import LastNodeError, OverloadedError, ServingError, UnavailableError
-from splitserve.coordinator.remote.messages import Describe, DrainNode, State
-from splitserve.coordinator.remote.server import CoordinatorServer
-from splitserve.coordinator.remote.wire import dial, listen
+from splitserve.coordinator.errors import LastNodeError, OverloadedError, ServingError, UnavailableError
 from splitserve.coordinator.requests.terms import Slo, Terms
+from splitserve.coordinator.rpc.messages import Describe, DrainNode, State
+from splitserve.coordinator.rpc.server import CoordinatorServer
+from splitserve.coordinator.rpc.wire import dial, listen
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.core.sequence import Token
 
@@ -84,10 +84,10 @@ class Rig:
         self.tasks = []
 
     def api(self):
-        backend = CoordinatorClient(self.name, 1024)
-        backend.task = asyncio.create_task(backend.run())
-        self.tasks.append(backend.task)
-        return backend
+        client = CoordinatorClient(self.name, 1024)
+        client.task = asyncio.create_task(client.run())
+        self.tasks.append(client.task)
+        return client
 
     def coordinator(self, **settings):
         service = Service()
@@ -245,7 +245,7 @@ async def test_a_dead_api_process_loses_only_its_own_sequences(rig, service, api
 
 @with_rig
 async def test_one_that_stops_reading_is_dropped_and_then_resumes(rig, service, api):
-    rig.patch("splitserve.coordinator.remote.wire.MOST_UNSENT_BYTES", 1000)
+    rig.patch("splitserve.coordinator.rpc.wire.MOST_UNSENT_BYTES", 1000)
     other = rig.api()
     (slow,) = await api.submit([1], PARAMS, Terms())
     (kept,) = await other.submit([2], PARAMS, Terms())
@@ -263,8 +263,8 @@ async def test_one_that_stops_reading_is_dropped_and_then_resumes(rig, service, 
 
 @with_rig
 async def test_long_answers_do_not_pass_for_a_process_that_has_stopped_reading(rig, service, api):
-    rig.patch("splitserve.coordinator.remote.wire.MOST_UNSENT_BYTES", 1 << 20)
-    rig.patch("splitserve.coordinator.remote.wire.LONGEST_MESSAGE_BYTES", 1 << 20)
+    rig.patch("splitserve.coordinator.rpc.wire.MOST_UNSENT_BYTES", 1 << 20)
+    rig.patch("splitserve.coordinator.rpc.wire.LONGEST_MESSAGE_BYTES", 1 << 20)
     service.description = {"links": [f"{number:0500}" for number in range(6000)]}
     (live,) = await api.submit([1], PARAMS, Terms())
     answers = asyncio.gather(*(api.call(Describe()) for _ in range(8)))
@@ -290,7 +290,7 @@ async def test_an_answer_that_was_cut_short_comes_whole_from_the_next_coordinato
 @with_rig
 async def test_a_turn_may_hold_more_tokens_than_a_message(rig, service, api):
     rig.patch("splitserve.protocol.codec._MOST_CONTAINERS", 2000)
-    rig.patch("splitserve.coordinator.remote.server.MOST_ROWS", 100)
+    rig.patch("splitserve.coordinator.rpc.server.MOST_ROWS", 100)
     scores, tokens, read = await api.score([1], PARAMS, Terms()), [Token(n) for n in range(1000)], []
     service.emit(0, *tokens)
     while len(read) < len(tokens) and not service.resumed:
