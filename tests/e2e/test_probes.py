@@ -6,12 +6,13 @@ import socket
 import pytest
 
 from splitserve.errors import SetupError
+from splitserve.launch.local_server import free_port
 from splitserve.node.health import LIVE, READY, STARTUP, Health
 from splitserve.node.probes import MOST_CLIENTS, answering, bind_probes
 from splitserve.protocol.messages import Envelope, Welcome
 from support.answers import random_prompt, request
 from support.forked import forked_node
-from support.processes import START_S, free_port
+from support.processes import START_S
 from support.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
 from support.waiting import eventually
 

@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from splitserve import LLM, SamplingParams
+from splitserve.launch.local_server import free_port
 from splitserve.options import DEFAULT_MODEL
 from support.answers import join_chunks, random_prompt
-from support.processes import Command, free_port, is_running, serve
+from support.processes import Command, is_running, serve
 from support.tiny_models import write_tiny_llama
 from support.waiting import eventually
 

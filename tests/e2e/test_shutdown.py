@@ -9,12 +9,13 @@ import pytest
 
 from splitserve.errors import SetupError
 from splitserve.launch.child import Child
+from splitserve.launch.local_server import free_port
 from splitserve.node.machine import NodeMachine
 from splitserve.node.spec import NodeSpec
 from splitserve.options import EngineOptions
 from support.answers import answer_alone, join_chunks, random_prompt
 from support.forked import Forked, after_ten_tokens, forked_node
-from support.processes import free_port, is_running, serve
+from support.processes import is_running, serve
 from support.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 

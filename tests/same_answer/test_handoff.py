@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from splitserve.launch.local_server import free_port
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.processes import Command, fill_pools_with_nan, free_port
+from support.processes import Command, fill_pools_with_nan
 from support.tiny_models import EOS_ID, TOKENIZER_SIZE
 
 B = 16

@@ -1,4 +1,4 @@
-"""Speculation on real kernels. `test_same_answer.py` and the fault simulator run it among all else."""
+"""Speculation on real kernels. `test_any_serving.py` and the fault simulator run it among all else."""
 
 import json
 import urllib.request
@@ -6,7 +6,6 @@ import urllib.request
 import pytest
 
 import splitserve
-from e2e.faults.test_resumed_features import GUIDED
 from splitserve import LLM, SamplingParams
 from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint
@@ -14,7 +13,7 @@ from splitserve.node.machine import NodeMachine
 from splitserve.options import EngineOptions
 from splitserve.process.offer import merge_offer, offered_options
 from splitserve.protocol.messages import Offer
-from support.answers import USUAL, answer_alone, join_chunks, random_prompt
+from support.answers import GUIDED, USUAL, answer_alone, join_chunks, random_prompt
 from support.forked import after_ten_tokens, forked_node
 from support.processes import serve
 from support.threaded_cluster import ThreadedCoordinator, threaded_cluster

@@ -19,6 +19,13 @@ from .tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
 from .waiting import eventually
 
 USUAL = {"max_tokens": 12, "temperature": 0.9, "seed": 7, "ignore_eos": True, "logprobs": 0}
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "pattern": "^[a-z]{3,6}$"}, "age": {"enum": [7, 42, 99]}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+GUIDED = {"structured_outputs": {"json": SCHEMA}, "max_tokens": 200, "ignore_eos": False}
 
 
 class Response(NamedTuple):

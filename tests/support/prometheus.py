@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from splitserve.launch.local_server import free_port
+
 from .answers import request
-from .processes import free_port
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 _VARIABLES = {"$model_name": "m", "$instance": ".*", "$quantile": "0.95", "$__rate_interval": "1m"}

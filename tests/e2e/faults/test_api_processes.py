@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from splitserve.launch.local_server import free_port
 from support.answers import answer_alone, join_chunks, random_prompt
 from support.descriptions import Scrape
 from support.forked import Forked, forked_node
-from support.processes import free_port, is_running
+from support.processes import is_running
 from support.waiting import eventually
 
 PROMPT = random_prompt(37, 0)

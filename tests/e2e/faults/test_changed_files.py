@@ -14,6 +14,7 @@ from huggingface_hub import ModelInfo
 from splitserve import LLM, SamplingParams
 from splitserve.engine.loader import load_runner
 from splitserve.errors import SetupError
+from splitserve.launch.local_server import free_port
 from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.take_snapshot import take_snapshot
 from splitserve.models.checkpoint.checkpoint import Checkpoint
@@ -23,7 +24,7 @@ from splitserve.options import EngineOptions
 from splitserve.process.scratch_folder import hold_folder, scratch_folder
 from splitserve.process.snapshot import Snapshot
 from support.forked import Forked
-from support.processes import START_S, Command, free_port, serve
+from support.processes import START_S, Command, serve
 from support.tiny_models import CHAT_TEMPLATE
 from support.waiting import eventually
 

@@ -10,19 +10,12 @@ import pytest
 from splitserve import LLM, SamplingParams, StructuredOutputsParams
 from splitserve.node.machine import NodeMachine
 from splitserve.protocol.messages import Tokens
-from support.answers import USUAL, answer_alone, join_chunks, random_prompt
+from support.answers import GUIDED, USUAL, answer_alone, join_chunks, random_prompt
 from support.forked import after_ten_tokens, forked_node
 from support.threaded_cluster import ThreadedCoordinator, ThreadedNode
 
 pytestmark = pytest.mark.usefixtures("_quick_pulse")
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"name": {"type": "string", "pattern": "^[a-z]{3,6}$"}, "age": {"enum": [7, 42, 99]}},
-    "required": ["name", "age"],
-    "additionalProperties": False,
-}
-GUIDED = {"structured_outputs": {"json": SCHEMA}, "max_tokens": 200, "ignore_eos": False}
 PROMPT = random_prompt(37, 0)
 
 

@@ -6,10 +6,10 @@ import signal
 import openai
 import pytest
 
+from splitserve.launch.local_server import free_port
 from splitserve.node.machine import NodeMachine
 from support.answers import answer_alone, join_chunks, random_prompt
 from support.forked import Forked, after_ten_tokens, forked_node
-from support.processes import free_port
 from support.threaded_cluster import ThreadedCoordinator
 from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 from support.waiting import eventually

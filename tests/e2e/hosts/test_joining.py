@@ -6,13 +6,13 @@ import socket
 import pytest
 
 from splitserve.errors import SetupError
+from splitserve.launch.local_server import free_port
 from splitserve.node.addresses import plan_network
 from splitserve.node.spec import NodeOptions
 from splitserve.protocol.channel import CoordinatorChannel
 from splitserve.protocol.cluster_key import read_key
 from support.answers import answer_alone, random_prompt
 from support.forked import Forked, forked_node
-from support.processes import free_port
 from support.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
