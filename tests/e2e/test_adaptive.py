@@ -24,8 +24,8 @@ def test_borrowed_cores_and_changed_roles_give_the_same_answer(tiny_model, alone
         assert 2 in (first.engine.role_policy.threads, second.engine.role_policy.threads)
 
         async def swap():
-            coordinator.service.handle(SetRole("node-0", "decode"))
-            coordinator.service.handle(SetRole("node-1", "prefill"))
+            coordinator.coordinator.handle(SetRole("node-0", "decode"))
+            coordinator.coordinator.handle(SetRole("node-1", "prefill"))
 
         coordinator.run(swap()).result()
         assert client.answer(PROMPT, **SAMPLED) == expected

@@ -110,7 +110,7 @@ def test_a_wedged_step_fails_liveness_and_a_drain_only_readiness(tiny_model):
         node.loop.health = Health(lambda: now)
         step = node.engine.run = Hold(node.engine.run)
         with probed(node.loop.health.probes) as port:
-            eventually(lambda: coordinator.service.ready and passing(port) == {STARTUP, READY, LIVE})
+            eventually(lambda: coordinator.coordinator.ready and passing(port) == {STARTUP, READY, LIVE})
             with step:
                 stream = coordinator.client.send_and_keep_open(random_prompt(8, 0), max_tokens=900)
                 assert step.reached.wait(30)

@@ -67,7 +67,7 @@ class ThreadedCoordinator(ApiServer):
         self.stop()
 
     async def serve(self):
-        self.service = CoordinatorService(
+        self.coordinator = CoordinatorService(
             Cluster(secrets.randbits(62), self.options, Offer({}, self.options.transport), {}),
             self.channel,
             self.options,

@@ -53,7 +53,7 @@ def test_grammar_does_not_restart_on_resume(tiny_model, alone, expected, monkeyp
         assert client.node("decode")["prompt_tokens_computed"] == 0
         scored = client.create(PROMPT, echo=True, max_tokens=0, logprobs=3).choices
 
-        lose_a_node_after_each_token(coordinator.service._cluster)
+        lose_a_node_after_each_token(coordinator.coordinator._cluster)
         assert client.answer(PROMPT, **GUIDED) == expected
         assert client.cluster()["failovers"] == len(expected.token_ids) - 1
         client.wait_for_nodes(2, links=1)
