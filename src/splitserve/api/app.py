@@ -24,7 +24,7 @@ ROUTES = Routes(route for module in _MODULES for route in module.routes)
 
 
 def build_app(api: ApiState) -> FastAPI:
-    app = FastAPI(title="Splitserve", version=installed_version(), openapi_url=None)
+    app = FastAPI(version=installed_version(), openapi_url=None)
     app.state.api = api
     for kind in (*FORESEEN, HTTPException, Exception):
         app.add_exception_handler(kind, _as_error_object)
@@ -34,17 +34,16 @@ def build_app(api: ApiState) -> FastAPI:
     return app
 
 
-@ROUTES.add("GET /openapi.json", "showOpenApi", "Show this document", reply=OBJECT)
-async def show_openapi(request: Request) -> Response:
-    body = await asyncio.to_thread(
-        _document, request.app.title, request.app.version, state_of(request).model.names
-    )
+@ROUTES.add("GET /openapi.json", reply=OBJECT)
+async def show_open_api(request: Request) -> Response:
+    """Show this document."""
+    body = await asyncio.to_thread(_document, state_of(request).model.names)
     return Response(body, media_type="application/json")
 
 
 @functools.cache
-def _document(title: str, version: str, model_names: tuple[str, ...]) -> bytes:
-    return to_json(openapi_document(ROUTES, title, version, model_names))
+def _document(model_names: tuple[str, ...]) -> bytes:
+    return to_json(openapi_document(ROUTES, "Splitserve", installed_version(), model_names))
 
 
 async def _as_error_object(request: Request, error: Exception) -> Response:

@@ -1,11 +1,12 @@
 """How a route is declared: once, above its handler, for both the app and the OpenAPI document."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from fastapi import Request, Response
 from pydantic import BaseModel
+from pydantic.alias_generators import to_camel
 from pydantic_core import to_json
 
 from splitserve.api.errors import ApiError, shutting_down
@@ -25,27 +26,31 @@ class Route(NamedTuple):
     name: str
     summary: str
     handler: Handler
-    reply: Schema | None = None
-    bodies: tuple[type[BaseModel], ...] = ()
+    bodies: tuple[type[BaseModel], ...]
     """The request is one of these."""
-    event: Schema | None = None
-    """The data of each server-sent event, if it can stream."""
-    query: tuple[Schema, ...] = ()
+    reply: str | Schema | None = None
+    """A name in `reply_schemas`, or a schema."""
+    events: Sequence[str] = ()
+    """If it can stream, the names of the schemas that an event's data may have."""
+    query: Schema | None = None
     status: int = 200
     media_type: str = "application/json"
 
 
 class Routes(list[Route]):
     def add(
-        self, route: str, name: str, summary: str, via: Callable[[Any], Handler] | None = None, **shapes: Any
+        self, route: str, via: Callable[[Any], Handler] | None = None, *bodies: type[BaseModel], **shapes: Any
     ) -> Callable[[Function], Function]:
-        """A decorator. `route` is a method and a path. `via`, if given, makes the handler."""
+        """A decorator. `route` is a method and a path. `via`, if given, makes the handler.
+
+        As in FastAPI, the function's name and docstring are published, as the operation's id and summary.
+        """
         method, path = route.split()
 
         def declare(function: Function) -> Function:
-            self.append(
-                Route(method.lower(), path, name, summary, via(function) if via else function, **shapes)
-            )
+            name, summary = to_camel(function.__name__), (function.__doc__ or "").rstrip(".")
+            handler = via(function) if via else function
+            self.append(Route(method.lower(), path, name, summary, handler, bodies, **shapes))
             return function
 
         return declare

@@ -77,7 +77,8 @@ def test_generated_bodies_get_documented_answers(api, schema, operation, mode):
 @pytest.mark.parametrize("operation", [o for o in ROUTES if not o.bodies], ids=lambda o: o.name)
 def test_routes_without_a_body_answer_as_documented(api, schema, operation):
     names = dict.fromkeys(re.findall("{(.*)}", operation.path), "m")
-    query = {each["name"]: each["schema"]["enum"][0] for each in operation.query if "enum" in each["schema"]}
-    query |= {each["name"]: each["example"] for each in operation.query if "example" in each}
+    given = [operation.query] if operation.query else []
+    query = {each["name"]: each["schema"]["enum"][0] for each in given if "enum" in each["schema"]}
+    query |= {each["name"]: each["example"] for each in given if "example" in each}
     case = schema[operation.path][operation.method].Case(path_parameters=names, query=query)
     assert case.call_and_validate(checks=CHECKS).status_code == operation.status

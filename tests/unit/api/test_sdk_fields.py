@@ -13,12 +13,12 @@ from openai.types.responses import response_create_params
 from pydantic import BaseModel
 
 from splitserve.api.anthropic.request import MessagesRequest
-from splitserve.api.anthropic.routes import prepare_message
+from splitserve.api.anthropic.routes import create_message
 from splitserve.api.chat.turn import ChatRequest
 from splitserve.api.fields import refused_fields
 from splitserve.api.openai.completions import CompletionRequest
 from splitserve.api.openai_responses.request import _NEED_STORAGE, ResponsesRequest
-from splitserve.api.openai_responses.routes import prepare_response
+from splitserve.api.openai_responses.routes import create_response
 
 CACHING_AND_BILLING = """
     cache_control prompt_cache_breakpoint prompt_cache_key prompt_cache_options prompt_cache_retention
@@ -174,12 +174,12 @@ def test_fields_of_the_translated_routes_reach_the_prompt_and_the_sampler(tool_m
     failed = {"type": "tool_result", "tool_use_id": "a", "content": "No", "status": "failed"}
     fields = {"tools": [TOOL | {"input_examples": [{"a": 41}]}], "output_config": {"effort": "low"}}
     text, _ = prepared(
-        prepare_message, fields | {"messages": [HI[0] | {"content": [failed]}], "max_tokens": 1}
+        create_message, fields | {"messages": [HI[0] | {"content": [failed]}], "max_tokens": 1}
     )
     assert all(part in text for part in ("(effort)low", "41", "Error: No"))
 
     old, new = ({"type": "reasoning", "content": thought} for thought in ("Old", "New"))
     fields = {"logit_bias": {"5": 1}, "skip_special_tokens": False, "reasoning": {"context": "current_turn"}}
-    text, params = prepared(prepare_response, fields | {"input": [*HI, old, *HI, new]})
+    text, params = prepared(create_response, fields | {"input": [*HI, old, *HI, new]})
     assert ("Old" in text, "New" in text) == (False, True)
     assert (params.logit_bias, params.skip_special_tokens) == ({5: 1}, False)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from splitserve.api.openai_responses.routes import prepare_response
+from splitserve.api.openai_responses.routes import create_response
 from support import chat_formats
 from support.turns import turn_for
 
@@ -26,5 +26,5 @@ def test_chat_and_responses_tell_the_model_alike(marked_folder, template, system
     messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": "Hi"}]
     body = json.dumps({"input": messages, "text": {"verbosity": verbosity}}).encode()
     chat = turn_for(model, messages=messages, verbosity=verbosity).prompt
-    for prompt in (chat, *prepare_response(body, model, 1000).prompts):
+    for prompt in (chat, *create_response(body, model, 1000).prompts):
         assert b"".join(map(model.tokenizer.piece, prompt.ids)).decode() == expected

@@ -9,20 +9,13 @@ from splitserve.api.access.sites import LOCAL_NAMES, is_own_page
 from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.errors import ApiError
 from splitserve.api.fields.revision_choice import parse_weights
-from splitserve.api.openapi.reply_schemas import BOOLEAN, STRING, named, word
+from splitserve.api.openapi.reply_schemas import BOOLEAN, STRING, word
 from splitserve.api.routing import Routes, state_of
 from splitserve.coordinator.errors import LastNodeError
-from splitserve.coordinator.rpc.messages import (
-    Describe,
-    DrainNode,
-    ResetCache,
-    RoleChoice,
-    SetRole,
-    SetWeights,
-)
+from splitserve.coordinator.rpc import messages
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-_ROLES = get_args(RoleChoice)
+_ROLES = get_args(messages.RoleChoice)
 
 routes = Routes()
 
@@ -35,19 +28,18 @@ def changes_cluster(method: str, path: str) -> bool:
 
 @routes.add(
     "POST /cluster/nodes/{node_id}/drain",
-    "drainNode",
-    "Move a node's requests to others, and stop it",
-    reply=named("DrainingNode"),
-    query=({"name": "force", "schema": BOOLEAN},),
+    reply="DrainingNode",
+    query={"name": "force", "schema": BOOLEAN},
     status=202,
 )
-async def drain(node_id: str, request: Request) -> Response:
+async def drain_node(node_id: str, request: Request) -> Response:
+    """Move a node's requests to others, and stop it."""
     coordinator = _coordinator_for(request, "drain a node")
     force = _BOOLEANS.get(request.query_params.get("force", "false").lower())
     if force is None:
         raise ApiError("'force' must be true or false.", param="force")
     try:
-        pid = await coordinator.call(DrainNode(node_id, force))
+        pid = await coordinator.call(messages.DrainNode(node_id, force))
     except LastNodeError as error:
         message = f"{error} Start another first, or add --force (?force=true)."
         raise ApiError(message, status=409, code="last_node") from None
@@ -56,41 +48,41 @@ async def drain(node_id: str, request: Request) -> Response:
 
 @routes.add(
     "POST /cluster/nodes/{node_id}/role",
-    "setNodeRole",
-    "Pin a node to a role, or with auto unpin it",
-    reply=named("NodeRole"),
-    query=({"name": "role", "required": True, "schema": word(*_ROLES)},),
+    reply="NodeRole",
+    query={"name": "role", "required": True, "schema": word(*_ROLES)},
 )
-async def set_role(node_id: str, request: Request) -> Response:
+async def set_node_role(node_id: str, request: Request) -> Response:
+    """Pin a node to a role, or with auto unpin it."""
     coordinator = _coordinator_for(request, "set a node's role")
     role: Any = request.query_params.get("role")
     if role not in _ROLES:
         raise ApiError(f"The query must have 'role', as one of {', '.join(_ROLES)}.", param="role")
-    await coordinator.call(SetRole(node_id, role))
+    await coordinator.call(messages.SetRole(node_id, role))
     # A node is not listed until its first heartbeat.
-    listed = (node["role"] for node in (await coordinator.call(Describe()))["nodes"] if node["id"] == node_id)
-    return JSONResponse({"id": node_id, "role": next(listed, role), "role_pinned": role != "auto"})
+    roles = {node["id"]: node["role"] for node in (await coordinator.call(messages.Describe()))["nodes"]}
+    return JSONResponse({"id": node_id, "role": roles.get(node_id, role), "role_pinned": role != "auto"})
 
 
 @routes.add(
     "POST /cluster/traffic",
-    "splitTraffic",
-    "Split new requests between revisions, as in default:95,v2:5, or with auto by their ready nodes",
-    reply=named("Traffic"),
-    query=({"name": "weights", "required": True, "schema": STRING, "example": "auto"},),
+    reply="Traffic",
+    query={"name": "weights", "required": True, "schema": STRING, "example": "auto"},
 )
 async def split_traffic(request: Request) -> Response:
+    """Split new requests between revisions, as in default:95,v2:5, or with auto by their ready nodes."""
     coordinator = _coordinator_for(request, "split the traffic")
+    weights = parse_weights(",".join(request.query_params.getlist("weights")))
     try:
-        await coordinator.call(SetWeights(parse_weights(",".join(request.query_params.getlist("weights")))))
+        await coordinator.call(messages.SetWeights(weights))
     except LastNodeError as error:
         raise ApiError(str(error), status=409, code="no_weighted_revision") from None
-    return JSONResponse({"revisions": (await coordinator.call(Describe()))["revisions"]})
+    return JSONResponse({"revisions": (await coordinator.call(messages.Describe()))["revisions"]})
 
 
-@routes.add("POST /reset_prefix_cache", "resetPrefixCache", "Empty every node's prefix cache")
+@routes.add("POST /reset_prefix_cache")
 async def reset_prefix_cache(request: Request) -> Response:
-    await _coordinator_for(request, "reset the prefix cache").call(ResetCache())
+    """Empty every node's prefix cache."""
+    await _coordinator_for(request, "reset the prefix cache").call(messages.ResetCache())
     return Response()
 
 

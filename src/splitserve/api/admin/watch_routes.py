@@ -5,7 +5,7 @@ from fastapi.responses import JSONResponse
 
 from splitserve.api.admin.page import page_response
 from splitserve.api.errors import ApiError, shutting_down
-from splitserve.api.openapi.reply_schemas import STRING, named
+from splitserve.api.openapi.reply_schemas import STRING
 from splitserve.api.routing import Routes, json_response, state_of
 from splitserve.coordinator.rpc.messages import Describe, Scrape
 
@@ -14,9 +14,15 @@ METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 routes = Routes()
 
 
-@routes.add("HEAD /health", "probeHealth", "Succeed if requests can be served")
-@routes.add("GET /health", "checkHealth", "Succeed if requests can be served")
+@routes.add("HEAD /health")
+async def probe_health(request: Request) -> Response:
+    """Succeed if requests can be served."""
+    return await check_health(request)
+
+
+@routes.add("GET /health")
 async def check_health(request: Request) -> Response:
+    """Succeed if requests can be served."""
     if state_of(request).closing.is_set():
         raise shutting_down()
     if not state_of(request).coordinator.ready:
@@ -24,26 +30,26 @@ async def check_health(request: Request) -> Response:
     return Response()
 
 
-@routes.add("GET /version", "showVersion", "Show the server's version", reply=named("Version"))
+@routes.add("GET /version", reply="Version")
 async def show_version(request: Request) -> Response:
+    """Show the server's version."""
     return json_response({"version": request.app.version})
 
 
-@routes.add("GET /cluster", "showCluster", "Show the nodes and their links", reply=named("Cluster"))
+@routes.add("GET /cluster", reply="Cluster")
 async def show_cluster(request: Request) -> Response:
+    """Show the nodes and their links."""
     return JSONResponse(await state_of(request).coordinator.call(Describe()))
 
 
-@routes.add(
-    "GET /metrics", "showMetrics", "Show the metrics, for Prometheus", reply=STRING, media_type="text/plain"
-)
+@routes.add("GET /metrics", reply=STRING, media_type="text/plain")
 async def show_metrics(request: Request) -> Response:
+    """Show the metrics, for Prometheus."""
     api = state_of(request)
     return Response(await api.coordinator.call(Scrape(api.model.name)), media_type=METRICS_TYPE)
 
 
-@routes.add(
-    "GET /", "showPage", "Show the live page, which needs no key", reply=STRING, media_type="text/html"
-)
+@routes.add("GET /", reply=STRING, media_type="text/html")
 async def show_page() -> Response:
+    """Show the live page, which needs no key."""
     return Response(page_response().body, headers=page_response().headers)

@@ -5,7 +5,6 @@ from typing import Any
 from splitserve.api.anthropic.reply import MessagesReply
 from splitserve.api.anthropic.request import CountTokensRequest, MessagesRequest
 from splitserve.api.chat.turn import encode_turn, prepare_turn
-from splitserve.api.openapi.reply_schemas import named
 from splitserve.api.pipeline.prepared import PreparedRequest
 from splitserve.api.routing import Routes, generation, text_only
 from splitserve.text.served_model import ServedModel
@@ -14,15 +13,10 @@ routes = Routes()
 
 
 @routes.add(
-    "POST /v1/messages",
-    "createMessage",
-    "Answer a chat, as Anthropic's Messages API does",
-    generation,
-    reply=named("AnthropicMessage"),
-    bodies=(MessagesRequest,),
-    event=named("AnthropicEvent"),
+    "POST /v1/messages", generation, MessagesRequest, reply="AnthropicMessage", events=["AnthropicEvent"]
 )
-def prepare_message(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+def create_message(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+    """Answer a chat, as Anthropic's Messages API does."""
     request = MessagesRequest.parse(body, model)
     with request.as_chat() as chat:
         turn = prepare_turn(chat, model, max_model_len)
@@ -30,14 +24,8 @@ def prepare_message(body: bytes, model: ServedModel, max_model_len: int) -> Prep
     return PreparedRequest([turn.prompt], request.stream, reply, request.priority)
 
 
-@routes.add(
-    "POST /v1/messages/count_tokens",
-    "countMessageTokens",
-    "Count the prompt of a Messages request",
-    text_only,
-    reply=named("TokenCount"),
-    bodies=(CountTokensRequest,),
-)
-def count_tokens(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
+@routes.add("POST /v1/messages/count_tokens", text_only, CountTokensRequest, reply="TokenCount")
+def count_message_tokens(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
+    """Count the prompt of a Messages request."""
     with CountTokensRequest.parse(body, model).as_chat() as chat:
         return {"input_tokens": len(encode_turn(chat, model))}

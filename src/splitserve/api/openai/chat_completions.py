@@ -6,7 +6,6 @@ from typing import Any
 from splitserve.api.chat.turn import ChatRequest, Turn, prepare_turn
 from splitserve.api.http.json_pieces import array
 from splitserve.api.openai.reply import OpenAIReply, check_listing, finite
-from splitserve.api.openapi.reply_schemas import either, named
 from splitserve.api.pipeline.prepared import PreparedRequest
 from splitserve.api.routing import Routes, generation
 from splitserve.text.served_model import ServedModel
@@ -18,14 +17,13 @@ routes = Routes()
 
 @routes.add(
     "POST /v1/chat/completions",
-    "createChatCompletion",
-    "Answer a chat, as OpenAI's Chat Completions API does",
     generation,
-    reply=named("ChatCompletion"),
-    bodies=(ChatRequest,),
-    event=either(named("ChatCompletionChunk"), named("Error")),
+    ChatRequest,
+    reply="ChatCompletion",
+    events=["ChatCompletionChunk", "Error"],
 )
-def prepare_chat(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+def create_chat_completion(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+    """Answer a chat, as OpenAI's Chat Completions API does."""
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
     prompts = [turn.prompt]

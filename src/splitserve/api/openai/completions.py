@@ -10,7 +10,6 @@ from pydantic import PlainValidator, StrictInt, field_validator
 from splitserve.api.http.json_pieces import array
 from splitserve.api.openai.reply import OpenAIReply, check_listing, finite
 from splitserve.api.openai.request import OpenAIRequest
-from splitserve.api.openapi.reply_schemas import either, named
 from splitserve.api.pipeline.prepared import PreparedRequest, Prompt
 from splitserve.api.routing import Routes, generation
 from splitserve.core.sequence import Token
@@ -57,14 +56,13 @@ class CompletionRequest(OpenAIRequest):
 
 @routes.add(
     "POST /v1/completions",
-    "createCompletion",
-    "Continue or score prompts",
     generation,
-    reply=named("Completion"),
-    bodies=(CompletionRequest,),
-    event=either(named("CompletionChunk"), named("Error")),
+    CompletionRequest,
+    reply="Completion",
+    events=["CompletionChunk", "Error"],
 )
-def prepare_completion(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+def create_completion(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+    """Continue or score prompts."""
     request = CompletionRequest.parse(body, model)
     chosen = request.chosen_sampling() | {"logprobs": request.logprobs}
     if request.echo and request.logprobs is not None:

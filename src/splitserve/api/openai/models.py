@@ -5,22 +5,21 @@ from typing import Any
 from fastapi import Request, Response
 
 from splitserve.api.fields.body import check_model_name
-from splitserve.api.openapi.reply_schemas import named
 from splitserve.api.routing import Routes, json_response, state_of
 
 routes = Routes()
 
 
-@routes.add(
-    "GET /v1/models", "listModels", "List the model under each of its names", reply=named("ModelList")
-)
+@routes.add("GET /v1/models", reply="ModelList")
 async def list_models(request: Request) -> Response:
+    """List the model under each of its names."""
     cards = [_card(request, name) for name in state_of(request).model.names]
     return json_response({"object": "list", "data": cards})
 
 
-@routes.add("GET /v1/models/{name}", "showModel", "Show a model", reply=named("Model"))
+@routes.add("GET /v1/models/{name}", reply="Model")
 async def show_model(name: str, request: Request) -> Response:
+    """Show a model."""
     if not name:
         return await list_models(request)
     check_model_name(name, state_of(request).model)

@@ -3,7 +3,6 @@
 from splitserve.api.chat.turn import prepare_turn
 from splitserve.api.openai_responses.reply import ResponsesReply
 from splitserve.api.openai_responses.request import ResponsesRequest
-from splitserve.api.openapi.reply_schemas import named
 from splitserve.api.pipeline.prepared import PreparedRequest
 from splitserve.api.routing import Routes, generation
 from splitserve.text.served_model import ServedModel
@@ -11,16 +10,9 @@ from splitserve.text.served_model import ServedModel
 routes = Routes()
 
 
-@routes.add(
-    "POST /v1/responses",
-    "createResponse",
-    "Answer a chat, as OpenAI's Responses API does, storing nothing",
-    generation,
-    reply=named("Response"),
-    bodies=(ResponsesRequest,),
-    event=named("ResponseEvent"),
-)
-def prepare_response(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+@routes.add("POST /v1/responses", generation, ResponsesRequest, reply="Response", events=["ResponseEvent"])
+def create_response(body: bytes, model: ServedModel, max_model_len: int) -> PreparedRequest:
+    """Answer a chat, as OpenAI's Responses API does, storing nothing."""
     request = ResponsesRequest.parse(body, model)
     with request.as_chat() as chat:
         turn = prepare_turn(chat, model, max_model_len)

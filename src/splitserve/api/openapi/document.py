@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 from splitserve.api.admin.cluster_routes import changes_cluster
 from splitserve.api.http.body_reader import MAX_BODY_BYTES
 from splitserve.api.http.json_body import MAX_NESTING
-from splitserve.api.openapi.reply_schemas import STRING, Schema, named, reply_schemas, word
+from splitserve.api.openapi.reply_schemas import STRING, Schema, either, named, reply_schemas, word
 from splitserve.api.routing import Route
 
 _ADMIN_KEY = "A key from --admin-key. It is needed once the server has any key, or requires certificates."
@@ -37,31 +37,25 @@ def openapi_document(
     for route in routes:
         fields = _describe(route, [references[body, "validation"] for body in route.bodies])
         if changes_cluster(route.method.upper(), route.path):
-            fields["security"] = _any_of(admin_keys)
+            fields["security"] = [{}, *({name: []} for name in admin_keys)]
         paths.setdefault(route.path, {})[route.method] = fields
     return {
         "openapi": "3.1.0",
         "info": {"title": title, "version": version, "description": description},
         "paths": paths,
-        "security": _any_of(keys),
+        "security": [{}, *({name: []} for name in keys)],  # the first is for a server with no key
         "components": {"schemas": requests | reply_schemas(), "securitySchemes": keys | admin_keys},
     }
-
-
-def _any_of(schemes: dict[str, Any]) -> list[Schema]:
-    """Or none, on a server with no key."""
-    return [{}, *({name: []} for name in schemes)]
 
 
 def _describe(route: Route, accepted: list[Schema]) -> dict[str, Any]:
     answer: dict[str, Any] = {"description": "The answer."}
     if route.reply is not None:
-        answer["content"] = {route.media_type: {"schema": route.reply}}
-    if route.event is not None:
-        answer["description"] = (
-            "The answer. With `stream`, it is events, whose data `x-event-data` describes."
-        )
-        answer["content"]["text/event-stream"] = {"x-event-data": route.event}
+        reply = named(route.reply) if isinstance(route.reply, str) else route.reply
+        answer["content"] = {route.media_type: {"schema": reply}}
+    if route.events:
+        answer["description"] += " With `stream`, it is events, whose data `x-event-data` describes."
+        answer["content"]["text/event-stream"] = {"x-event-data": either(*map(named, route.events))}
     error = _json(named("AnthropicError" if route.path.startswith("/v1/messages") else "Error"))
     errors = {
         "4XX": {"description": "The request was refused, for the cause given.", "content": error},
@@ -72,7 +66,7 @@ def _describe(route: Route, accepted: list[Schema]) -> dict[str, Any]:
     fields = {
         "operationId": route.name,
         "summary": route.summary,
-        "parameters": parameters + [each | {"in": "query"} for each in route.query],
+        "parameters": parameters + ([route.query | {"in": "query"}] if route.query else []),
         "responses": {str(route.status): answer, **errors},
     }
     if accepted:

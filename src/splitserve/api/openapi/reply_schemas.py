@@ -20,7 +20,7 @@ def array(items: Schema) -> Schema:
 
 
 def either(*schemas: Schema) -> Schema:
-    return {"anyOf": list(schemas)}
+    return {"anyOf": list(schemas)} if len(schemas) > 1 else schemas[0]
 
 
 def nullable(schema: Schema) -> Schema:

@@ -10,7 +10,6 @@ from splitserve.api.chat.turn import MAX_COUNTED_TOKENS, encode_turn
 from splitserve.api.chat.verbosity import WithVerbosity
 from splitserve.api.fields.body import json_object, validated
 from splitserve.api.fields.refused_fields import ON_EVERY_ROUTE, refuse
-from splitserve.api.openapi.reply_schemas import named
 from splitserve.api.routing import Routes, json_response, state_of, text_only
 from splitserve.text.chat_template import NullIsAbsent
 from splitserve.text.control_tokens import PromptText
@@ -52,16 +51,10 @@ class DetokenizeRequest(NullIsAbsent):
     tokens: list[StrictInt] = Field(max_length=MAX_COUNTED_TOKENS, fail_fast=True)
 
 
-@routes.add(
-    "POST /tokenize",
-    "tokenize",
-    "Turn a prompt or a chat into token ids",
-    text_only,
-    reply=named("Tokens"),
-    bodies=(TokenizePromptRequest, TokenizeChatRequest),
-)
+@routes.add("POST /tokenize", text_only, TokenizePromptRequest, TokenizeChatRequest, reply="Tokens")
 def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
-    """Text that is too long for the model is counted too: that is how clients find where to cut it."""
+    """Turn a prompt or a chat into token ids."""
+    # Text that is too long for the model is counted too: that is how clients find where to cut it.
     fields = json_object(body, model)
     if (fields.get("prompt") is None) == (fields.get("messages") is None):
         raise RequestError("Give exactly one of 'prompt' and 'messages'.", param="prompt")
@@ -86,15 +79,9 @@ def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, A
     return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": spellings}
 
 
-@routes.add(
-    "POST /detokenize",
-    "detokenize",
-    "Turn ids into text",
-    text_only,
-    reply=named("DecodedText"),
-    bodies=(DetokenizeRequest,),
-)
+@routes.add("POST /detokenize", text_only, DetokenizeRequest, reply="DecodedText")
 def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, Any]:
+    """Turn ids into text."""
     ids = validated(DetokenizeRequest, json_object(body, model)).tokens
     limit = max(model.vocab_size, model.tokenizer.id_limit)
     if ids and not 0 <= min(ids) <= max(ids) < limit:
@@ -106,8 +93,9 @@ def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str,
     return {"prompt": text}
 
 
-@routes.add("GET /tokenizer_info", "showTokenizer", "Describe the tokenizer", reply=named("TokenizerInfo"))
-async def tokenizer_info(request: Request) -> Response:
+@routes.add("GET /tokenizer_info", reply="TokenizerInfo")
+async def show_tokenizer(request: Request) -> Response:
+    """Describe the tokenizer."""
     model = state_of(request).model
     pretrained = _pretrained(model)
     settings = pretrained.init_kwargs | {"model_max_length": pretrained.model_max_length}

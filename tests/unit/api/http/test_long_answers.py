@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 from splitserve.api.http import json_pieces
-from splitserve.api.openai.completions import prepare_completion
+from splitserve.api.openai.completions import create_completion
 from splitserve.api.pipeline import output_reader, response
 from splitserve.api.pipeline.prepared import Usage
 from splitserve.client.sse import json_events
@@ -62,7 +62,7 @@ def test_http_1_0_gets_a_length_and_no_chunks(api, monkeypatch):
 def test_a_listing_of_prompt_logprobs_is_never_held_whole(api):
     length = 1500
     body = {"prompt": [5] * length, "prompt_logprobs": 20, "max_tokens": 0}
-    reply = prepare_completion(json.dumps(body).encode(), api.model, 4096).reply
+    reply = create_completion(json.dumps(body).encode(), api.model, 4096).reply
     reply.take_scores(0, itertools.islice(itertools.cycle([RATED]), length - 1))
     sizes = list(map(len, reply.whole([[]], Usage(length, 0, 0))))
     assert max(sizes) < sum(sizes) / 10

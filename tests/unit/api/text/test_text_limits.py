@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from splitserve.api.openai.chat_completions import prepare_chat
-from splitserve.api.openai_responses.routes import prepare_response
+from splitserve.api.openai.chat_completions import create_chat_completion
+from splitserve.api.openai_responses.routes import create_response
 from splitserve.api.vllm import routes as token_routes
 from splitserve.text.chat_template import MAX_MESSAGES
 from splitserve.text.control_tokens import MAX_VALUES
@@ -37,12 +37,24 @@ def test_tokenising_stops_at_the_first_window_that_cannot_fit(smollm, monkeypatc
 @pytest.mark.parametrize(
     ("prepare", "fields", "cause"),
     [
-        (prepare_chat, lambda: {"messages": [calls(json.dumps({"a": [1] * MAX_VALUES}))]}, "JSON values"),
-        (prepare_chat, lambda: HI | {"tools": [tool("f", {"enum": [1] * MAX_VALUES})]}, "JSON values"),
-        (prepare_chat, lambda: HI | {"chat_template_kwargs": {"a": [1] * (MAX_VALUES + 1)}}, "JSON values"),
-        (prepare_chat, lambda: {"messages": [calls("", 1024)] * 17}, f"{MAX_MESSAGES} calls"),
-        (prepare_chat, lambda: {"messages": [{"role": "user", "content": [""] * 20000}]}, "parts"),
-        (prepare_response, lambda: {"input": "Hi", "metadata": dict.fromkeys(range(2000), "")}, "1024 keys"),
+        (
+            create_chat_completion,
+            lambda: {"messages": [calls(json.dumps({"a": [1] * MAX_VALUES}))]},
+            "JSON values",
+        ),
+        (
+            create_chat_completion,
+            lambda: HI | {"tools": [tool("f", {"enum": [1] * MAX_VALUES})]},
+            "JSON values",
+        ),
+        (
+            create_chat_completion,
+            lambda: HI | {"chat_template_kwargs": {"a": [1] * (MAX_VALUES + 1)}},
+            "JSON values",
+        ),
+        (create_chat_completion, lambda: {"messages": [calls("", 1024)] * 17}, f"{MAX_MESSAGES} calls"),
+        (create_chat_completion, lambda: {"messages": [{"role": "user", "content": [""] * 20000}]}, "parts"),
+        (create_response, lambda: {"input": "Hi", "metadata": dict.fromkeys(range(2000), "")}, "1024 keys"),
     ],
 )
 def test_too_many_values_are_refused(smollm, prepare, fields, cause):

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from splitserve.api.anthropic.routes import prepare_message
-from splitserve.api.openai_responses.routes import prepare_response
+from splitserve.api.anthropic.routes import create_message
+from splitserve.api.openai_responses.routes import create_response
 from splitserve.core.sequence import Token
 from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
 from support.chat_formats import CITY, FORMATS, spell, tool
@@ -124,10 +124,10 @@ def test_the_translated_routes_take_a_budget(guided):
     message = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 50}
     message["thinking"] = {"type": "enabled", "budget_tokens": 4}
     for prepare, body, budget in (
-        (prepare_message, message, 4),
-        (prepare_message, message | {"thinking_token_budget": -1}, 4),
-        (prepare_message, message | {"thinking_token_budget": 2}, 2),
-        (prepare_response, {"input": "Hi", "thinking_token_budget": 3}, 3),
+        (create_message, message, 4),
+        (create_message, message | {"thinking_token_budget": -1}, 4),
+        (create_message, message | {"thinking_token_budget": 2}, 2),
+        (create_response, {"input": "Hi", "thinking_token_budget": 3}, 3),
     ):
         (prompt,) = prepare(json.dumps(body).encode(), model, 100).prompts
         assert len(ramble(model, guides, prompt, "<think>")) == 1 + budget
