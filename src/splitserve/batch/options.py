@@ -1,13 +1,11 @@
 """The settings of one batch, apart from those of its server."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from splitserve.launch.options.flags import Options
 
 
-class BatchOptions(BaseModel):
-    """Each field is a flag of the command; its description is the flag's help."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class BatchOptions(Options):
     input_file: str
     output_file: str
     overwrite: bool = Field(default=False, description="Empty the output first, instead of resuming.")

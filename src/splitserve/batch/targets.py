@@ -35,12 +35,10 @@ def started_target(spec: ServeSpec) -> Target:
 def running_target(url: str, credentials: Credentials, model: str | None) -> Target:
     connection = Connection(url, credentials)
     listing = connection.get("/v1/models")
-    try:
+    with connection.parsing():
         card = listing["data"][0]
         root = str(card.get("root") or card["id"])
         names = [each.get("id") for each in listing["data"]]
-    except (AttributeError, LookupError, TypeError):
-        raise connection.unexpected() from None
     if model not in (None, root, *names):
         raise SetupError(f"{connection.url} serves {printable(root)}, not --model {model}.")
     concurrency = _filling(_decoders(connection) * _SEQUENCES_A_NODE)

@@ -14,18 +14,11 @@ import aiohttp
 from pydantic_core import to_json
 from yarl import URL
 
-from splitserve.benchmark.options import SAMPLING, BenchOptions
+from splitserve.benchmark.options import BenchOptions, SamplingOptions
 from splitserve.benchmark.records import Failure, Reply, Request
 from splitserve.benchmark.stream import StreamReader, error_text
+from splitserve.client import session
 from splitserve.client.connection import printable
-from splitserve.client.session import (
-    NETWORK_ERRORS,
-    QUERY_TIMEOUT_S,
-    describe,
-    open_session,
-    parse_address,
-    tls_advice,
-)
 from splitserve.errors import SetupError
 from splitserve.launch.options.api_key import client_key
 from splitserve.launch.options.tls import client_context
@@ -62,7 +55,9 @@ class Client:
             {"keepalive_timeout": 2} if self._base.scheme == "https" else {"force_close": True}
         )
         endless = aiohttp.ClientTimeout(total=None)
-        self._session = open_session(self._base, self._headers, self._tls, endless, netrc=True, **reuse)
+        self._session = session.open_session(
+            self._base, self._headers, self._tls, endless, netrc=True, **reuse
+        )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -73,12 +68,12 @@ class Client:
         while True:
             try:
                 return await self._list_models()
-            except (*NETWORK_ERRORS, ValueError) as error:
+            except (*session.NETWORK_ERRORS, ValueError) as error:
                 if time.monotonic() >= self._ready_by:
-                    if advice := tls_advice(error, secure=self._tls is not None):
+                    if advice := session.tls_advice(error, secure=self._tls is not None):
                         raise SetupError(f"Cannot talk to {self.base_url}: {advice}") from None
                     raise SetupError(
-                        f"No server is ready at {self.base_url} ({self._safe(describe(error))}). "
+                        f"No server is ready at {self.base_url} ({self._safe(session.describe(error))}). "
                         "Start one with `splitserve serve`, or name another with --base-url."
                     ) from None
             await asyncio.sleep(_RETRY_S)
@@ -94,7 +89,7 @@ class Client:
             await asyncio.sleep(_RETRY_S)
 
     async def _list_models(self) -> list[dict[str, Any]]:
-        timeout = aiohttp.ClientTimeout(total=QUERY_TIMEOUT_S)
+        timeout = aiohttp.ClientTimeout(total=session.QUERY_TIMEOUT_S)
         url = f"{self._prefix}/v1/models"
         async with self._session.get(url, timeout=timeout, allow_redirects=False) as response:
             if response.status == 401:
@@ -149,9 +144,9 @@ class Client:
         except TimeoutError:
             silence = f"nothing came for {silence_s:g} s"
             reader.failure = reader.failure or Failure("timeout", silence)
-        except NETWORK_ERRORS as error:
+        except session.NETWORK_ERRORS as error:
             reason = "no connection" if isinstance(error, aiohttp.ClientConnectorError) else "cut off"
-            reader.failure = reader.failure or Failure(reason, describe(error))
+            reader.failure = reader.failure or Failure(reason, session.describe(error))
         reply.ended = time.perf_counter()
         reader.finish(reply, request, may_stop=not self._options.ignore_eos)
         if reply.failure:
@@ -206,7 +201,7 @@ def _tls(options: BenchOptions) -> ssl.SSLContext:
 
 def _base_url(options: BenchOptions) -> URL:
     host = f"[{options.host}]" if ":" in options.host and "[" not in options.host else options.host
-    if url := parse_address(options.base_url or f"{host}:{options.port}"):
+    if url := session.parse_address(options.base_url or f"{host}:{options.port}"):
         return url
     flag = "--base-url" if options.base_url else "--host"
     raise SetupError(f"{flag} does not give a server's address, such as http://127.0.0.1:8000.")
@@ -225,7 +220,7 @@ def _headers(options: BenchOptions, url: URL) -> dict[str, str]:
 
 
 def _fixed_fields(options: BenchOptions) -> dict[str, Any]:
-    fields = options.model_dump(include=set(SAMPLING), exclude_none=True)
+    fields = options.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True)
     if options.chat and options.logprobs is not None:
         fields |= {"logprobs": True, "top_logprobs": options.logprobs}
     if options.ignore_eos:

@@ -11,9 +11,10 @@ from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from splitserve.benchmark.bootstrap import Statistic, Values, interval, resampled
 from splitserve.benchmark.metrics import percentile_name
-from splitserve.benchmark.options import CompareOptions, from_keywords
+from splitserve.benchmark.options import CompareOptions
 from splitserve.benchmark.result_file import check_writable, write_json
 from splitserve.errors import SetupError
+from splitserve.launch.options.flags import from_keywords
 from splitserve.traces.records import LineError, json_records, read_text
 
 COMPARISON_VERSION = 1

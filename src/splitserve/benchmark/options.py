@@ -4,44 +4,21 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from pathlib import PurePath
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
+from splitserve.coordinator.options import SloOptions
 from splitserve.errors import SetupError
+from splitserve.launch.options.flags import Options
 from splitserve.traces.options import TraceOptions
 
-METRICS = ("ttft", "ttst", "tpot", "itl", "e2el", "client_queue_time")
-LIMITS = ("ttft", "ttst", "tpot", "itl", "e2el")
-SAMPLING = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "frequency_penalty",
-    "presence_penalty",
-    "repetition_penalty",
-    "logprobs",
-)
-
 COMPARED = ("ttft", "tpot", "itl", "e2el")
-
-Options = TypeVar("Options", bound=BaseModel)
-
-
-def from_keywords(kind: type[Options], keywords: Mapping[str, Any]) -> Options:
-    given = {name: str(value) if isinstance(value, PurePath) else value for name, value in keywords.items()}
-    try:
-        return kind(**given)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SetupError(": ".join([*map(str, problem["loc"][:1]), problem["msg"]]) + ".") from None
+LIMITS = ("ttft", "ttst", "tpot", "itl", "e2el")
+METRICS = (*LIMITS, "client_queue_time")
 
 
-class BenchOptions(TraceOptions):
-    """Each field is a flag of the command and a keyword of `bench`; its description is the flag's help."""
-
+class LoadOptions(TraceOptions):
     base_url: str | None = Field(default=None, description="The server's address, for --host and --port.")
     host: str = Field(default="127.0.0.1", description="The server's host.")
     port: int = Field(default=8000, ge=1, le=65535, description="The server's port.")
@@ -98,6 +75,9 @@ class BenchOptions(TraceOptions):
     request_timeout_sec: float = Field(default=600, gt=0, description="Fail a request silent for this long.")
 
     ignore_eos: bool = Field(default=True, description="Ask for replies of full length, and fail the rest.")
+
+
+class SamplingOptions(Options):
     temperature: float | None = Field(default=None, description="Default: the server's.")
     top_p: float | None = Field(default=None, description="Default: the server's.")
     top_k: int | None = Field(default=None, description="Default: the server's.")
@@ -106,28 +86,18 @@ class BenchOptions(TraceOptions):
     presence_penalty: float | None = Field(default=None, description="Default: the server's.")
     repetition_penalty: float | None = Field(default=None, description="Default: the server's.")
     logprobs: int | None = Field(default=None, ge=0, description="Log-probabilities to ask for a token.")
-    extra_body: dict[str, Any] = Field(default={})
 
-    slo_ttft_ms: float | None = Field(
-        default=None, ge=0.001, le=1e9, description="The limit on the time to a request's first token."
-    )
-    slo_tpot_ms: float | None = Field(
-        default=None, ge=0.001, le=1e9, description="The limit on the mean gap between a request's tokens."
-    )
-    slo_itl_ms: float | None = Field(
-        default=None, ge=0.001, le=1e9, description="The limit on a request's longest gap between tokens."
-    )
-    slo_percentile: float = Field(
-        default=95, ge=50, lt=100, description="The percentage of requests that should meet the limits."
-    )
+
+class BenchOptions(SloOptions, SamplingOptions, LoadOptions):
     find_max_rate: bool = Field(default=False, description="Search for the highest rate that meets the SLO.")
     rate_tolerance: float = Field(
         default=5, gt=0, description="End the search at a met and a missed rate this many percent apart."
     )
     max_trials: int = Field(default=12, ge=1, le=50, description="End the search after this many rates.")
 
+    extra_body: dict[str, Any] = Field(default={})
     goodput: dict[str, float] = Field(default={})
-    percentile_metrics: tuple[str, ...] = Field(default=("ttft", "ttst", "tpot", "itl", "e2el"), min_length=1)
+    percentile_metrics: tuple[str, ...] = Field(default=LIMITS, min_length=1)
     metric_percentiles: tuple[float, ...] = (99.0,)
     label: str | None = Field(default=None, description="A name for the result.")
     metadata: dict[str, str] = Field(default={})
@@ -209,9 +179,7 @@ class BenchOptions(TraceOptions):
         return body
 
 
-class CompareOptions(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class CompareOptions(Options):
     threshold: float = Field(default=10, ge=0, description="By how many percent a figure may worsen.")
     percentile: float = Field(default=95, gt=0, lt=100, description="The percentile of latency to judge.")
     metrics: tuple[str, ...] = Field(default=COMPARED, description="The latencies to judge.")

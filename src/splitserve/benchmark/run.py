@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from splitserve.benchmark.client import Client
 from splitserve.benchmark.metrics import details, per_request, summarise
-from splitserve.benchmark.options import SAMPLING, BenchOptions, from_keywords
+from splitserve.benchmark.options import BenchOptions, SamplingOptions
 from splitserve.benchmark.prompts import load_tokenizer
 from splitserve.benchmark.rate_search import Target, Trial, search
 from splitserve.benchmark.records import Reply, Request
@@ -21,6 +21,7 @@ from splitserve.benchmark.result_file import check_destinations, save
 from splitserve.benchmark.workload import Workload, bench_trace
 from splitserve.client.session import outside_a_loop
 from splitserve.errors import SetupError
+from splitserve.launch.options.flags import from_keywords
 from splitserve.process.open_files import allow_connections
 from splitserve.traces.trace import Trace
 
@@ -45,7 +46,7 @@ _RECORDED = {
     "num_warmups",
     "ignore_eos",
     "goodput",
-    *SAMPLING,
+    *SamplingOptions.model_fields,
 }
 """Named one by one, so that no option that may hold a secret reaches a result."""
 

@@ -3,11 +3,12 @@
 from typing import Annotated, Literal
 
 import typer
+from typer.core import TyperCommand
 
 import splitserve
 from splitserve.cli.bench import BenchCommand, bench, compare
 from splitserve.cli.configured import ConfiguredCommand
-from splitserve.cli.flags import flags_from
+from splitserve.cli.flags import Command, expand_options
 from splitserve.cli.planning import plan, profile, simulate
 from splitserve.cli.run_batch import run_batch
 from splitserve.cli.serve import coordinator, node, serve
@@ -45,12 +46,6 @@ def _splitserve(
     """An LLM server that reads prompts and writes tokens on separate nodes."""
 
 
-for command in (serve, coordinator, node):
-    app.command(cls=ConfiguredCommand)(command)
-
-
-@app.command()
-@flags_from(client=OperatorOptions)
 def status(
     client: OperatorOptions,
     url: Url = DEFAULT_URL,
@@ -62,8 +57,6 @@ def status(
     show_status(url, as_json, client.credentials)
 
 
-@app.command()
-@flags_from(client=OperatorOptions)
 def drain(
     client: OperatorOptions,
     node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
@@ -72,13 +65,11 @@ def drain(
     wait: Annotated[bool, typer.Option(help="Wait until it has left the cluster.")] = True,
 ) -> None:
     """Have a node pass its sequences to the others, with their KV, and exit."""
-    from splitserve.client.drain import drain_node
+    from splitserve.client.admin import drain_node
 
     drain_node(url, node, force=force, wait=wait, credentials=client.credentials)
 
 
-@app.command()
-@flags_from(client=OperatorOptions)
 def role(
     client: OperatorOptions,
     node: Annotated[str, typer.Argument(help="Its id, as `splitserve status` shows it.")],
@@ -88,13 +79,11 @@ def role(
     url: Url = DEFAULT_URL,
 ) -> None:
     """Pin a node to a role. It finishes the sequences that it has."""
-    from splitserve.client.role import set_role
+    from splitserve.client.admin import set_role
 
     set_role(url, node, role, client.credentials)
 
 
-@app.command()
-@flags_from(client=OperatorOptions)
 def traffic(
     client: OperatorOptions,
     weights: Annotated[
@@ -104,13 +93,11 @@ def traffic(
     url: Url = DEFAULT_URL,
 ) -> None:
     """Show or set how new requests are split between revisions."""
-    from splitserve.client.traffic import split_traffic
+    from splitserve.client.admin import split_traffic
 
     split_traffic(url, weights or [], client.credentials)
 
 
-@app.command()
-@flags_from(client=ClientOptions)
 def chat(
     client: ClientOptions,
     url: Url = DEFAULT_URL,
@@ -126,9 +113,13 @@ def chat(
     run_chat(url, model_name, system_prompt, quick, client.credentials)
 
 
-app.command(cls=ConfiguredCommand)(run_batch)
-app.command(cls=BenchCommand)(bench)
-app.command()(profile)
-app.command()(simulate)
-app.command()(plan)
-app.command()(compare)
+def _add(*commands: Command, cls: type[TyperCommand] = TyperCommand) -> None:
+    for command in commands:
+        app.command(cls=cls)(expand_options(command))
+
+
+_add(serve, coordinator, node, cls=ConfiguredCommand)
+_add(status, drain, role, traffic, chat)
+_add(run_batch, cls=ConfiguredCommand)
+_add(bench, cls=BenchCommand)
+_add(profile, simulate, plan, compare)

@@ -7,7 +7,6 @@ import typer
 from typer.core import TyperCommand
 
 from splitserve.benchmark.options import LIMITS, METRICS, BenchOptions, CompareOptions
-from splitserve.cli.flags import flags_from
 
 REQUESTS_FAILED = 3
 """The exit code of a run in which any request failed. Under an SLO, a 429 is a miss instead."""
@@ -46,7 +45,6 @@ def _pairs(help_text: str, metavar: str = "KEY=VALUE ...") -> Any:
     return typer.Option(metavar=metavar, help=help_text)
 
 
-@flags_from(options=BenchOptions)
 def bench(
     options: BenchOptions,
     goodput: Annotated[
@@ -85,7 +83,6 @@ def bench(
         raise typer.Exit(SLO_MISSED)
 
 
-@flags_from(options=CompareOptions)
 def compare(
     options: CompareOptions,
     base: Annotated[str, typer.Argument(metavar="BASE.json", help="An earlier result of bench.")],

@@ -27,34 +27,31 @@ class FlagError(SetupError):
         self.field = field
 
 
-def flags_from(**groups: type[BaseModel]) -> Callable[[Command], Command]:
-    """Replace each named parameter of a command by the flags of an options class.
+def expand_options(command: Command) -> Command:
+    """Replace each parameter of a command whose type is an options class by that class's flags.
 
     The command is called with an instance in which only the flags given count as set. A field that is also
     a parameter of the command, such as the positional MODEL, is filled from that parameter. A field's
     title, if it has one, stands for its value in the help.
     """
+    own = dict(inspect.signature(command).parameters)
+    groups = {name: own.pop(name).annotation for name in list(own) if _is_options(own[name].annotation)}
+    fields = [each for options in groups.values() for each in options.model_fields.items()]
 
-    def decorate(command: Command) -> Command:
-        own = {name: p for name, p in inspect.signature(command).parameters.items() if name not in groups}
-        added = [
-            _parameter(name, field)
-            for options in groups.values()
-            for name, field in options.model_fields.items()
-            if name not in own
-        ]
+    @functools.wraps(command)
+    def call(**given: Any) -> None:
+        built = {name: _build(options, given) for name, options in groups.items()}
+        command(**built, **{name: given[name] for name in own})
 
-        @functools.wraps(command)
-        def call(**given: Any) -> None:
-            built = {name: _build(options, given) for name, options in groups.items()}
-            command(**built, **{name: given[name] for name in own})
+    parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in own.values()]
+    parameters += [_parameter(name, field) for name, field in fields if name not in own]
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {p.name: p.annotation for p in parameters}
+    return call
 
-        parameters = [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in own.values()] + added
-        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        call.__annotations__ = {p.name: p.annotation for p in parameters}
-        return call
 
-    return decorate
+def _is_options(annotation: Any) -> bool:
+    return inspect.isclass(annotation) and issubclass(annotation, BaseModel)
 
 
 def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:

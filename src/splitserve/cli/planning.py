@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from splitserve.cli.flags import flags_from
 from splitserve.client.options import ClientOptions
 from splitserve.hardware.options import ProfileOptions
 from splitserve.options import EngineOptions
@@ -19,7 +18,6 @@ Model = Annotated[
 ]
 
 
-@flags_from(options=ProfileOptions, engine=EngineOptions, client=ClientOptions)
 def profile(
     options: ProfileOptions, engine: EngineOptions, client: ClientOptions, model: Model = None
 ) -> None:
@@ -30,7 +28,6 @@ def profile(
     print(f"Saved {options.output}" if options.output else json.dumps(result, indent=2))
 
 
-@flags_from(options=SimulateOptions)
 def simulate(options: SimulateOptions, model: Model = None) -> None:
     """Replay a trace on virtual nodes, through the code that serves. Exits with 4 if it misses the SLO."""
     from splitserve.simulation.simulate import run_simulation
@@ -42,7 +39,6 @@ def simulate(options: SimulateOptions, model: Model = None) -> None:
         raise typer.Exit(SLO_NOT_MET)
 
 
-@flags_from(options=PlanOptions)
 def plan(options: PlanOptions, model: Model = None) -> None:
     """Find the cheapest deployment that meets an SLO on a trace. Exits with 4 if there is none."""
     from splitserve.planning.plan import run_plan

@@ -7,7 +7,7 @@ import typer
 from splitserve.batch.options import BatchOptions
 from splitserve.cli.bench import REQUESTS_FAILED
 from splitserve.cli.configured import ConfigFile
-from splitserve.cli.flags import NodeCount, flags_from
+from splitserve.cli.flags import NodeCount
 from splitserve.client.options import ClientOptions
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.errors import SetupError
@@ -17,13 +17,6 @@ from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 
 
-@flags_from(
-    batch=BatchOptions,
-    engine=EngineOptions,
-    text=TextOptions,
-    cluster=ClusterOptions,
-    client=ClientOptions,
-)
 def run_batch(
     batch: BatchOptions,
     engine: EngineOptions,
@@ -55,8 +48,7 @@ def run_batch(
     elif flags:
         raise SetupError(f"{flags[0].partition('=')[0]} cannot change the running server of --url.")
     else:
-        target = running_target(
-            url, client.credentials, engine.model if "model" in engine.model_fields_set else None
-        )
+        model = engine.model if "model" in engine.model_fields_set else None
+        target = running_target(url, client.credentials, model)
     if runner.run_batch(batch, target):
         raise typer.Exit(REQUESTS_FAILED)

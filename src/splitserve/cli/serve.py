@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from splitserve.cli.configured import ConfigFile
-from splitserve.cli.flags import NodeCount, flags_from
+from splitserve.cli.flags import NodeCount
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME, NAME_RULE, is_name
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.errors import SetupError
@@ -19,7 +19,6 @@ from splitserve.protocol.messages import Role
 _MODEL_HELP = "A Hugging Face model id, or a folder."
 
 
-@flags_from(server=ServerOptions, cluster=ClusterOptions, engine=EngineOptions)
 def serve(
     server: ServerOptions,
     cluster: ClusterOptions,
@@ -48,7 +47,6 @@ def serve(
     spec.run(None)
 
 
-@flags_from(server=ServerOptions, cluster=ClusterOptions, engine=EngineOptions)
 def coordinator(
     server: ServerOptions,
     cluster: ClusterOptions,
@@ -67,7 +65,6 @@ def coordinator(
     coordinate(ServeSpec(server=server, cluster=cluster, engine=engine, control_port=control_port), min_nodes)
 
 
-@flags_from(options=NodeOptions, engine=EngineOptions)
 def node(
     options: NodeOptions,
     engine: EngineOptions,

@@ -54,12 +54,10 @@ class _Chat:
                 self._history += [question, {"role": "assistant", "content": "".join(pieces)}]
 
     def _pieces(self, events: Iterator[Any]) -> Iterator[str]:
-        try:
+        with self._connection.parsing():
             for event in events:
                 for choice in event["choices"]:
                     yield choice["delta"].get("content") or ""
-        except (LookupError, TypeError, AttributeError):
-            raise self._connection.unexpected() from None
 
 
 def _displayable(text: str) -> str:
@@ -69,11 +67,9 @@ def _displayable(text: str) -> str:
 
 def _choose_model(connection: Connection, wanted: str | None) -> str:
     listing = connection.get("/v1/models")
-    try:
+    with connection.parsing():
         names = [str(card["id"]) for card in listing["data"]]
         first = names[0]
-    except (LookupError, TypeError):
-        raise connection.unexpected() from None
     if wanted is not None and wanted not in names:
         raise SetupError(
             f"{connection.url} has no model {wanted!r}. It serves {printable(', '.join(names))}."

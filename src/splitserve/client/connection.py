@@ -10,16 +10,8 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from splitserve.client import session
 from splitserve.client.credentials import Credentials
-from splitserve.client.session import (
-    NETWORK_ERRORS,
-    QUERY_TIMEOUT_S,
-    describe,
-    open_session,
-    outside_a_loop,
-    parse_address,
-    tls_advice,
-)
 from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
 from splitserve.launch.options.api_key import ADMIN_KEY, API_KEY
@@ -43,7 +35,7 @@ class Connection:
     def __init__(self, url: str, credentials: Credentials | None = None, *, admin: bool = False) -> None:
         """`url` may lack its scheme, and may end in /v1. `admin` is for changing the cluster."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        if (address := parse_address(url)) is None:
+        if (address := session.parse_address(url)) is None:
             raise SetupError(f"{url!r} is not a server's address, such as http://127.0.0.1:8000.")
         credentials = credentials or Credentials()
         self._address, self._headers = address, credentials.headers(admin=admin)
@@ -54,13 +46,13 @@ class Connection:
 
     def session(self, timeout: aiohttp.ClientTimeout) -> aiohttp.ClientSession:
         """For a caller that has many requests in flight in its own event loop."""
-        return open_session(self._address, self._headers, self._tls, timeout)
+        return session.open_session(self._address, self._headers, self._tls, timeout)
 
     def get(self, path: str) -> Any:
-        return outside_a_loop(lambda: self._json("GET", path))
+        return session.outside_a_loop(lambda: self._json("GET", path))
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        return outside_a_loop(lambda: self._json("POST", path, body))
+        return session.outside_a_loop(lambda: self._json("POST", path, body))
 
     def events(
         self, path: str, body: dict[str, Any], headers: Mapping[str, str] | None = None
@@ -77,7 +69,15 @@ class Connection:
                 yield event
         raise SetupError(f"{self.url} hung up before the reply ended.")
 
-    def unexpected(self) -> SetupError:
+    @contextlib.contextmanager
+    def parsing(self) -> Iterator[None]:
+        """For code that takes an answer apart, and fails if it has another shape."""
+        try:
+            yield
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise self._unexpected() from None
+
+    def _unexpected(self) -> SetupError:
         return SetupError(f"{self.url} answers, but not as a Splitserve server does. Check --url.")
 
     def _json(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
@@ -89,13 +89,13 @@ class Connection:
         self, method: str, path: str, body: dict[str, Any] | None, headers: Mapping[str, str] | None = None
     ) -> Iterator[Iterator[bytes]]:
         """The chunks of a successful response's body."""
-        silence_s = QUERY_TIMEOUT_S if body is None else TOKEN_TIMEOUT_S
+        silence_s = session.QUERY_TIMEOUT_S if body is None else TOKEN_TIMEOUT_S
 
         async def send() -> aiohttp.ClientResponse:
-            session = self.session(aiohttp.ClientTimeout(sock_connect=silence_s, sock_read=silence_s))
-            stack.callback(lambda: runner.run(session.close()))
+            client = self.session(aiohttp.ClientTimeout(sock_connect=silence_s, sock_read=silence_s))
+            stack.callback(lambda: runner.run(client.close()))
             url = URL(self.url + path, encoded=True)
-            response = await session.request(method, url, json=body, headers=headers)
+            response = await client.request(method, url, json=body, headers=headers)
             if response.status >= 300:
                 raise self._refusal(path, response, await response.read())
             return response
@@ -106,13 +106,13 @@ class Connection:
             except (aiohttp.ClientConnectionError, OSError) as error:
                 raise self._unreachable(error) from None
             except (aiohttp.ClientError, ValueError):
-                raise self.unexpected() from None
+                raise self._unexpected() from None
             try:
                 yield iter(lambda: runner.get_loop().run_until_complete(response.content.readany()), b"")
-            except NETWORK_ERRORS:
+            except session.NETWORK_ERRORS:
                 raise SetupError(f"{self.url} hung up before the reply ended.") from None
             except ValueError:
-                raise self.unexpected() from None
+                raise self._unexpected() from None
 
     def _refusal(self, path: str, response: aiohttp.ClientResponse, body: bytes) -> RefusedError:
         reason = _error_field(body, "message") or printable(str(response.reason))
@@ -123,10 +123,10 @@ class Connection:
         return RefusedError(f"{self.url}{path} answered {response.status}: {reason}")
 
     def _unreachable(self, error: Exception) -> SetupError:
-        if advice := tls_advice(error, secure=self._tls is not None):
+        if advice := session.tls_advice(error, secure=self._tls is not None):
             return SetupError(f"Cannot talk to {self.url}: {advice}")
         return SetupError(
-            f"Nothing answers at {self.url} ({describe(error)}). "
+            f"Nothing answers at {self.url} ({session.describe(error)}). "
             "Start a server with `splitserve serve`, or name another with --url."
         )
 

@@ -1,16 +1,13 @@
 """The flags that every client of a running server takes."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from splitserve.client.credentials import Credentials
 from splitserve.launch.options.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, KEY_VARIABLE, client_key
+from splitserve.launch.options.flags import Options
 
 
-class ClientOptions(BaseModel):
-    """Each field is a flag of the command; its description is the flag's help."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class ClientOptions(Options):
     api_key: str | None = Field(
         default=None, repr=False, description=f"The server's key. Default: ${KEY_VARIABLE}."
     )

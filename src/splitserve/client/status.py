@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 from rich import box, filesize
@@ -30,10 +31,8 @@ _BOTTLENECK_STYLES = {"healthy": "green", "idle": ""}
 def show_status(url: str, as_json: bool, credentials: Credentials | None = None) -> None:
     connection = Connection(url, credentials)
     cluster = connection.get("/cluster")
-    try:
+    with connection.parsing():
         parts = list(_report(connection.url, cluster))
-    except (AttributeError, LookupError, TypeError, ValueError):
-        raise connection.unexpected() from None
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
@@ -69,15 +68,15 @@ def _report(url: str, cluster: dict[str, Any]) -> Iterator[Text | Table]:
 
 
 def _latency(latency: dict[str, Any]) -> Iterator[Text | Table]:
-    title = f"Latency, last {latency['window_s']} s"
-    table = _table(title, ["Time, ms"], ["Samples", "Median", f"p{latency['percentile']:g}", "Limit"])
+    rows = []
     for name, words in _TIMES.items():
         samples, median, tail, limit = (latency[name][key] for key in ("samples", "median", "tail", "limit"))
         if samples:
             style = "" if limit is None else "green" if tail <= limit else "red"
-            table.add_row(words, f"{samples:,}", _ms(median), _text(_ms(tail), style), _ms(limit))
-    if table.row_count:
-        yield table
+            rows.append((words, samples, _ms(median), _text(_ms(tail), style), _ms(limit)))
+    if rows:
+        numbers = ["Samples", "Median", f"p{latency['percentile']:g}", "Limit"]
+        yield _table(f"Latency, last {latency['window_s']} s", ["Time, ms"], numbers, rows)
     counts = ", ".join(f"{latency[n]:,} {n}" for n in ("met", "missed", "refused", "failed") if latency[n])
     if latency["attainment"] is not None:
         share = math.floor(latency["attainment"] * 1000 + 1e-9) / 10
@@ -87,16 +86,12 @@ def _latency(latency: dict[str, Any]) -> Iterator[Text | Table]:
 
 
 def _revisions(revisions: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> Iterator[Text | Table]:
-    table = _table("Revisions", ["Revision", "Nodes"], ["Weight", "Traffic", "Running", "Queued"])
+    rows = []
     for each in revisions:
-        table.add_row(
-            _text(each["name"]),
-            _text(", ".join(node["id"] for node in nodes if node["revision"] == each["name"]) or None),
-            "-" if each["weight"] is None else f"{each['weight']:g}",
-            f"{each['share'] * 100:.3g}%",
-            *(f"{each[name]:,}" for name in ("sequences", "queued")),
-        )
-    yield table
+        members = ", ".join(node["id"] for node in nodes if node["revision"] == each["name"]) or None
+        weight, share = _formatted(each["weight"], "g"), f"{each['share'] * 100:.3g}%"
+        rows.append((each["name"], members, weight, share, each["sequences"], each["queued"]))
+    yield _table("Revisions", ["Revision", "Nodes"], ["Weight", "Traffic", "Running", "Queued"], rows)
     known = [each["fields"] for each in revisions if each["fields"]]
     shared = [name for name in known[0] if all(name in each for each in known)] if known else []
     if differing := [name for name in shared if name != "name" and len({each[name] for each in known}) > 1]:
@@ -111,32 +106,23 @@ def _revisions(revisions: list[dict[str, Any]], nodes: list[dict[str, Any]]) -> 
 
 def _nodes(nodes: list[dict[str, Any]]) -> Table:
     """Three tables describe the nodes, so that each fits in 80 columns."""
-    table = _table("Nodes", ["Node", "Role", "State"], ["PID", "Threads", "Prompt tokens", "Generated"])
-    for node in nodes:
-        table.add_row(
-            _text(node["id"]),
-            _text(node["role"] + ", pinned" * node["role_pinned"] + ", spare" * node["spare"] + _sizes(node)),
-            _state(node["state"]),
-            _text(node["pid"]),
-            *(f"{node[name]:,}" for name in ("threads", "prompt_tokens_computed", "tokens_generated")),
-        )
-    return table
+    counts = itemgetter("threads", "prompt_tokens_computed", "tokens_generated")
+    rows = [(n["id"], _role(n), _state(n["state"]), _text(n["pid"]), *counts(n)) for n in nodes]
+    return _table("Nodes", ["Node", "Role", "State"], ["PID", "Threads", "Prompt tokens", "Generated"], rows)
 
 
-def _sizes(node: dict[str, Any]) -> str:
+def _role(node: dict[str, Any]) -> str:
     sizes = {"TP": node["tensor_parallel_size"], "PP": node["pipeline_parallel_size"]}
-    return "".join(f", {name} {size}" for name, size in sizes.items() if size > 1)
+    marks = ["pinned"] * node["role_pinned"] + ["spare"] * node["spare"]
+    return ", ".join([node["role"], *marks, *(f"{name} {size}" for name, size in sizes.items() if size > 1)])
 
 
 def _load(nodes: list[dict[str, Any]]) -> Table:
-    table = _table("Load", ["Node"], ["Running", "Waiting", "Backlog, ms", "Step, ms"])
-    for node in nodes:
-        table.add_row(
-            _text(node["id"]),
-            *(f"{node[name]:,}" for name in ("running", "waiting")),
-            *(_ms(node[name] * 1000) for name in ("backlog_s", "decode_step_s")),
-        )
-    return table
+    rows = [
+        (n["id"], n["running"], n["waiting"], _ms(n["backlog_s"] * 1000), _ms(n["decode_step_s"] * 1000))
+        for n in nodes
+    ]
+    return _table("Load", ["Node"], ["Running", "Waiting", "Backlog, ms", "Step, ms"], rows)
 
 
 def _demand(cluster: dict[str, Any]) -> Text:
@@ -149,36 +135,24 @@ def _demand(cluster: dict[str, Any]) -> Text:
 
 
 def _kv_cache(nodes: list[dict[str, Any]]) -> Table:
-    table = _table(
-        "KV cache", ["Node"], ["Blocks", "In use", "Cached", "Free", "Quarantined", "Sent", "Received"]
-    )
-    for node in nodes:
-        blocks = (node["blocks"][name] for name in ("total", "in_use", "cached", "free", "quarantined"))
-        table.add_row(
-            _text(node["id"]),
-            *(f"{count:,}" for count in blocks),
-            filesize.decimal(node["kv_bytes_sent"]),
-            filesize.decimal(node["kv_bytes_received"]),
-        )
-    return table
+    blocks = itemgetter("total", "in_use", "cached", "free", "quarantined")
+    transfers = itemgetter("kv_bytes_sent", "kv_bytes_received")
+    rows = [(n["id"], *blocks(n["blocks"]), *map(filesize.decimal, transfers(n))) for n in nodes]
+    numbers = ["Blocks", "In use", "Cached", "Free", "Quarantined", "Sent", "Received"]
+    return _table("KV cache", ["Node"], numbers, rows)
 
 
 def _links(links: list[dict[str, Any]]) -> Table:
-    table = _table("Links", ["From", "To", "Transport", "State"], ["GB/s"])
+    rows = []
     for link in links:
-        speed = link["gigabytes_per_s"]
-        medium = f" ({link['medium']})" if link.get("medium") else ""
-        table.add_row(
-            _text(link["from"]),
-            _text(link["to"]),
-            _text(f"{link['transport']}{medium}"),
-            _state(link["state"]),
-            "-" if speed is None else f"{speed:.2f}",
-        )
-    return table
+        transport = f"{link['transport']} ({link['medium']})" if link.get("medium") else link["transport"]
+        speed = _formatted(link["gigabytes_per_s"], ".2f")
+        rows.append((link["from"], link["to"], transport, _state(link["state"]), speed))
+    return _table("Links", ["From", "To", "Transport", "State"], ["GB/s"], rows)
 
 
-def _table(title: str, words: list[str], numbers: list[str]) -> Table:
+def _table(title: str, words: list[str], numbers: list[str], rows: Iterable[Iterable[object]]) -> Table:
+    """`words` and `numbers` are the headings of the columns that are aligned left, and right."""
     table = Table(
         title=title,
         title_justify="left",
@@ -189,7 +163,17 @@ def _table(title: str, words: list[str], numbers: list[str]) -> Table:
     )
     for heading in words + numbers:
         table.add_column(heading, justify="left" if heading in words else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
     return table
+
+
+def _cell(value: object) -> Text:
+    return value if isinstance(value, Text) else _text(f"{value:,}" if isinstance(value, int) else value)
+
+
+def _formatted(number: float | None, spec: str) -> str:
+    return "-" if number is None else format(number, spec)
 
 
 def _text(value: object, style: str = "") -> Text:

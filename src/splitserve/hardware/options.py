@@ -1,13 +1,11 @@
 """The settings of `splitserve profile`."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from splitserve.launch.options.flags import Options
 
 
-class ProfileOptions(BaseModel):
-    """Each field is a flag of the command and a keyword of `profile`; its description is the flag's help."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class ProfileOptions(Options):
     url: str | None = Field(default=None, description="Measure this running server. Default: start some.")
     name: str = Field(default="measured", min_length=1, max_length=100, description="For plans and reports.")
     seconds: float = Field(default=30, gt=0, le=3600, description="How long to watch each server.")

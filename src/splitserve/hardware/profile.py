@@ -13,7 +13,6 @@ import aiohttp
 from tqdm import tqdm
 
 from splitserve.batch.targets import private_server
-from splitserve.benchmark.options import from_keywords
 from splitserve.benchmark.result_file import check_outputs, write_json
 from splitserve.client.connection import TOKEN_TIMEOUT_S, Connection
 from splitserve.client.credentials import Credentials
@@ -24,7 +23,7 @@ from splitserve.errors import SetupError
 from splitserve.hardware.formats import MeasuredProfile
 from splitserve.hardware.options import ProfileOptions
 from splitserve.launch.layout import usable_cores, usable_gpus
-from splitserve.launch.options.flags import to_flags
+from splitserve.launch.options.flags import from_keywords, to_flags
 from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 from splitserve.protocol.messages import Role
@@ -59,12 +58,10 @@ def measure_profile(
     if options.passive and not options.url:
         raise SetupError("--passive needs --url: a server that was just started has no traffic of its own.")
     for server in _servers(options, engine, credentials):
-        try:
+        with server.parsing():
             model = server.get("/v1/models")["data"][0]
             watched.append(_watch(server, model["max_model_len"], options))
             root = model["root"]
-        except (LookupError, TypeError, ValueError):
-            raise server.unexpected() from None
     samples = [node for polls in watched for cluster in polls for node in cluster["nodes"]]
     last = [polls[-1] for polls in watched]
     pools = [node["blocks"]["total"] * node["block_size"] for node in last[0]["nodes"]]

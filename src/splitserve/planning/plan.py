@@ -8,9 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splitserve.benchmark.options import from_keywords
 from splitserve.benchmark.result_file import check_outputs, write_json, write_text
 from splitserve.errors import SetupError
+from splitserve.launch.options.flags import from_keywords
 from splitserve.planning.commands import command_of
 from splitserve.planning.options import PlanOptions
 from splitserve.planning.search import Search

@@ -11,8 +11,6 @@ from splitserve.traces.options import TraceOptions
 
 
 class ScenarioOptions(SloOptions, TraceOptions):
-    """Each field is a flag of the command and a keyword; its description is the flag's help."""
-
     model: str | None = Field(default=None, description="A model id or folder. Only its config.json is read.")
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
     quantization: Literal["int8"] | None = Field(default=None, description="Estimate for 8-bit weights.")

@@ -4,12 +4,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splitserve.benchmark.options import from_keywords
 from splitserve.benchmark.result_file import check_outputs, write_json, write_text
 from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
 from splitserve.hardware.roofline import ModelCosts
 from splitserve.launch.layout import lay_out
+from splitserve.launch.options.flags import from_keywords
 from splitserve.protocol.messages import Role
 from splitserve.simulation.capacity import CpuLoad, Traffic
 from splitserve.simulation.deployment import Deployment, Group, link_notes

@@ -2,18 +2,16 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
+
+from splitserve.launch.options.flags import Options
 
 WorkloadName = Literal["support-chat", "summarise", "code-qa", "multi-turn"]
 TraceFormat = Literal["azure", "mooncake", "burstgpt", "sharegpt", "csv"]
 TimeUnit = Literal["s", "ms", "us", "ns", "days"]
 
 
-class TraceOptions(BaseModel):
-    """Each field is a flag and a keyword; its description is the flag's help."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
+class TraceOptions(Options):
     trace: str | None = Field(default=None, description="A file of recorded requests.")
     workload: WorkloadName | None = Field(default=None, description="Made-up traffic, with its own SLO.")
     trace_format: TraceFormat | None = Field(default=None, description="Default: recognised.")

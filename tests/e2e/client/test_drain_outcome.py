@@ -1,8 +1,8 @@
+from splitserve.client.admin import drain_node
 from splitserve.client.connection import Connection
-from splitserve.client.drain import drain_node
 
 
-def test_a_sequence_whose_transfer_failed_counts_as_computed_again(monkeypatch, capsys):
+def test_a_sequence_whose_transfer_failed_counts_as_computed_again(monkeypatch, capsys, dead_url):
     views = iter(
         [
             {"nodes": [], "moved": 10, "failovers": 20, "failed_transfers": 30},
@@ -11,5 +11,5 @@ def test_a_sequence_whose_transfer_failed_counts_as_computed_again(monkeypatch, 
     )
     monkeypatch.setattr(Connection, "get", lambda *_: next(views))
     monkeypatch.setattr(Connection, "post", lambda *_: {"pid": 42})
-    drain_node("127.0.0.1:1", "node-0", force=False, wait=True)
+    drain_node(dead_url, "node-0", force=False, wait=True)
     assert "Computed again: 3." in capsys.readouterr().out

@@ -66,8 +66,7 @@ def test_failures_get_one_message(server, dead_url):
 
 def test_the_clients_load_no_heavy_package():
     program = (
-        "import sys, splitserve.client.status, splitserve.client.chat, splitserve.client.drain\n"
-        "import splitserve.client.role\n"
+        "import sys, splitserve.client.status, splitserve.client.chat, splitserve.client.admin\n"
         "assert not {'torch', 'transformers', 'openai', 'pydantic'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from splitserve.errors import SetupError
+from splitserve.launch.local_server import free_port
 from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.ray.address import check_installed, check_reachable, head_address
 from splitserve.launch.ray.devices import device_for
@@ -12,7 +13,6 @@ from splitserve.launch.ray.nodes import reachable_by
 from splitserve.launch.ray.plan import Host, NodeBundle, plan_nodes, spread
 from splitserve.node.probes import answering, bind_probes
 from splitserve.options import EngineOptions
-from support.processes import free_port
 
 DEFAULT = None, None, None
 
