@@ -19,14 +19,11 @@ from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.membership.roles import Roles
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.dispatcher import Dispatcher
-from splitserve.coordinator.requests.factory import RequestFactory
+from splitserve.coordinator.requests.factory import start_states
 from splitserve.coordinator.requests.latency import LatencyTracker
-from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.requests.resumption import Resumption
-from splitserve.coordinator.requests.terms import Terms
-from splitserve.coordinator.routing.fleets import Fleets
+from splitserve.coordinator.routing.fleets import NO_REVISION, Fleets
 from splitserve.coordinator.routing.waiting import WaitingQueues
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Progress, Request
 from splitserve.protocol.messages import (
     PROTOCOL_VERSION,
     CloseLink,
@@ -79,7 +76,8 @@ class Cluster:
         )
         self.links = Links(registry, options.transport, ids, trusted_network=options.trusted_network)
         self.waiting = WaitingQueues()
-        self._factory, self._latency = RequestFactory(), LatencyTracker(effects, options.slo_percentile)
+        self._request_ids = itertools.count()
+        self._latency = LatencyTracker(effects, options.slo_percentile)
         self.dispatcher = Dispatcher(registry, self.waiting, self._latency, ids, effects)
         self.roles = Roles(registry, self.links)
         self.fleets = Fleets(
@@ -92,30 +90,26 @@ class Cluster:
         self.now = 0.0
         """Of the last `dispatch`."""
 
-    def submit(
-        self, prompt: list[int], params: SamplingParams, terms: Terms, now: float, revision: str | None = None
-    ) -> list[int]:
-        """The ids of its choices, or `ServingError`. `params` must be complete.
+    def submit(self, request: Request, now: float, revision: str | None = None) -> list[int]:
+        """The ids of its choices, or `ServingError`. Its parameters must be complete.
 
         `revision` is what `fleets.choose` has just given, for a caller that needs to know it.
         """
-        requests = self._factory.generation(prompt, params)
-        alone = not (terms.revision or terms.bulk) and params.prompt_logprobs is None
-        self._admit(requests, terms, revision, now, tied=not alone)
-        return [choice.id for request in requests for choice in request.choices or [request]]
+        fleet = self.fleets[self.fleets.choose(request.revision) if revision is None else revision]
+        scored = request.kind == "score" or request.params.prompt_logprobs is not None
+        tied = bool(request.revision or request.bulk or scored)
+        choices = [Progress(choice, []) for choice in range(request.params.n)]
+        states, ids = start_states(request, choices, self._request_ids, fleet.revision, now, tied=tied)
+        fleet.admission.admit(states, now)
+        self._unsettled = True
+        self.dispatch(now)  # so that the next of a burst is judged against this one
+        return ids
 
-    def score(
-        self, prompt: list[int], params: SamplingParams, terms: Terms, now: float, revision: str | None = None
-    ) -> int:
-        request = self._factory.scoring(prompt, params)
-        self._admit([request], terms, revision, now, tied=True)
-        return request.id
-
-    def resume(self, earlier: Resumption, now: float) -> list[int]:
-        """The ids of its sequences. They wait for their revision, which may have yet to rejoin."""
-        requests, ids = self._factory.resumed(earlier, now)
-        _bind(requests, earlier.revision, earlier.terms, tied=True)
-        self.fleets[earlier.revision].admission.readmit(requests, earlier.terms, now)
+    def resume(self, request: Request, sequences: list[Progress], now: float) -> list[int]:
+        """Go on with what an earlier coordinator admitted. It waits for its revision to rejoin."""
+        fleet = self.fleets[request.revision or NO_REVISION]
+        states, ids = start_states(request, sequences, self._request_ids, fleet.revision, now, tied=True)
+        fleet.admission.readmit(states, now)
         self.resumed += len(ids)
         self._unsettled = True
         return ids
@@ -221,15 +215,6 @@ class Cluster:
         self._regroup(now)
         for fleet in self.fleets.values() if self.options.adaptive else ():
             fleet.balancer.follow_demand(fleet.ready(), now)
-
-    def _admit(
-        self, requests: list[Request], terms: Terms, revision: str | None, now: float, *, tied: bool
-    ) -> None:
-        fleet = self.fleets[self.fleets.choose(terms.revision) if revision is None else revision]
-        _bind(requests, fleet.revision, terms, tied=tied)
-        fleet.admission.admit(requests, terms, now)
-        self._unsettled = True
-        self.dispatch(now)  # so that the next of a burst is judged against this one
 
     def _member(self, node_id: str) -> Member:
         member = next((m for m in self.registry.members.values() if m.id == node_id), None)
@@ -348,12 +333,6 @@ class Cluster:
         self.dispatcher.on_node_lost(member, now, crashed=crashed)
         self.links.remove_member(member, now)
         self._regroup(now)
-
-
-def _bind(requests: list[Request], revision: str, terms: Terms, *, tied: bool) -> None:
-    for request in requests:
-        for each in (request, *request.choices):
-            each.revision, each.tied, each.group = revision, tied, terms.group
 
 
 def _both_alive(link: Link) -> bool:

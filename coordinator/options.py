@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.protocol.messages import TransportChoice
 
 

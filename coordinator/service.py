@@ -15,7 +15,6 @@ from splitserve.coordinator.errors import UnavailableError
 from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.requests.resumption import Resumption
 from splitserve.coordinator.rpc.messages import (
     Describe,
     DrainNode,
@@ -25,10 +24,9 @@ from splitserve.coordinator.rpc.messages import (
     SetRole,
     SetWeights,
     State,
-    Submit,
 )
 from splitserve.coordinator.rpc.server import Accepted, CoordinatorServer
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Progress, Request
 from splitserve.protocol.channel import CoordinatorChannel
 from splitserve.protocol.messages import NodeInfo
 from splitserve.protocol.session import HEARTBEAT_S
@@ -79,28 +77,23 @@ class CoordinatorService:
     def has_formed(self, nodes: int) -> bool:
         return self.started.is_set() and self._cluster.has_formed(nodes)
 
-    def seeded(self, params: SamplingParams) -> SamplingParams:
-        if params.seed is not None:
-            return params
-        return params.model_copy(update={"seed": self._seeds.getrandbits(63)})
-
-    def admit(self, request: Submit, params: SamplingParams) -> Accepted:
-        """Start its sequences, with `params` in place of its own. Raises `ServingError`."""
+    def admit(self, request: Request) -> Accepted:
+        """Start its sequences. Raises `ServingError`."""
+        if request.params.seed is None:
+            request = request.with_params(seed=self._seeds.getrandbits(63))
         if not self.ready:
             raise UnavailableError("No node is ready to serve. Try again shortly.")
         self._schedule_turn()
-        prompt, terms, fleets, now = request.prompt, request.terms, self._cluster.fleets, self._clock.now()
-        revision = fleets.choose(terms.revision, max(terms.longest_prompt, len(prompt)))
-        room = fleets.room(revision, len(prompt))
-        if request.scoring:
-            return Accepted([self._cluster.score(prompt, params, terms, now, revision)], revision, None)
-        params = params.within(room) if room else params
-        return Accepted(self._cluster.submit(prompt, params, terms, now, revision), revision, room)
+        fleets, length = self._cluster.fleets, len(request.prompt)
+        revision = fleets.choose(request.revision, max(request.longest_prompt, length))
+        room = fleets.room(revision, length)
+        ids = self._cluster.submit(request.within(room), self._clock.now(), revision)
+        return ids, request.params.seed, revision, room
 
-    def resume(self, resumption: Resumption) -> list[int]:
-        """The ids of its sequences. Nothing is refused."""
+    def resume(self, request: Request, sequences: list[Progress]) -> list[int]:
+        """The ids of the sequences. Nothing is refused."""
         self._schedule_turn()
-        return self._cluster.resume(resumption, self._clock.now())
+        return self._cluster.resume(request, sequences, self._clock.now())
 
     def cancel(self, request: int, finished: bool) -> None:
         self._schedule_turn()

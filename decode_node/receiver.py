@@ -92,7 +92,7 @@ class Receiver:
         if link not in self._links:
             self._outbox.messages.append(Returned(sequence.id, "transfer_failed"))
             return
-        sequence.receiving = True
+        sequence.status = "receiving"
         self._transfers[sequence.id] = _Transfer(sequence, link, self._links[link].one_sided)
         self._scheduler.add(sequence)
 
@@ -169,7 +169,7 @@ class Receiver:
 
     def _take_over(self, transfer: _Transfer, done: Done) -> None:
         sequence = transfer.sequence
-        sequence.receiving = False
+        sequence.status = "running"
         sequence.cached_tokens = done.cached_tokens
         if done.token.finish_reason:
             self._scheduler.remove(sequence)

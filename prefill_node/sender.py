@@ -1,7 +1,7 @@
 """The sending end of a handoff: push blocks as they fill, then the next token."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
@@ -77,9 +77,9 @@ class Sender:
     def park(self, park: Park) -> None:
         """Tokens that the coordinator had not seen when it decided this are dropped, and sampled again."""
         if old := self._scheduler.find(park.attempt):
+            request = replace(old.request, group=None)  # its one step here waits for no turn
             tokens = old.tokens[: park.length]
-            heir = Sequence(park.successor, old.admission, old.params, tokens, old.prompt_len, old.choice)
-            heir.parked, heir.stem = True, old.stem
+            heir = Sequence(park.successor, old.admission, request, old.choice, tokens, status="parked")
             self._scheduler.inherit(heir, old)
             self._scheduler.remove(old)
             self._scheduler.add(heir)
@@ -88,14 +88,15 @@ class Sender:
         grant, attempt = push.grant, push.grant.attempt
         if attempt in self._refused or not self._is_open(push.link):
             return  # the receiver has its `Stopped`, or the coordinator its `LinkDown`
-        if grant.first_block + len(grant.blocks) != self._pool.blocks_for(len(push.spec.tokens) + 1):
+        length = len(push.spec.request.prompt) + len(push.spec.output)
+        if grant.first_block + len(grant.blocks) != self._pool.blocks_for(length + 1):
             self.on_revoke(Revoke(push.link, attempt))
             return
         sequence = self._scheduler.find(attempt)
         if sequence is None:
             sequence = push.spec.start(attempt)
             self._scheduler.add(sequence)
-        sequence.parked, sequence.leaving = False, True
+        sequence.status = "leaving"
         self._transfers[attempt] = _Transfer(sequence, push.link, grant)
 
     def cancel(self, attempt: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence, Token
 from splitserve.core.step import Chunk
@@ -103,7 +104,7 @@ def ask_transformers(checkpoint: Checkpoint, prompts: list[list[int]], new_token
 def follow(runner: ModelRunner, options: EngineOptions, expected: Expected, blocks: int) -> list[Token]:
     """Decode greedily, but feed back the expected tokens, so that one difference does not hide later ones."""
     params = SamplingParams(temperature=0, logprobs=TOP_LOGPROBS)
-    sequence = Sequence(0, 0, params, list(expected.prompt), len(expected.prompt))
+    sequence = Sequence(0, 0, Request(expected.prompt, params))
     sequence.block_table = list(reversed(range(blocks)))
     tokens = []
     for token_id in expected.tokens:

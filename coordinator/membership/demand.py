@@ -4,7 +4,7 @@ import bisect
 import math
 
 from splitserve.coordinator.membership.registry import Member
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.core.cost_model import CostModel, Work, cost_at, pairs_of
 from splitserve.core.policy import MIXED_STEP_S
 
@@ -19,7 +19,7 @@ class Demand:
         self._rates = [0.0] * 4
         """Each second: prompt tokens, their pairs, output tokens, and their contexts."""
 
-    def offer(self, request: Request, cached_tokens: int, now: float) -> None:
+    def offer(self, request: RequestState, cached_tokens: int, now: float) -> None:
         self.fade(now)
         length, output = len(request.tokens), request.sequences * (request.expected_tokens - 1)
         context = output * (length + request.expected_tokens / 2)

@@ -16,7 +16,7 @@ from splitserve.coordinator.metrics.histogram import Histogram
 from splitserve.coordinator.metrics.observations import Ending, RefusalCause, Route
 from splitserve.coordinator.metrics.outcomes import Outcome
 from splitserve.coordinator.metrics.totals import NodeTotals, RequestTotals
-from splitserve.coordinator.requests.terms import Limit
+from splitserve.core.slo import Limit
 from splitserve.protocol.messages import Role
 
 Series = Mapping[tuple[str, ...], float]

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME
-from splitserve.coordinator.requests.terms import Limit
+from splitserve.core.slo import Limit
 
 Route = Literal["remote", "local", "kept"]
 """The prompt was read for another node; by the node that decodes; or by a prefill node that kept it."""

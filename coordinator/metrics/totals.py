@@ -15,7 +15,7 @@ from splitserve.coordinator.metrics.observations import (
     SecondToken,
 )
 from splitserve.coordinator.metrics.outcomes import outcome_of, tpot_s
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.protocol.messages import NodeStats
 
 _NODE_COUNTERS = (

@@ -16,7 +16,7 @@ from splitserve.coordinator.metrics.observations import (
     SecondToken,
 )
 from splitserve.coordinator.metrics.outcomes import Outcome, outcome_of, tpot_s
-from splitserve.coordinator.requests.terms import Limit, Slo
+from splitserve.core.slo import Limit, Slo
 
 WINDOW_S = 60
 MOST_SAMPLES = 1024

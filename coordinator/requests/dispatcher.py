@@ -11,7 +11,7 @@ from splitserve.coordinator.membership.links import Link
 from splitserve.coordinator.membership.registry import Member, Registry
 from splitserve.coordinator.metrics.observations import Handoff, Recompute, Route
 from splitserve.coordinator.requests.latency import LatencyTracker
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.forecast import Placement
 from splitserve.coordinator.routing.load import PrefillWork
 from splitserve.coordinator.routing.placement import has_room
@@ -39,7 +39,7 @@ in between. Of several that reach this count together, all but the newest get on
 @dataclass(slots=True, eq=False)
 class Attempt:
     id: int
-    request: Request
+    request: RequestState
     target: Member
     link: Link | None
     """None once the target has the sequence to itself."""
@@ -78,7 +78,7 @@ class Dispatcher:
         self._effects = effects
         self.attempts: dict[int, Attempt] = {}
         self._attempt_of: dict[int, Attempt] = {}  # by the request's id
-        self._stem_of: dict[int, Request] = {}  # likewise, for choices that have not yet forked
+        self._parent_of: dict[int, RequestState] = {}  # likewise, for choices that have not yet forked
         self._shared: defaultdict[Member, ParamsSender] = defaultdict(ParamsSender)
         self.loads_changed = False
         """Set when a sequence or a reading comes or goes. Its reader clears it."""
@@ -91,11 +91,11 @@ class Dispatcher:
     def requests(self) -> int:
         return len(self._waiting) + len(self.attempts)
 
-    def adopt(self, request: Request) -> None:
+    def adopt(self, request: RequestState) -> None:
         """Answer for a request that has been admitted, wherever it waits."""
-        self._stem_of |= {choice.id: request for choice in request.choices}
+        self._parent_of |= {choice.id: request for choice in request.choices}
 
-    def begin(self, request: Request, placement: Placement, now: float) -> None:
+    def begin(self, request: RequestState, placement: Placement, now: float) -> None:
         if placement.history:
             request.fetched = True
             first_leg = Placement(placement.reader, placement.history, placement.cached_tokens)
@@ -114,35 +114,35 @@ class Dispatcher:
         self._registry.send(attempt.target, Continue(attempt.id, spec, link))
 
     def cancel(self, request_id: int, reason: Literal["stop", "abort"], now: float) -> None:
-        if stem := self._stem_of.pop(request_id, None):
-            (choice,) = (choice for choice in stem.choices if choice.id == request_id)
+        if parent := self._parent_of.pop(request_id, None):
+            (choice,) = (choice for choice in parent.choices if choice.id == request_id)
             self._latency.on_end(choice, reason, now)
-            stem.choices.remove(choice)
-            if stem.choices:
+            parent.choices.remove(choice)
+            if parent.choices:
                 return
-            request_id = stem.id
+            request_id = parent.id
         if attempt := self._attempt_of.get(request_id):
             self._withdraw(attempt)
         request = attempt.request if attempt else self._waiting.remove(request_id)
-        if request and not stem:
+        if request and not parent:
             self._latency.on_end(request, reason, now)
 
-    def fail(self, request: Request, reason: str, now: float) -> None:
+    def fail(self, request: RequestState, reason: str, now: float) -> None:
         """The request must be neither waiting nor placed."""
         for failed in request.choices or [request]:
-            self._stem_of.pop(failed.id, None)
+            self._parent_of.pop(failed.id, None)
             self._latency.on_end(failed, "error", now)
             self._effects.failures.append(Failure(failed.id, reason))
 
     def depends_on(self, node: Member) -> bool:
         return any(attempt.involves(node) for attempt in self.attempts.values())
 
-    def running_on(self, node: Member) -> list[Request]:
+    def running_on(self, node: Member) -> list[RequestState]:
         """The requests that the node has to itself, oldest first."""
         requests = (a.request for a in self.attempts.values() if a.target is node and a.link is None)
         return sorted(requests, key=attrgetter("admission"))
 
-    def move(self, request: Request, link: Link, now: float) -> None:
+    def move(self, request: RequestState, link: Link, now: float) -> None:
         """Hand a sequence over from the link's source, as if that node had just read it as a prompt."""
         old = self._attempt_of[request.id]
         self._end(old)
@@ -197,9 +197,10 @@ class Dispatcher:
             attempt.request.crashes += crashed
         suspects = [each.request for each in lost if crashed and each.request.crashes >= MOST_CRASHES]
         newest = max(suspects, key=attrgetter("arrived_at"), default=None)
+        group = newest and newest.asked.group
         for attempt in lost:
             request = attempt.request
-            blamed = request is newest or (newest and newest.group and request.group == newest.group)
+            blamed = request is newest or (group and request.asked.group == group)
             if request.crashes + bool(blamed) <= MOST_CRASHES:
                 self.failovers += 1
                 self._requeue(attempt, "failover")
@@ -267,23 +268,25 @@ class Dispatcher:
         else:
             self._waiting.put_back(attempt.request)
 
-    def _fork(self, stem: Attempt, now: float) -> None:
-        self._finish_prefill(stem, now)
-        self._end(stem)
-        choices, branches = stem.request.choices, []
-        full = stem.request.prompt_len - stem.request.prompt_len % stem.target.info.block_size
+    def _fork(self, parent: Attempt, now: float) -> None:
+        self._finish_prefill(parent, now)
+        self._end(parent)
+        choices, branches = parent.request.choices, []
+        full = parent.request.prompt_len - parent.request.prompt_len % parent.target.info.block_size
         for choice in choices:
-            del self._stem_of[choice.id]
-            choice.tokens, choice.crashes = list(choice.tokens), stem.request.crashes
-            attempt = self._open(choice, Placement(stem.target), now, full if choice is not choices[0] else 0)
-            attempt.route, attempt.prefill_from = stem.route, stem.prefill_from
+            del self._parent_of[choice.id]
+            choice.tokens, choice.crashes = list(choice.tokens), parent.request.crashes
+            attempt = self._open(
+                choice, Placement(parent.target), now, full if choice is not choices[0] else 0
+            )
+            attempt.route, attempt.prefill_from = parent.route, parent.prefill_from
             attempt.target.load.decoding += 1
             branches.append(Branch(attempt.id, choice.admission, choice.choice))
         self._registry.send(
-            stem.target, Fork(stem.id, self._shrunk(choices[0].spec(), stem.target), branches)
+            parent.target, Fork(parent.id, self._shrunk(choices[0].spec(), parent.target), branches)
         )
 
-    def _open(self, request: Request, placement: Placement, now: float, shared: int = 0) -> Attempt:
+    def _open(self, request: RequestState, placement: Placement, now: float, shared: int = 0) -> Attempt:
         target, link = placement.target, placement.link
         route: Route = (
             "remote" if link else "kept" if target.role == "prefill" and request.decodes else "local"

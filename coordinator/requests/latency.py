@@ -3,7 +3,7 @@
 from splitserve.coordinator.effects import Effects
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.observations import Ended, Ending, FirstToken, Route, SecondToken
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.margins import SafetyMargin
 from splitserve.core.sampling_params import SamplingParams
 
@@ -38,7 +38,7 @@ class LatencyTracker:
             margin.fade(seconds)
 
     def on_first_token(
-        self, request: Request, prefill_from: float, cached_tokens: int, route: Route, now: float
+        self, request: RequestState, prefill_from: float, cached_tokens: int, route: Route, now: float
     ) -> None:
         request.first_token_at = request.last_token_at = now
         ttft_s, limit_s = now - request.arrived_at, request.slo.ttft_s
@@ -52,7 +52,7 @@ class LatencyTracker:
         if limit_s and not request.choice and max(ttft_s, feared_s) > _NEAR * limit_s:
             margin.observe(missed=ttft_s > limit_s)
 
-    def on_later_token(self, request: Request, now: float) -> None:
+    def on_later_token(self, request: RequestState, now: float) -> None:
         gap_s, request.last_token_at = now - request.last_token_at, now
         self._effects.gaps_s.append(gap_s)
         if gap_s > request.longest_gap_s:
@@ -60,7 +60,7 @@ class LatencyTracker:
         if len(request.tokens) - request.prompt_len == 2:
             self._effects.observations.append(SecondToken(gap_s))
 
-    def on_end(self, request: Request, reason: Ending, now: float) -> None:
+    def on_end(self, request: RequestState, reason: Ending, now: float) -> None:
         output = len(request.tokens) - request.prompt_len
         first_at, slo = request.first_token_at, request.judged_by
         e2e_s = now - request.arrived_at

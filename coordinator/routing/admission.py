@@ -15,13 +15,14 @@ from splitserve.coordinator.metrics.observations import OutOfReach, Refusal, Ref
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.dispatcher import Dispatcher
 from splitserve.coordinator.requests.latency import LatencyTracker
-from splitserve.coordinator.requests.request import Request
-from splitserve.coordinator.requests.terms import Limit, Slo, Terms
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.forecast import Forecast, ends_within, shortest
 from splitserve.coordinator.routing.placement import Router, fits, has_room
 from splitserve.coordinator.routing.waiting import WaitingQueue
 from splitserve.core.cost_model import Work
 from splitserve.core.policy import MIXED_STEP_S
+from splitserve.core.request import Request
+from splitserve.core.slo import Limit, Slo
 
 UNSERVABLE_S = 30.0
 """How long a request waits while no node could take it: long enough for one to restart."""
@@ -79,19 +80,19 @@ class Admission:
         self._effects = effects
         self._credit_tokens = 0.0
         self._placed_tokens = 0
-        self._weighed: tuple[Request, list[Forecast]] | None = None
+        self._weighed: tuple[RequestState, list[Forecast]] | None = None
         """The request just admitted, for the `dispatch` that follows: it holds until anything is placed."""
 
-    def admit(self, requests: list[Request], terms: Terms, now: float) -> None:
+    def admit(self, requests: list[RequestState], now: float) -> None:
         """Take all of a prompt's requests, or raise `OverloadedError` and take none."""
         first, ready, waiting = requests[0], self._ready(), self._waiting
-        priority, slo, background = self._standing(terms)
+        priority, slo, background = self._standing(first.asked)
         beyond = None if background else self._out_of_reach(first, slo, ready)
-        if beyond and (own := self._out_of_reach(first, terms.slo, ready)):
+        if beyond and (own := self._out_of_reach(first, first.asked.slo, ready)):
             self._refuse_for_good(own)
         deferred = background or bool(beyond)  # no retry would fare better
         for request in requests:
-            self._prepare(request, Slo() if deferred else slo, now - terms.waited_s)
+            self._prepare(request, Slo() if deferred else slo, now - first.asked.waited_s)
             for each in (request, *request.choices):
                 each.judged_by, each.background = Slo() if background else slo, background
                 each.yielding, each.urgent = deferred, priority < 0 and not deferred
@@ -116,10 +117,10 @@ class Admission:
             if waiting.background and not deferred:
                 self._credit_tokens += BACKGROUND_SHARE * _size(request)
 
-    def readmit(self, requests: list[Request], terms: Terms, now: float) -> None:
+    def readmit(self, requests: list[RequestState], now: float) -> None:
         """Take requests that an earlier coordinator admitted. They keep their places, and none is refused."""
-        priority, slo, background = self._standing(terms)
-        slo, arrived_at = Slo() if background else slo, now - terms.waited_s
+        priority, slo, background = self._standing(requests[0].asked)
+        slo, arrived_at = Slo() if background else slo, now - requests[0].asked.waited_s
         for request in requests:
             self._prepare(request, replace(slo, ttft_s=None), arrived_at)  # the pause has spent that time
             for each in (request, *request.choices):
@@ -161,13 +162,13 @@ class Admission:
                 reason = f"No node{of} could take the request for {UNSERVABLE_S:g} s."
                 self._dispatcher.fail(request, reason, now)
 
-    def _standing(self, terms: Terms) -> tuple[int, Slo, bool]:
+    def _standing(self, asked: Request) -> tuple[int, Slo, bool]:
         """A request's priority, its limits, and whether it is background traffic."""
-        priority = terms.priority if self._options.scheduling_policy == "priority" else 0
-        slo = self._slo | terms.slo
-        return priority, slo, priority > 0 or (terms.bulk and bool(slo) and priority == 0)
+        priority = asked.priority if self._options.scheduling_policy == "priority" else 0
+        slo = self._slo | asked.slo
+        return priority, slo, priority > 0 or (asked.bulk and bool(slo) and priority == 0)
 
-    def _out_of_reach(self, request: Request, slo: Slo, ready: list[Member]) -> Limit | None:
+    def _out_of_reach(self, request: RequestState, slo: Slo, ready: list[Member]) -> Limit | None:
         """The limit that the request would break even on an idle node."""
         if not (slo and ready):
             return None
@@ -175,7 +176,7 @@ class Admission:
             return None  # as for most, so the others are not compared
         return self._out_of_reach_on(min(ready, key=lambda node: node.cost.token_s), request, slo)
 
-    def _out_of_reach_on(self, node: Member, request: Request, slo: Slo) -> Limit | None:
+    def _out_of_reach_on(self, node: Member, request: RequestState, slo: Slo) -> Limit | None:
         alone = Work.decoding(request.sequences, request.sequences * request.prompt_len)
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
@@ -186,7 +187,7 @@ class Admission:
             return None
         return "ttft" if _alone_s(request, node, self._router.most_cached(request, node)) > left_s else None
 
-    def _prepare(self, request: Request, slo: Slo, arrived_at: float) -> None:
+    def _prepare(self, request: RequestState, slo: Slo, arrived_at: float) -> None:
         expected = self._latency.expected_tokens((request.choices or [request])[0].params)
         own_pace = slo.pace_s not in (None, self._slo.pace_s)
         # A longer pace than the server's would let it fill a node until no other request could join.
@@ -199,7 +200,7 @@ class Admission:
             each.own_ttft, each.own_pace = slo.ttft_s not in (None, self._slo.ttft_s), own_pace
             each.arrived_at, each.expected_tokens = arrived_at, expected
 
-    def _judge(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> None:
+    def _judge(self, request: RequestState, options: list[Forecast], ready: list[Member], now: float) -> None:
         """Refuse it unless its first token would come in time, after any wait for a place to decode."""
         cached_tokens = max((option.placement.cached_tokens for option in options), default=0)
         self._demand.offer(request, cached_tokens, now)
@@ -208,7 +209,9 @@ class Admission:
         ):
             self._refuse(*late)
 
-    def _outstays(self, request: Request, options: list[Forecast], ready: list[Member], now: float) -> bool:
+    def _outstays(
+        self, request: RequestState, options: list[Forecast], ready: list[Member], now: float
+    ) -> bool:
         """Whether only its own, longer limit admits it. In the queue, it would get later ones refused."""
         limit_s = self._slo.ttft_s
         if limit_s is None or (request.slo.ttft_s or 0) <= limit_s:
@@ -217,7 +220,7 @@ class Admission:
         too_long = self._out_of_reach(request, Slo(ttft_s=limit_s), ready)
         return bool(too_long or self._lateness(request, left_s, options, ready))
 
-    def _demote(self, requests: list[Request]) -> None:
+    def _demote(self, requests: list[RequestState]) -> None:
         if len(self._waiting.background) >= self._options.max_queued_requests:
             self._refuse("queue", 1)
         for request in requests:
@@ -225,13 +228,13 @@ class Admission:
             for each in (request, *request.choices):
                 each.yielding, each.urgent = True, False
 
-    def _left_s(self, request: Request, now: float) -> float:
+    def _left_s(self, request: RequestState, now: float) -> float:
         """Until its first token is due, less the margin."""
         assert request.due_at is not None
         return (request.due_at - now) / self._latency.ttft_margin(own=request.own_ttft).factor
 
     def _lateness(
-        self, request: Request, left_s: float, options: list[Forecast], ready: list[Member]
+        self, request: RequestState, left_s: float, options: list[Forecast], ready: list[Member]
     ) -> tuple[RefusalCause, float] | None:
         """Why its first token would not come within that time, and by how many seconds."""
         ahead = self._waiting.ahead_of(request)
@@ -251,7 +254,7 @@ class Admission:
             return causes[0] if causes else "ttft" if options else "memory", queued_s + soonest_s - left_s
         return None
 
-    def _place_line(self, line: list[Request], ready: list[Member], now: float) -> bool:
+    def _place_line(self, line: list[RequestState], ready: list[Member], now: float) -> bool:
         """Whether all were placed that can be."""
         aside, index = self._waiting.aside, 0
         # Weighing is dear, so of those set aside it is only for the oldest that waits, and one more in turn.
@@ -288,7 +291,7 @@ class Admission:
                 return False
         return True
 
-    def _choose(self, request: Request, options: list[Forecast], now: float) -> Forecast | None:
+    def _choose(self, request: RequestState, options: list[Forecast], now: float) -> Forecast | None:
         harmless = [option for option in options if option.breach is None]
         if request.first_token_at is not None:  # a stream that has stalled, and must go on whatever it costs
             return next(iter(harmless or options), None)
@@ -317,7 +320,7 @@ class Admission:
                 return option
         return None
 
-    def _release(self, request: Request, now: float) -> None:
+    def _release(self, request: RequestState, now: float) -> None:
         """Let a background request join the queue as if it had just come."""
         self._waiting.remove(request.id)
         self._waiting.number(request, 0, now)
@@ -340,13 +343,13 @@ class Admission:
         raise OverloadedError(message, _LONGEST_RETRY_S, worth_retrying=False)
 
 
-def _is_too_demanding(request: Request, option: Forecast) -> bool:
+def _is_too_demanding(request: RequestState, option: Forecast) -> bool:
     load = option.placement.target.load
     kept_s = shortest(load.pace_s, load.own_pace_s) or math.inf
     return option.breach == "tpot" and (request.pace_s or math.inf) < _NEAR_PACE * kept_s
 
 
-def _waits_for_own_pace(request: Request, options: list[Forecast], ready: list[Member]) -> bool:
+def _waits_for_own_pace(request: RequestState, options: list[Forecast], ready: list[Member]) -> bool:
     """And not for memory or for its turn to be read, which it needs its place in the queue to get."""
     if not request.own_pace:
         return False
@@ -359,9 +362,9 @@ def _within_backlog(reader: Member, tokens: int) -> bool:
     return tokens < _BACKLOG_STEPS * reader.info.max_num_batched_tokens
 
 
-def _size(request: Request) -> int:
+def _size(request: RequestState) -> int:
     return request.prompt_len + request.sequences * request.expected_tokens
 
 
-def _alone_s(request: Request, node: Member, cached_tokens: int = 0) -> float:
+def _alone_s(request: RequestState, node: Member, cached_tokens: int = 0) -> float:
     return node.cost.seconds(Work().with_chunk(cached_tokens, len(request.tokens)))

@@ -7,7 +7,7 @@ so no gap lasts. The index may lag by a heartbeat, which can cost time but never
 from collections.abc import Iterator
 
 from splitserve.coordinator.membership.registry import Member
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.core.cache.hashing import prefix_hashes, short_key
 
 
@@ -69,7 +69,7 @@ class CacheIndex:
             del self._keys[member], self._member_at[bit.bit_length()]
             self._everyone ^= bit
 
-    def hits(self, request: Request, block_size: int) -> CacheHits:
+    def hits(self, request: RequestState, block_size: int) -> CacheHits:
         levels: list[tuple[int, int]] = []
         still, tokens = self._everyone, 0
         for key in map(short_key, prefix_hashes(request, len(request.tokens), block_size)):

@@ -12,7 +12,7 @@ from splitserve.coordinator.membership.roles import RoleBalancer, Roles
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.dispatcher import Dispatcher
 from splitserve.coordinator.requests.latency import LatencyTracker
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.admission import Admission
 from splitserve.coordinator.routing.cache_index import CacheIndex
 from splitserve.coordinator.routing.placement import Router
@@ -136,7 +136,7 @@ class Fleets(dict[str, Fleet]):
                 waiting = self[revision].waiting
                 (waiting.defer if deferred else waiting.put_back)(request)
 
-    def _reassign(self, request: Request, revision: str) -> None:
+    def _reassign(self, request: RequestState, revision: str) -> None:
         for each in (request, *request.choices):
             each.revision, each.block_hashes, each.recompute_on = revision, [], None
         self.effects.reassignments += [(each.id, revision) for each in request.choices or [request]]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from splitserve.coordinator.membership.links import Link
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.metrics.observations import RefusalCause
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.cache_index import CacheHits
 from splitserve.coordinator.routing.load import Load
 from splitserve.core.cost_model import Work, pairs_of
@@ -147,7 +147,7 @@ def transfer_s(link: Link, tokens: int) -> float:
 
 
 def forecast(
-    request: Request, placement: Placement, node_forecasts: dict[Member, NodeForecast], hits: CacheHits
+    request: RequestState, placement: Placement, node_forecasts: dict[Member, NodeForecast], hits: CacheHits
 ) -> Forecast:
     target, link, cached, history = placement
     writer, reader, length = node_forecasts[target], node_forecasts[placement.reader], len(request.tokens)
@@ -190,7 +190,7 @@ def forecast(
     return Forecast(placement, ttft_s, step_s, cost_s, breach, stalls)
 
 
-def _handoff_is_late(request: Request, step_s: float, tail_s: float) -> bool:
+def _handoff_is_late(request: RequestState, step_s: float, tail_s: float) -> bool:
     slo = request.slo
     if tail_s and slo.itl_s and tail_s + 2 * step_s > slo.itl_s:  # it may land just as a step begins
         return True
@@ -198,7 +198,7 @@ def _handoff_is_late(request: Request, step_s: float, tail_s: float) -> bool:
 
 
 def _breach(
-    request: Request, writer: NodeForecast, step_s: float, tail_s: float, pace_s: float | None
+    request: RequestState, writer: NodeForecast, step_s: float, tail_s: float, pace_s: float | None
 ) -> RefusalCause | None:
     load = writer.node.load
     if pace_s and step_s > pace_s and load.sequences:

@@ -7,7 +7,7 @@ from itertools import islice
 from splitserve.coordinator.membership.links import READERS_FOR, Link, Links
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.cache_index import CacheHits, CacheIndex
 from splitserve.coordinator.routing.forecast import Forecast, NodeForecast, Placement, forecast
 from splitserve.protocol.messages import Role
@@ -22,7 +22,7 @@ _ANY = _PREFILL + _WRITERS
 
 
 class _NodeForecasts(dict[Member, NodeForecast]):
-    def __init__(self, now: float, request: Request) -> None:
+    def __init__(self, now: float, request: RequestState) -> None:
         super().__init__()
         self._now = now
         self._request = request
@@ -67,7 +67,7 @@ class Router:
         self._in_turn = options.router_mode == "round-robin"
         self._samples = 0
 
-    def weigh(self, request: Request, ready: list[Member], now: float) -> list[Forecast]:
+    def weigh(self, request: RequestState, ready: list[Member], now: float) -> list[Forecast]:
         """The placements that have room for it, best first."""
         if not ready:
             return []
@@ -90,7 +90,7 @@ class Router:
             sample += (nodes[(start + step) % len(nodes)] for step in range(min(_SAMPLE, len(nodes))))
         return list(dict.fromkeys(sample))
 
-    def _will_do(self, request: Request, best: Forecast, now: float) -> bool:
+    def _will_do(self, request: RequestState, best: Forecast, now: float) -> bool:
         """Whether it keeps to the roles and to every limit, with time to spare."""
         target, link = best.placement.target, best.placement.link
         usual = link or target.role == "mixed" or self._adaptive or not request.decodes
@@ -98,7 +98,7 @@ class Router:
         return bool(usual and soon and not (best.breach or best.stalls or target.spare))
 
     def _weigh(
-        self, request: Request, among: list[Member], holders: list[Member], hits: CacheHits, now: float
+        self, request: RequestState, among: list[Member], holders: list[Member], hits: CacheHits, now: float
     ) -> list[Forecast]:
         max_len = request.max_len
         nodes = [node for node in among if max_len <= node.info.max_model_len]
@@ -121,10 +121,10 @@ class Router:
             return forecasts
         return [option._replace(breach="tpot") if option.stalls else option for option in forecasts]
 
-    def most_cached(self, request: Request, any_node: Member) -> int:
+    def most_cached(self, request: RequestState, any_node: Member) -> int:
         return self._index.hits(request, any_node.info.block_size).most
 
-    def prepare_next(self, request: Request, placement: Placement, now: float) -> None:
+    def prepare_next(self, request: RequestState, placement: Placement, now: float) -> None:
         """If only a link was missing to fetch this request's history, open it for those that follow."""
         reader = placement.reader
         if self._in_turn or placement.history or request.scored:
@@ -135,7 +135,7 @@ class Router:
             self._links.open(holder, reader, now)
 
     def _tiers(
-        self, request: Request, nodes: list[Member], holders: list[Member], hits: CacheHits
+        self, request: RequestState, nodes: list[Member], holders: list[Member], hits: CacheHits
     ) -> Iterator[list[Placement]]:
         """Those that keep to the roles; those that are taken if none of these will do; the last resorts."""
         rank = partial(_Candidates, hits=hits, in_turn=self._in_turn)
@@ -164,7 +164,9 @@ class Router:
             yield _local(request, candidates, prefills if self._adaptive and writers else ())
         yield _local(request, rank([node for node in nodes if node.spare], []), _ANY)
 
-    def _remote(self, request: Request, candidates: _Candidates, roles: tuple[Role, ...]) -> list[Placement]:
+    def _remote(
+        self, request: RequestState, candidates: _Candidates, roles: tuple[Role, ...]
+    ) -> list[Placement]:
         def can_write(node: Member) -> bool:
             return has_room(node, request) and self._has_reader(candidates, node)
 
@@ -182,7 +184,7 @@ class Router:
         return any(node.role in roles and self._links.usable(node, writer) for node in candidates.to_read)
 
     def _with_history(
-        self, request: Request, placement: Placement, hits: CacheHits, holders: list[Member]
+        self, request: RequestState, placement: Placement, hits: CacheHits, holders: list[Member]
     ) -> Iterator[Placement]:
         reader = placement.reader
         yield Placement(placement.target, placement.link, hits[reader])
@@ -194,11 +196,11 @@ class Router:
                 return
 
 
-def fits(request: Request, node: Member) -> bool:
+def fits(request: RequestState, node: Member) -> bool:
     return request.max_len <= node.info.max_model_len
 
 
-def has_room(node: Member, request: Request, *, for_own_pace: bool = True) -> bool:
+def has_room(node: Member, request: RequestState, *, for_own_pace: bool = True) -> bool:
     """Room for the sequences as they are now. If they outgrow the pool, the node preempts the youngest.
 
     That would break a pace, so sequences that have one are given room to grow. A client's own pace needs no
@@ -216,7 +218,7 @@ def has_room(node: Member, request: Request, *, for_own_pace: bool = True) -> bo
     return wanted <= blocks * info.block_size
 
 
-def migration_link(request: Request, links: list[Link]) -> Link | None:
+def migration_link(request: RequestState, links: list[Link]) -> Link | None:
     """Which of a draining node's links a running sequence should take. None means that it should stay."""
     if not request.decodes:
         return None
@@ -227,7 +229,7 @@ def migration_link(request: Request, links: list[Link]) -> Link | None:
     return min(usable, key=lambda link: link.target.load.sequences, default=None)
 
 
-def _local(request: Request, candidates: _Candidates, roles: tuple[Role, ...]) -> list[Placement]:
+def _local(request: RequestState, candidates: _Candidates, roles: tuple[Role, ...]) -> list[Placement]:
     if not roles:
         return []
     nodes = candidates.shortlist(

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from operator import attrgetter
 
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 
 PRIORITY_S = 30.0
 """One level of priority is worth this much waiting, so the lowest is not passed over for ever."""
@@ -24,40 +24,40 @@ def _handicap_s(priority: int) -> float:
 
 class WaitingQueue:
     def __init__(self, serials: Iterator[int]) -> None:
-        self.queue: list[Request] = []
-        self.background: list[Request] = []
+        self.queue: list[RequestState] = []
+        self.background: list[RequestState] = []
         """They wait for spare capacity. None has been placed before."""
-        self.aside: OrderedDict[int, Request] = OrderedDict()
+        self.aside: OrderedDict[int, RequestState] = OrderedDict()
         """By id, those of the queue that wait for their own pace. Others pass them."""
-        self._by_id: dict[int, Request] = {}
+        self._by_id: dict[int, RequestState] = {}
         self._serials = serials
 
     def __len__(self) -> int:
         return len(self._by_id)
 
-    def number(self, request: Request, priority: int, now: float) -> None:
+    def number(self, request: RequestState, priority: int, now: float) -> None:
         """Give a request and its choices their places. No two are equal, which rule 1 relies on."""
         counts_from = now + _handicap_s(priority)
         for each in (request, *request.choices):
             serial = next(self._serials) % (1 << _SERIAL_BITS)
             each.admission = (int(counts_from * 1000) << _SERIAL_BITS) + serial
 
-    def ahead_of(self, request: Request) -> list[Request]:
+    def ahead_of(self, request: RequestState) -> list[RequestState]:
         """Of those set aside, only any with the same limits would take the place that it needs."""
         ahead = self.queue[: bisect.bisect_left(self.queue, request.admission, key=_order)]
         return [other for other in ahead if other.id not in self.aside or other.slo == request.slo]
 
-    def rivals(self, request: Request) -> int:
+    def rivals(self, request: RequestState) -> int:
         """How many of the queue count towards its limit, for such a request."""
         return len(self.queue) - (0 if request.own_pace else len(self.aside))
 
-    def put_back(self, request: Request) -> None:
+    def put_back(self, request: RequestState) -> None:
         self._put(self.queue, request)
 
-    def defer(self, request: Request) -> None:
+    def defer(self, request: RequestState) -> None:
         self._put(self.background, request)
 
-    def remove(self, request_id: int) -> Request | None:
+    def remove(self, request_id: int) -> RequestState | None:
         request = self._by_id.pop(request_id, None)
         self.aside.pop(request_id, None)
         for line in (self.queue, self.background) if request else ():
@@ -67,7 +67,7 @@ class WaitingQueue:
                 del line[index]
         return request
 
-    def _put(self, line: list[Request], request: Request) -> None:
+    def _put(self, line: list[RequestState], request: RequestState) -> None:
         bisect.insort(line, request, key=_order)
         self._by_id[request.id] = request
 
@@ -83,11 +83,11 @@ class WaitingQueues:
         return sum(map(len, self._of.values()))
 
     @property
-    def queue(self) -> list[Request]:
+    def queue(self) -> list[RequestState]:
         return [request for waiting in self._of.values() for request in waiting.queue]
 
     @property
-    def background(self) -> list[Request]:
+    def background(self) -> list[RequestState]:
         return [request for waiting in self._of.values() for request in waiting.background]
 
     def open(self, revision: str) -> WaitingQueue:
@@ -97,8 +97,8 @@ class WaitingQueues:
     def close(self, revision: str) -> None:
         del self._of[revision]
 
-    def put_back(self, request: Request) -> None:
+    def put_back(self, request: RequestState) -> None:
         self._of[request.revision].put_back(request)
 
-    def remove(self, request_id: int) -> Request | None:
+    def remove(self, request_id: int) -> RequestState | None:
         return next(filter(None, (waiting.remove(request_id) for waiting in self._of.values())), None)

@@ -17,9 +17,7 @@ from splitserve.coordinator.errors import (
     UnavailableError,
     UnknownNodeError,
 )
-from splitserve.coordinator.requests.resumption import Resumption
-from splitserve.coordinator.requests.terms import Terms
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Progress, Request
 from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Role, Share, Unshare
 
@@ -43,12 +41,9 @@ class Submit:
     """Answered by `Admitted` or `Failed`. Choice i is the stream `call + i`."""
 
     call: int
-    prompt: list[NonNegativeInt]
-    params: SamplingParams
-    terms: Terms
-    scoring: bool
+    request: Request
     shared: int | None = None
-    """On the wire, the key of the `Share` that has the large fields of `params`."""
+    """On the wire, the key of the `Share` that has the large fields of the request's parameters."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +51,11 @@ class Resume:
     """Never refused. Choice i is the stream `call + i`, as it was."""
 
     call: int
-    request: Resumption
+    request: Request
+    """As an earlier coordinator admitted it: with its seed, and the id of its revision."""
+    sequences: list[Progress]
+    """Those that are unfinished."""
+    shared: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +132,7 @@ class Admitted:
     seed: int | None
     revision: str
     room: int | None
+    """What its lengths were lowered to fit."""
 
 
 @dataclass(frozen=True, slots=True)

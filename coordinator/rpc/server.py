@@ -5,12 +5,11 @@ import contextlib
 import logging
 import socket
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import msgpack
 
 from splitserve.coordinator.errors import ServingError, UnavailableError
-from splitserve.coordinator.requests.resumption import Resumption
 from splitserve.coordinator.rpc.messages import (
     ERRORS,
     Admitted,
@@ -28,7 +27,7 @@ from splitserve.coordinator.rpc.messages import (
     Tokens,
 )
 from splitserve.coordinator.rpc.wire import Wire, wire_codec
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Progress, Request
 from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Share, Unshare
 from splitserve.protocol.shared_params import ParamsReceiver
@@ -46,12 +45,8 @@ MOST_ROWS = 4096
 """Of one message. A turn may have more than the codec would take at once."""
 
 
-class Accepted(NamedTuple):
-    requests: list[int]
-    """The ids of its sequences."""
-    revision: str
-    room: int | None
-    """What their lengths were lowered to fit."""
+Accepted = tuple[list[int], int | None, str, int | None]
+"""The ids of a request's sequences, and then what `Admitted` says of it."""
 
 
 class Coordinator(Protocol):
@@ -59,9 +54,8 @@ class Coordinator(Protocol):
 
     def state(self) -> State: ...
     def has_formed(self, nodes: int) -> bool: ...
-    def seeded(self, params: SamplingParams) -> SamplingParams: ...
-    def admit(self, request: Submit, params: SamplingParams) -> Accepted: ...
-    def resume(self, resumption: Resumption) -> list[int]: ...
+    def admit(self, request: Request) -> Accepted: ...
+    def resume(self, request: Request, sequences: list[Progress]) -> list[int]: ...
     def cancel(self, request: int, finished: bool) -> None: ...
     def handle(self, operation: Operation[Any]) -> Any: ...
 
@@ -198,19 +192,17 @@ class CoordinatorServer:
 
     def _submit(self, peer: _Peer, message: Submit) -> None:
         try:
-            message = peer.shared.restore(message)
-            params = message.params if message.scoring else self._coordinator.seeded(message.params)
-            requests, revision, room = self._coordinator.admit(message, params)
+            requests, seed, revision, room = self._coordinator.admit(peer.shared.restore(message).request)
         except Exception as error:
             peer.send(_failure(message.call, error))
             return
         self._follow(peer, dict(enumerate(requests, message.call)))
-        peer.send(Admitted(message.call, params.seed, revision, room))
+        peer.send(Admitted(message.call, seed, revision, room))
 
     def _resume(self, peer: _Peer, message: Resume) -> None:
-        streams = [message.call + each.choice for each in message.request.sequences]
+        streams = [message.call + each.choice for each in message.sequences]
         try:
-            requests = self._coordinator.resume(peer.shared.restore(message.request))
+            requests = self._coordinator.resume(peer.shared.restore(message).request, message.sequences)
         except Exception as error:  # raised here, it would end the connection and every other stream on it
             reason = _failure(message.call, error).message
             for stream in streams:

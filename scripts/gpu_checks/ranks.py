@@ -12,6 +12,7 @@ import torch
 from scripts.gpu_checks.engine import engine_options
 from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import fresh_prompt
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
 from splitserve.engine.offline_engine import OfflineEngine
@@ -45,7 +46,7 @@ def run(setting: Setting) -> dict[str, Any]:
                 divided.add(prompt, params)
                 output, times = _finish(divided)
             with engine() as whole:
-                whole.score([*prompt, *(token.id for token in output)], params)
+                whole.submit(Request([*prompt, *(token.id for token in output)], params).for_scoring())
                 scores = _finish(whole)[0][-tokens:]
             setting.free_memory()
             error = max(abs(a.logprob - b.logprob) for a, b in zip(output, scores, strict=True))

@@ -114,7 +114,7 @@ def _client(world: VirtualCluster, rate: float) -> Callable[[float], int]:
         end, refused = world.clock.now + seconds, 0
         while world.clock.now < end:
             world.clock.run(pick.expovariate(rate))
-            refused += world.submit(Arrival(0, next(fresh), pick.randint(50, 150))).refused
+            refused += world.submit(Arrival.of(0, next(fresh), pick.randint(50, 150))).refused
         return refused
 
     return offer

@@ -17,6 +17,7 @@ from unittest import mock
 from scripts.measure.running import fresh_prompt, running
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
@@ -91,7 +92,7 @@ def context_scaling(model: str) -> dict[str, Any]:
         for _ in range(30):
             for length, seconds in times.items():
                 shorter = Sequence(
-                    0, 0, GREEDY, sequence.tokens[:length], length, block_table=sequence.block_table
+                    0, 0, Request(sequence.tokens[:length], GREEDY), block_table=sequence.block_table
                 )
                 started = time.perf_counter()
                 engine.runner.run([Chunk(shorter, length - 1, length)])
@@ -106,7 +107,7 @@ def scheduler_scaling(model: str) -> dict[str, Any]:
         policy = DecodePolicy.mixed(CostModel(1e-3, 1e-9, 1e-12))
         scheduler = Scheduler(BlockPool(65536, 16), policy, max_num_seqs=256, max_tokens=65536)
         for number in range(count):
-            scheduler.add(Sequence(number, number, GREEDY, fresh_prompt(500 + number), 500 + number))
+            scheduler.add(Sequence(number, number, Request(fresh_prompt(500 + number), GREEDY)))
         sampled, seconds = [Token(5)] * count, []
         for _ in range(500):
             started = time.perf_counter()
@@ -123,7 +124,8 @@ def penalties(model: str) -> dict[str, Any]:
     for name, penalty in (("none", 1.0), ("repetition", 1.05)):
         params = SamplingParams(repetition_penalty=penalty)
         batches[name] = [
-            Sequence(0, 0, params, random.sample(range(vocabulary), 1024), 512) for _ in range(256)
+            Sequence(0, 0, Request(tokens[:512], params), tokens=tokens)
+            for tokens in (random.sample(range(vocabulary), 1024) for _ in range(256))
         ]
     times: dict[str, list[float]] = {name: [] for name in batches}
     for _ in range(200):

@@ -16,9 +16,10 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
-from splitserve.engine.offline_batch import OfflineBatch, OfflineRequest
+from splitserve.engine.offline_batch import Answer, OfflineBatch
 from splitserve.engine.offline_engine import OfflineEngine
 from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint
@@ -27,6 +28,7 @@ from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
 from splitserve.text.chat_template import Conversation
 from splitserve.text.errors import invalid_field
 from splitserve.text.served_model import COMPLETION_MAX_TOKENS, ServedModel
+from splitserve.text.stream import Delta
 
 Prompt = str | list[int] | Mapping[str, Any]
 """Text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`. A mapping may add `cache_salt`."""
@@ -83,16 +85,13 @@ class LLM:
         """
         given = _several_prompts(prompts)
         plain = [_text_or_ids(prompt) for prompt in given]
-        encoded = [
-            (p if isinstance(p, str) else None, self._model.encode_prompt(p, self._max_model_len))
-            for p in plain
-        ]
+        encoded = [self._model.encode_prompt(prompt, self._max_model_len) for prompt in plain]
         requests = self._requests(encoded, sampling_params, COMPLETION_MAX_TOKENS)
-        for request, prompt in zip(requests, given, strict=True):
+        for index, prompt in enumerate(given):
             if isinstance(prompt, Mapping) and (salt := prompt.get("cache_salt")) is not None:
                 checked = SamplingParams(cache_salt=salt).cache_salt
-                request.params = request.params.model_copy(update={"cache_salt": checked})
-        return self._run(requests, use_tqdm)
+                requests[index] = requests[index].with_params(cache_salt=checked)
+        return self._run(requests, [p if isinstance(p, str) else None for p in plain], use_tqdm)
 
     def chat(
         self,
@@ -115,14 +114,15 @@ class LLM:
             "chat_template_kwargs": chat_template_kwargs,
             "tools": None if tools is None else list(tools),
         }
-        encoded: list[tuple[str | None, list[int]]] = []
+        encoded: list[tuple[str, list[int]]] = []
         for one in items if items and isinstance(items[0], list | tuple) else [items]:
             try:
                 conversation = Conversation.model_validate(settings | {"messages": one})
             except ValidationError as error:
                 raise invalid_field(error) from None
             encoded.append(self._model.encode_chat(conversation, self._max_model_len))
-        return self._run(self._requests(encoded, sampling_params, None), use_tqdm)
+        requests = self._requests([ids for _, ids in encoded], sampling_params, None)
+        return self._run(requests, [text for text, _ in encoded], use_tqdm)
 
     def close(self) -> None:
         """Free the weights and the KV pool. Safe to repeat."""
@@ -139,10 +139,10 @@ class LLM:
 
     def _requests(
         self,
-        encoded: list[tuple[str | None, list[int]]],
+        encoded: list[list[int]],
         given: SamplingParams | Iterable[SamplingParams] | None,
         default_max_tokens: int | None,
-    ) -> list[OfflineRequest]:
+    ) -> list[Request]:
         given = SamplingParams.model_validate({}) if given is None else given
         each = [given] * len(encoded) if isinstance(given, SamplingParams) else list(given)
         if len(each) != len(encoded) or not all(isinstance(params, SamplingParams) for params in each):
@@ -150,47 +150,51 @@ class LLM:
                 f"'sampling_params' is one SamplingParams, or a list of {len(encoded)}: one for each."
             )
         requests = []
-        for (text, prompt), params in zip(encoded, each, strict=True):
+        for prompt, params in zip(encoded, each, strict=True):
             complete = self._model.complete_params(
                 params.model_dump(exclude_unset=True),
                 room=self._max_model_len - len(prompt),
                 default_max_tokens=default_max_tokens,
             )
-            requests.append(OfflineRequest(text, prompt, complete))
+            requests.append(Request(prompt, complete))
         return requests
 
-    def _run(self, requests: list[OfflineRequest], show_progress: bool) -> list[RequestOutput]:
+    def _run(
+        self, requests: list[Request], texts: list[str | None], show_progress: bool
+    ) -> list[RequestOutput]:
         with self._lock:
             if self._engine is None:
                 raise RuntimeError("This LLM has been closed.")
-            for request in requests:
-                if request.params.seed is None:
-                    request.params = request.params.model_copy(update={"seed": self._seeds.getrandbits(63)})
+            answers = [Answer(self._seeded(request)) for request in requests]
             with _progress_bar(self._console, len(requests), show_progress) as advance:
-                batch = OfflineBatch(self._engine, self._model, requests)
+                batch = OfflineBatch(self._engine, self._model, answers)
                 with _interrupts_deferred() as allow_interrupt, closing(batch):
                     while not batch.finished:
                         advance(*batch.step())
                         allow_interrupt()
-            return [self._output(request) for request in requests]
+            return list(map(self._output, answers, texts))
 
-    def _output(self, request: OfflineRequest) -> RequestOutput:
-        scored = request.params.prompt_logprobs is not None
+    def _seeded(self, request: Request) -> Request:
+        has_seed = request.params.seed is not None
+        return request if has_seed else request.with_params(seed=self._seeds.getrandbits(63))
+
+    def _output(self, answer: Answer, text: str | None) -> RequestOutput:
+        params = answer.request.params
+        scored = params.prompt_logprobs is not None
         return RequestOutput(
             request_id=str(next(self._request_ids)),
-            prompt=request.text,
-            prompt_token_ids=request.prompt,
-            outputs=[self._completion(request, index) for index in range(request.params.n)],
+            prompt=text,
+            prompt_token_ids=answer.request.prompt,
+            outputs=[self._completion(params, *choice) for choice in enumerate(answer.choices)],
             finished=True,
-            num_cached_tokens=request.cached_tokens,
-            prompt_logprobs=[None, *map(self._logprobs, request.scores)] if scored else None,
+            num_cached_tokens=answer.cached_tokens,
+            prompt_logprobs=[None, *map(self._logprobs, answer.scores)] if scored else None,
         )
 
-    def _completion(self, request: OfflineRequest, index: int) -> CompletionOutput:
-        deltas = request.choices[index]
+    def _completion(self, params: SamplingParams, index: int, deltas: list[Delta]) -> CompletionOutput:
         tokens, last = [delta.token for delta in deltas], deltas[-1]
         assert last.finish_reason is not None
-        scored = request.params.logprobs is not None
+        scored = params.logprobs is not None
         return CompletionOutput(
             index=index,
             text="".join(delta.text for delta in deltas),

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from splitserve.core.grammar_budget import Budget
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.core.sequence import DEAD_END, NO_WORKER, OVER_BUDGET
 from splitserve.engine.grammars.masks import GrammarMasks
@@ -88,7 +89,7 @@ def thrifty(tiny_model):
 
 @pytest.mark.parametrize("grammar", [AMBIGUOUS, ENDLESS], ids=["ambiguous", "endless"])
 def test_a_grammar_over_its_budget_ends_only_its_own_request(thrifty, grammar):
-    heavy = thrifty.add_choices(PROMPT, guided(grammar, n=4, max_tokens=900, logit_bias={EOS_ID: -100}))
+    heavy = thrifty.submit(Request(PROMPT, guided(grammar, n=4, max_tokens=900, logit_bias={EOS_ID: -100})))
     neighbour = thrifty.add(PROMPT, guided(LETTERS))
     outputs = run(thrifty, {})
     assert [outputs[choice][-1] for choice in heavy] == [OVER_BUDGET] * 4

@@ -40,5 +40,5 @@ def arrivals(phases: list[Mix], rates: list[float], seconds: float, seed: int = 
         at_s, end_s = (seconds * edge / len(phases) for edge in (index, index + 1))
         while (at_s := at_s + shape.expovariate(rate)) < end_s:
             prompt = random.choices(range(3, 256), k=shape.randint(*mix.prompt))
-            found.append(Arrival(at_s, prompt, shape.randint(*mix.output)))
+            found.append(Arrival.of(at_s, prompt, shape.randint(*mix.output)))
     return found

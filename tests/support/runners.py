@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
@@ -44,7 +45,7 @@ def attached(folder, back_end=None, record=None, **options):
 def sequence(number, length, block_table=(), **params):
     prompt = random.Random(number).choices(range(TOKENIZER_SIZE), k=length)
     params = SamplingParams(seed=number, logprobs=2, **params)
-    return Sequence(number, number, params, prompt, length, block_table=list(block_table))
+    return Sequence(number, number, Request(prompt, params), block_table=list(block_table))
 
 
 def generate(runner, sequences, *, overlap, blocks=BLOCKS, max_tokens=SMALL["max_num_batched_tokens"]):
@@ -76,7 +77,9 @@ def running(folder, back_end=None, blocks=MANY_BLOCKS, **options):
 def make_sequences(lengths, **params):
     rng = random.Random(0)
     return [
-        Sequence(n, n, SamplingParams(seed=n, **params), rng.choices(range(TOKENIZER_SIZE), k=length), length)
+        Sequence(
+            n, n, Request(rng.choices(range(TOKENIZER_SIZE), k=length), SamplingParams(seed=n, **params))
+        )
         for n, length in enumerate(lengths)
     ]
 

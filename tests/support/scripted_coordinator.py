@@ -21,8 +21,9 @@ from splitserve.coordinator.rpc.messages import (
     SetWeights,
     State,
 )
-from splitserve.coordinator.rpc.server import Accepted, CoordinatorServer
+from splitserve.coordinator.rpc.server import CoordinatorServer
 from splitserve.coordinator.rpc.wire import listen
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence, Token
 from splitserve.models.checkpoint.checkpoint import Checkpoint
@@ -81,7 +82,7 @@ class ScriptedGeneration:
 
     async def play(self, server, request, cached_tokens):
         """If the script runs out, the sequence lives on in silence."""
-        sequence = Sequence(0, 0, self.params, list(self.prompt), len(self.prompt))
+        sequence = Sequence(0, 0, Request(self.prompt, self.params))
         for step in self._script:
             if isinstance(step, Gate):
                 await step.wait()
@@ -143,24 +144,22 @@ class ScriptedCoordinator:
     def state(self):
         return State(self.ready, self.max_model_len, nodes=0)
 
-    def seeded(self, params):
-        return params
-
-    def admit(self, request, params):
-        if request.scoring:  # token i of the prompt gets -i
+    def admit(self, request):
+        params, scoring = request.params, request.kind == "score"
+        if scoring:  # token i of the prompt gets -i
             scores = [Token(id_, -float(i), ((7, -0.5),)) for i, id_ in enumerate(request.prompt[1:], 1)]
             started = [ScriptedGeneration(request.prompt, SamplingParams(max_tokens=len(scores)), [scores])]
         else:
-            self.terms = request.terms
+            self.request = request
             if self.refusal:
                 raise self.refusal
             started = [ScriptedGeneration(request.prompt, params, self.script) for _ in range(params.n)]
             self.generations += started
         by_id = {next(self._ids): generation for generation in started}
         for id_, generation in by_id.items():
-            playing = generation.play(self.server, id_, 0 if request.scoring else self.cached_tokens)
+            playing = generation.play(self.server, id_, 0 if scoring else self.cached_tokens)
             self._playing[id_] = generation, asyncio.create_task(playing)
-        return Accepted(list(by_id), "default@0", None)
+        return list(by_id), params.seed, "default@0", None
 
     def cancel(self, request, finished):
         generation, task = self._playing.pop(request)

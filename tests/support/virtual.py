@@ -16,7 +16,7 @@ def virtual(*roles, slo=LIMITS, node=None, **options):
 
 
 def fresh(prompt=200, output=20, at_s=0.0, **settings):
-    return Arrival(at_s, random.choices(range(3, 256), k=prompt), output, **settings)
+    return Arrival.of(at_s, random.choices(range(3, 256), k=prompt), output, **settings)
 
 
 def poisson(mix, nodes, seconds):

@@ -67,7 +67,9 @@ def _offered(phases: list[Mix], share: float, seconds: float, seed: int = 0) -> 
 
 def _replay(server: Server, load: list[Arrival]) -> dict[str, float]:
     """Goodput is over the time until the last answer, so a queue that outlasts the arrivals gains nothing."""
-    requests = [Request(each.prompt, len(each.prompt), each.output_tokens, each.at_s) for each in load]
+    requests = [
+        Request(each.prompt, len(each.prompt), each.params.max_tokens or 0, at_s) for at_s, each in load
+    ]
     began = time.perf_counter()
     admitted = [reply for reply in server.bench(requests, 256, temperature=0) if not reply.rejected]
     seconds = time.perf_counter() - began

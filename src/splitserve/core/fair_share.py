@@ -22,14 +22,14 @@ def within_shares(
 ) -> list[Chunk]:
     groups: dict[int, list[Chunk]] = {}
     for chunk in decodes:
-        if chunk.sequence.group is not None:
-            groups.setdefault(chunk.sequence.group, []).append(chunk)
+        if (group := chunk.sequence.request.group) is not None:
+            groups.setdefault(group, []).append(chunk)
     resting: set[Sequence] = set()
     for group, chunks in groups.items():
         newcomers = [chunk.sequence for chunk in chunks if not chunk.sequence.stepped]
         if len(newcomers) <= _NEWCOMERS and seconds(chunks) <= SHARE_S:
             continue
-        alone = all(each.group == group for each in everyone)
+        alone = all(each.request.group == group for each in everyone)
         resting.update(() if alone else newcomers[_NEWCOMERS:])
         turns = [chunk for chunk in chunks if chunk.sequence not in resting]
         turns.sort(key=lambda chunk: chunk.start - chunk.sequence.prompt_len)

@@ -95,14 +95,18 @@ class Scheduler:
                 break
             if sequence.block_table:
                 placed = self._extend(sequence, plan)
-            elif short_of_blocks or plan.evicted or (backlog >= self.max_tokens and not sequence.receiving):
+            elif (
+                short_of_blocks
+                or plan.evicted
+                or (backlog >= self.max_tokens and sequence.status != "receiving")
+            ):
                 # Taking blocks only when its turn is near lets a prompt reuse those computed just before it.
                 continue
             else:
                 placed = self._admit(sequence, plan)
             if not placed:
                 short_of_blocks = True
-            elif sequence.receiving:
+            elif sequence.status == "receiving":
                 continue
             elif (pending := sequence.pending) > 1:
                 behind.append(sequence)
@@ -142,7 +146,7 @@ class Scheduler:
                 self.prompt_tokens_computed += min(stop, sequence.prompt_len) - start
             self.advance(sequence, stop)
             if token is not None:
-                self.tokens_generated += not sequence.stem
+                self.tokens_generated += not sequence.is_parent
                 generated.append(Generated(sequence, sequence.append(token), sequence.output_len - 1))
             elif scores:
                 generated += [record_score(sequence, score) for score in scores]
@@ -165,7 +169,9 @@ class Scheduler:
     def pace_s(self, decode_s: float) -> float | None:
         """A sequence that a peer is filling may land during the step, and then waits for its end."""
         longest_s = max((s.pace_s or math.inf for s in self.sequences), default=math.inf)
-        waited_for = (s for s in self.sequences if s.receiving or (s.output_len and not s.leaving))
+        waited_for = (
+            s for s in self.sequences if s.status == "receiving" or (s.output_len and s.status != "leaving")
+        )
         paces = (
             fair_pace_s(s.pace_s, decode_s, longest_s) if s.own_pace else s.pace_s
             for s in waited_for
@@ -181,13 +187,13 @@ class Scheduler:
 
     def _candidates(self) -> Iterator[Sequence]:
         readiness = self._readiness
-        awake = (sequence for sequence in self.sequences if not sequence.parked)
-        return (s for s in awake if readiness.is_ready(s) or s.receiving) if readiness else awake
+        awake = (sequence for sequence in self.sequences if sequence.status != "parked")
+        return (s for s in awake if readiness.is_ready(s) or s.status == "receiving") if readiness else awake
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Give a sequence its cached prefix and blocks for the rest, or leave it as it is."""
         pool = self.pool
-        length = len(sequence.tokens) + sequence.receiving  # a peer supplies one more token
+        length = len(sequence.tokens) + (sequence.status == "receiving")  # a peer supplies one more token
         prefix = pool.cache.match(prefix_hashes(sequence, length, pool.block_size)) if pool.caching else []
         fresh = pool.blocks_for(length) - len(prefix)
         # A block is left for each older sequence that decodes, or the very next step might evict this one.
@@ -198,7 +204,7 @@ class Scheduler:
         sequence.computed = len(prefix) * pool.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_len)
-        if sequence.receiving:
+        if sequence.status == "receiving":
             plan.granted.append(sequence)
         return True
 
@@ -250,5 +256,5 @@ class Scheduler:
 
 def _awaits_its_mask(sequence: Sequence) -> bool:
     """Of a sequence that has no part in a step: whether it is a stream that waits for the next."""
-    running = sequence.block_table and not (sequence.parked or sequence.receiving or sequence.leaving)
+    running = sequence.block_table and sequence.status == "running"
     return bool(running and sequence.output_len and sequence.pending == 1)

@@ -7,15 +7,8 @@ chunked, preempted and resumed like any other, and no step holds more logits tha
 import math
 from collections.abc import Iterator
 
-from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Generated, Sequence, Token
 from splitserve.core.step import Chunk
-
-
-def scoring_params(params: SamplingParams) -> SamplingParams:
-    return SamplingParams(
-        temperature=0, seed=0, max_tokens=1, logprobs=params.prompt_logprobs, cache_salt=params.cache_salt
-    )
 
 
 def within_logits(chunks: list[Chunk], rows: int) -> Iterator[Chunk]:

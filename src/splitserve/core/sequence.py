@@ -1,8 +1,9 @@
-"""A sequence: its parameters, the tokens that are known, and how many of them have KV on this node."""
+"""A sequence: its request, the tokens that are known, and how many of them have KV on this node."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
@@ -25,19 +26,31 @@ NO_TOKEN = Token(-1)
 """What a sequence samples when it sits a step out. It never leaves the scheduler."""
 
 
+Status = Literal["running", "receiving", "leaving", "parked"]
+"""
+running    steps take it, once it has blocks
+receiving  a peer is filling its blocks, so no step may run it
+leaving    steps take it, and it goes to a peer with its next token
+parked     it keeps its blocks, unless an older sequence needs them, and waits to be told where to go
+"""
+
+
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
-    """Everything else about a sequence is rebuilt from `params` and `tokens`, so any node can continue it."""
+    """Everything else about a sequence is rebuilt from its request and its output, so any node can go on."""
 
     id: int
     admission: int
     """Its age: lower numbers get blocks first. It survives every retry."""
-    params: SamplingParams
-    tokens: list[int]
-    """The prompt, then the output so far."""
-    prompt_len: int
+    request: Request
     choice: int = 0
-    """Which of a request's choices this is. It selects the sampling noise, with the seed."""
+    """Which of the request's choices this is. It selects the sampling noise, with the seed."""
+    tokens: list[int] = field(default_factory=list)
+    """The prompt, then the output so far. If none are given, it starts from the request's prompt."""
+    params: SamplingParams = field(init=False)
+    prompt_len: int = field(init=False)
+    is_parent: bool = field(init=False)
+    """It exists for its KV, and parks at its first token. These three are the request's, kept at hand."""
     computed: int = 0
     """Positions below this have their KV in `block_table`."""
     launched: int = 0
@@ -47,24 +60,21 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int | None = None
     """Prompt tokens that the prefix cache supplied when the sequence was first given blocks."""
-    receiving: bool = False
-    """A peer is filling its blocks, so no step may run it."""
-    leaving: bool = False
-    """It goes to a peer with its next token."""
-    parked: bool = False
-    """It keeps its blocks, unless an older sequence needs them, and waits to be told where to go."""
-    stem: bool = False
-    """It exists for its KV, which several choices will share, and parks at its first token."""
+    status: Status = "running"
     scored: int | None = None
     """If set, it reports its prompt's own tokens from this index on, and samples nothing."""
     pace_s: float | None = None
     """The longest step that it can bear while it decodes."""
     own_pace: bool = False
     """Its client asked for that, and not the operator."""
-    group: int | None = None
-    """Equal for the sequences of a request that has several."""
     stepped: bool = False
     """It has been in a step on this node."""
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self.tokens = self.tokens or list(request.prompt)
+        self.params, self.prompt_len = request.params, len(request.prompt)
+        self.is_parent = request.kind == "parent"
 
     @property
     def output_len(self) -> int:
@@ -82,12 +92,13 @@ class Sequence:
     @property
     def ends_with_next_token(self) -> bool:
         """On this node, and whatever that token is."""
-        return self.leaving or self.stem or self.output_len + 1 == self.params.max_tokens
+        return self.status == "leaving" or self.is_parent or self.output_len + 1 == self.params.max_tokens
 
     def append(self, token: Token) -> Token:
         """Add a sampled token, and return it marked with the reason to end, if there is one."""
         self.tokens.append(token.id)
-        self.parked |= self.stem
+        if self.is_parent:
+            self.status = "parked"
         if token.finish_reason == "error":
             return token
         if token.id in self.params.stop_token_ids:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Request
 from splitserve.core.sequence import Sequence, Token
 from splitserve.engine.offline_engine import OfflineEngine
 from splitserve.text.served_model import ServedModel
@@ -11,10 +11,8 @@ from splitserve.text.stream import Delta, TextStream
 
 
 @dataclass
-class OfflineRequest:
-    text: str | None
-    prompt: list[int]
-    params: SamplingParams
+class Answer:
+    request: Request
     choices: list[list[Delta]] = field(default_factory=list)
     scores: list[Token] = field(default_factory=list)
     cached_tokens: int = 0
@@ -23,13 +21,13 @@ class OfflineRequest:
 class OfflineBatch:
     """Call `step` until it is `finished`, and `close` whatever happens."""
 
-    def __init__(self, engine: OfflineEngine, model: ServedModel, requests: list[OfflineRequest]) -> None:
+    def __init__(self, engine: OfflineEngine, model: ServedModel, answers: list[Answer]) -> None:
         self._engine = engine
         self._model = model
-        self._waiting: Iterator[OfflineRequest] = iter(requests)
-        self._scoring: dict[Sequence, OfflineRequest] = {}
-        self._running: dict[Sequence, tuple[OfflineRequest, TextStream]] = {}
-        self._left = len(requests)
+        self._waiting: Iterator[Answer] = iter(answers)
+        self._scoring: dict[Sequence, Answer] = {}
+        self._running: dict[Sequence, tuple[Answer, TextStream]] = {}
+        self._left = len(answers)
 
     @property
     def finished(self) -> bool:
@@ -54,18 +52,18 @@ class OfflineBatch:
     def _admit(self) -> None:
         """The scheduler looks at all that it holds at every step, so a long list waits here."""
         while len(self._scoring) + len(self._running) < self._engine.options.max_num_seqs:
-            request = next(self._waiting, None)
-            if request is None:
+            answer = next(self._waiting, None)
+            if answer is None:
                 return
-            if request.params.prompt_logprobs is not None and len(request.prompt) > 1:
-                self._scoring[self._engine.score(request.prompt, request.params)] = request
+            if answer.request.is_scored:
+                self._scoring[self._engine.submit(answer.request.for_scoring())[0]] = answer
             else:
-                self._generate(request)
+                self._generate(answer)
 
-    def _generate(self, request: OfflineRequest) -> None:
-        for sequence in self._engine.add_choices(request.prompt, request.params):
-            request.choices.append([])
-            self._running[sequence] = request, TextStream(self._model, request.params)
+    def _generate(self, answer: Answer) -> None:
+        for sequence in self._engine.submit(answer.request):
+            answer.choices.append([])
+            self._running[sequence] = answer, TextStream(self._model, answer.request.params)
 
     def _take_score(self, sequence: Sequence, token: Token) -> None:
         self._scoring[sequence].scores.append(token)
@@ -73,13 +71,13 @@ class OfflineBatch:
             self._generate(self._scoring.pop(sequence))
 
     def _take_token(self, sequence: Sequence, token: Token) -> None:
-        request, text = self._running[sequence]
+        answer, text = self._running[sequence]
         delta = text.push(token)
-        request.choices[sequence.choice].append(delta)
+        answer.choices[sequence.choice].append(delta)
         if delta.finish_reason is None:
             return
-        if not request.scores:
-            request.cached_tokens = sequence.cached_tokens or 0
+        if not answer.scores:
+            answer.cached_tokens = sequence.cached_tokens or 0
         self._engine.abort(sequence)  # The engine knows nothing of stop strings.
         del self._running[sequence]
-        self._left -= all(deltas and deltas[-1].finish_reason for deltas in request.choices)
+        self._left -= all(deltas and deltas[-1].finish_reason for deltas in answer.choices)

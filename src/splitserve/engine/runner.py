@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from splitserve.core.cache.kinds import KvShape
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams
 from splitserve.core.sequence import Sequence, Token
 from splitserve.core.step import BlockCopy, Chunk
@@ -244,4 +245,4 @@ class ModelRunner:
         """A chunk that lies wholly in block 0, and that takes every stage of sampling."""
         params = SamplingParams(seed=0, top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=MAX_LOGPROBS)
         table = [0] * (stop // self._work.heads.block_size + 1)
-        return Chunk(Sequence(0, 0, params, [0] * stop, stop, block_table=table), start, stop)
+        return Chunk(Sequence(0, 0, Request([0] * stop, params), block_table=table), start, stop)

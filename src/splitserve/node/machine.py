@@ -115,7 +115,7 @@ class NodeMachine:
             for sequence in plan.granted:
                 self._receiver.grant(sequence, now)
             for sequence in plan.evicted:
-                if sequence.receiving:
+                if sequence.status == "receiving":
                     self._receiver.give_back(sequence.id, "evicted", now)
             if plan.chunks or not plan.evicted:
                 break
@@ -159,7 +159,7 @@ class NodeMachine:
 
     def stats(self) -> NodeStats:
         scheduler, pool, quarantined = self.scheduler, self.scheduler.pool, self._receiver.quarantined
-        here = [sequence for sequence in scheduler.sequences if not sequence.receiving]
+        here = [sequence for sequence in scheduler.sequences if sequence.status != "receiving"]
         running = sum(1 for sequence in here if sequence.block_table)
         in_use = pool.total - pool.available - quarantined
         return NodeStats(
@@ -222,7 +222,7 @@ class NodeMachine:
         for attempt, admission, index in message.branches:
             choices.append(message.spec.start(attempt))
             choices[-1].admission, choices[-1].choice = admission, index
-        self._copies += fork(self.scheduler, self.scheduler.find(message.stem), choices)
+        self._copies += fork(self.scheduler, self.scheduler.find(message.parent), choices)
 
     def _cancel(self, attempt: int, now: float) -> None:
         self._sender.cancel(attempt)

@@ -11,11 +11,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence, Token
 from splitserve.core.sharding import WHOLE, Sharding
 
-PROTOCOL_VERSION = "3"
+PROTOCOL_VERSION = "4"
 
 Role = Literal["prefill", "decode", "mixed"]
 TransportName = Literal["shm", "ucx", "zmq"]
@@ -24,26 +25,22 @@ TransportChoice = Literal["auto", "shm", "ucx", "zmq"]
 
 @dataclass(frozen=True, slots=True)
 class SequenceSpec:
-    """All that a node needs to continue a sequence."""
+    """All that a node needs to continue a sequence: its request, how far it has come, and its standing."""
 
+    request: Request
     admission: int
-    params: SamplingParams
-    tokens: list[NonNegativeInt]
-    prompt_len: PositiveInt
     choice: NonNegativeInt = 0
-    stem: bool = False
+    output: list[NonNegativeInt] = field(default_factory=list)
     scored: PositiveInt | None = None
     pace_s: PositiveFloat | None = None
     own_pace: bool = False
-    group: int | None = None
     shared: int | None = None
-    """On the wire, the key of the `Share` that has the large fields of `params`."""
+    """On the wire, the key of the `Share` that has the large fields of the request's parameters."""
 
     def start(self, attempt: int) -> Sequence:
-        sequence = Sequence(attempt, self.admission, self.params, list(self.tokens), self.prompt_len)
-        sequence.choice, sequence.stem, sequence.scored = self.choice, self.stem, self.scored
-        sequence.pace_s, sequence.own_pace = self.pace_s, self.own_pace
-        sequence.group = self.group
+        tokens = self.request.prompt + self.output
+        sequence = Sequence(attempt, self.admission, self.request, self.choice, tokens)
+        sequence.scored, sequence.pace_s, sequence.own_pace = self.scored, self.pace_s, self.own_pace
         return sequence
 
 
@@ -285,9 +282,9 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Fork:
-    """End the attempt `stem`, and run these choices of `spec` to their ends on its KV."""
+    """End the attempt `parent`, and run these choices of `spec` to their ends on its KV."""
 
-    stem: int
+    parent: int
     spec: SequenceSpec
     branches: list[Branch]
 

@@ -9,6 +9,7 @@ import itertools
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol, TypeVar
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Share, Unshare
 
@@ -21,7 +22,7 @@ class _Carrier(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
     @property
-    def params(self) -> SamplingParams: ...
+    def request(self) -> Request: ...
 
     @property
     def shared(self) -> int | None: ...
@@ -41,14 +42,14 @@ class ParamsSender:
 
     def shrink(self, carrier: Carrier) -> tuple[list[Share], Carrier]:
         """What to send first, and what to send in the carrier's place."""
-        params, first = carrier.params, []
+        params, first = carrier.request.params, []
         if not _is_large(params):
             return [], carrier
         if (identity := identity_of(params)) not in self._sent:
             self._sent[identity] = Share(next(self._keys), params)
             first.append(self._sent[identity])
-        small = params.model_copy(update=_EMPTY)
-        return first, replace(carrier, params=small, shared=self._sent[identity].key)
+        small = carrier.request.with_params(**_EMPTY)
+        return first, replace(carrier, request=small, shared=self._sent[identity].key)
 
     def release(self, live: set[tuple[int, ...]]) -> list[Unshare]:
         """Forget all whose `identity_of` is not in `live`."""
@@ -74,8 +75,8 @@ class ParamsReceiver:
         """Raises `KeyError` if its key was never shared."""
         if carrier.shared is None:
             return carrier
-        params = carrier.params.model_copy(update=self._fields[carrier.shared])
-        return replace(carrier, params=params, shared=None)
+        whole = carrier.request.with_params(**self._fields[carrier.shared])
+        return replace(carrier, request=whole, shared=None)
 
 
 def identity_of(params: SamplingParams) -> tuple[int, ...]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from splitserve.coordinator.metrics.observations import Ended, FirstToken, Handoff, Observation, Refusal
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.requests.terms import Slo, Terms
+from splitserve.core.slo import Slo
 from splitserve.simulation.deployment import Deployment, node_specs
 from splitserve.simulation.scenario import Scenario
 from splitserve.simulation.virtual.cluster import Arrival, Outcome, VirtualCluster
 from splitserve.traces.trace import Trace
 
-_API = Terms(waited_s=0.003)
+_API_S = 0.003
 """HTTP and tokenising."""
 
 
@@ -131,4 +131,4 @@ def _arrivals(trace: Trace, context: int | None) -> Iterator[Arrival]:
         for segment in prefix:
             prompt += [id_of.get(segment.id) or id_of.setdefault(segment.id, next(ids))] * segment.tokens
         prompt += [next(ids)] * (prompt_tokens - len(prompt))
-        yield Arrival(at_s, prompt, output_tokens, context and context - prompt_tokens, _API)
+        yield Arrival.of(at_s, prompt, output_tokens, context and context - prompt_tokens, waited_s=_API_S)

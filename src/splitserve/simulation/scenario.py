@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from splitserve.benchmark.prompts import load_tokenizer
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
 from splitserve.hardware.files import find_hardware

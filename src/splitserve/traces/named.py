@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
 
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.traces.options import WorkloadName
 from splitserve.traces.trace import Segment, Trace, TraceRequest
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 
 
 class Segment(NamedTuple):

@@ -258,13 +258,13 @@ def test_a_batch_stays_with_one_revision(batch):
     canary = revision("v2", 0.1, weights="w2")
     batch.coordinator.cluster["revisions"] = [canary, revision(share=0.9)]
     batch.run(THREE[:1])
-    assert batch.coordinator.terms.revision == "default"
+    assert batch.coordinator.request.revision == "default"
     batch.coordinator.cluster["revisions"] = [
         canary | {"share": 0.9},
         revision("old", 0.1, kernel_version="2"),
     ]
     assert batch.run(THREE) == 0
-    assert (batch.coordinator.terms.revision, len(batch.coordinator.generations)) == ("old", 2)
+    assert (batch.coordinator.request.revision, len(batch.coordinator.generations)) == ("old", 2)
 
 
 def test_outputs_of_two_models_that_were_joined_are_refused(batch):

@@ -9,7 +9,7 @@ import socket
 import psutil
 import pytest
 
-from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol import channel as channels
 from support.fake_model import VOCABULARY, FakeRunner, expected_output
@@ -93,7 +93,7 @@ def test_messages_silently_dropped(tiny_model, caplog):
 
     async def stream_all():
         with steps:  # the faults must come after the last is admitted, since they leave no node ready
-            admitted = await asyncio.gather(*(hub.rpc.submit(*request, Terms()) for request in requests))
+            admitted = await asyncio.gather(*(hub.rpc.submit(Request(*request)) for request in requests))
         generations = [generation for (generation,) in admitted]
         return await asyncio.gather(*map(read, range(STREAMS), generations))
 

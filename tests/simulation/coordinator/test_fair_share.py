@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.fair_share import SHARE_S
 from splitserve.core.policy import MIXED_STEP_S
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
@@ -28,7 +28,7 @@ def test_many_choices_leave_a_neighbour_its_pace():
     world, times = crowded(), []
     neighbour = world.submit([1, 2], max_tokens=60)
     world.wait(lambda: neighbour.output)
-    choices = world.submit_choices([3, 2, 1], 4, Terms(group=1), n=128)
+    choices = world.submit_choices([3, 2, 1], 4, group=1, n=128)
     for count in range(2, 61):
         world.wait(lambda count=count: len(neighbour.output) >= count)
         times.append(world.clock.now)
@@ -41,7 +41,7 @@ def test_many_choices_leave_a_neighbour_its_pace():
 
 def test_a_step_of_one_request_s_sequences_does_not_outlast_the_node_s_timeout():
     world = crowded(overlap=True)
-    clients = [c for first in range(5) for c in world.submit_choices([first, 1], 3, Terms(group=1), n=128)]
+    clients = [c for first in range(5) for c in world.submit_choices([first, 1], 3, group=1, n=128)]
     world.settle()
     assert {client.ending for client in clients} == {"length"}
     assert world.cluster.dispatcher.failovers == 0
@@ -52,10 +52,10 @@ def test_a_stream_that_waits_for_its_mask_still_keeps_the_step_short(count, leng
     policy, params = DecodePolicy.mixed(CostModel(0.01, 0.002, 0)), SamplingParams()
     masks = SimpleNamespace(is_ready=lambda sequence: not sequence.output_len)
     scheduler = Scheduler(BlockPool(256, 16), policy, max_num_seqs=256, max_tokens=512, readiness=masks)
-    scheduler.add(Sequence(0, 0, params, [1], 1))
+    scheduler.add(Sequence(0, 0, Request([1], params)))
     scheduler.record(scheduler.plan().chunks, [Token(1)])
     for number in range(1, count + 1):
-        scheduler.add(Sequence(number, number, params, [1] * length, length, group=7))
+        scheduler.add(Sequence(number, number, Request([1] * length, params, group=7)))
     assert SHARE_S / 2 < policy.seconds(scheduler.plan().chunks) <= MIXED_STEP_S
 
 
@@ -63,7 +63,7 @@ def test_a_request_whose_sampling_is_dear_joins_by_degrees_and_is_held_to_what_i
     costs, params = {1: CostModel(0.001, 0.0001, 0)}, SamplingParams(max_tokens=50)
     scheduler = RoleScheduler("mixed", costs, BlockPool(1024, 16), max_num_seqs=256, max_tokens=512)
     for number in range(256):
-        scheduler.add(Sequence(number, number, params, [1], 1, group=7 if number else None))
+        scheduler.add(Sequence(number, number, Request([1], params, group=7 if number else None)))
     for _ in range(12):
         chunks = scheduler.plan().chunks
         seconds = 0.001 * len(chunks)  # ten times what the model says

@@ -1,11 +1,14 @@
 """What one client's own limits and priority may cost the others, on a virtual clock."""
 
+from dataclasses import replace
+
 import pytest
 
-from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.coordinator.routing.placement import Router
 from splitserve.coordinator.routing.waiting import PRIORITY_S
 from splitserve.core.cost_model import CostModel
+from splitserve.core.slo import Slo
+from splitserve.simulation.virtual.cluster import Arrival
 from support.loads import CHAT, SLO
 from support.virtual import fresh, members, poisson, virtual
 
@@ -23,7 +26,7 @@ def test_a_request_waits_for_its_own_pace_alone(own, slo, roles):
     world = virtual(*roles, slo=slo, placement="split")
     streams = [world.submit(fresh(16, 600)) for _ in range(4)]
     world.clock.run(1)
-    demanding = world.submit(fresh(16, 20, terms=Terms(slo=own)))
+    demanding = world.submit(fresh(16, 20, slo=own))
     later = world.replay([fresh(16, 20, 0.5 * n) for n in range(6)])
     assert max(outcome.ttft_s for outcome in later) < 0.3
     assert demanding.first_at > min(stream.last_at for stream in streams)
@@ -34,14 +37,14 @@ def test_a_request_waits_for_its_own_pace_alone(own, slo, roles):
 @server_limits
 def test_a_running_request_s_own_pace_keeps_nobody_out(own, slo):
     world = virtual("mixed", slo=slo)
-    world.submit(fresh(16, 1500, terms=Terms(slo=own)))
+    world.submit(fresh(16, 1500, slo=own))
     later = world.replay([fresh(16, 20, 1 + 0.2 * n) for n in range(6)])
     assert max(outcome.ttft_s for outcome in later) < 0.3
 
 
 def test_others_spare_a_client_s_pace_where_that_costs_them_little():
     world = virtual("mixed", "mixed", slo={})
-    paced = world.submit(fresh(16, 300, terms=Terms(slo=TIGHT[1])))
+    paced = world.submit(fresh(16, 300, slo=TIGHT[1]))
     world.clock.run(0.5)
     for _ in range(2):
         world.submit(fresh(16, 100))
@@ -56,7 +59,7 @@ def test_a_client_s_pace_does_not_starve_prompts_on_its_node():
 
     def ttft_s(own):
         world = virtual("mixed", slo={}, node=node)
-        world.submit(fresh(16, 1000, terms=Terms(slo=own)))
+        world.submit(fresh(16, 1000, slo=own))
         return world.replay([fresh(2000, 1, 0.5)])[0].ttft_s
 
     assert ttft_s(Slo(itl_s=0.012)) < 2 * ttft_s(Slo())
@@ -67,14 +70,14 @@ def test_room_for_a_client_s_pace_is_not_taken_from_others():
     for _ in range(2):
         world.submit(fresh(16, 900))
     world.clock.run(0.5)
-    world.submit(fresh(16, 1000, terms=Terms(slo=Slo(tpot_s=1))))
+    world.submit(fresh(16, 1000, slo=Slo(tpot_s=1)))
     assert world.replay([fresh(16, 20)])[0].ttft_s < 0.3
 
 
 def test_those_set_aside_neither_fill_the_queue_nor_are_all_weighed_again(monkeypatch):
     world = virtual("mixed", slo={}, max_queued_requests=50)
     world.submit(fresh(16, 300))
-    demanding = [world.submit(fresh(16, 2, terms=Terms(slo=TIGHT[0]))) for _ in range(51)]
+    demanding = [world.submit(fresh(16, 2, slo=TIGHT[0])) for _ in range(51)]
     assert [outcome.refused for outcome in demanding] == [False] * 50 + [True]
     weighed, weigh = [], Router.weigh
     monkeypatch.setattr(Router, "weigh", lambda *arguments: weighed.append(1) or weigh(*arguments))
@@ -89,7 +92,7 @@ def test_one_set_aside_does_not_hold_up_another():
     world = virtual("mixed", slo={})
     stream, *crowd = world.submit(fresh(16, 1500)), *(world.submit(fresh(16, 30)) for _ in range(20))
     world.clock.run(1)
-    tighter, looser = (world.submit(fresh(16, 20, terms=Terms(slo=Slo(tpot_s=s)))) for s in (0.02, 0.05))
+    tighter, looser = (world.submit(fresh(16, 20, slo=Slo(tpot_s=s))) for s in (0.02, 0.05))
     world.finish()
     assert min(each.last_at for each in crowd) <= looser.first_at < stream.last_at < tighter.first_at
 
@@ -106,7 +109,7 @@ def test_one_set_aside_does_not_hold_up_another():
 def test_loose_limits_do_not_get_others_refused(own, arrival):
     def others_met(limits):
         world = virtual("mixed")
-        patient = [world.submit(fresh(*arrival, terms=Terms(slo=limits))) for _ in range(60)]
+        patient = [world.submit(fresh(*arrival, slo=limits)) for _ in range(60)]
         outcomes = world.replay([fresh(100, 20, 5 + 3 * n) for n in range(25)])
         assert not limits or all(outcome.finished for outcome in patient)
         return sum(outcome.meets(SLO) for outcome in outcomes)
@@ -118,7 +121,7 @@ def test_a_client_s_misses_do_not_widen_the_margin_for_others():
     def admitted(misses):
         world = virtual("mixed")
         for _ in range(misses):
-            world.submit(fresh(16, 1, terms=Terms(slo=Slo(ttft_s=0.1), waited_s=0.2)))
+            world.submit(fresh(16, 1, slo=Slo(ttft_s=0.1), waited_s=0.2))
             world.finish()
         return sum(not world.submit(fresh(50, 2)).refused for _ in range(40))
 
@@ -127,7 +130,7 @@ def test_a_client_s_misses_do_not_widen_the_margin_for_others():
 
 def test_no_priority_passes_a_request_that_has_waited_a_minute():
     world = virtual("mixed", slo={})
-    flood = [fresh(400, 1, 0.8 * n, terms=Terms(priority=-(10**9))) for n in range(200)]
+    flood = [fresh(400, 1, 0.8 * n, priority=-(10**9)) for n in range(200)]
     outcomes = world.replay([*flood[:20], fresh(400, 1, 16), *flood[20:]])
     passed_by = [outcome for outcome in outcomes if outcome.first_at < outcomes[20].first_at]
     assert PRIORITY_S < passed_by[-1].sent_at - outcomes[20].sent_at < 2 * PRIORITY_S
@@ -135,13 +138,13 @@ def test_no_priority_passes_a_request_that_has_waited_a_minute():
 
 def test_urgent_levels_keep_their_order():
     world, levels = virtual("mixed", slo={}), (-1, -100, -2, -99)
-    outcomes = world.replay([fresh(400, terms=Terms(priority=level)) for level in levels])
+    outcomes = world.replay([fresh(400, priority=level) for level in levels])
     assert sorted(levels, key=lambda level: outcomes[levels.index(level)].first_at) == sorted(levels)
 
 
 @pytest.mark.parametrize("roles", [("mixed", "mixed"), ("prefill", "decode")], ids=str)
 def test_limits_that_a_gateway_sets_on_every_request_hold_under_overload(roles):
-    arrivals = [arrival._replace(terms=Terms(slo=SLO)) for arrival in poisson(CHAT, 4, 40)]
+    arrivals = [Arrival(at_s, replace(request, slo=SLO)) for at_s, request in poisson(CHAT, 4, 40)]
     outcomes = virtual(*roles, slo={}, placement="adaptive").replay(arrivals)
     admitted = [outcome for outcome in outcomes if not outcome.refused]
     assert sum(outcome.meets(SLO) for outcome in admitted) >= 0.95 * len(admitted) > 30

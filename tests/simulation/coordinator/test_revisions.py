@@ -7,7 +7,6 @@ import pytest
 from splitserve.coordinator.errors import LastNodeError, OverloadedError, UnavailableError
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.description import describe_cluster
-from splitserve.coordinator.requests.terms import Terms
 from splitserve.coordinator.routing.traffic import TrafficSplit, shares_of
 from splitserve.protocol.messages import Weights
 from support.simulator.setups import OTHER, PROMPT
@@ -22,7 +21,7 @@ def two_revisions(old=("prefill", "decode"), new=("prefill", "decode"), **settin
 
 
 def on(world, name, prompt=PROMPT, max_tokens=6):
-    return world.submit(prompt, max_tokens, terms=Terms(revision=name))
+    return world.submit(prompt, max_tokens, revision=name)
 
 
 def served_by(world, requests):
@@ -132,7 +131,7 @@ def test_when_a_revision_dies_only_requests_that_have_begun_wait_for_it():
     world = World(restarts=False)
     (old,) = world.start("mixed", revision=V1, max_num_seqs=1)
     begun = world.submit(PROMPT, 30)
-    queued = [world.submit(OTHER), *world.submit_choices(OTHER, n=2), world.submit(OTHER, terms=Terms(1))]
+    queued = [world.submit(OTHER), *world.submit_choices(OTHER, n=2), world.submit(OTHER, priority=1)]
     old.frozen = True
     world.start("mixed", revision=V2)
     old.thaw()

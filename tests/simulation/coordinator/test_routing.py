@@ -4,7 +4,7 @@ import pytest
 
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.core.cost_model import CostModel
-from splitserve.simulation.virtual.cluster import VirtualCluster
+from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
 from splitserve.simulation.virtual.fast_forward import WORD
 from splitserve.simulation.virtual.node import NodeSpec
 from support.loads import ONE_CORE, SLO
@@ -19,8 +19,7 @@ def reuse_in_chats(world, chats=7):
     counts = [0, 0]
 
     def turn(history, left):
-        arrival = fresh(100, 96)
-        prompt = history + arrival.prompt
+        prompt = history + fresh(100).request.prompt
 
         def on_end():
             counts[0] += outcome.cached_tokens
@@ -28,7 +27,7 @@ def reuse_in_chats(world, chats=7):
             if left > 1:
                 world.clock.after(0.1 * left, lambda: turn(prompt + [WORD.id] * 96, left - 1))
 
-        outcome = world.submit(arrival._replace(prompt=prompt), on_end)
+        outcome = world.submit(Arrival.of(0, prompt, 96), on_end)
 
     for chat in range(chats):
         world.clock.after(2 * chat, lambda: turn([], 5))
@@ -54,11 +53,9 @@ def test_history_is_computed_again_where_that_is_quicker_than_its_link():
 
 
 def test_a_popular_prefix_does_not_pile_everything_on_one_node():
-    world, shared = virtual("mixed", "mixed", slo={}), fresh(64).prompt
-    world.replay([fresh()._replace(prompt=[*shared, 3])])
-    world.replay(
-        [arrival._replace(prompt=shared + arrival.prompt) for arrival in (fresh() for _ in range(10))]
-    )
+    world, shared = virtual("mixed", "mixed", slo={}), fresh(64).request.prompt
+    world.replay([Arrival.of(0, [*shared, 3], 20)])
+    world.replay([Arrival.of(0, shared + fresh().request.prompt, 20) for _ in range(10)])
     assert min(computed(world)) >= 800
 
 
@@ -117,7 +114,7 @@ def test_a_fetch_of_history_gives_the_right_tokens_whatever_fails(transport, fau
     for _ in range(2):  # the second turn opens the link
         client = world.submit([*history, 1, 2, 3], 60)
         world.settle()
-        history = client.prompt + [token for token, _ in client.output]
+        history = client.asked.prompt + [token for token, _ in client.output]
     before, client = prefill.scheduler.prompt_tokens_computed, world.submit([*history, 1, 2, 3])
     assert [attempt.then is not None for attempt in world.cluster.dispatcher.attempts.values()] == [True]
     if fault in ("holder", "reader"):

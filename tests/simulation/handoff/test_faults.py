@@ -59,7 +59,7 @@ def test_abort_races_completion(transport):
         world.wait(lambda countdown=iter(range(events)): next(countdown, None) is None)  # noqa: B008
         if client.ending:
             break
-        states.add(tuple((s.receiving, bool(s.block_table)) for s in decode.scheduler.sequences))
+        states.add(tuple((s.status == "receiving", bool(s.block_table)) for s in decode.scheduler.sequences))
         world.cancel(client)
         for member in world.cluster.registry.members.values():
             world.cluster.dispatcher.on_held(member, [attempt])

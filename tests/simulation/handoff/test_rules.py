@@ -7,7 +7,7 @@ import pytest
 
 from splitserve.coordinator.membership.links import AVOID_S
 from splitserve.coordinator.requests.dispatcher import MOST_CRASHES
-from splitserve.coordinator.requests.request import Request
+from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.admission import UNSERVABLE_S
 from splitserve.node.machine import QUARANTINE_LIMIT_S
 from splitserve.protocol.messages import Envelope, Heartbeat, Revoke
@@ -266,7 +266,7 @@ def test_a_request_is_never_continued_on_another_revision():
 
 
 def test_a_request_that_did_cross_revisions_would_be_noticed(monkeypatch):
-    monkeypatch.setattr(Request, "unbound", True)
+    monkeypatch.setattr(RequestState, "unbound", True)
     with pytest.raises(AssertionError, match="changed its revision"):
         lose_a_stream_s_revision()
 

@@ -2,12 +2,12 @@
 
 from collections import Counter
 
-from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.codec import EnvelopeCodec
 from splitserve.protocol.messages import Share
 from support.simulator.node import SimulatedNode
-from support.simulator.world import Client, World
+from support.simulator.world import World
 
 
 def test_a_bias_reaches_each_node_once_however_many_prompts_and_choices_have_it(monkeypatch):
@@ -26,12 +26,10 @@ def test_a_bias_reaches_each_node_once_however_many_prompts_and_choices_have_it(
     for n in (1, 3):
         params = SamplingParams(logit_bias=bias, seed=1, n=n, max_tokens=5)
         for prompt in ([1, 2, 3, index % 4] for index in range(20)):
-            revision = world.cluster.fleets.choose(None)
-            ids = world.cluster.submit(prompt, params.within(5), Terms(), world.clock.now, revision)
-            world._watch([Client(prompt, params, Terms(), id_, revision, i, 0) for i, id_ in enumerate(ids)])
+            world.start_request(Request(prompt, params.within(5)))
     world.settle()
     assert {client.ending for client in world.clients} == {"length"}
-    assert [shares[node] for node in nodes] == [1, 2]  # a prefill node sees only the stems of choices
+    assert [shares[node] for node in nodes] == [1, 2]  # a prefill node sees only the parents of choices
     assert sum(size > 1000 for size in sizes) == 3
     world.check_agreement()
 
@@ -39,5 +37,5 @@ def test_a_bias_reaches_each_node_once_however_many_prompts_and_choices_have_it(
 def test_choices_that_wait_share_their_prompt():
     world = World()
     world.submit_choices([1, 2, 3], n=4)
-    (stem,) = world.cluster.waiting.queue
-    assert len({id(choice.tokens) for choice in stem.choices}) == 1
+    (parent,) = world.cluster.waiting.queue
+    assert len({id(choice.tokens) for choice in parent.choices}) == 1

@@ -72,7 +72,7 @@ def run(*arguments):
 def test_fast_forwarding_over_steps_changes_little(roles):
     load = poisson(CHAT, 1, 200)
     fast, exact = (virtual(*roles, slo={}, node={"fast_forward": on}).replay(load) for on in (True, False))
-    assert [o.output_tokens for o in fast] == [arrival.output_tokens for arrival in load]
+    assert [o.output_tokens for o in fast] == [arrival.request.params.max_tokens for arrival in load]
     for name in ("ttft_s", "tpot_s", "longest_gap_s"):
         totals = [sum(getattr(outcome, name) for outcome in outcomes) for outcomes in (fast, exact)]
         assert totals[0] == pytest.approx(totals[1], rel=0.03)

@@ -21,9 +21,7 @@ def _instead(owner, name):
 @_instead(Scheduler, "_make_room")
 def _transfers_are_never_evicted(real, scheduler, sequence, *rest):
     everything = scheduler.sequences
-    scheduler.sequences = [
-        s for s in everything if not (s.receiving or s.leaving or s.parked) or s is sequence
-    ]
+    scheduler.sequences = [s for s in everything if s.status == "running" or s is sequence]
     try:
         return real(scheduler, sequence, *rest)
     finally:

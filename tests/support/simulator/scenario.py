@@ -5,8 +5,8 @@ from functools import partial
 
 from splitserve.coordinator.errors import LastNodeError, OverloadedError
 from splitserve.coordinator.requests.dispatcher import MOST_CRASHES
-from splitserve.coordinator.requests.terms import Slo, Terms
 from splitserve.core.sampling_params import StructuredOutputsParams
+from splitserve.core.slo import Slo
 from splitserve.node.machine import QUARANTINE_LIMIT_S
 
 from ..fake_model import VOCABULARY
@@ -36,13 +36,13 @@ _PLACEMENTS = (
     {},
     {},
 )
-_TERMS = (
-    *[Terms()] * 8,
-    Terms(priority=1),
-    Terms(priority=-1),
-    Terms(bulk=True),
-    *[Terms(group=1)] * 4,
-    Terms(slo=Slo(ttft_s=0.2, tpot_s=0.02)),
+_FIELDS = (
+    *[{}] * 8,
+    {"priority": 1},
+    {"priority": -1},
+    {"bulk": True},
+    *[{"group": 1}] * 4,
+    {"slo": Slo(ttft_s=0.2, tpot_s=0.02)},
 )
 _STORM_S = 2.0
 _CRASHED = (f"{count} nodes in a row" for count in (MOST_CRASHES, MOST_CRASHES + 1))
@@ -95,10 +95,12 @@ def _request(world, stem):
     length = pick.randint(1, pick.choice((len(stem) - 1, len(stem) // 3)))
     shared = pick.randint(0, length)
     prompt = stem[:shared] + [pick.randrange(VOCABULARY) for _ in range(length - shared)]
-    earlier = [c.prompt + [token for token, _ in c.output] for c in world.clients if c.ending == "length"]
+    earlier = [
+        c.asked.prompt + [token for token, _ in c.output] for c in world.clients if c.ending == "length"
+    ]
     if earlier and pick.random() < 0.5:  # a later turn
         prompt = (pick.choice(earlier) + prompt[:2])[: len(stem) - 2]
-    terms, clients = pick.choice(_TERMS), []
+    fields, clients = pick.choice(_FIELDS), []
     settings = {"stop_token_ids": pick.choice(((), (), (0,))), "n": pick.choice((1, 1, 1, 1, 1, 1, 2, 3))}
     if pick.random() < 0.3:
         settings |= {
@@ -107,10 +109,10 @@ def _request(world, stem):
         }
     with contextlib.suppress(OverloadedError):
         if len(prompt) > 1 and pick.random() < 0.1:
-            clients = [world.score(prompt, terms)]
+            clients = [world.score(prompt, **fields)]
         else:
             clients = world.submit_choices(
-                prompt, pick.randint(1, len(stem) - len(prompt)), terms, **settings
+                prompt, pick.randint(1, len(stem) - len(prompt)), **fields, **settings
             )
     for client in clients:
         if pick.random() < 0.25:

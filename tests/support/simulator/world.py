@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import attrgetter
 
@@ -11,9 +11,8 @@ from splitserve.coordinator.cluster import Cluster
 from splitserve.coordinator.membership.revisions import name_of
 from splitserve.coordinator.metrics.observations import Ended, Refusal
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.requests.resumption import Progress, Resumption
-from splitserve.coordinator.requests.terms import Terms
 from splitserve.core.cache.hashing import short_key
+from splitserve.core.request import Progress, Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol.messages import Offer
 from splitserve.protocol.session import process_of
@@ -23,18 +22,14 @@ from ..fake_model import expected_output, expected_scores
 from .node import SimulatedNode, weights_of
 
 NODE_TIMEOUT_S = 1.0
-NO_TERMS = Terms()
 
 
 @dataclass(eq=False)
 class Client:
-    prompt: list
-    params: SamplingParams
-    terms: Terms
+    asked: Request
     request: int
     revision: str
-    choice: int | None
-    """None if it is scoring."""
+    choice: int
     group: int
     """Equal for the choices of one request."""
     output: list = field(default_factory=list)
@@ -44,9 +39,9 @@ class Client:
     def expected(self):
         """Read at the first token. From then on, another revision's tokens would be wrong."""
         weights = weights_of(name_of(self.revision))
-        if self.choice is None:
-            return expected_scores(self.prompt, weights)
-        return expected_output(self.prompt, self.params, self.choice, weights)
+        if self.asked.kind == "score":
+            return expected_scores(self.asked.prompt, weights)
+        return expected_output(self.asked.prompt, self.asked.params, self.choice, weights)
 
     def take(self, token):
         assert self.ending is None, "a request ended twice"
@@ -106,21 +101,20 @@ class World(ClusterDriver):
         (client,) = self.submit_choices(prompt, max_tokens, **settings)
         return client
 
-    def submit_choices(self, prompt, max_tokens=6, terms=NO_TERMS, **settings):
-        params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | settings)
-        revision, group = self.cluster.fleets.choose(terms.revision), len(self.clients)
-        ids = self.cluster.submit(list(prompt), params, terms, self.clock.now, revision)
-        return self._watch(
-            [Client(list(prompt), params, terms, id_, revision, n, group) for n, id_ in enumerate(ids)]
-        )
+    def submit_choices(self, prompt, max_tokens=6, **settings):
+        """`settings` are fields of the request, or of its parameters."""
+        chosen = {name: settings.pop(name) for name in settings.keys() & SamplingParams.model_fields.keys()}
+        params = SamplingParams(max_tokens=max_tokens, **{"seed": len(self.clients)} | chosen)
+        return self.start_request(Request(list(prompt), params, **settings))
 
-    def score(self, prompt, terms=NO_TERMS):
-        params, revision = SamplingParams(prompt_logprobs=0), self.cluster.fleets.choose(terms.revision)
-        request = self.cluster.score(list(prompt), params, terms, self.clock.now, revision)
-        client = Client(list(prompt), params, terms, request, revision, None, len(self.clients))
-        return self._watch([client])[0]
+    def score(self, prompt, **fields):
+        request = Request(list(prompt), SamplingParams(prompt_logprobs=0), **fields)
+        return self.start_request(request.for_scoring())[0]
 
-    def _watch(self, clients):
+    def start_request(self, request):
+        revision, group = self.cluster.fleets.choose(request.revision), len(self.clients)
+        ids = self.cluster.submit(request, self.clock.now, revision)
+        clients = [Client(request, id_, revision, choice, group) for choice, id_ in enumerate(ids)]
         self.clients += clients
         self._open |= {client.request: client for client in clients}
         self.dispatch()
@@ -160,11 +154,9 @@ class World(ClusterDriver):
 
     def _resume(self, clients):
         first = clients[0]
-        progress = [Progress(each.choice or 0, [token for token, _ in each.output]) for each in clients]
-        earlier = Resumption(
-            first.prompt, first.params, first.terms, first.revision, first.choice is None, progress
-        )
-        for client, request in zip(clients, self.cluster.resume(earlier, self.clock.now), strict=True):
+        progress = [Progress(each.choice, [token for token, _ in each.output]) for each in clients]
+        ids = self.cluster.resume(replace(first.asked, revision=first.revision), progress, self.clock.now)
+        for client, request in zip(clients, ids, strict=True):
             client.request, self._open[request] = request, client
 
     def wait(self, condition, seconds=120):
@@ -174,7 +166,7 @@ class World(ClusterDriver):
         """Run until every request has ended and nothing is left of it anywhere."""
         self.wait(lambda: not self._open and all(node.clean for node in self.nodes), seconds)
         assert self.cluster.dispatcher.requests == 0
-        assert not self.cluster.dispatcher._stem_of
+        assert not self.cluster.dispatcher._parent_of
         for member in self.cluster.registry.members.values():
             load = member.load
             assert (load.sequences, load.decoding, load.tokens, load.expected_tokens) == (0, 0, 0, 0)

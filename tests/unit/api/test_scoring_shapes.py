@@ -112,8 +112,8 @@ def test_one_failed_choice_fails_the_request_and_stops_the_others(api):
 def test_a_list_is_admitted_whole_or_not_at_all(api, stream, monkeypatch):
     submit = api.server.rpc.submit
 
-    async def only_once(prompt, params, terms):
-        generations = await submit(prompt, params, terms)
+    async def only_once(request):
+        generations = await submit(request)
         api.coordinator.refusal = OverloadedError("full")
         return generations
 

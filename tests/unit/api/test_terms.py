@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from splitserve.coordinator.errors import OverloadedError
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 BODIES = {
@@ -31,15 +31,15 @@ def test_terms_reach_the_back_end(api, path):
         {"X-LLM-D-SLO-TTFT-MS": "1500", "x-llm-d-slo-tpot-ms": "0", "x-llm-d-slo-itl-ms": "2.5"},
         priority=-3,
     )
-    terms = api.coordinator.terms
-    assert (terms.priority, terms.slo, terms.bulk) == (-3, Slo(1.5, None, 0.0025), False)
+    asked = api.coordinator.request
+    assert (asked.priority, asked.slo, asked.bulk) == (-3, Slo(1.5, None, 0.0025), False)
     post(api, path, priority=None)
-    assert (api.coordinator.terms.priority, api.coordinator.terms.slo) == (0, Slo())
+    assert (api.coordinator.request.priority, api.coordinator.request.slo) == (0, Slo())
 
 
 def test_a_list_of_prompts_is_bulk(api):
     post(api, "/v1/completions", prompt=["a", "b"])
-    assert api.coordinator.terms.bulk
+    assert api.coordinator.request.bulk
 
 
 @pytest.mark.parametrize("value", ["soon", "-1", "nan", "inf", "1e-30", "200ms"])

@@ -13,7 +13,7 @@ from splitserve.coordinator.metrics.histogram import GAP_BOUNDS_S, Histogram
 from splitserve.coordinator.metrics.observations import Handoff, Recompute, Refusal, SecondToken
 from splitserve.coordinator.metrics.window import MOST_SAMPLES, WINDOW_S, Window
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.protocol.messages import BlockCounts, NodeStats
 from support.descriptions import FIRST, MET, SLO, described, link, node, scraped
 

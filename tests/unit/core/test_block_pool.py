@@ -2,6 +2,7 @@ import pytest
 
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cache.hashing import block_hash
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 
@@ -34,5 +35,5 @@ def test_a_block_stays_in_use_until_its_last_holder_lets_go():
 
 
 def test_a_hash_covers_the_blocks_before_it():
-    one, other = (Sequence(0, 0, SamplingParams(), [*first, 5, 6], 4) for first in ([1, 2], [3, 4]))
+    one, other = (Sequence(0, 0, Request([*first, 5, 6], SamplingParams())) for first in ([1, 2], [3, 4]))
     assert block_hash(one, 1, 2) != block_hash(other, 1, 2)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
@@ -24,7 +25,7 @@ class Bench:
     def add(self, prompt, max_tokens=3, admission=None):
         number = len(self.outputs) if admission is None else admission
         params = SamplingParams(max_tokens=max_tokens, seed=number)
-        sequence = Sequence(number, number, params, list(prompt), len(prompt))
+        sequence = Sequence(number, number, Request(prompt, params))
         self.scheduler.add(sequence)
         self.outputs[sequence] = []
         return sequence

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
@@ -23,7 +24,7 @@ class Bench:
 
     def add(self, prompt, **params):
         number = len(self.outputs)
-        sequence = Sequence(number, number, SamplingParams(seed=number, **params), list(prompt), len(prompt))
+        sequence = Sequence(number, number, Request(prompt, SamplingParams(seed=number, **params)))
         self.scheduler.add(sequence)
         self.outputs[sequence] = []
         return sequence

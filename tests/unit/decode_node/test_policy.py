@@ -1,6 +1,7 @@
 import pytest
 
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
@@ -12,7 +13,7 @@ DECODES = [Chunk(None, 10, 11)] * 4
 
 
 def tokens_read(policy, decodes, tokens=512, pace_s=None):
-    prompt = Sequence(0, 0, SamplingParams(), [0] * 2000, 2000)
+    prompt = Sequence(0, 0, Request([0] * 2000, SamplingParams()))
     return sum(chunk.stop - chunk.start for chunk in policy.prompt_chunks(decodes, [prompt], tokens, pace_s))
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from splitserve.core.cost_model import Work
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.decode_node.speculation.lengths import Acceptance, DraftBudget, DraftCandidate
@@ -13,7 +14,7 @@ from support.loads import ONE_CORE
 
 
 def sequence_of(tokens):
-    return Sequence(0, 0, SamplingParams(), list(tokens), len(tokens), computed=len(tokens) - 1)
+    return Sequence(0, 0, Request(tokens, SamplingParams()), computed=len(tokens) - 1)
 
 
 @pytest.mark.parametrize(

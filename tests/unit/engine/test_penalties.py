@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.engine.sampling import penalties
@@ -49,7 +50,7 @@ def test_edits_are_the_same_whenever_the_sequence_came(seed):
         min_tokens=rng.choice([0, 30]),
         max_tokens=200,
     )
-    rows = [Sequence(0, 0, params, rng.choices(ids, k=20), 20) for _ in range(2)]
+    rows = [Sequence(0, 0, Request(rng.choices(ids, k=20), params)) for _ in range(2)]
     kept = Penalties(VOCABULARY)
     for step in range(150):
         batch = sampling_batch(rows, kept)
@@ -64,7 +65,7 @@ def test_edits_are_the_same_whenever_the_sequence_came(seed):
 
 def test_a_history_is_read_once(monkeypatch):
     params = SamplingParams(repetition_penalty=1.05)
-    rows, kept = [Sequence(0, 0, params, list(range(100)), 100) for _ in range(4)], Penalties(VOCABULARY)
+    rows, kept = [Sequence(0, 0, Request(list(range(100)), params)) for _ in range(4)], Penalties(VOCABULARY)
     sampling_batch(rows, kept)
     monkeypatch.delattr(penalties.History, "__init__")
     for sequence in rows:
@@ -74,5 +75,5 @@ def test_a_history_is_read_once(monkeypatch):
 
 def test_a_bias_is_in_a_batch_once_however_many_rows_share_it():
     params = SamplingParams(logit_bias=dict.fromkeys(range(VOCABULARY), 1.0), repetition_penalty=1.1)
-    rows = [Sequence(0, 0, params.within(1 + row), [row], 1) for row in range(50)]
+    rows = [Sequence(0, 0, Request([row], params.within(1 + row))) for row in range(50)]
     assert len(sampling_batch(rows, Penalties(VOCABULARY)).edits) == VOCABULARY + len(rows)

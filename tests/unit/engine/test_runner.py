@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
@@ -134,7 +135,7 @@ def test_the_smallest_settings_warm_up(tiny):
     ],
 )
 def test_a_step_that_would_go_out_of_bounds_is_refused(tiny, tokens, block_table, message):
-    each = Sequence(0, 0, SamplingParams(), tokens, len(tokens), block_table=block_table)
+    each = Sequence(0, 0, Request(tokens, SamplingParams()), block_table=block_table)
     with running(tiny) as (runner, _), pytest.raises(ValueError, match=message):
         runner.run([Chunk(each, 0, len(tokens))])
 

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.engine.sampling.sampler import sample
@@ -27,7 +28,7 @@ def kernels(request, cpu):
 
 
 def sequence(prompt=(0,), output=(), choice=0, **params):
-    return Sequence(0, 0, SamplingParams(**params), [*prompt, *output], len(prompt), choice)
+    return Sequence(0, 0, Request(list(prompt), SamplingParams(**params)), choice, [*prompt, *output])
 
 
 def draw(kernels, logits, sequences):

@@ -1,8 +1,10 @@
 import msgpack
 import pytest
 
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Token
+from splitserve.core.slo import Slo
 from splitserve.protocol.codec import EnvelopeCodec, MalformedMessageError
 from splitserve.protocol.messages import Continue, Emitted, Envelope, SequenceSpec, Tokens
 
@@ -12,7 +14,7 @@ PARAMS = SamplingParams(seed=2**64 - 1, logit_bias={7: -1.5}, stop_token_ids=[2]
 @pytest.mark.parametrize(
     "message",
     [
-        Continue(2**62, SequenceSpec(3, PARAMS, [1, 2, 3], 2), None),
+        Continue(2**62, SequenceSpec(Request([1, 2], PARAMS, slo=Slo(0.5), group=7), 3, 0, [3]), None),
         Tokens([Emitted(1, 0, Token(5, -0.1 - 2**-30, ((5, -0.1), (6, -2.0)), "stop"), 16)]),
     ],
 )

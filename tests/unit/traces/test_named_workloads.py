@@ -1,6 +1,6 @@
 import pytest
 
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.traces.load import at_rate, load_trace
 from splitserve.traces.options import TraceOptions
 

@@ -1,1 +1,1 @@
-"""The API's end of its socket to the coordinator. The other end is `coordinator/remote/server.py`."""
+"""The API's end of its socket to the coordinator. The other end is `coordinator/rpc/server.py`."""

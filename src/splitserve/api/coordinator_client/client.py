@@ -12,13 +12,11 @@ import msgpack
 from splitserve.api.coordinator_client.journal import JournalEntry, resumptions
 from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
-from splitserve.coordinator.requests.terms import Terms
 from splitserve.coordinator.rpc.messages import (
     Admitted,
     Answer,
     Cancel,
     Failed,
-    FromApi,
     Hello,
     Operation,
     Reassigned,
@@ -30,7 +28,7 @@ from splitserve.coordinator.rpc.messages import (
     Tokens,
 )
 from splitserve.coordinator.rpc.wire import Wire, dial, wire_codec
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Request
 from splitserve.protocol.shared_params import ParamsSender, identity_of
 
 log = logging.getLogger(__name__)
@@ -89,13 +87,21 @@ class CoordinatorClient:
     def max_model_len(self) -> int:
         return self._state.max_model_len
 
-    async def submit(self, prompt: list[int], params: SamplingParams, terms: Terms) -> list[TokenStream]:
-        """Admit `n` choices or raise `ServingError`. `params` is complete, except perhaps for its seed."""
-        return await self._submit(prompt, params, terms, scoring=False)
-
-    async def score(self, prompt: list[int], params: SamplingParams, terms: Terms) -> TokenStream:
-        """Likewise, a sequence whose tokens are the prompt's from the second on, with `prompt_logprobs`."""
-        return (await self._submit(prompt, params, terms, scoring=True))[0]
+    async def submit(self, request: Request) -> list[TokenStream]:
+        """Admit its choices or raise `ServingError`. Its parameters may lack only the seed."""
+        if len(self._calls) >= MOST_CALLS or (self._wire and self._wire.backed_up):
+            raise OverloadedError("Too many requests are waiting for the coordinator. Try again in 1 s.")
+        if abs(request.priority) > _MOST_PRIORITY:
+            request = replace(request, priority=_MOST_PRIORITY if request.priority > 0 else -_MOST_PRIORITY)
+        first = self._numbers(request.params.n)
+        try:
+            return list(await self._call(Submit(first, request)))
+        except asyncio.CancelledError:
+            for stream in range(first, first + request.params.n):
+                self._entries.pop(stream, None)
+                if self._wire:
+                    self._wire.send(Cancel(stream, finished=False))
+            raise
 
     async def call(self, operation: Operation[Result]) -> Result:
         return cast(Result, await self._call(replace(operation, call=self._numbers(1))))
@@ -125,30 +131,14 @@ class CoordinatorClient:
         while True:
             await asyncio.sleep(_RELEASE_EVERY_S)
             if self._shared:
-                asked = [call.message for call in self._calls.values() if isinstance(call.message, Submit)]
-                asked += [entry.submission for entry in self._entries.values()]
-                for message in self._shared.release({identity_of(each.params) for each in asked}):
+                calls = [call.message for call in self._calls.values() if isinstance(call.message, Submit)]
+                held: list[Submit | JournalEntry] = [*calls, *self._entries.values()]
+                for message in self._shared.release({identity_of(each.request.params) for each in held}):
                     wire.send(message)
 
     def _numbers(self, count: int) -> int:
         self._next_number += count
         return self._next_number - count
-
-    async def _submit(
-        self, prompt: list[int], params: SamplingParams, terms: Terms, *, scoring: bool
-    ) -> list[TokenStream]:
-        if len(self._calls) >= MOST_CALLS or (self._wire and self._wire.backed_up):
-            raise OverloadedError("Too many requests are waiting for the coordinator. Try again in 1 s.")
-        terms = replace(terms, priority=min(max(terms.priority, -_MOST_PRIORITY), _MOST_PRIORITY))
-        message = Submit(self._numbers(params.n), prompt, params, terms, scoring)
-        try:
-            return list(await self._call(message))
-        except asyncio.CancelledError:
-            for stream in range(message.call, message.call + params.n):
-                self._entries.pop(stream, None)
-                if self._wire:
-                    self._wire.send(Cancel(stream, finished=False))
-            raise
 
     async def _call(self, message: Submit | Operation[Any]) -> Any:
         if self._given_up:
@@ -163,24 +153,16 @@ class CoordinatorClient:
 
     def _send(self, wire: Wire, call: _Call, message: Submit | Operation[Any]) -> None:
         call.received.clear()
-        shares, message = self._shared.shrink(message) if isinstance(message, Submit) else ([], message)
         try:
-            self._send_checked(wire, *shares, message)
+            self._send_checked(wire, message)
         except ServingError as error:
             call.answer.set_exception(error)
 
-    def _resume(self, wire: Wire, resume: Resume) -> None:
-        shares, request = self._shared.shrink(resume.request)
-        try:
-            self._send_checked(wire, *shares, Resume(resume.call, request))
-        except ServingError as error:
-            for each in resume.request.sequences:
-                self._entries.pop(resume.call + each.choice).stream.fail(error)
-
-    def _send_checked(self, wire: Wire, *messages: FromApi) -> None:
-        for message in messages:
+    def _send_checked(self, wire: Wire, message: Submit | Resume | Operation[Any]) -> None:
+        shares, small = ([], message) if isinstance(message, Operation) else self._shared.shrink(message)
+        for each in (*shares, small):
             try:
-                data = self._codec.encode(message)
+                data = self._codec.encode(each)
                 if len(data) > _PLAINLY_SMALL_BYTES:  # the coordinator hangs up on what it cannot decode
                     self._codec.decode(data)
             except (ValueError, OverflowError) as error:
@@ -221,14 +203,12 @@ class CoordinatorClient:
                 entry.put(token, cached_tokens, now)
 
     def _open_streams(self, call: _Call, admitted: Admitted) -> list[TokenStream]:
-        asked, streams = call.message, []
-        assert isinstance(asked, Submit)
-        params = asked.params.within(admitted.room) if admitted.room else asked.params
-        taken = replace(asked, params=params.model_copy(update={"seed": admitted.seed}))
-        for choice in range(1 if asked.scoring else asked.params.n):
-            streams.append(TokenStream(partial(self._close, asked.call + choice), admitted.revision))
-            entry = JournalEntry(taken, choice, streams[-1], call.made_at - asked.terms.waited_s)
-            self._entries[asked.call + choice] = entry
+        assert isinstance(call.message, Submit)
+        request, streams = call.message.request.within(admitted.room).with_params(seed=admitted.seed), []
+        for choice in range(request.params.n):
+            streams.append(TokenStream(partial(self._close, admitted.call + choice), admitted.revision))
+            entry = JournalEntry(request, choice, streams[-1], call.made_at - request.waited_s)
+            self._entries[admitted.call + choice] = entry
         return streams
 
     def _on_state(self, wire: Wire, state: State) -> None:
@@ -241,13 +221,17 @@ class CoordinatorClient:
         self._patience.cancel()
         if self._entries:
             log.info("the coordinator is back: resuming %d sequences", len(self._entries))
-        for resume in resumptions(list(self._entries.values()), now):
-            self._resume(wire, resume)
+        for resume in resumptions(self._entries, now):
+            try:
+                self._send_checked(wire, resume)
+            except ServingError as error:
+                for each in resume.sequences:
+                    self._entries.pop(resume.call + each.choice).stream.fail(error)
         for call in self._calls.values():
             message = call.message
             if isinstance(message, Submit):
-                waited_s = message.terms.waited_s + now - call.made_at
-                message = replace(message, terms=replace(message.terms, waited_s=waited_s))
+                waited_s = message.request.waited_s + now - call.made_at
+                message = replace(message, request=replace(message.request, waited_s=waited_s))
             if not call.answer.done():
                 self._send(wire, call, message)
 

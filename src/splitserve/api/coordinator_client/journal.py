@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from splitserve.api.coordinator_client.token_stream import TokenStream
-from splitserve.coordinator.requests.resumption import Progress, Resumption
-from splitserve.coordinator.rpc.messages import Resume, Submit
+from splitserve.coordinator.rpc.messages import Resume
+from splitserve.core.request import Progress, Request
 from splitserve.core.sequence import Token
 
 
@@ -12,7 +12,7 @@ from splitserve.core.sequence import Token
 class JournalEntry:
     """One sequence."""
 
-    submission: Submit
+    request: Request
     """As it was admitted, with its seed."""
     choice: int
     stream: TokenStream
@@ -31,24 +31,16 @@ class JournalEntry:
         self.stream.put(token, cached_tokens)
 
     def progress(self, now: float) -> Progress:
-        if not self.output:
-            return Progress(self.choice, [])
-        return Progress(
-            self.choice, self.output, self.first_token_at - self.arrived_at, now - self.last_token_at
-        )
+        times = (self.first_token_at - self.arrived_at, now - self.last_token_at) if self.output else ()
+        return Progress(self.choice, self.output, *times)
 
 
-def resumptions(entries: list[JournalEntry], now: float) -> list[Resume]:
-    """One for each prompt, however many of its choices are unfinished."""
-    by_call: dict[int, list[JournalEntry]] = {}
-    for entry in entries:
-        by_call.setdefault(entry.submission.call, []).append(entry)
-    messages = []
-    for call, choices in by_call.items():
-        first = choices[0].submission
-        terms = replace(first.terms, waited_s=now - choices[0].arrived_at)
-        progress = [choice.progress(now) for choice in choices]
-        revision = choices[0].stream.revision
-        request = Resumption(first.prompt, first.params, terms, revision, first.scoring, progress)
-        messages.append(Resume(call, request))
-    return messages
+def resumptions(entries: dict[int, JournalEntry], now: float) -> list[Resume]:
+    """One for each prompt, however many of its choices are unfinished. `entries` are by stream."""
+    by_call: dict[int, Resume] = {}
+    for stream, entry in entries.items():
+        if (call := stream - entry.choice) not in by_call:
+            request = replace(entry.request, revision=entry.stream.revision, waited_s=now - entry.arrived_at)
+            by_call[call] = Resume(call, request, [])
+        by_call[call].sequences.append(entry.progress(now))
+    return list(by_call.values())

@@ -14,7 +14,7 @@ class TokenStream:
 
     def __init__(self, cancel: Callable[[bool], None], revision: str = "") -> None:
         self.revision = revision
-        """The id to put in the `Terms` of the same request's other prompts."""
+        """Its id, which the other prompts of the same answer then ask for."""
         self._cancel = cancel
         self._unread: list[Token] = []
         self._error: Exception | None = None

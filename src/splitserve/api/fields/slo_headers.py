@@ -2,7 +2,7 @@
 
 from starlette.datastructures import Headers
 
-from splitserve.coordinator.requests.terms import Slo
+from splitserve.core.slo import Slo
 from splitserve.text.errors import RequestError
 
 SLO_HEADERS = ("x-llm-d-slo-ttft-ms", "x-llm-d-slo-tpot-ms", "x-llm-d-slo-itl-ms")

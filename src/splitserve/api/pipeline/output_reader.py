@@ -8,7 +8,7 @@ from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.api.pipeline.prepared import PreparedRequest, Usage
 from splitserve.coordinator.errors import ServingError
-from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.request import Request
 from splitserve.core.sequence import Token
 from splitserve.text.served_model import ServedModel
 from splitserve.text.stream import Delta, TextStream
@@ -53,13 +53,18 @@ class OutputReader:
     """Call `admit`, then `read` until `finished`, and `close` whatever happens."""
 
     def __init__(
-        self, request: PreparedRequest, model: ServedModel, coordinator: CoordinatorClient, terms: Terms
+        self,
+        requests: list[Request],
+        prepared: PreparedRequest,
+        model: ServedModel,
+        coordinator: CoordinatorClient,
     ) -> None:
-        self._terms = terms
-        self._request = request
+        self._requests = requests
+        self._prepared = prepared
         self._model = model
         self._coordinator = coordinator
         self._generations: list[TokenStream] = []
+        self._first_revision: str | None = None
         self._choices: list[_Choice] = []
         self._cache_reports: list[TokenStream] = []
         """For each prompt, the first sequence that read it."""
@@ -71,7 +76,7 @@ class OutputReader:
 
     @property
     def choice_count(self) -> int:
-        return sum(prompt.params.n for prompt in self._request.prompts)
+        return sum(request.params.n for request in self._requests)
 
     @property
     def finished(self) -> bool:
@@ -86,15 +91,14 @@ class OutputReader:
         """Scoring ends first, so that generating finds the prompt in the cache."""
         scored, several = await self._score(), self.choice_count > 1
         index = 0
-        for number, (ids, params, generates) in enumerate(self._request.prompts):
-            generations = await self._coordinator.submit(ids, params, self._terms) if generates else []
-            self._keep(generations)
+        for number, request in enumerate(self._requests):
+            generations = await self._submit(request) if self._prepared.prompts[number].generates else []
             self._cache_reports += [] if number in scored else generations[:1]
             for choice, generation in enumerate(generations, index):
-                self._choices.append(_Choice(choice, generation, TextStream(self._model, params)))
+                self._choices.append(_Choice(choice, generation, TextStream(self._model, request.params)))
                 if several:
                     self._choices[-1].pump = asyncio.create_task(self._pump(self._choices[-1]))
-            index += params.n
+            index += request.params.n
             if self._failure:
                 raise self._failure
         self._unfinished = len(self._choices)
@@ -125,7 +129,7 @@ class OutputReader:
 
     def usage(self) -> Usage:
         return Usage(
-            sum(len(prompt.ids) for prompt in self._request.prompts),
+            sum(len(request.prompt) for request in self._requests),
             sum(generation.cached_tokens for generation in self._cache_reports),
             sum(choice.text.token_count for choice in self._choices),
         )
@@ -137,11 +141,14 @@ class OutputReader:
             generation.close()
         self._unread.clear()
 
-    def _keep(self, generations: list[TokenStream]) -> None:
-        """The rest of the request follows its first sequence to that revision."""
-        if generations and not self._generations:
-            self._terms = replace(self._terms, revision=generations[0].revision)
+    async def _submit(self, request: Request) -> list[TokenStream]:
+        """The rest of the answer follows its first sequence to that revision."""
+        if self._generations:
+            request = replace(request, revision=self._first_revision)
+        generations = await self._coordinator.submit(request)
+        self._first_revision = self._first_revision or generations[0].revision
         self._generations += generations
+        return generations
 
     async def _pump(self, choice: _Choice) -> None:
         try:
@@ -162,20 +169,17 @@ class OutputReader:
 
     async def _score(self) -> set[int]:
         reading = {}
-        for number, (ids, params, _) in enumerate(self._request.prompts):
-            if params.prompt_logprobs is None:
-                continue
-            if len(ids) == 1:
-                self._request.reply.take_scores(number, [])
-                continue
-            self._keep([await self._coordinator.score(ids, params, self._terms)])
-            reading[number] = self._generations[-1]
+        for number, request in enumerate(self._requests):
+            if request.is_scored:
+                (reading[number],) = await self._submit(request.for_scoring())
+            elif request.params.prompt_logprobs is not None:
+                self._prepared.reply.take_scores(number, [])
         if reading:
             all_scores = await asyncio.gather(*map(_read_to_end, reading.values()), return_exceptions=True)
             for number, scores in zip(reading, all_scores, strict=True):
                 if isinstance(scores, BaseException):
                     raise scores
-                self._request.reply.take_scores(number, scores)
+                self._prepared.reply.take_scores(number, scores)
         return set(reading)
 
 

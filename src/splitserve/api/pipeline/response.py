@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -23,7 +24,7 @@ from splitserve.api.http.incoming_request import incoming_request
 from splitserve.api.http.json_pieces import Written
 from splitserve.api.pipeline.output_reader import OutputReader
 from splitserve.api.pipeline.prepared import PreparedRequest, Preprocessor, Reply
-from splitserve.coordinator.requests.terms import Terms
+from splitserve.core.request import Request
 from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
 from splitserve.text.token_log import delta_log
@@ -114,11 +115,8 @@ class GenerationResponse(Response):
             slo, revision = slo_of(headers), revision_of(headers)
             request = await self._prepare(scope)
             _check_held(0 if request.stream else _fewest_values(request))
-            waited_s, longest = time.monotonic() - began, max(len(prompt.ids) for prompt in request.prompts)
-            bulk = len(request.prompts) > 1
-            group = secrets.randbits(62) if bulk or request.prompts[0].params.n > 1 else None
-            terms = Terms(request.priority, slo, bulk, waited_s, revision, longest, group)
-            reader = OutputReader(request, model, coordinator, terms)
+            requests = _requests(request, slo=slo, revision=revision, waited_s=time.monotonic() - began)
+            reader = OutputReader(requests, request, model, coordinator)
             try:
                 await reader.admit()
                 if request.stream:
@@ -218,6 +216,14 @@ class GenerationResponse(Response):
             await asyncio.sleep(KEEP_ALIVE_S)
             if self._silent and not self._in_pieces:
                 await self._send_more(b": keep-alive\n\n", send)
+
+
+def _requests(prepared: PreparedRequest, **fields: Any) -> list[Request]:
+    """One for each prompt."""
+    prompts, bulk = prepared.prompts, len(prepared.prompts) > 1
+    fields["longest_prompt"] = max(len(prompt.ids) for prompt in prompts)
+    fields["group"] = secrets.randbits(62) if bulk or prompts[0].params.n > 1 else None
+    return [Request(p.ids, p.params, priority=prepared.priority, bulk=bulk, **fields) for p in prompts]
 
 
 def _pieces_of(write: Callable[[], Written]) -> Iterator[bytes]:

@@ -11,10 +11,13 @@ from splitserve.core.sampling_params import SamplingParams
 class Hashed(Protocol):
     """A node's sequence, or the coordinator's request."""
 
-    params: SamplingParams
     tokens: list[int]
     scored: int | None
     block_hashes: list[bytes]
+
+    @property
+    def params(self) -> SamplingParams: ...
+
     """As far as they have been asked for, so that no block is hashed twice."""
 
 

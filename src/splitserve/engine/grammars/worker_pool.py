@@ -226,7 +226,7 @@ def patience_s(masks: int) -> float:
 
 
 def _is_single(sequence: Sequence) -> bool:
-    return sequence.group is None and sequence.params.n == 1
+    return sequence.request.group is None and sequence.params.n == 1
 
 
 def _key(sequence: Sequence) -> Hashable:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from splitserve.core.cost_model import CostModel
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
@@ -92,6 +93,6 @@ def _leg(whole_s: float, other_s: float) -> float:
 
 def _probe(start: int, stop: int, samples: bool, block_size: int) -> Chunk:
     length = stop if samples else stop + 1
-    sequence = Sequence(0, 0, SamplingParams(temperature=0, seed=0), [0] * length, length)
+    sequence = Sequence(0, 0, Request([0] * length, SamplingParams(temperature=0, seed=0)))
     sequence.block_table = [0] * (stop // block_size + 1)
     return Chunk(sequence, start, stop)

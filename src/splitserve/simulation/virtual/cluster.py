@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from splitserve.coordinator.cluster import Cluster
 from splitserve.coordinator.effects import Effects
 from splitserve.coordinator.errors import OverloadedError
 from splitserve.coordinator.metrics.observations import Observation
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.requests.terms import Slo, Terms
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.slo import Slo
 from splitserve.protocol.messages import Envelope, Offer
 from splitserve.protocol.session import HEARTBEAT_S, process_of
 from splitserve.simulation.virtual.driver import ClusterDriver
@@ -22,11 +23,18 @@ from splitserve.simulation.virtual.node import MESSAGE_S, NodeSpec, VirtualNode
 
 class Arrival(NamedTuple):
     at_s: float
-    prompt: list[int]
-    output_tokens: int
-    max_tokens: int | None = None
-    """If set, the coordinator is told only this, and has to guess where the output will stop."""
-    terms: Terms = Terms()
+    request: Request
+
+    @classmethod
+    def of(
+        cls, at_s: float, prompt: list[int], output_tokens: int, max_tokens: int | None = None, **fields: Any
+    ) -> Self:
+        """With `max_tokens`, the coordinator has to guess where the output stops. Nodes read the seed."""
+        stops = (END.id,) if max_tokens else ()
+        params = SamplingParams(
+            max_tokens=max_tokens or output_tokens, seed=output_tokens, stop_token_ids=stops
+        )
+        return cls(at_s, Request(prompt, params, **fields))
 
 
 @dataclass(slots=True)
@@ -74,12 +82,9 @@ class VirtualCluster(ClusterDriver):
 
     def submit(self, arrival: Arrival, on_end: Callable[[], None] | None = None) -> Outcome:
         """Now, whatever its `at_s`. The outcome fills in as the clock runs."""
-        outcome = Outcome(self.clock.now - arrival.terms.waited_s, len(arrival.prompt))
-        stops = (END.id,) if arrival.max_tokens else ()
-        max_tokens = arrival.max_tokens or arrival.output_tokens
-        params = SamplingParams(max_tokens=max_tokens, seed=arrival.output_tokens, stop_token_ids=stops)
+        outcome = Outcome(self.clock.now - arrival.request.waited_s, len(arrival.request.prompt))
         try:
-            (request,) = self.cluster.submit(arrival.prompt, params, arrival.terms, self.clock.now)
+            (request,) = self.cluster.submit(arrival.request, self.clock.now)
         except OverloadedError:
             outcome.refused = True
         else:

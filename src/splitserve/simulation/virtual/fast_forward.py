@@ -34,10 +34,10 @@ def steps_alike(scheduler: Scheduler, chunks: list[Chunk], step_s: float) -> int
     steps = int(_LONGEST_S / step_s)
     for sequence, start, stop in chunks:
         output = stop - sequence.prompt_len
-        if stop - start > 1 or output < 1 or stop < len(sequence.tokens) or sequence.leaving:
+        if stop - start > 1 or output < 1 or stop < len(sequence.tokens) or sequence.status == "leaving":
             return 1
         steps = min(steps, (sequence.params.seed or 0) - output)
-    if steps < 2 or len(chunks) != sum(not sequence.receiving for sequence in scheduler.sequences):
+    if steps < 2 or len(chunks) != sum(sequence.status != "receiving" for sequence in scheduler.sequences):
         return 1
     return steps if len(chunks) * scheduler.pool.blocks_for(steps) <= scheduler.pool.available else 1
 
@@ -48,7 +48,7 @@ def divide(chunks: list[Chunk], steps: int) -> tuple[list[Chunk], list[Chunk]]:
     others: list[Chunk] = []
     for chunk in chunks:
         sequence, start, stop = chunk
-        decoding = sequence.prompt_len <= start == len(sequence.tokens) - 1 and not sequence.leaving
+        decoding = sequence.prompt_len <= start == len(sequence.tokens) - 1 and sequence.status != "leaving"
         goes_on = stop + steps - sequence.prompt_len < (sequence.params.seed or 0)
         (quiet if decoding and goes_on else others).append(chunk)
     return quiet, others

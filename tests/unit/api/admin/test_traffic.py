@@ -48,7 +48,7 @@ def test_a_request_may_name_a_revision_and_its_prompts_share_one(api):
     one, two = ({"prompt": prompt, "max_tokens": 1} for prompt in ("a", ["a", "b"]))
     for body, name, asked in ((one, "", None), (one, "v2", "v2"), (two, "", "default@0")):
         assert post(api, "/v1/completions", body, {"x-splitserve-revision": name})[0] == 200
-        assert api.coordinator.terms.revision == asked
+        assert api.coordinator.request.revision == asked
     assert post(api, "/v1/completions", one, {"x-splitserve-revision": "v2@00"})[0] == 400
 
 

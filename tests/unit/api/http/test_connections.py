@@ -39,7 +39,7 @@ def test_a_disconnect_closes_the_generation(api, stream, before):
 def test_a_disconnect_cancels_an_admission_that_waits(api, monkeypatch):
     gate, cancelled = Gate(), threading.Event()
 
-    async def submit(prompt, params, terms):
+    async def submit(request):
         try:
             await gate.wait()
         finally:

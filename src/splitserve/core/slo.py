@@ -1,4 +1,4 @@
-"""What a request is promised: limits on its latency, and its place in the order."""
+"""Limits on a request's latency."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -38,23 +38,3 @@ class Slo:
             ("itl", longest_gap_s, self.itl_s),
         )
         return tuple(name for name, value, limit in checks if limit and value > limit)
-
-
-@dataclass(frozen=True, slots=True)
-class Terms:
-    """What the API knows of a request beside its tokens."""
-
-    priority: int = 0
-    """Lower goes first. Above 0 is background traffic."""
-    slo: Slo = Slo()
-    """The request's own limits, which replace the server's."""
-    bulk: bool = False
-    """It is one of several prompts in a request, which no limit on a first token was meant for."""
-    waited_s: float = 0.0
-    """Spent in the API, which counts towards its first token."""
-    revision: str | None = None
-    """The name that the request asks for, or the id that an earlier part of it was given."""
-    longest_prompt: int = 0
-    """Of all the request's prompts, which must fit one revision."""
-    group: int | None = None
-    """Names a request of several sequences, which together get only a share of a node's step."""

@@ -1,34 +1,34 @@
 """A request as the coordinator holds it, across any number of attempts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from splitserve.coordinator.membership.registry import Member
-from splitserve.coordinator.requests.terms import Slo
-from splitserve.core.forking import stem_params
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.slo import Slo
 from splitserve.protocol.messages import SequenceSpec
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class RequestState:
+    """Of one of a request's choices, or of their parent."""
+
     id: int
-    params: SamplingParams
-    tokens: list[int]
-    """The prompt, then every token that has gone to the client. Choices share one list until they fork."""
-    prompt_len: int
+    asked: Request
     max_len: int
+    revision: str
+    """Only nodes of this revision serve it."""
+    tied: bool
+    """It asked for that revision, or shares it with other sequences of the same answer."""
     choice: int = 0
-    choices: list["Request"] = field(default_factory=list)
-    """If there are any, this is their stem, which no client reads."""
+    choices: list["RequestState"] = field(default_factory=list)
+    """If there are any, this is their parent, which no client reads."""
+    tokens: list[int] = field(init=False)
+    """The prompt, then every token that has gone to the client. Choices share one list until they fork."""
+    prompt_len: int = field(init=False)
     scored: int | None = None
     """If set, it reports its prompt's tokens, and this is the index of the next."""
-    group: int | None = None
-    """As in `Terms`."""
 
-    revision: str = ""
-    """Only nodes of this revision serve it."""
-    tied: bool = False
-    """It asked for that revision, or shares it with other sequences of the same answer."""
     admission: int = 0
     """Its place in the order: lower goes first, here and on nodes. It is fixed before the first attempt."""
     slo: Slo = field(default_factory=Slo)
@@ -51,7 +51,7 @@ class Request:
     block_hashes: list[bytes] = field(default_factory=list)
 
     crashes: int = 0
-    """Nodes that were lost while they held it, or its stem."""
+    """Nodes that were lost while they held it, or its parent."""
     recompute_on: Member | None = None
     """The receiver of its failed transfer."""
     unservable_since: float | None = None
@@ -63,6 +63,13 @@ class Request:
     last_token_at: float = 0.0
     longest_gap_s: float = 0.0
     forecast_ttft_s: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.tokens, self.prompt_len = self.asked.prompt, len(self.asked.prompt)
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.asked.params
 
     @property
     def next_position(self) -> int:
@@ -89,13 +96,10 @@ class Request:
         return self.arrived_at + self.slo.ttft_s if self.slo.ttft_s and self.first_token_at is None else None
 
     def spec(self) -> SequenceSpec:
-        kind = self.choice, bool(self.choices), self.scored
-        pace = self.pace_s, self.own_pace
-        return SequenceSpec(
-            self.admission, self.params, list(self.tokens), self.prompt_len, *kind, *pace, self.group
-        )
+        progress = self.choice, self.tokens[self.prompt_len :], self.scored
+        return SequenceSpec(self.asked, self.admission, *progress, self.pace_s, self.own_pace)
 
     def history_spec(self, length: int) -> SequenceSpec:
-        """A stem that carries the first `length` positions: a hit stops one token short of its prompt."""
-        tokens = self.tokens[: length + 1]
-        return SequenceSpec(self.admission, stem_params(self.params), tokens, len(tokens), stem=True)
+        """A parent that carries the first `length` positions: a hit stops one token short of its prompt."""
+        parent = self.asked.as_parent(self.tokens[: length + 1])
+        return SequenceSpec(replace(parent, group=None), self.admission)
