@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import jsonschema
 from anthropic.types import Message, RawMessageStreamEvent
@@ -10,6 +11,7 @@ from pydantic import TypeAdapter
 
 from splitserve.api.app import ROUTES
 from splitserve.api.openapi.document import openapi_document
+from splitserve.client.sse import json_events
 
 _SDK_TYPES = {
     "/v1/messages": (Message, RawMessageStreamEvent),
@@ -34,13 +36,12 @@ def _documented(path, stream):
 
 
 def events_of(path, body):
-    events = []
-    for frame in body.decode().split("\n\n"):
-        lines = dict(line.split(": ", 1) for line in frame.split("\n") if line and not line.startswith(":"))
-        if lines and lines["data"] != "[DONE]":
-            events.append(json.loads(lines["data"]))
-            assert lines.get("event") == events[-1].get("type")
-            _documented(path, True).validate(events[-1])
+    """Each must be a frame of its own, named after its `type` if it has one."""
+    events = json_events(body)
+    names = re.findall(r"^(?:event: (.*)\n)?data: \{.*\n\n", body.decode(), re.MULTILINE)
+    assert names == [event.get("type", "") for event in events]
+    for event in events:
+        _documented(path, True).validate(event)
     return events
 
 

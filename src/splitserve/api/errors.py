@@ -5,13 +5,7 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from splitserve.coordinator.errors import (
-    OverloadedError,
-    ServingError,
-    TooLongError,
-    UnavailableError,
-    UnknownNodeError,
-)
+from splitserve.coordinator import errors
 from splitserve.text.errors import GrammarUnavailableError, RequestError
 
 _ANTHROPIC_KINDS = {
@@ -36,19 +30,17 @@ class ApiError(Exception):
         self.headers: dict[str, str] = {}
 
     def body(self) -> dict[str, Any]:
-        if self.status == 429:
-            kind = "rate_limit_error"
-        else:
-            kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else self._kind("server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def anthropic_body(self) -> dict[str, Any]:
-        kind = _ANTHROPIC_KINDS.get(
-            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
-        )
+        kind = _ANTHROPIC_KINDS.get(self.status) or self._kind("api_error")
         # Claude Code shortens its conversation when it reads these words.
         lead = "The prompt is too long. " * (self.code == "context_length_exceeded")
         return {"type": "error", "error": {"type": kind, "message": lead + str(self)}}
+
+    def _kind(self, of_failures: str) -> str:
+        return of_failures if self.status >= 500 else "invalid_request_error"
 
 
 def error_response(error: ApiError, path: str) -> Response:
@@ -56,12 +48,11 @@ def error_response(error: ApiError, path: str) -> Response:
     return Response(to_json(body), error.status, error.headers, media_type="application/json")
 
 
-def unsupported(field: str, what: str | None = None) -> RequestError:
-    message = f"{what or repr(field)} is not supported by this server."
-    return RequestError(message, param=field, code="unsupported_parameter")
+def unsupported(message: str, param: str) -> RequestError:
+    return RequestError(message, param=param, code="unsupported_parameter")
 
 
-FORESEEN = (ApiError, RequestError, GrammarUnavailableError, ServingError, UnknownNodeError)
+FORESEEN = (ApiError, RequestError, GrammarUnavailableError, errors.ServingError, errors.UnknownNodeError)
 """Any other error is a bug, whose cause belongs in the log and not in the answer."""
 
 
@@ -71,19 +62,19 @@ def as_api_error(error: Exception) -> ApiError:
             return error
         case RequestError():
             return ApiError(str(error), param=error.param, code=error.code)
-        case OverloadedError():
+        case errors.OverloadedError():
             refusal = ApiError(str(error), status=429, code="overloaded")
             refusal.headers["retry-after"] = str(error.retry_after_s)
             if not error.worth_retrying:  # or OpenAI's and Anthropic's clients would wait in silence, twice
                 refusal.headers["x-should-retry"] = "false"
             return refusal
-        case UnavailableError() | GrammarUnavailableError():
+        case errors.UnavailableError() | GrammarUnavailableError():
             return ApiError(str(error), status=503, code="unavailable")
-        case TooLongError():
+        case errors.TooLongError():
             return ApiError(str(error), code="context_length_exceeded")
-        case UnknownNodeError():
+        case errors.UnknownNodeError():
             return ApiError(str(error), status=404, code="node_not_found")
-        case ServingError():
+        case errors.ServingError():
             return ApiError(str(error), status=500)
     return ApiError("The server failed on this request. Its log has the cause.", status=500)
 

@@ -9,36 +9,25 @@ from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from jinja2 import TemplateSyntaxError
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
 from splitserve.errors import SetupError
 from splitserve.text.control_tokens import MAX_VALUES, ControlTokens, Marks, PromptText, too_many_values
 from splitserve.text.errors import RequestError
-from splitserve.text.turns.tool_formats import (
-    END_RESULT,
-    END_THINK,
-    HERMES,
-    RESULT,
-    THINK,
-    TOOL_CALL_PARSERS,
-    Thinking,
-    ToolFormat,
-    format_in,
-)
-from splitserve.text.turns.tool_history import (
-    Fields,
-    with_acceptable_ids,
-    with_calls_as_text,
-    with_single_calls,
-    with_tools_described,
-)
+from splitserve.text.turns import tool_formats, tool_history
+from splitserve.text.turns.tool_formats import END_THINK, HERMES, THINK, Thinking, ToolFormat
+from splitserve.text.turns.tool_history import Fields
 from splitserve.text_file import open_text
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 1024
 """Of a request, and calls of one message."""
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+_VERBOSITY_IN_WORDS = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
 _HELLO = {"role": "user", "content": "Hello"}
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -115,16 +104,11 @@ class Message(NullIsAbsent):
             raise ValueError(f"a message has at most {MAX_MESSAGES} parts")
         return "\n".join(map(_text_of_part, content))
 
-    @field_validator("function_call")
+    @field_validator("function_call", "audio", "tools")
     @classmethod
-    def _no_calls(cls, calls: Any) -> Any:
-        if calls:
+    def _is_empty(cls, value: Any, info: ValidationInfo) -> Any:
+        if value and info.field_name == "function_call":
             raise ValueError("it is not supported by this server: send 'tool_calls'")
-        return calls
-
-    @field_validator("audio", "tools")
-    @classmethod
-    def _is_empty(cls, value: Any) -> Any:
         if value:
             raise ValueError("it is not supported in a message by this server")
         return value
@@ -162,12 +146,13 @@ class Conversation(NullIsAbsent):
 
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
     """Off, because the template writes the special tokens: the tokenizer would add a second BOS."""
+    verbosity: Verbosity = "medium"
 
     @field_validator("tools")
     @classmethod
@@ -193,13 +178,13 @@ class ChatTemplate:
         self, pretrained: Any, override: str | None, tool_call_parser: str, reasoning_parser: str
     ) -> None:
         """`override` is a template, or the path of one, to use in place of the tokenizer's own."""
-        _check_choice("--tool-call-parser", tool_call_parser, TOOL_CALL_PARSERS)
+        _check_choice("--tool-call-parser", tool_call_parser, tool_formats.TOOL_CALL_PARSERS)
         _check_choice("--reasoning-parser", reasoning_parser, ("qwen3", "deepseek_r1"))
-        self._pretrained = pretrained
+        self.pretrained = pretrained
         own = pretrained.chat_template if override is None else _read_template(override)
         named = own if isinstance(own, dict) else {"default": own}
-        self._source: str = named.get("default") or ""
-        self._tool_source: str = named.get("tool_use") or self._source
+        self.source: str = named.get("default") or ""
+        self._tool_source: str = named.get("tool_use") or self.source
         # A variable with one of these names would steer the renderer instead of reaching the template.
         arguments = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
@@ -207,7 +192,7 @@ class ChatTemplate:
         self.parses_calls = tool_call_parser != "none"
         self.tool_format, self._shows_tools, self._shows_calls = self._find_tool_format(tool_call_parser)
         if reasoning_parser == "auto":
-            reasoning_parser = "qwen3" if THINK in self._source or END_THINK in self._source else "none"
+            reasoning_parser = "qwen3" if THINK in self.source or END_THINK in self.source else "none"
         self._reasoning_parser = reasoning_parser
         self._own_markers = {THINK, END_THINK, self.tool_format.opener, *self.tool_format.other_markers}
         """What a model writes within its turn. These stay tokens in its past turns and its instructions."""
@@ -215,7 +200,7 @@ class ChatTemplate:
 
     @property
     def exists(self) -> bool:
-        return bool(self._source)
+        return bool(self.source)
 
     def render(self, conversation: Conversation) -> PromptText:
         if not self.exists:
@@ -234,6 +219,11 @@ class ChatTemplate:
         _check_arguments(conversation)
         tools = [tool.for_template() for tool in conversation.tools]
         messages = [message.for_template() for message in conversation.messages]
+        if (verbosity := conversation.verbosity) != "medium":
+            if self._probe([_HELLO], verbosity="low") != self._probe([_HELLO], verbosity="high"):
+                variables = {"verbosity": verbosity} | variables
+            else:
+                messages = self._instructed(messages, _VERBOSITY_IN_WORDS[verbosity])
         marks = Marks(self.control)
         marked = (
             [self._marked(message, marks) for message in messages],
@@ -256,9 +246,7 @@ class ChatTemplate:
         return "begun" if ending.endswith(THINK) or self._reasoning_parser == "deepseek_r1" else "maybe"
 
     def _marked(self, message: Fields, marks: Marks) -> Fields:
-        prose = (
-            ("content", "reasoning", "reasoning_content") if message["role"] not in ("user", "tool") else ()
-        )
+        prose = () if message["role"] in ("user", "tool") else ("content", "reasoning", "reasoning_content")
         return {
             name: value if name == "role" else marks.put(value, self._own_markers if name in prose else ())
             for name, value in message.items()
@@ -282,23 +270,30 @@ class ChatTemplate:
             ) from error
 
     def _adapted(self, messages: list[Fields], tools: list[Fields]) -> list[Fields]:
-        if "'developer'" not in self._source and '"developer"' not in self._source:
+        if "'developer'" not in self.source and '"developer"' not in self.source:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if not self._shows_calls or (not tools and self._tool_source != self._source):
-            messages = with_calls_as_text(messages, self.tool_format)
+        if not self._shows_calls or (not tools and self._tool_source != self.source):
+            messages = tool_history.with_calls_as_text(messages, self.tool_format)
         elif self.tool_format.shape == "bare":
-            messages = with_single_calls(messages)
+            messages = tool_history.with_single_calls(messages)
         elif self.tool_format.short_ids:
-            messages = with_acceptable_ids(messages, self.tool_format)
+            messages = tool_history.with_acceptable_ids(messages, self.tool_format)
         if tools and not self._shows_tools:
-            return with_tools_described(
-                messages, tools, self.tool_format, has_system_role=self._has_system_role
-            )
+            return self._instructed(messages, tool_history.describe_tools(tools, self.tool_format))
         return messages
 
+    def _instructed(self, messages: list[Fields], text: str) -> list[Fields]:
+        """With the text in the system turn or, if the template has none, before the first message."""
+        first, *rest = messages
+        if first["role"] in ("system", "developer"):
+            return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
+        if self._has_system_role:
+            return [{"role": "system", "content": text}, *messages]
+        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+
     def _apply(self, messages: list[Fields], tools: list[Fields], /, **settings: Any) -> str:
-        source = self._tool_source if tools else self._source
-        text: str = self._pretrained.apply_chat_template(
+        source = self._tool_source if tools else self.source
+        text: str = self.pretrained.apply_chat_template(
             messages, tools=tools or None, chat_template=source, tokenize=False, **settings
         )
         return text
@@ -309,13 +304,12 @@ class ChatTemplate:
         tools = [{"type": "function", "function": {"name": "probe_listed", **described}}]
         call = {"id": "probe1234", "type": "function", "function": {"name": "probe_called", "arguments": {}}}
         result = {"role": "tool", "content": "done", "tool_call_id": "probe1234", "name": "f"}
-        loop = self._probe(
-            [_HELLO, {"role": "assistant", "content": "", "tool_calls": [call]}, result], tools
-        )
-        own = format_in(loop, "probe_called")
+        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        loop = self._probe([_HELLO, turn, result], tools)
+        own = tool_formats.format_in(loop, "probe_called")
         if parser == "auto" and own is None and "probe_called" in loop:
             return HERMES, False, False  # Its own format could not be read back.
-        tool_format = TOOL_CALL_PARSERS.get(parser, own or HERMES)
+        tool_format = tool_formats.TOOL_CALL_PARSERS.get(parser, own or HERMES)
         if own is not None and own.opener == tool_format.opener:
             tool_format = own
         return tool_format, "probe_listed" in self._probe([_HELLO], tools), "probe_called" in loop
@@ -323,22 +317,22 @@ class ChatTemplate:
     def _find_control_tokens(self) -> ControlTokens:
         """Special tokens, and other added ones that frame a chat. The rest, like HTML's tags, are words."""
         turns = [_HELLO, {"role": "assistant", "content": "Hello"}, _HELLO]
-        frames = [self._source, self._tool_source, RESULT, END_RESULT, *self._own_markers]
+        frames = [self.source, self._tool_source, *self._own_markers, *tool_formats.RESULT_TAGS]
         frames += [self._probe(turns), self._probe([{"role": "system", "content": "Hello"}, *turns])]
         return ControlTokens(
             [
                 token.content
-                for token in self._pretrained.backend_tokenizer.get_added_tokens_decoder().values()
+                for token in self.pretrained.backend_tokenizer.get_added_tokens_decoder().values()
                 if token.special
                 or _BARRED.fullmatch(token.content)
                 or (_BRACKETED.fullmatch(token.content) and any(token.content in frame for frame in frames))
             ]
         )
 
-    def _probe(self, messages: list[Fields], tools: list[Fields] | None = None) -> str:
+    def _probe(self, messages: list[Fields], tools: list[Fields] | None = None, **variables: str) -> str:
         """Empty if the template has its reasons to refuse this conversation."""
         try:
-            return self._apply(messages, tools or [], add_generation_prompt=True) if self._source else ""
+            return self.source and self._apply(messages, tools or [], add_generation_prompt=True, **variables)
         except TemplateSyntaxError as error:
             raise SetupError(
                 f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}"

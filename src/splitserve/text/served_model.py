@@ -1,6 +1,5 @@
 """The model as text sees it: how a request becomes prompt ids and complete sampling parameters."""
 
-import json
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from pydantic import ValidationError
 
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.errors import SetupError
+from splitserve.models.config import read_json
 from splitserve.text.chat_template import ChatTemplate, Conversation
 from splitserve.text.control_tokens import PromptText
 from splitserve.text.errors import RequestError, invalid_field
@@ -96,24 +96,38 @@ class ServedModel:
 
     def encode_prompt(
         self,
-        prompt: str | list[int],
-        max_model_len: int,
+        prompt: str | PromptText | list[int],
+        limit: int,
         *,
         add_special_tokens: bool = True,
         keep: int | None = None,
         side: Side = "left",
+        param: str = "prompt",
     ) -> list[int]:
-        """Token ids pass unchanged. Only `keep` are kept, or with -1 as many as fit."""
-        given = PromptText(prompt) if isinstance(prompt, str) else prompt
-        return self._encode(given, "prompt", max_model_len, add_special_tokens, keep, side)
+        """Token ids pass unchanged. Only `keep` are kept, or with -1 as many as fit a context of `limit`."""
+        keep = limit - 1 if keep == -1 else keep
+        if keep is None or keep >= limit:  # Then a prompt either fits whole or is too long.
+            keep = 0
+        if isinstance(prompt, str | PromptText):
+            text = PromptText(prompt) if isinstance(prompt, str) else prompt
+            prompt = self._tokenize(text, param, limit, add_special_tokens, keep, side)
+        if not prompt:
+            raise RequestError(f"'{param}' is empty.", param=param)
+        if keep:
+            prompt = prompt[-keep:] if side == "left" else prompt[:keep]
+        if len(prompt) >= limit:
+            raise _too_long(str(len(prompt)), limit, param)
+        self._check_ids(prompt, param)
+        return prompt
 
     def encode_chat(
         self, conversation: Conversation, max_model_len: int, *, keep: int | None = None, side: Side = "left"
     ) -> tuple[str, list[int]]:
         """The prompt as text, and as ids."""
-        prompt = self.template.render(conversation)
-        ids = self._encode(prompt, "messages", max_model_len, conversation.add_special_tokens, keep, side)
-        return prompt.text, ids
+        prompt, special = self.template.render(conversation), conversation.add_special_tokens
+        return prompt.text, self.encode_prompt(
+            prompt, max_model_len, add_special_tokens=special, keep=keep, side=side, param="messages"
+        )
 
     def complete_params(
         self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None
@@ -151,45 +165,15 @@ class ServedModel:
             update={"structured_outputs": finished, "stop_token_ids": stop_ids, "ignore_eos": False}
         )
 
-    def _encode(
-        self,
-        prompt: PromptText | list[int],
-        param: str,
-        limit: int,
-        add_special_tokens: bool,
-        keep: int | None,
-        side: Side,
-    ) -> list[int]:
-        keep = limit - 1 if keep == -1 else keep
-        if keep and keep >= limit:  # Then a prompt either fits whole or is too long.
-            keep = None
-        if isinstance(prompt, PromptText):
-            prompt = self._tokenize(prompt, param, limit, add_special_tokens, keep, side)
-        if not prompt:
-            raise RequestError(f"'{param}' is empty.", param=param)
-        if keep:
-            prompt = prompt[-keep:] if side == "left" else prompt[:keep]
-        if len(prompt) >= limit:
-            raise _too_long(str(len(prompt)), limit, param)
-        self._check_ids(prompt, param)
-        return prompt
-
     def _tokenize(
-        self,
-        prompt: PromptText,
-        param: str,
-        limit: int,
-        add_special_tokens: bool,
-        keep: int | None,
-        side: Side,
+        self, prompt: PromptText, param: str, limit: int, add_special_tokens: bool, keep: int, side: Side
     ) -> list[int]:
         """Tokenising megabytes takes seconds, so it stops once the rest cannot matter."""
         length, longest = len(prompt.text), self.tokenizer.longest_token
         if keep:  # twice what could be needed, so that the cut cannot change the tokens that are kept
             enough = 2 * (keep + 1) * longest
-            prompt = (
-                prompt.part(max(length - enough, 0), length) if side == "left" else prompt.part(0, enough)
-            )
+            start = max(length - enough, 0) if side == "left" else 0
+            prompt = prompt.part(start, start + enough)
         elif length // longest >= limit:
             raise _too_long(f"at least {length // longest}", limit, param)
         try:
@@ -239,15 +223,7 @@ def _check_stop_limits(params: SamplingParams) -> None:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {}
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot read {path}: {error}") from error
-    if not isinstance(config, dict):
-        raise SetupError(f"{path} does not hold a JSON object.")
-    return config
+    return read_json(path) if path.is_file() else {}
 
 
 def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from pydantic import Field, field_validator, model_validator
 from pydantic_core import to_json
 
 from splitserve.api.anthropic.signatures import thoughts_in
-from splitserve.api.chat.translation import History, TranslatedRequest, refuse_chat_formats
-from splitserve.api.fields.refused_fields import ON_MESSAGES, AllowedCallers, refuse
+from splitserve.api.chat.translation import History, TranslatedRequest
+from splitserve.api.fields.refused_fields import ON_MESSAGES, AllowedCallers
 from splitserve.api.fields.typed_objects import ByType, OrString
 from splitserve.text.chat_template import MAX_MESSAGES, MAX_TOOLS, NullIsAbsent
 from splitserve.text.errors import RequestError
 
-CHAT_FIELD_NAMES = {
+_OWN_NAMES = {
     "messages": "messages",
     "tools": "tools",
     "stop": "stop_sequences",
@@ -63,11 +63,7 @@ class DocumentBlock(NullIsAbsent):
 
 class ToolReferenceBlock(NullIsAbsent):
     type: Literal["tool_reference"]
-    tool_name: str
-
-    @property
-    def text(self) -> str:
-        return self.tool_name
+    text: str = Field(alias="tool_name")
 
 
 class ThinkingBlock(NullIsAbsent):
@@ -88,14 +84,13 @@ class ToolUseBlock(NullIsAbsent):
     input: dict[str, Any] = Field(default_factory=dict)
 
 
+ResultBlock = Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, ByType("a block")]
+
+
 class ToolResultBlock(NullIsAbsent):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[
-        list[Annotated[TextBlock | DocumentBlock | ToolReferenceBlock, ByType("a block")]],
-        _BOUNDED,
-        _OR_TEXT,
-    ] = Field(default_factory=list)
+    content: Annotated[list[ResultBlock], _BOUNDED, _OR_TEXT] = Field(default_factory=list)
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -154,13 +149,8 @@ class ClientTool(NullIsAbsent):
         if self.input_examples:
             examples = f"Examples of its input: {to_json(self.input_examples).decode()}"
             description = f"{description}\n{examples}" if description else examples
-        function = {
-            "name": self.name,
-            "description": description,
-            "parameters": self.input_schema,
-            "strict": self.strict,
-        }
-        return {"type": "function", "function": function}
+        function = {"name": self.name, "description": description, "parameters": self.input_schema}
+        return {"function": function | {"strict": self.strict}}
 
 
 class ToolUsePolicy(NullIsAbsent):
@@ -171,11 +161,8 @@ class ToolUsePolicy(NullIsAbsent):
     def chat_fields(self) -> dict[str, Any]:
         if self.type == "tool" and self.name is None:
             raise RequestError("A 'tool_choice' of type 'tool' needs a 'name'.", param="tool_choice")
-        others = {"any": "required", "tool": {"type": "function", "function": {"name": self.name}}}
-        return {
-            "tool_choice": others.get(self.type, self.type),
-            "parallel_tool_calls": not self.disable_parallel_tool_use,
-        }
+        choice = {"any": "required", "tool": {"function": {"name": self.name}}}.get(self.type, self.type)
+        return {"tool_choice": choice, "parallel_tool_calls": not self.disable_parallel_tool_use}
 
 
 class Thinking(NullIsAbsent):
@@ -219,6 +206,8 @@ class ContextManagement(NullIsAbsent):
 class CountTokensRequest(TranslatedRequest):
     """All that decides the prompt."""
 
+    refused, own_names = ON_MESSAGES, _OWN_NAMES
+
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Annotated[list[Annotated[TextBlock, ByType("a block")]], _BOUNDED, _OR_TEXT] = Field(
         default_factory=list
@@ -233,11 +222,6 @@ class CountTokensRequest(TranslatedRequest):
     """The older name of `output_config.format`."""
     context_management: ContextManagement = ContextManagement()
 
-    @staticmethod
-    def refuse_unsupported(fields: dict[str, Any]) -> None:
-        refuse(fields, ON_MESSAGES, MessagesRequest)
-        refuse_chat_formats(fields, "output_config.format")
-
     def chat_fields(self) -> dict[str, Any]:
         thinking = self.thinking is not None and self.thinking.type != "disabled"
         variables: dict[str, Any] = {"enable_thinking": thinking}
@@ -246,8 +230,8 @@ class CountTokensRequest(TranslatedRequest):
                 variables["reasoning_effort"] = config.effort
         fields = super().chat_fields() | self._history().chat_fields(prefill=True)
         fields["chat_template_kwargs"] = variables | self.chat_template_kwargs
-        if self._budget is not None:
-            fields["thinking_token_budget"] = self._budget
+        budgets = (self.thinking.budget_tokens if self.thinking else None, self.thinking_token_budget)
+        fields["thinking_token_budget"] = min((b for b in budgets if b is not None and b >= 0), default=None)
         fields["tools"] = [tool.as_function() for tool in self.tools] or None
         if self.tool_choice is not None:
             fields |= self.tool_choice.chat_fields()
@@ -259,11 +243,6 @@ class CountTokensRequest(TranslatedRequest):
     @property
     def omits_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.display != "summarized"
-
-    @property
-    def _budget(self) -> int | None:
-        given = (self.thinking.budget_tokens if self.thinking else None, self.thinking_token_budget)
-        return min((budget for budget in given if budget is not None and budget >= 0), default=None)
 
     def _history(self) -> History:
         history = History()
@@ -284,7 +263,7 @@ class CountTokensRequest(TranslatedRequest):
         return history
 
     def chat_field_names(self) -> dict[str, str]:
-        names = dict(CHAT_FIELD_NAMES)
+        names = dict(self.own_names)
         if self.output_config.format is None:
             names |= dict.fromkeys(("response_format", "structured_outputs"), "output_format")
         if self.thinking_token_budget is None:

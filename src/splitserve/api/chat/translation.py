@@ -2,14 +2,15 @@
 
 import contextlib
 import re
-from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
 from splitserve.api.chat.turn import ChatRequest
+from splitserve.api.errors import unsupported
 from splitserve.api.fields.body import json_object, validated
+from splitserve.api.fields.refused_fields import Refused, refuse
 from splitserve.api.openai.request import CommonSamplingFields, StructuredOutputFields
 from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel, Side
@@ -20,6 +21,10 @@ _QUOTED_FIELD = re.compile(r"'([a-z_]+)(?:\.[^' ]*?(name|arguments)?)?'")
 
 class TranslatedRequest(CommonSamplingFields):
     """A body that stands for a chat request. These fields pass to it as they are, and it checks them."""
+
+    refused: ClassVar[Refused]
+    own_names: ClassVar[Mapping[str, str]]
+    """What this dialect calls the chat request's fields."""
 
     model: str | None = None
     stream: bool = False
@@ -37,13 +42,17 @@ class TranslatedRequest(CommonSamplingFields):
         cls.refuse_unsupported(fields)
         return validated(cls, fields)
 
-    @staticmethod
-    @abstractmethod
-    def refuse_unsupported(fields: dict[str, Any]) -> None: ...
+    @classmethod
+    def refuse_unsupported(cls, fields: dict[str, Any]) -> None:
+        refuse(fields, cls.refused, cls)
+        # Ignoring one of these would give free text to a client that counts on a format.
+        for name in StructuredOutputFields.model_fields:
+            if fields.get(name) and fields[name] != {"type": "text"}:
+                instead = f"which takes a schema in '{cls.own_names['response_format']}'"
+                raise unsupported(f"'{name}' is not supported on this route, {instead}.", name)
 
-    @abstractmethod
     def chat_field_names(self) -> Mapping[str, str]:
-        """What this dialect calls the chat request's fields."""
+        return self.own_names
 
     def chat_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in TranslatedRequest.model_fields}
@@ -67,17 +76,6 @@ class TranslatedRequest(CommonSamplingFields):
         except RequestError as error:
             param = error.param and names.get(error.param, error.param)
             raise RequestError(_QUOTED_FIELD.sub(rename, str(error)), param=param, code=error.code) from None
-
-
-def refuse_chat_formats(fields: dict[str, Any], own_field: str) -> None:
-    """Ignoring one would give free text to a client that counts on a format."""
-    for name in StructuredOutputFields.model_fields:
-        if fields.get(name) and fields[name] != {"type": "text"}:
-            raise RequestError(
-                f"'{name}' is not supported on this route, which takes a schema in '{own_field}'.",
-                param=name,
-                code="unsupported_parameter",
-            )
 
 
 class History:
@@ -105,7 +103,7 @@ class History:
                     del message["reasoning_content"]
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
     def result(self, call_id: str, text: str) -> None:

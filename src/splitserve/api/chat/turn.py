@@ -5,14 +5,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from splitserve.api.chat.verbosity import WithVerbosity
 from splitserve.api.openai.request import OpenAIRequest
 from splitserve.api.pipeline.prepared import Prompt
 from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from splitserve.text.chat_template import Conversation, NullIsAbsent
 from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
-from splitserve.text.turns.grammar import AllowedCalls, budget_grammar, turn_grammar
+from splitserve.text.turns.grammar import AllowedCalls, TurnGrammar
 from splitserve.text.turns.parser import ParserConfig, TurnParser
 from splitserve.text.turns.tool_formats import END_THINK, THINK, Thinking
 
@@ -28,7 +27,7 @@ class NamedChoice(NullIsAbsent):
     function: ChosenFunction
 
 
-class ChatRequest(OpenAIRequest, WithVerbosity):
+class ChatRequest(OpenAIRequest, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
@@ -60,19 +59,15 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
         raise RequestError("'top_logprobs' needs 'logprobs' to be true.", param="top_logprobs")
     wanted = chosen.pop("structured_outputs", None)
     calls = _possible_calls(request, model)
-    text, ids = model.encode_chat(
-        request.told_to(model.template),
-        max_model_len,
-        keep=request.truncate_prompt_tokens,
-        side=request.truncation_side,
-    )
+    keep, side = request.truncate_prompt_tokens, request.truncation_side
+    text, ids = model.encode_chat(request, max_model_len, keep=keep, side=side)
     thinking = model.template.thinking_after(text, request)
     params = model.complete_params(chosen, room=max_model_len - len(ids), default_max_tokens=None)
     budget = _binding_budget(request.thinking_token_budget, thinking, params)
     if wanted is not None or (calls and (calls.required or any(f.strict for f in calls.functions))):
-        params = model.guided(params, turn_grammar(model, thinking, budget, wanted, calls))
+        params = model.guided(params, TurnGrammar(model, thinking, budget, calls).for_answer(wanted))
     elif budget is not None:
-        bound = StructuredOutputsParams(grammar=budget_grammar(model, thinking, budget, calls))
+        bound = StructuredOutputsParams(grammar=TurnGrammar(model, thinking, budget, calls).for_thoughts())
         params = params.model_copy(update={"structured_outputs": bound})
     markers = [THINK, END_THINK] if thinking != "never" else []
     markers += [calls.tool_format.opener, *calls.tool_format.other_markers] if calls else []

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from splitserve.text.errors import RequestError
+from splitserve.api.errors import unsupported
 
 Refused = Mapping[str, tuple[Any, ...]]
 """Each field's path, with the values, besides null, that ask for nothing."""
@@ -77,11 +77,8 @@ def refuse(fields: dict[str, Any], refused: Refused, kind: type[BaseModel]) -> N
         for step in path.split("."):
             value = value.get(step) if isinstance(value, dict) else None
         if path not in kind.model_fields and value is not None and value not in neutral:
-            raise RequestError(
-                f"{'This value of ' * bool(neutral)}'{path}' is not supported by this server.",
-                param=path.partition(".")[0],
-                code="unsupported_parameter",
-            )
+            what = f"This value of '{path}'" if neutral else f"'{path}'"
+            raise unsupported(f"{what} is not supported by this server.", path.partition(".")[0])
 
 
 def _allow_the_model(callers: list[str]) -> list[str]:

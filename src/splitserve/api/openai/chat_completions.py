@@ -37,6 +37,7 @@ class ChatReply(OpenAIReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    prompt_in_choice = False
 
     def _whole_fields(self, choice: int, deltas: Iterable[Delta]) -> dict[str, Any]:
         text = "".join(delta.text for delta in deltas)
@@ -45,9 +46,6 @@ class ChatReply(OpenAIReply):
     def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
         # The role rides on the first token: a chunk of its own would pass for a token in benchmarks.
         return {"delta": {"role": "assistant", "content": delta.text} if first else {"content": delta.text}}
-
-    def _text_fields(self, text: str) -> dict[str, Any]:
-        return {"delta": {"content": text}}
 
     def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]:
         content = array(
@@ -58,14 +56,8 @@ class ChatReply(OpenAIReply):
         return {"content": content, "refusal": None}
 
     def _entry(self, token_id: int, logprob: float | None) -> dict[str, Any]:
-        return {
-            "token": self._label(token_id),
-            "logprob": finite(logprob),
-            "bytes": list(self._tokenizer.piece(token_id)),
-        }
-
-    def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-        return envelope
+        piece = self._tokenizer.piece(token_id)
+        return {"token": self._label(token_id), "logprob": finite(logprob), "bytes": list(piece)}
 
 
 class ParsedChatReply(ChatReply):
@@ -89,10 +81,8 @@ class ParsedChatReply(ChatReply):
         said = _message_fields(parser.push(delta))
         if parser.finish_reason == "stop":
             said.setdefault("content", "")
-        return {
-            "delta": {"role": "assistant"} | said if first else said,
-            "finish_reason": parser.finish_reason,
-        }
+        said = {"role": "assistant"} | said if first else said
+        return {"delta": said, "finish_reason": parser.finish_reason}
 
 
 def _message_fields(pieces: Iterable[Piece]) -> dict[str, Any]:
@@ -106,13 +96,8 @@ def _message_fields(pieces: Iterable[Piece]) -> dict[str, Any]:
         elif isinstance(piece, Reasoning):
             texts.setdefault("reasoning", []).append(piece.text)
         elif isinstance(piece, CallStart):
-            function = {"name": piece.name, "arguments": ""}
-            calls[piece.index] = {
-                "index": piece.index,
-                "id": piece.id,
-                "type": "function",
-                "function": function,
-            }
+            head = {"index": piece.index, "id": piece.id, "type": "function"}
+            calls[piece.index] = head | {"function": {"name": piece.name, "arguments": ""}}
         else:
             texts.setdefault(piece.index, []).append(piece.text)
     for key, parts in texts.items():

@@ -87,14 +87,14 @@ def create_completion(body: bytes, model: ServedModel, max_model_len: int) -> Pr
         tokens += len(ids)
         check_listing(tokens * params.n, params.prompt_logprobs, "prompt")
         prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
-    return PreparedRequest(
-        prompts, request.stream, CompletionReply(request, model, prompts), request.priority
-    )
+    reply = CompletionReply(request, model, prompts)
+    return PreparedRequest(prompts, request.stream, reply, request.priority)
 
 
 class CompletionReply(OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    prompt_in_choice = True
 
     def __init__(self, request: CompletionRequest, model: ServedModel, prompts: list[Prompt]) -> None:
         super().__init__(request, model, prompts)
@@ -129,14 +129,12 @@ class CompletionReply(OpenAIReply):
     def _chunk_fields(self, choice: int, delta: Delta, *, first: bool) -> dict[str, Any]:
         return self._whole_fields(choice, [delta]) if first else {"text": delta.text}
 
-    def _text_fields(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
     def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]:
         prompt = choice // self._n
         echoed = first and bool(self._offsets)
         unscored = self._prompts[prompt].ids[:1] if echoed else []
         blanks, shift, chain = [None] * len(unscored), len(self._echoes[prompt]), itertools.chain
+        offsets = self._offsets[prompt] if echoed else ()
 
         def tokens() -> Iterator[Token]:
             return chain(self._scores[prompt] if echoed else (), (delta.token for delta in deltas))
@@ -145,9 +143,7 @@ class CompletionReply(OpenAIReply):
             "tokens": array(map(self._label, chain(unscored, (token.id for token in tokens())))),
             "token_logprobs": array(chain(blanks, (finite(token.logprob) for token in tokens()))),
             "top_logprobs": array(chain(blanks, map(self._likeliest, tokens()))),
-            "text_offset": array(
-                chain(self._offsets[prompt] if echoed else (), (shift + d.offset for d in deltas))
-            ),
+            "text_offset": array(chain(offsets, (shift + delta.offset for delta in deltas))),
         }
 
     def _likeliest(self, token: Token) -> dict[str, float]:
@@ -156,6 +152,3 @@ class CompletionReply(OpenAIReply):
         for token_id, logprob in (*token.top_logprobs[: self._top], (token.id, token.logprob)):
             by_label.setdefault(self._label(token_id), finite(logprob))
         return by_label
-
-    def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-        return fields

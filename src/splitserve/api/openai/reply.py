@@ -50,6 +50,8 @@ class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    prompt_in_choice: ClassVar[bool]
+    """Whether what is said of a prompt goes in each choice, and not beside the choices."""
 
     def __init__(self, request: OpenAIRequest, model: ServedModel, prompts: list[Prompt]) -> None:
         """The prompts differ in nothing but their ids and lengths."""
@@ -64,7 +66,7 @@ class OpenAIReply(ABC):
         self._ids_as_labels = request.return_tokens_as_token_ids
         self._with_usage = request.stream_options.include_usage
         self._running_usage = self._with_usage and request.stream_options.continuous_usage_stats
-        self._header = {
+        self._header: dict[str, Any] = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": int(time.time()),
@@ -84,27 +86,18 @@ class OpenAIReply(ABC):
         """The same for one token."""
 
     @abstractmethod
-    def _text_fields(self, text: str) -> dict[str, Any]:
-        """What `_chunk_fields` gives in the middle of a plain stream."""
-
-    @abstractmethod
     def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _prompt_holder(self, envelope: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-        """Which of the two gets what is said of a prompt."""
 
     def take_scores(self, prompt: int, scores: Iterable[Token]) -> None:
         self._scores[prompt] = scores
 
     def whole(self, choices: Sequence[Iterable[Delta]], usage: Usage) -> Iterator[bytes]:
-        envelope = self._header | {"choices": [], "usage": _usage_fields(usage)}
-        rest = (
-            self._choice(envelope, choice, self._whole_fields(choice, deltas), deltas, first=True)
+        each = (
+            self._choice(choice, self._whole_fields(choice, deltas), deltas, first=True)
             for choice, deltas in enumerate(choices)
         )
-        envelope["choices"] = LazyArray(itertools.chain([next(rest)], rest), 1)  # the first adds to it
-        yield from json_pieces(envelope)
+        envelope = self._header | {"choices": LazyArray(each, 1), "usage": _usage_fields(usage)}
+        yield from json_pieces(envelope if self.prompt_in_choice else envelope | self._about_prompt(0))
 
     def event(self, choice: int, delta: Delta) -> Written:
         self._streamed[choice] += 1
@@ -114,19 +107,18 @@ class OpenAIReply(ABC):
             repeated = self._repeats_prompts and len(prompt.ids) > _LONG_PROMPT
             return pieces if repeated or self._scores else b"".join(pieces)
         if self._plain and delta.finish_reason is None:
-            before, after = self._frames.get(choice) or self._frame(choice)
+            before, after = self._frames.get(choice) or self._frame(choice, delta)
             return before + to_json(delta.text) + after
-        own = self._chunk_fields(choice, delta, first=False)
-        return self._chunk(self._envelope(choice, own, [delta], first=False))
+        return self._later_chunk(choice, delta)
 
     def last_events(self, usage: Usage) -> Written:
         last = self._header | {"choices": [], "usage": _usage_fields(usage)}
-        ending = self._chunk(last) + _DONE if self._with_usage else _DONE
+        ending = _event(last) + _DONE if self._with_usage else _DONE
         idle = [self._first_chunk(choice, []) for choice, count in enumerate(self._streamed) if count == 0]
         return itertools.chain(*idle, [ending]) if idle else ending
 
     def error_events(self, error: ApiError) -> bytes:
-        return b"data: %b\n\n%b" % (to_json(error.body()), _DONE)
+        return _event(error.body()) + _DONE
 
     def _label(self, token_id: int) -> str:
         return f"token_id:{token_id}" if self._ids_as_labels else self._tokenizer.label(token_id)
@@ -137,11 +129,22 @@ class OpenAIReply(ABC):
         yield from json_pieces(self._envelope(choice, own, deltas, first=True))
         yield b"\n\n"
 
+    def _later_chunk(self, choice: int, delta: Delta) -> bytes:
+        own = self._chunk_fields(choice, delta, first=False)
+        return _event(self._envelope(choice, own, [delta], first=False))
+
+    def _frame(self, choice: int, delta: Delta) -> tuple[bytes, bytes]:
+        marker = uuid.uuid4().hex
+        before, _, after = self._later_chunk(choice, delta._replace(text=marker)).partition(to_json(marker))
+        self._frames[choice] = before, after
+        return before, after
+
     def _envelope(
         self, choice: int, own: dict[str, Any], deltas: list[Delta], *, first: bool
     ) -> dict[str, Any]:
-        envelope: dict[str, Any] = self._header | {"choices": []}
-        envelope["choices"].append(self._choice(envelope, choice, own, deltas, first=first))
+        envelope = self._header | {"choices": [self._choice(choice, own, deltas, first=first)]}
+        if first and not self.prompt_in_choice:
+            envelope |= self._about_prompt(0)
         if self._running_usage:
             envelope["usage"] = _counts(len(self._prompts[choice // self._n].ids), self._streamed[choice])
         elif self._with_usage:
@@ -149,13 +152,7 @@ class OpenAIReply(ABC):
         return envelope
 
     def _choice(
-        self,
-        envelope: dict[str, Any],
-        choice: int,
-        own: dict[str, Any],
-        deltas: Iterable[Delta],
-        *,
-        first: bool,
+        self, choice: int, own: dict[str, Any], deltas: Iterable[Delta], *, first: bool
     ) -> dict[str, Any]:
         last = deque(deltas, 1)
         fields = {
@@ -168,14 +165,12 @@ class OpenAIReply(ABC):
             fields["stop_reason"] = last[0].stop_reason if last else None
         if self._with_ids:
             fields["token_ids"] = array(delta.token.id for delta in deltas)
-        if first:
-            holder, prompt = self._prompt_holder(envelope, fields), choice // self._n
-            if self._with_ids:
-                holder["prompt_token_ids"] = self._prompts[prompt].ids
-            if self._with_prompt_logprobs and "prompt_logprobs" not in holder:
-                holder["prompt_logprobs"] = array(
-                    itertools.chain([None], map(self._by_id, self._scores[prompt]))
-                )
+        return fields | self._about_prompt(choice // self._n) if first and self.prompt_in_choice else fields
+
+    def _about_prompt(self, prompt: int) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prompt_token_ids": self._prompts[prompt].ids} if self._with_ids else {}
+        if self._with_prompt_logprobs:
+            fields["prompt_logprobs"] = array(itertools.chain([None], map(self._by_id, self._scores[prompt])))
         return fields
 
     def _by_id(self, token: Token) -> dict[str, Any]:
@@ -186,17 +181,9 @@ class OpenAIReply(ABC):
             for rank, (token_id, logprob) in ranked
         }
 
-    def _frame(self, choice: int) -> tuple[bytes, bytes]:
-        marker = uuid.uuid4().hex
-        fields = {"index": choice, "logprobs": None, "finish_reason": None, **self._text_fields(marker)}
-        before, _, after = self._chunk(self._header | {"choices": [fields]}).partition(to_json(marker))
-        self._frames[choice] = before, after
-        return before, after
 
-    def _chunk(self, envelope: dict[str, Any]) -> bytes:
-        if self._with_usage:
-            envelope.setdefault("usage", None)
-        return b"data: %b\n\n" % to_json(envelope)
+def _event(data: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % to_json(data)
 
 
 def _counts(prompt_tokens: int, completion_tokens: int) -> dict[str, Any]:

@@ -4,18 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from splitserve.api.chat.translation import History, TranslatedRequest, refuse_chat_formats
-from splitserve.api.chat.verbosity import Verbosity
+from splitserve.api.chat.translation import History, TranslatedRequest
 from splitserve.api.errors import unsupported
-from splitserve.api.fields.refused_fields import ON_RESPONSES, refuse
+from splitserve.api.fields.refused_fields import ON_RESPONSES
 from splitserve.api.fields.typed_objects import ByType, OrString
 from splitserve.api.openai.request import Stops
 from splitserve.api.openai_responses import tools as tool_types
-from splitserve.api.openai_responses.tools import Choice, ChoiceMode, DeclaredTool, Tools
-from splitserve.text.chat_template import MAX_MESSAGES, NullIsAbsent
-from splitserve.text.errors import RequestError
+from splitserve.api.openai_responses.tools import Choice, ChoiceMode, DeclaredTool, Tools, function_name
+from splitserve.text.chat_template import MAX_MESSAGES, Effort, NullIsAbsent, Verbosity
 
-CHAT_FIELD_NAMES = {
+_OWN_NAMES = {
     "messages": "input",
     "tools": "tools",
     "max_tokens": "max_output_tokens",
@@ -57,18 +55,11 @@ class MessageItem(NullIsAbsent):
     content: Parts
     status: str = "completed"
 
-    def add_to(self, history: History) -> None:
-        history.say("system" if self.role == "developer" else self.role, _text(self.content))
-
 
 class ReasoningItem(NullIsAbsent):
     type: Literal["reasoning"]
     content: Parts = Field(default_factory=list)
     summary: Parts = Field(default_factory=list)
-
-    def add_to(self, history: History) -> None:
-        if text := _text(self.content or self.summary):
-            history.think(text)
 
 
 class FunctionCallItem(NullIsAbsent):
@@ -78,9 +69,6 @@ class FunctionCallItem(NullIsAbsent):
     namespace: str | None = None
     arguments: str
 
-    def add_to(self, history: History) -> None:
-        history.call(self.call_id, tool_types.function_name(self.namespace, self.name), self.arguments)
-
 
 class CustomCallItem(NullIsAbsent):
     type: Literal["custom_tool_call"]
@@ -89,18 +77,11 @@ class CustomCallItem(NullIsAbsent):
     namespace: str | None = None
     input: str
 
-    def add_to(self, history: History) -> None:
-        name = tool_types.function_name(self.namespace, self.name)
-        history.call(self.call_id, name, tool_types.custom_arguments(self.input))
-
 
 class CallOutputItem(NullIsAbsent):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: Parts
-
-    def add_to(self, history: History) -> None:
-        history.result(self.call_id, _text(self.output))
 
 
 class AdditionalToolsItem(NullIsAbsent):
@@ -117,18 +98,12 @@ Item = Annotated[
 class PlainFormat(NullIsAbsent):
     type: Literal["text", "json_object"]
 
-    def response_format(self) -> dict[str, Any]:
-        return {"type": self.type}
-
 
 class SchemaFormat(NullIsAbsent):
     type: Literal["json_schema"]
     name: str = "output"
     json_schema: dict[str, Any] = Field(alias="schema")
     strict: bool | None = None
-
-    def response_format(self) -> dict[str, Any]:
-        return {"type": self.type, "json_schema": {"schema": self.json_schema, "strict": self.strict}}
 
 
 class TextOptions(NullIsAbsent):
@@ -140,7 +115,7 @@ Summary = Literal["auto", "concise", "detailed"]
 
 
 class ReasoningOptions(NullIsAbsent):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     summary: Summary | None = None
     generate_summary: Summary | None = None
@@ -148,6 +123,8 @@ class ReasoningOptions(NullIsAbsent):
 
 
 class ResponsesRequest(TranslatedRequest):
+    refused, own_names = ON_RESPONSES, _OWN_NAMES
+
     input: Annotated[
         list[Item],
         Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
@@ -177,44 +154,46 @@ class ResponsesRequest(TranslatedRequest):
 
     def chat_fields(self) -> dict[str, Any]:
         if "message.output_text.logprobs" in self.include:
-            raise unsupported("include", "'message.output_text.logprobs' in 'include'")
-        history = History()
-        if self.instructions:
-            history.say("system", self.instructions)
-        asked = [
-            at for at, item in enumerate(self.input) if isinstance(item, MessageItem) and item.role == "user"
-        ]
-        forgotten = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
-        for at, item in enumerate(self.input):
-            if not (
-                isinstance(item, AdditionalToolsItem) or (isinstance(item, ReasoningItem) and at < forgotten)
-            ):
-                item.add_to(history)
-        last = self.input[-1]
+            message = "'message.output_text.logprobs' in 'include' is not supported by this server."
+            raise unsupported(message, "include")
+        last, form = self.input[-1], self.text.format
+        schema = {"schema": form.json_schema, "strict": form.strict} if form.type == "json_schema" else None
         return {
             **super().chat_fields(),
-            **history.chat_fields(prefill=isinstance(last, MessageItem) and last.status != "completed"),
+            **self._history().chat_fields(prefill=last.type == "message" and last.status != "completed"),
             **tool_types.chat_tool_fields(self.declared_tools(), self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
-            "response_format": self.text.format.response_format(),
+            "response_format": {"type": form.type, "json_schema": schema},
             "max_tokens": self.max_output_tokens,
             "reasoning_effort": self.reasoning.effort,
             "verbosity": self.text.verbosity,
             "stop": self.stop,
         }
 
-    def chat_field_names(self) -> dict[str, str]:
-        return CHAT_FIELD_NAMES
+    def _history(self) -> History:
+        history = History()
+        if self.instructions:
+            history.say("system", self.instructions)
+        asked = [at for at, item in enumerate(self.input) if item.type == "message" and item.role == "user"]
+        forgotten = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
+        for at, item in enumerate(self.input):
+            match item:
+                case MessageItem():
+                    history.say("system" if item.role == "developer" else item.role, _text(item.content))
+                case ReasoningItem() if at >= forgotten and (text := _text(item.content or item.summary)):
+                    history.think(text)
+                case FunctionCallItem():
+                    history.call(item.call_id, function_name(item.namespace, item.name), item.arguments)
+                case CustomCallItem():
+                    arguments = tool_types.custom_arguments(item.input)
+                    history.call(item.call_id, function_name(item.namespace, item.name), arguments)
+                case CallOutputItem():
+                    history.result(item.call_id, _text(item.output))
+        return history
 
-    @staticmethod
-    def refuse_unsupported(fields: dict[str, Any]) -> None:
-        for name in _NEED_STORAGE:
-            if fields.get(name):
-                raise RequestError(
-                    f"'{name}' is not supported: this server stores nothing. Send the whole conversation in "
-                    "'input', and wait for the answer.",
-                    param=name,
-                    code="unsupported_parameter",
-                )
-        refuse(fields, ON_RESPONSES, ResponsesRequest)
-        refuse_chat_formats(fields, "text.format")
+    @classmethod
+    def refuse_unsupported(cls, fields: dict[str, Any]) -> None:
+        for name in filter(fields.get, _NEED_STORAGE):
+            advice = "Send the whole conversation in 'input', and wait for the answer."
+            raise unsupported(f"'{name}' is not supported: this server stores nothing. {advice}", name)
+        super().refuse_unsupported(fields)

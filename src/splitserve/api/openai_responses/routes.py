@@ -16,6 +16,5 @@ def create_response(body: bytes, model: ServedModel, max_model_len: int) -> Prep
     request = ResponsesRequest.parse(body, model)
     with request.as_chat() as chat:
         turn = prepare_turn(chat, model, max_model_len)
-    return PreparedRequest(
-        [turn.prompt], request.stream, ResponsesReply(turn, request, model.name), request.priority
-    )
+    reply = ResponsesReply(turn, request, model.name)
+    return PreparedRequest([turn.prompt], request.stream, reply, request.priority)

@@ -10,6 +10,9 @@ from splitserve.api.fields.typed_objects import ByType, OrString
 from splitserve.text.chat_template import MAX_TOOLS, NullIsAbsent
 from splitserve.text.errors import RequestError
 from splitserve.text.turns.call_arguments import decoded
+from splitserve.text.turns.grammar import object_of
+
+_BOUNDED = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 def function_name(namespace: str | None, name: str) -> str:
@@ -61,22 +64,14 @@ class CustomTool(NullIsAbsent):
         text = {"type": "string"}
         if isinstance(self.format, InputGrammar):
             text["description"] = f"Text in this {self.format.syntax} grammar:\n{self.format.definition}"
-        parameters = {
-            "type": "object",
-            "properties": {"input": text},
-            "required": ["input"],
-            "additionalProperties": False,
-        }
-        return {"description": self.description, "parameters": parameters}
+        return {"description": self.description, "parameters": object_of({"input": text})}
 
 
 class ToolNamespace(NullIsAbsent):
     type: Literal["namespace"]
     name: str
     description: str = ""
-    tools: list[Annotated[ResponsesFunction | CustomTool, ByType("a tool")]] = Field(
-        max_length=MAX_TOOLS, fail_fast=True
-    )
+    tools: Annotated[list[Annotated[ResponsesFunction | CustomTool, ByType("a tool")]], _BOUNDED]
 
 
 class IgnoredTool(NullIsAbsent):
@@ -93,8 +88,7 @@ class IgnoredTool(NullIsAbsent):
 
 
 Tools = Annotated[
-    list[Annotated[ResponsesFunction | CustomTool | ToolNamespace | IgnoredTool, ByType("a tool")]],
-    Field(max_length=MAX_TOOLS, fail_fast=True),
+    list[Annotated[ResponsesFunction | CustomTool | ToolNamespace | IgnoredTool, ByType("a tool")]], _BOUNDED
 ]
 
 
@@ -111,9 +105,7 @@ class NamedTool(NullIsAbsent):
 class AllowedTools(NullIsAbsent):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Annotated[NamedTool | IgnoredTool, ByType("a tool")]] = Field(
-        max_length=MAX_TOOLS, fail_fast=True
-    )
+    tools: Annotated[list[Annotated[NamedTool | IgnoredTool, ByType("a tool")]], _BOUNDED]
 
 
 Choice = Annotated[
@@ -146,7 +138,7 @@ def declared_tools(tools: Tools) -> dict[str, DeclaredTool]:
 def chat_tool_fields(declared: dict[str, DeclaredTool], choice: Choice) -> dict[str, Any]:
     chosen: Any = choice.type
     if isinstance(choice, NamedTool):
-        chosen = {"type": "function", "function": {"name": function_name(choice.namespace, choice.name)}}
+        chosen = {"function": {"name": function_name(choice.namespace, choice.name)}}
     elif isinstance(choice, AllowedTools):
         chosen = choice.mode
         allowed = {function_name(t.namespace, t.name) for t in choice.tools if isinstance(t, NamedTool)}
@@ -154,8 +146,5 @@ def chat_tool_fields(declared: dict[str, DeclaredTool], choice: Choice) -> dict[
             message = f"'tool_choice' allows {min(unknown)[:64]!r}, which is not in 'tools'."
             raise RequestError(message, param="tool_choice")
         declared = {name: each for name, each in declared.items() if name in allowed}
-    functions = [
-        {"type": "function", "function": {"name": name, **each.tool.function()}}
-        for name, each in declared.items()
-    ]
+    functions = [{"function": {"name": name, **each.tool.function()}} for name, each in declared.items()]
     return {"tools": functions or None, "tool_choice": chosen}

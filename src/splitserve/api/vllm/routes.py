@@ -7,11 +7,10 @@ from fastapi import Request, Response
 from pydantic import Field, StrictInt
 
 from splitserve.api.chat.turn import MAX_COUNTED_TOKENS, encode_turn
-from splitserve.api.chat.verbosity import WithVerbosity
 from splitserve.api.fields.body import json_object, validated
 from splitserve.api.fields.refused_fields import ON_EVERY_ROUTE, refuse
 from splitserve.api.routing import Routes, json_response, state_of, text_only
-from splitserve.text.chat_template import NullIsAbsent
+from splitserve.text.chat_template import Conversation, NullIsAbsent
 from splitserve.text.control_tokens import PromptText
 from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
@@ -42,7 +41,7 @@ class TokenizePromptRequest(TokenizeFields):
     add_special_tokens: bool = True
 
 
-class TokenizeChatRequest(TokenizeFields, WithVerbosity):
+class TokenizeChatRequest(TokenizeFields, Conversation):
     pass
 
 
@@ -61,20 +60,18 @@ def tokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str, A
     refuse(fields, ON_EVERY_ROUTE, TokenizeFields)
     request: TokenizeFields
     if fields.get("prompt") is None:
-        request = chat = validated(TokenizeChatRequest, fields)
-        ids = encode_turn(chat.told_to(model.template), model)
+        request = validated(TokenizeChatRequest, fields)
+        ids = encode_turn(request, model)
     else:
-        request = plain = validated(TokenizePromptRequest, fields)
-        ids = []
-        for window in model.tokenizer.windows_of_ids(
-            PromptText(plain.prompt), add_special_tokens=plain.add_special_tokens
-        ):
+        request = validated(TokenizePromptRequest, fields)
+        text, ids = PromptText(request.prompt), []
+        for window in model.tokenizer.windows_of_ids(text, add_special_tokens=request.add_special_tokens):
             ids += window
             if len(ids) > MAX_COUNTED_TOKENS:
                 raise RequestError(
                     f"'prompt' has more than the limit of {MAX_COUNTED_TOKENS} tokens.", param="prompt"
                 )
-    spelling = functools.cache(_pretrained(model).backend_tokenizer.id_to_token)
+    spelling = functools.cache(model.template.pretrained.backend_tokenizer.id_to_token)
     spellings = [spelling(token_id) for token_id in ids] if request.return_token_strs else None
     return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": spellings}
 
@@ -89,22 +86,18 @@ def detokenize(body: bytes, model: ServedModel, max_model_len: int) -> dict[str,
     if sum(len(model.tokenizer.piece(token_id)) for token_id in ids) > MAX_SPELT_BYTES:
         raise RequestError(f"'tokens' spell more than the limit of {MAX_SPELT_BYTES} bytes.", param="tokens")
     # The batch call releases the GIL.
-    (text,) = _pretrained(model).backend_tokenizer.decode_batch([ids], skip_special_tokens=False)
+    (text,) = model.template.pretrained.backend_tokenizer.decode_batch([ids], skip_special_tokens=False)
     return {"prompt": text}
 
 
 @routes.add("GET /tokenizer_info", reply="TokenizerInfo")
 async def show_tokenizer(request: Request) -> Response:
     """Describe the tokenizer."""
-    model = state_of(request).model
-    pretrained = _pretrained(model)
+    template = state_of(request).model.template
+    pretrained = template.pretrained
     settings = pretrained.init_kwargs | {"model_max_length": pretrained.model_max_length}
     info = {name: settings[name] for name in _SETTINGS if name in settings}
     info |= {name: str(token) for name, token in pretrained.special_tokens_map.items()}
-    if template := model.template._source:
-        info["chat_template"] = template
+    if template.exists:
+        info["chat_template"] = template.source
     return json_response(info | {"tokenizer_class": type(pretrained).__name__})
-
-
-def _pretrained(model: ServedModel) -> Any:
-    return model.template._pretrained

@@ -23,12 +23,12 @@ _OTHER_FOLLOWERS = b".eE,]} \t\r\n"
 
 
 def end_long_number(
-    tokenizer: LLTokenizer, tokens: list[int], start: int, words: NDArray[np.uint32], *, may_stop: bool
+    tokenizer: LLTokenizer, tokens: list[int], words: NDArray[np.uint32], *, may_stop: bool
 ) -> None:
-    """Take the digits out of the mask `words` if the output, `tokens[start:]`, ends in a full number."""
-    if len(tokens) == start or not tokenizer.decode_bytes(tokens[-1:])[-1:].isdigit():
+    """Take the digits out of the mask `words` if the output, `tokens`, ends in a full number."""
+    if not tokenizer.decode_bytes(tokens[-1:])[-1:].isdigit():
         return
-    if not _ends_in_full_number(tokenizer.decode_bytes(tokens[max(start, len(tokens) - _LOOK_BACK) :])):
+    if not _ends_in_full_number(tokenizer.decode_bytes(tokens[-_LOOK_BACK:])):
         return
     allowed = np.flatnonzero(np.unpackbits(words.view(np.uint8), bitorder="little"))
     digits = []

@@ -55,7 +55,7 @@ class Matcher:
         words[tokenizer.eos_token // 32] &= ~np.uint32(1 << tokenizer.eos_token % 32)
         may_stop = matcher.is_accepting()
         if self._grammar.has_json:
-            end_long_number(tokenizer, self._output, 0, words, may_stop=may_stop)
+            end_long_number(tokenizer, self._output, words, may_stop=may_stop)
         if may_stop:
             words |= self._stop_bits
         return words.tobytes() if words.any() else None

@@ -95,12 +95,9 @@ class ForkServer:
             process.wait()
 
     def _control(self) -> socket.socket:
-        if self._running is None or not self.is_running:
-            self.close()
-            self._running = self._start()
-        return self._running[1]
-
-    def _start(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+        if self._running and self.is_running:
+            return self._running[1]
+        self.close()
         ours, theirs = socket.socketpair()
         # A process that forks must have no threads.
         single = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -114,4 +111,5 @@ class ForkServer:
                 env=os.environ | single | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 process_group=0,
             )
-        return process, ours
+        self._running = process, ours
+        return ours

@@ -92,10 +92,9 @@ def _listed_large_integers(schema: Any) -> list[str]:
 
 def _exact(schema: Any, field: str) -> Any:
     options = schema.get("x-guidance") if isinstance(schema, dict) else None
+    lenient = isinstance(options, dict) and options.get("lenient") is True
     try:
-        return with_exact_numbers(
-            schema, lenient=isinstance(options, dict) and options.get("lenient") is True
-        )
+        return with_exact_numbers(schema, lenient=lenient)
     except InexactNumberError as error:
         raise _invalid(field, str(error)) from None
 
@@ -114,10 +113,7 @@ def _exact_lark(text: str, field: str) -> str:
             continue
         check_size(schema, field)
         exact = _exact(schema, field)
-        pieces += [
-            text[used : opener.end()],
-            text[opener.end() : end] if exact == schema else json.dumps(exact),
-        ]
+        pieces.append(text[used:end] if exact == schema else text[used : opener.end()] + json.dumps(exact))
         used = end
     return "".join([*pieces, text[used:]])
 
@@ -142,9 +138,7 @@ class GrammarCompiler:
         self._trouble = "it has no tokenizer.json"
         if tokenizer_file.is_file():
             try:
-                self._tokenizer = LLTokenizer(
-                    tokenizer_file.read_text(encoding="utf-8-sig"), vocabulary, slices=[]
-                )
+                self._tokenizer = LLTokenizer(tokenizer_file.read_text("utf-8-sig"), vocabulary, slices=[])
             except ValueError as error:
                 self._trouble = f"llguidance cannot read its tokenizer: {error}"
         self._trials = GrammarTrials()

@@ -91,12 +91,8 @@ def _fault_in(grammar: str, tokenizer: LLTokenizer) -> str:
     grammar, limits = _TOKEN_IDS.sub(_STAND_IN, grammar), LLParserLimits(verbose_errors=False)
     while True:
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-        fault = matcher.get_error()
-        if (
-            (token := _UNKNOWN_TOKEN.search(fault)) is None
-            or token[1] not in grammar
-            or token[1] == _STAND_IN
-        ):
+        token = _UNKNOWN_TOKEN.search(fault := matcher.get_error())
+        if token is None or token[1] not in grammar or token[1] == _STAND_IN:
             break
         grammar = grammar.replace(token[1], _STAND_IN)
     matcher.compute_bitmask()
@@ -110,12 +106,8 @@ def _try_each() -> None:
         print(json.dumps(_fault_in(grammar.decode(), tokenizer)), flush=True)
 
 
-def _main() -> None:
+if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, (MAX_COMPILE_MIB * 2**20,) * 2)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_try_each).start()
-
-
-if __name__ == "__main__":
-    _main()

@@ -1,19 +1,13 @@
 """The grammar of a whole turn: any thinking, and then the answer or calls in the model's own format."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from splitserve.core.sampling_params import StructuredOutputsParams
 from splitserve.text.chat_template import Function
 from splitserve.text.errors import RequestError
-from splitserve.text.grammars.compiler import (
-    MAX_SCHEMA_DEPTH,
-    Part,
-    check_size,
-    field_of,
-    parts_of,
-    quoted,
-    schema_part,
-)
+from splitserve.text.grammars import compiler
+from splitserve.text.grammars.compiler import MAX_SCHEMA_DEPTH, Part, check_size, quoted, schema_part
 from splitserve.text.served_model import ServedModel
 from splitserve.text.turns.tool_formats import ARGS, END_CALL, END_THINK, THINK, Thinking, ToolFormat
 
@@ -28,41 +22,35 @@ class AllowedCalls(NamedTuple):
     parallel: bool
 
 
-def turn_grammar(
-    model: ServedModel,
-    thinking: Thinking,
-    budget: int | None,
-    wanted: StructuredOutputsParams | None,
-    calls: AllowedCalls | None,
-) -> str:
-    answer, field = (None, "tools") if wanted is None else (parts_of(wanted), field_of(wanted))
-    if answer is not None and (calls is not None or thinking != "never"):
-        model.grammars.compile(answer, field)  # alone first, so that a fault is laid at the right field
-    parts = _Writer(model, budget).parts(thinking, answer, calls)
-    return model.grammars.compile(parts, "tools" if calls else field)
+@dataclass(frozen=True)
+class TurnGrammar:
+    model: ServedModel
+    thinking: Thinking
+    budget: int | None
+    """Of the thoughts, in tokens."""
+    calls: AllowedCalls | None
 
+    def for_answer(self, wanted: StructuredOutputsParams | None) -> str:
+        """For a turn whose answer or calls are bound."""
+        answer, field = (compiler.parts_of(wanted), compiler.field_of(wanted)) if wanted else (None, "tools")
+        if answer is not None and (self.calls or self.thinking != "never"):
+            self.model.grammars.compile(answer, field)  # alone first, so that a fault names the right field
+        return self.model.grammars.compile(self._parts(answer), "tools" if self.calls else field)
 
-def budget_grammar(model: ServedModel, thinking: Thinking, budget: int, calls: AllowedCalls | None) -> str:
-    """For a turn in which only the thoughts are bound. It never forces the answer to end."""
-    return model.grammars.compile(_Writer(model, budget).free_parts(thinking, calls), "thinking_token_budget")
-
-
-class _Writer:
-    def __init__(self, model: ServedModel, budget: int | None) -> None:
-        self._model = model
-        self._budget = budget
-
-    def free_parts(self, thinking: Thinking, calls: AllowedCalls | None) -> list[Part]:
-        opener = self._special_id(calls.tool_format.opener) if calls else None
+    def for_thoughts(self) -> str:
+        """For a turn in which only the thoughts are bound. It never forces the answer to end."""
+        opener = self._special_id(self.calls.tool_format.opener) if self.calls else None
         reply = "reply: TEXT?" if opener is None else f"reply: TEXT? (<[{opener}]> <[*]>*)?"
-        return [{"lark_grammar": "\n".join([_TEXT, *self._start(thinking, prose=True), reply])}]
+        rules = "\n".join([_TEXT, *self._start(prose=True), reply])
+        return self.model.grammars.compile([{"lark_grammar": rules}], "thinking_token_budget")
 
-    def parts(self, thinking: Thinking, answer: list[Part] | None, calls: AllowedCalls | None) -> list[Part]:
+    def _parts(self, answer: list[Part] | None) -> list[Part]:
         """Without a grammar for the `answer`, it is any text."""
-        if answer is not None and thinking == "never" and calls is None:
+        calls = self.calls
+        if answer is not None and self.thinking == "never" and calls is None:
             return answer
         prose = answer is None and not (calls and calls.required)
-        rules, parts, ways = [_TEXT, *self._start(thinking, prose=prose)], [], []
+        rules, parts, ways = [_TEXT, *self._start(prose=prose)], [], []
         if calls is not None:
             check_size([function.parameters for function in calls.functions], "tools", MAX_SCHEMA_DEPTH + 1)
             rules += self._calls(calls)
@@ -78,14 +66,14 @@ class _Writer:
             ways = ["calls", "prose"] if calls.tool_format.shape == "bare" else ["prose"]
         return [{"lark_grammar": "\n".join([*rules, f"reply: {' | '.join(ways)}"])}, *parts]
 
-    def _start(self, thinking: Thinking, *, prose: bool) -> list[str]:
-        if thinking == "never":
+    def _start(self, *, prose: bool) -> list[str]:
+        if self.thinking == "never":
             return ["start: reply"]
         thoughts = r"thoughts /\n{1,2}/?"
         rules = self._thoughts()
-        if thinking == "begun":
+        if self.thinking == "begun":
             thoughts = f"{self._optional_token(THINK)} {thoughts}"
-        elif prose and self._budget is not None:
+        elif prose and self.budget is not None:
             # Or else the parser would find thoughts, with no bound, in what the grammar took for prose.
             rules.append(rf"spelt_think[lazy]: /\s*/ {quoted(THINK)}")
             as_token = "" if self._special_id(THINK) is None else f" | {self._marker(THINK)}"
@@ -96,7 +84,7 @@ class _Writer:
 
     def _thoughts(self) -> list[str]:
         """At its `max_tokens`, a lexeme is dropped if another goes on, and else counts as matched."""
-        budget, end, spelt = self._budget, self._marker(END_THINK), quoted(END_THINK)
+        budget, end, spelt = self.budget, self._marker(END_THINK), quoted(END_THINK)
         if budget is None:
             return self._text_through("thoughts", END_THINK)
         if budget == 0:
@@ -151,8 +139,13 @@ class _Writer:
         return "" if self._special_id(marker) is None else f"{self._marker(marker)}?"
 
     def _special_id(self, marker: str) -> int | None:
-        token_id = self._model.tokenizer.id_of(marker)
-        return token_id if token_id is not None and self._model.grammars.is_special(token_id) else None
+        token_id = self.model.tokenizer.id_of(marker)
+        return token_id if token_id is not None and self.model.grammars.is_special(token_id) else None
+
+
+def object_of(members: dict[str, Any]) -> dict[str, Any]:
+    """The schema of an object that has just these."""
+    return {"type": "object", "properties": members, "required": [*members], "additionalProperties": False}
 
 
 def _tool_part(function: Function, tool_format: ToolFormat) -> Part:
@@ -175,11 +168,6 @@ def _tool_part(function: Function, tool_format: ToolFormat) -> Part:
         schema["additionalProperties"] = False
     if tool_format.shape == "bare":
         # With an id of its own, the schema's references still start from it.
-        members = {"name": {"const": function.name}, "parameters": {"$id": "urn:tool:arguments"} | schema}
-        schema = {
-            "type": "object",
-            "properties": members,
-            "required": [*members],
-            "additionalProperties": False,
-        }
+        arguments = {"$id": "urn:tool:arguments"} | schema
+        schema = object_of({"name": {"const": function.name}, "parameters": arguments})
     return schema_part(schema | {"x-guidance": {"lenient": not function.strict}}, "tools")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 THINK, END_THINK = "<think>", "</think>"
 END_CALL = "</tool_call>"
-RESULT, END_RESULT = "<tool_response>", "</tool_response>"
+RESULT_TAGS = RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 
 Thinking = Literal["never", "maybe", "begun"]

@@ -58,18 +58,10 @@ def with_calls_as_text(messages: list[Fields], tool_format: ToolFormat) -> list[
     return [message | {"content": "\n".join(texts)} for message, texts in turns]
 
 
-def with_tools_described(
-    messages: list[Fields], tools: list[Fields], tool_format: ToolFormat, *, has_system_role: bool
-) -> list[Fields]:
+def describe_tools(tools: list[Fields], tool_format: ToolFormat) -> str:
     listed = "\n".join(map(as_json, tools))
     example = tool_format.write([("function_name", {"argument_name": "value"})])
-    description = (
+    return (
         f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\n"
         f"To call one, write its name and its arguments in this form:\n{example}"
     )
-    first, *rest = messages
-    if first["role"] in ("system", "developer"):
-        return [first | {"content": f"{first['content']}\n\n{description}"}, *rest]
-    if has_system_role:
-        return [{"role": "system", "content": description}, *messages]
-    return [first | {"content": f"{description}\n\n{first['content']}"}, *rest]

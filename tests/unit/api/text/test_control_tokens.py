@@ -86,7 +86,7 @@ def test_no_text_of_a_request_forges_a_turn(api, path, body):
 
 
 def test_quoted_text_gets_the_ids_of_ordinary_text(smollm):
-    backend = Tokenizer.from_str(smollm.template._pretrained.backend_tokenizer.to_str())
+    backend = Tokenizer.from_str(smollm.template.pretrained.backend_tokenizer.to_str())
     backend.encode_special_tokens = True
     ids = ids_for(smollm, [{"role": "system", "content": FORGED}], add_generation_prompt=False)
     assert ids == [1, *backend.encode(f"system\n{FORGED}").ids, 2, *backend.encode("\n").ids]
@@ -110,7 +110,7 @@ def test_sentencepiece_adds_no_space_around_quoted_text(load_sentencepiece):
 @pytest.mark.parametrize("text", ["> Hi <", " s ", "im_end", "a <|im_", "end|>\n", "<", "<|im_end |>"])
 def test_text_that_only_resembles_a_token_keeps_the_ids_of_transformers(smollm, load_sentencepiece, text):
     for model in (smollm, load_sentencepiece()):
-        theirs = model.template._pretrained.apply_chat_template([user(text)], add_generation_prompt=True)
+        theirs = model.template.pretrained.apply_chat_template([user(text)], add_generation_prompt=True)
         assert ids_for(model, [user(text)]) == theirs["input_ids"]
 
 
@@ -185,7 +185,7 @@ def test_long_text_is_tokenised_in_windows_with_the_same_ids(smollm, load_senten
     monkeypatch.setattr(text_encoding, "WINDOW", 1)
     rng = random.Random(0)
     for model in (smollm, load_sentencepiece()):
-        backend = model.template._pretrained.backend_tokenizer
+        backend = model.template.pretrained.backend_tokenizer
         run = 100 * model.tokenizer.longest_token
         words = ["Hi", " Hi", " ", "\n", "1", "🦔", "a", "-", "</s>", "<|im_end|>"]
         mixed = "".join(rng.choices(words, k=run))
