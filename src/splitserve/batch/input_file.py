@@ -1,4 +1,4 @@
-"""Reads a batch's input. A bad line becomes an entry with an error, and harms no other."""
+"""Reads a batch's input. A bad line becomes a request with an error, and harms no other."""
 
 import json
 import re
@@ -30,7 +30,7 @@ class BatchRequest(NamedTuple):
     error: BatchError | None = None
 
 
-def read_entries(path: str) -> Iterator[BatchRequest]:
+def read_requests(path: str) -> Iterator[BatchRequest]:
     try:
         with open_text(path) as file:
             first = True
@@ -47,7 +47,7 @@ def read_entries(path: str) -> Iterator[BatchRequest]:
                     reason = f"it is longer than the limit of {LONGEST_LINE:,} characters."
                     yield _unreadable(number, text, BatchError("line_too_long", reason))
                 elif text:
-                    yield _entry(number, text)
+                    yield _parse_line(number, text)
     except OSError as error:
         advice = " Download it first." if path.startswith(("http://", "https://")) else ""
         raise SetupError(f"Cannot read {path}: {error.strerror}.{advice}") from None
@@ -64,7 +64,7 @@ def _lines(file: TextIO) -> Iterator[tuple[str, bool]]:
         yield line, rest is line
 
 
-def _entry(number: int, text: str) -> BatchRequest:
+def _parse_line(number: int, text: str) -> BatchRequest:
     if is_garbled(text):
         reason = "it is not UTF-8. Save the file as UTF-8."
         return _unreadable(number, text, BatchError("invalid_encoding", reason))

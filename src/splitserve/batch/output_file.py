@@ -1,6 +1,6 @@
 """A batch's output, which is also the record from which an interrupted run resumes.
 
-A line's `id` is batch_req_v1_MODEL_KEY: the format's version, a digest of the model's name, and the entry's
+A line's `id` is batch_req_v1_MODEL_KEY: the format's version, a digest of the model's name, and the request's
 key. So each line shows by itself whether it answers this input. Its `provenance`, which earlier releases did
 not write, shows what answered it.
 """
@@ -14,6 +14,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -82,13 +83,13 @@ class OutputFile:
                 self._index.forget_results()
                 self.read(keep_failed=True)
 
-    def write(self, key: str, entry: BatchRequest, outcome: Outcome) -> None:
+    def write(self, key: str, request: BatchRequest, outcome: Outcome) -> None:
         response, error, provenance = outcome
         result = {
             "id": self._prefix + key,
-            "custom_id": entry.custom_id,
+            "custom_id": request.custom_id,
             "response": response,
-            "error": error and {"code": error.code, "message": f"Line {entry.line}: {error.message}"},
+            "error": error and {"code": error.code, "message": f"Line {request.line}: {error.message}"},
             **({"provenance": provenance} if provenance else {}),
         }
         line = json.dumps(result, separators=(",", ":")).encode() + b"\n"
@@ -99,17 +100,13 @@ class OutputFile:
             if time.monotonic() > self._synced_at + _SYNC_S:
                 os.fsync(self._file.fileno())
                 self._synced_at = time.monotonic()
-        self._index.record(entry.line, ByteRange(start, len(line)), failed=error is not None)
+        self._index.record(request.line, ByteRange(start, len(line)), failed=error is not None)
 
     def finish(self) -> None:
         """Put the results in the input's order."""
         with self._writing():
-            end = 0
-            for extent in self._index.byte_ranges():
-                if extent.start < end:
-                    self._rewrite()
-                    break
-                end = extent.start + extent.size
+            if any(later.start < earlier.start for earlier, later in pairwise(self._index.byte_ranges())):
+                self._rewrite()
             os.fsync(self._file.fileno())
 
     def close(self) -> None:

@@ -37,15 +37,8 @@ UNKNOWN = Revision(None, {})
 def ready_revisions(cluster: Any) -> list[Revision]:
     """Those of `/cluster` that take traffic. The one with the most comes first."""
     try:
-        ready = [each for each in cluster["revisions"] if each["share"]]
-        ready.sort(key=lambda each: -each["share"])
-        return [
-            Revision(
-                each["name"],
-                _provenance(each["fields"], cluster.get("text", {})) | _sizes(cluster, each["name"]),
-            )
-            for each in ready
-        ]
+        ready = sorted((each for each in cluster["revisions"] if each["share"]), key=lambda r: -r["share"])
+        return [Revision(each["name"], _provenance(cluster, each["name"], each["fields"])) for each in ready]
     except (AttributeError, LookupError, TypeError):
         return [UNKNOWN]
 
@@ -59,18 +52,15 @@ def changes(before: Provenance, now: Provenance) -> str:
     )
 
 
-def _sizes(cluster: Any, revision: str) -> Provenance:
-    """Each tensor-parallel size sums in its own order. Where they are unequal, it matters who does what."""
+def _provenance(cluster: Any, revision: str, fields: dict[str, str]) -> Provenance:
+    provenance: Provenance = {name: fields[name] for name in _OF_NODES if name in fields}
+    provenance |= cluster.get("text", {})
+    if "name" in fields:  # its nodes need not have the coordinator's config.json
+        config = f"{fields.get('config')} {fields.get('rope')}"
+        provenance["revision_config"] = hashlib.sha256(config.encode()).hexdigest()[:8]
+    # Each tensor-parallel size sums in its own order. Where they are unequal, it matters who does what.
     nodes = [node for node in cluster.get("nodes", ()) if node.get("revision") == revision]
     sizes = {f"{node['tensor_parallel_size']}" for node in nodes}
     if len(sizes) > 1:
         sizes = {f"{node['role']} {node['tensor_parallel_size']}" for node in nodes}
-    return {"tensor_parallel_size": " and ".join(sorted(sizes))} if sizes else {}
-
-
-def _provenance(fields: dict[str, str], text: dict[str, str]) -> Provenance:
-    provenance = {name: fields[name] for name in _OF_NODES if name in fields} | text
-    if "name" in fields:  # its nodes need not have the coordinator's config.json
-        config = f"{fields.get('config')} {fields.get('rope')}"
-        provenance["revision_config"] = hashlib.sha256(config.encode()).hexdigest()[:8]
-    return provenance
+    return provenance | ({"tensor_parallel_size": " and ".join(sorted(sizes))} if sizes else {})

@@ -14,7 +14,7 @@ import uvloop
 from tqdm import tqdm
 
 from splitserve.batch.index import BatchIndex
-from splitserve.batch.input_file import BatchRequest, read_entries
+from splitserve.batch.input_file import BatchRequest, read_requests
 from splitserve.batch.options import BatchOptions
 from splitserve.batch.output_file import ELSEWHERE, Outcome, OutputFile
 from splitserve.batch.provenance import Revision, changes
@@ -44,7 +44,7 @@ def run_batch(options: BatchOptions, target: Target) -> int:
         raise SetupError(f"{sink} is the input. Name another file with -o.")
     try:
         with _exit_on_signals(), contextlib.closing(BatchIndex()) as index:
-            index.add(read_entries(source))
+            index.add(read_requests(source))
             if not index.total:
                 raise SetupError(f"{source} holds no request.")
             with contextlib.closing(OutputFile(sink, index, target.model)) as output:
@@ -79,8 +79,8 @@ class _Run:
             self._output.resume()
             if self._done:
                 _say(f"Resuming: {self._done:,} of {total:,} lines have a result in {path}.")
-            for key, entry in self._index.unanswered(invalid=True):
-                self._write(key, entry, Outcome(None, entry.error))
+            for key, request in self._index.unanswered(invalid=True):
+                self._write(key, request, Outcome(None, request.error))
             if sender and self._done < total:
                 self._send(sender, revision, concurrency)
             self._output.finish()
@@ -116,8 +116,8 @@ class _Run:
     def _send(self, sender: Sender, revision: Revision, concurrency: int) -> None:
         options, total = self._options, self._index.total
 
-        def deliver(key: str, entry: BatchRequest, outcome: Outcome) -> None:
-            self._write(key, entry, outcome)
+        def deliver(key: str, request: BatchRequest, outcome: Outcome) -> None:
+            self._write(key, request, outcome)
             if self._failed:
                 bar.set_postfix(failed=self._failed, refresh=False)
             bar.update()
@@ -130,17 +130,17 @@ class _Run:
             mininterval=0.5 if sys.stderr.isatty() else 10,
             smoothing=0,  # results come in waves, so the mean rate predicts best
         ) as bar:
-            entries = self._index.unanswered(invalid=False)
-            _until_signal(sender.send_all(entries, revision, concurrency, deliver))
+            requests = self._index.unanswered(invalid=False)
+            _until_signal(sender.send_all(requests, revision, concurrency, deliver))
 
-    def _write(self, key: str, entry: BatchRequest, outcome: Outcome) -> None:
-        self._output.write(key, entry, outcome)
+    def _write(self, key: str, request: BatchRequest, outcome: Outcome) -> None:
+        self._output.write(key, request, outcome)
         self._done += 1
         if outcome.error:
             self._failed += 1
             if self._errors_shown < _ERRORS_SHOWN:
                 self._errors_shown += 1
-                _say(f"Line {entry.line}: {outcome.error.message:.300}")
+                _say(f"Line {request.line}: {outcome.error.message:.300}")
 
 
 def _say(text: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import itertools
 import json
 import random
 import time
@@ -12,7 +13,7 @@ import aiohttp
 
 from splitserve.batch.input_file import BatchError, BatchRequest
 from splitserve.batch.output_file import Outcome
-from splitserve.batch.provenance import UNKNOWN, Provenance, Revision, changes, ready_revisions
+from splitserve.batch.provenance import UNKNOWN, Revision, changes, ready_revisions
 from splitserve.client.connection import Connection, printable
 from splitserve.client.session import NETWORK_ERRORS, describe
 from splitserve.errors import SetupError
@@ -27,7 +28,9 @@ _REVISION_HEADER = "x-splitserve-revision"
 
 
 class _Response(NamedTuple):
-    status: int
+    """As a result holds it."""
+
+    status_code: int
     request_id: str
     body: Any
 
@@ -52,7 +55,7 @@ class Sender:
     """Its methods raise `SetupError` if the server stays away, refuses the key or comes back changed."""
 
     def __init__(self, connection: Connection, timeout_s: float) -> None:
-        self._connection = connection
+        self._connection, self._url = connection, connection.url
         self._timeout_s = timeout_s
         self._revision = UNKNOWN
         self._outages = 0
@@ -60,7 +63,7 @@ class Sender:
         self._checking = asyncio.Lock()
 
     async def ready_revisions(self) -> list[Revision]:
-        backoff = _Backoff(self._timeout_s, f"{self._connection.url} has not been ready")
+        backoff = _Backoff(self._timeout_s, f"{self._url} has not been ready")
         async with self._connection.session(_TIMEOUT) as session:
             while isinstance(ready := await self._ask_for_revisions(session), str):
                 await backoff.wait(ready)
@@ -68,14 +71,14 @@ class Sender:
 
     async def send_all(
         self,
-        entries: Iterator[tuple[str, BatchRequest]],
+        requests: Iterator[tuple[str, BatchRequest]],
         revision: Revision,
         concurrency: int,
         deliver: Callable[[str, BatchRequest, Outcome], None],
     ) -> None:
         async def work() -> None:
-            for key, entry in entries:
-                deliver(key, entry, await self._send(session, entry))
+            for key, request in requests:
+                deliver(key, request, await self._send(session, request))
 
         self._revision = revision
         async with self._connection.session(_TIMEOUT) as session:
@@ -89,26 +92,24 @@ class Sender:
                     worker.cancel()
                 await asyncio.gather(*workers, return_exceptions=True)
 
-    async def _send(self, session: aiohttp.ClientSession, entry: BatchRequest) -> Outcome:
-        backoff = _Backoff(self._timeout_s, f"{self._connection.url} has not served line {entry.line}")
-        failures = 0
+    async def _send(self, session: aiohttp.ClientSession, request: BatchRequest) -> Outcome:
+        backoff = _Backoff(self._timeout_s, f"{self._url} has not served line {request.line}")
+        tries = itertools.count(1)
         while True:
-            answer = await self._request(session, "POST", entry.url, _payload(entry))
+            answer = await self._request(session, "POST", request.url, request.body)
             if isinstance(answer, str):
                 self._outages += 1
                 await backoff.wait(answer)
-            elif answer.status == 401:
-                raise SetupError(
-                    f"{self._connection.url}{entry.url} answered 401: give a valid key in --api-key."
-                )
-            elif answer.status == 429 or (
-                answer.status == 500 and (failures := failures + 1) < _TRIES_ON_500
-            ):
+            elif answer.status_code == 401:
+                raise SetupError(f"{self._url}{request.url} answered 401: give a valid key in --api-key.")
+            elif answer.status_code == 429 or (answer.status_code == 500 and next(tries) < _TRIES_ON_500):
                 await backoff.wait(None)
             elif away := await self._check_after_outage(session):
                 await backoff.wait(away)
             else:
-                return _outcome(answer, self._revision.provenance)
+                succeeded = answer.status_code == 200 and isinstance(answer.body, dict)
+                error = None if succeeded else _error_of(answer)
+                return Outcome(answer._asdict(), error, self._revision.provenance)
 
     async def _check_after_outage(self, session: aiohttp.ClientSession) -> str | None:
         """A server that was away may have come back with another model. Returns why that cannot be told."""
@@ -121,7 +122,7 @@ class Sender:
             if (now := dict(ready).get(name)) is None:
                 return f"/cluster shows no traffic to the revision {name}."
             if changed := changes(before, now):
-                raise SetupError(f"What answers at {self._connection.url} has changed: {printable(changed)}.")
+                raise SetupError(f"What answers at {self._url} has changed: {printable(changed)}.")
             self._outages_checked = outages
             return None
 
@@ -130,17 +131,19 @@ class Sender:
         answer = await self._request(session, "GET", "/cluster")
         if isinstance(answer, str):
             return answer
-        if answer.status in (429, 500):
+        if answer.status_code in (429, 500):
             return _error_of(answer).message
         return ready_revisions(answer.body) or "No node is ready."
 
     async def _request(
-        self, session: aiohttp.ClientSession, method: str, path: str, body: aiohttp.Payload | None = None
+        self, session: aiohttp.ClientSession, method: str, path: str, body: bytes | None = None
     ) -> _Response | str:
         """The answer, or why the server is away."""
-        url = self._connection.url + path
+        url = self._url + path
+        # As a file, since aiohttp warns of large bodies that are bytes.
+        payload = None if body is None else aiohttp.BytesIOPayload(io.BytesIO(body))
         try:
-            async with session.request(method, url, data=body, allow_redirects=False) as response:
+            async with session.request(method, url, data=payload, allow_redirects=False) as response:
                 data = await response.read()
         except NETWORK_ERRORS as error:
             return describe(error)
@@ -149,24 +152,12 @@ class Sender:
         except (ValueError, RecursionError):
             parsed = data[:1000].decode(errors="replace")
         answer = _Response(response.status, response.headers.get("x-request-id", ""), parsed)
-        return _error_of(answer).message if answer.status in _AWAY else answer
-
-
-def _payload(entry: BatchRequest) -> aiohttp.Payload:
-    """As a file, since aiohttp warns of large bodies that are bytes."""
-    return aiohttp.BytesIOPayload(io.BytesIO(entry.body))
-
-
-def _outcome(answer: _Response, provenance: Provenance) -> Outcome:
-    response = {"status_code": answer.status, "request_id": answer.request_id, "body": answer.body}
-    succeeded = answer.status == 200 and isinstance(answer.body, dict)
-    return Outcome(response, None if succeeded else _error_of(answer), provenance)
+        return _error_of(answer).message if answer.status_code in _AWAY else answer
 
 
 def _error_of(answer: _Response) -> BatchError:
     error = answer.body.get("error") if isinstance(answer.body, dict) else None
-    if not isinstance(error, dict):
-        return BatchError(
-            "unexpected_response", f"the server answered {answer.status}, but not as an API does."
-        )
-    return BatchError(str(error.get("code") or error.get("type")), str(error.get("message")))
+    if isinstance(error, dict):
+        return BatchError(str(error.get("code") or error.get("type")), str(error.get("message")))
+    reason = f"the server answered {answer.status_code}, but not as an API does."
+    return BatchError("unexpected_response", reason)

@@ -1,28 +1,36 @@
 """The server that a batch runs on: one that is started for it, or one that is running."""
 
 import contextlib
+import re
 import secrets
+import subprocess
 from collections.abc import Iterator
 
 from splitserve.batch.runner import Target
 from splitserve.client.connection import Connection, RefusedError, printable
 from splitserve.client.credentials import Credentials
 from splitserve.errors import SetupError
-from splitserve.launch.local_server import serving
+from splitserve.launch.child import Child
+from splitserve.launch.ready_message import ANNOUNCED_URL
 from splitserve.launch.specs import ServeSpec
 from splitserve.options import EngineOptions
 
 _SEQUENCES_A_NODE = EngineOptions().max_num_seqs
 _MOST_BY_DEFAULT = 4096
+_STOP_S = 15.0
 
 
 @contextlib.contextmanager
 def private_server(spec: ServeSpec) -> Iterator[Connection]:
-    """On a free port, with a key that keeps this machine's other users out."""
+    """On a free port, with a key that keeps this machine's other users out. It shares our log."""
     key = secrets.token_hex(16)
     server = spec.server.model_copy(update={"port": 0, "api_key": (key,)})
-    with serving(spec.model_copy(update={"server": server})) as url:
-        yield Connection(url, Credentials(api_key=key))
+    child = Child(spec.model_copy(update={"server": server}), stdout=subprocess.DEVNULL)
+    try:
+        yield Connection(re.findall(ANNOUNCED_URL, child.wait_until_ready())[0], Credentials(api_key=key))
+    finally:
+        child.interrupt()
+        child.close(_STOP_S)
 
 
 def started_target(spec: ServeSpec) -> Target:

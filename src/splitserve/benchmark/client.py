@@ -15,7 +15,7 @@ from pydantic_core import to_json
 from yarl import URL
 
 from splitserve.benchmark.options import BenchOptions, SamplingOptions
-from splitserve.benchmark.records import Failure, Reply, Request
+from splitserve.benchmark.records import Reply, Request
 from splitserve.benchmark.stream import StreamReader, error_text
 from splitserve.client import session
 from splitserve.client.connection import printable
@@ -51,9 +51,7 @@ class Client:
     async def __aenter__(self) -> Self:
         # A server may close an idle connection just as it is reused, which would count against it. So
         # connections are kept, briefly, only where a new one would add a TLS handshake to TTFT.
-        reuse: dict[str, Any] = (
-            {"keepalive_timeout": 2} if self._base.scheme == "https" else {"force_close": True}
-        )
+        reuse: dict[str, Any] = {"keepalive_timeout": 2} if self._tls else {"force_close": True}
         endless = aiohttp.ClientTimeout(total=None)
         self._session = session.open_session(
             self._base, self._headers, self._tls, endless, netrc=True, **reuse
@@ -142,11 +140,10 @@ class Client:
             ):
                 await _read(response, reader, timeout, silence_s)
         except TimeoutError:
-            silence = f"nothing came for {silence_s:g} s"
-            reader.failure = reader.failure or Failure("timeout", silence)
+            reader.fail("timeout", f"nothing came for {silence_s:g} s")
         except session.NETWORK_ERRORS as error:
             reason = "no connection" if isinstance(error, aiohttp.ClientConnectorError) else "cut off"
-            reader.failure = reader.failure or Failure(reason, session.describe(error))
+            reader.fail(reason, session.describe(error))
         reply.ended = time.perf_counter()
         reader.finish(reply, request, may_stop=not self._options.ignore_eos)
         if reply.failure:
@@ -179,9 +176,9 @@ async def _read(
             text = error_text(json.loads(text))
         except ValueError:
             text = text or str(response.reason)
-        reader.failure = Failure(f"HTTP {response.status}", text)
+        reader.fail(f"HTTP {response.status}", text)
     elif response.content_type in ("application/json", "text/html"):
-        reader.failure = Failure("not streamed", f"the answer was {response.content_type}")
+        reader.fail("not streamed", f"the answer was {response.content_type}")
     else:
         renew_at = 0.0
         while not reader.failure and (data := await response.content.readany()):

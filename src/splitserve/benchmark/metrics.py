@@ -1,7 +1,7 @@
 """Statistics over replies, under the names that `vllm bench serve` gives them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,28 +10,20 @@ import numpy as np
 from splitserve.benchmark.options import COMPARED, METRICS
 from splitserve.benchmark.records import Reply
 
-
-def samples(reply: Reply, metric: str) -> list[float]:
-    """What one completed reply adds to a metric, in seconds. A reply of one chunk has no gaps."""
-    match metric:
-        case "ttft":
-            return [reply.ttft]
-        case "ttst":
-            return [second - reply.arrivals[0] for second in reply.arrivals[1:2]]
-        case "tpot":
-            return [] if reply.tpot is None else [reply.tpot]
-        case "itl":
-            return reply.gaps
-        case "e2el":
-            return [reply.e2el]
-        case "client_queue_time":
-            return [reply.queued]
-    raise ValueError(f"no metric is called {metric}")
+_SAMPLES: dict[str, Callable[[Reply], list[float]]] = {
+    "ttft": lambda reply: [reply.ttft],
+    "ttst": lambda reply: [second - reply.arrivals[0] for second in reply.arrivals[1:2]],
+    "tpot": lambda reply: [] if reply.tpot is None else [reply.tpot],
+    "itl": lambda reply: reply.gaps,
+    "e2el": lambda reply: [reply.e2el],
+    "client_queue_time": lambda reply: [reply.queued],
+}
+"""What one completed reply adds to each metric, in seconds. A reply of one chunk has no gaps."""
 
 
 def meets(reply: Reply, limits_ms: Mapping[str, float]) -> bool:
     return reply.failure is None and all(
-        sample <= limit / 1e3 for metric, limit in limits_ms.items() for sample in samples(reply, metric)
+        sample <= limit / 1e3 for metric, limit in limits_ms.items() for sample in _SAMPLES[metric](reply)
     )
 
 
@@ -66,7 +58,7 @@ def summarise(
         "max_concurrent_requests": _most_in_flight(completed),
     }
     for metric in METRICS:
-        values = 1e3 * np.array([sample for reply in completed for sample in samples(reply, metric)])
+        values = 1e3 * np.array([sample for reply in completed for sample in _SAMPLES[metric](reply)])
         for name, figure in _distribution(values, percentiles).items():
             result[f"{name}_{metric}_ms"] = figure
     return result
@@ -76,13 +68,13 @@ def per_request(replies: Sequence[Reply]) -> dict[str, list[Any]]:
     """What a comparison resamples. `itl_ms` is the longest gap, and a failed request has no latencies."""
 
     def worst_ms(reply: Reply, metric: str) -> float | None:
-        values = [] if reply.failure else samples(reply, metric)
+        values = [] if reply.failure else _SAMPLES[metric](reply)
         return round(1e3 * max(values), 3) if values else None
 
-    columns: dict[str, list[Any]] = {
-        f"{metric}_ms": [worst_ms(reply, metric) for reply in replies] for metric in COMPARED
+    return {
+        **{f"{metric}_ms": [worst_ms(reply, metric) for reply in replies] for metric in COMPARED},
+        "failure": [reply.failure and reply.failure.reason for reply in replies],
     }
-    return columns | {"failure": [reply.failure and reply.failure.reason for reply in replies]}
 
 
 def details(replies: Sequence[Reply]) -> dict[str, list[Any]]:

@@ -15,7 +15,7 @@ Ending = Literal["tolerance", "max_trials", "too_few_requests", "missed_when_idl
 
 
 @dataclass(frozen=True)
-class Target:
+class SloTarget:
     limits_ms: Mapping[str, float]
     percentile: float
 
@@ -35,7 +35,7 @@ class Trial:
 async def search(
     trace: Trace,
     run: Callable[[Trace], Awaitable[Trial]],
-    target: Target,
+    target: SloTarget,
     tolerance_percent: float,
     max_trials: int,
 ) -> tuple[list[Trial], Ending]:

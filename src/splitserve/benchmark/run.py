@@ -15,7 +15,7 @@ from splitserve.benchmark.client import Client
 from splitserve.benchmark.metrics import details, per_request, summarise
 from splitserve.benchmark.options import BenchOptions, SamplingOptions
 from splitserve.benchmark.prompts import load_tokenizer
-from splitserve.benchmark.rate_search import Target, Trial, search
+from splitserve.benchmark.rate_search import SloTarget, Trial, search
 from splitserve.benchmark.records import Reply, Request
 from splitserve.benchmark.result_file import check_destinations, save
 from splitserve.benchmark.workload import Workload, bench_trace
@@ -144,12 +144,12 @@ async def _warm_up(
     workload.check_fit(trace, most, added)
 
 
-def _target(trace: Trace, options: BenchOptions) -> Target:
+def _target(trace: Trace, options: BenchOptions) -> SloTarget:
     own = {name.removesuffix("_s"): 1e3 * limit for name, limit in asdict(trace.slo).items() if limit}
-    return Target(own | options.goodput | options.slo_limits_ms, options.slo_percentile)
+    return SloTarget(own | options.goodput | options.slo_limits_ms, options.slo_percentile)
 
 
-def _describe(trial: Trial, target: Target, options: BenchOptions) -> dict[str, Any]:
+def _describe(trial: Trial, target: SloTarget, options: BenchOptions) -> dict[str, Any]:
     trace, replies = trial.trace, trial.replies
     judged = bool(trace.slo or options.slo_limits_ms or options.find_max_rate)
     limits = {f"{name}_ms": limit for name, limit in target.limits_ms.items()}
@@ -178,7 +178,7 @@ def _describe(trial: Trial, target: Target, options: BenchOptions) -> dict[str, 
     }
 
 
-def _trial_summary(trial: Trial, target: Target, options: BenchOptions) -> dict[str, Any]:
+def _trial_summary(trial: Trial, target: SloTarget, options: BenchOptions) -> dict[str, Any]:
     figures = summarise(trial.replies, options.percentiles, target.limits_ms)
     attainment = figures.pop("slo_attainment")
     return {"request_rate": _rate(trial.trace), "attainment": attainment, "slo_met": trial.met, **figures}

@@ -45,15 +45,19 @@ class StreamReader:
         stopped = may_stop and self._finish_reason in ("stop", "tool_calls")
         got = f"{reply.output_tokens} of {request.output_tokens} tokens"
         if not self._done and self._finish_reason is None:
-            self._fail("cut off", f"the stream ended after {got}")
+            self.fail("cut off", f"the stream ended after {got}")
         elif self._finish_reason in ("error", "abort"):
-            self._fail("error event", f"the finish reason was {self._finish_reason}")
+            self.fail("error event", f"the finish reason was {self._finish_reason}")
         elif not reply.arrivals:
-            self._fail("short reply", "no chunk held a token")
+            self.fail("short reply", "no chunk held a token")
         elif reply.output_tokens < request.output_tokens and not stopped:
             basis = ", counting one a chunk as the server sent no usage" if counted is None else ""
-            self._fail("short reply", got + basis)
+            self.fail("short reply", got + basis)
         reply.failure = self.failure
+
+    def fail(self, reason: str, detail: str) -> None:
+        """The first failure is the one that counts."""
+        self.failure = self.failure or Failure(reason, detail)
 
     def _arrivals(self, tokens: int) -> list[float]:
         """A chunk with no text may be a special token, part of a character, or nothing. The count tells."""
@@ -71,17 +75,17 @@ class StreamReader:
     def _event(self, data: bytes, now: float) -> None:
         if data == DONE:
             self._done = True
-        else:
-            try:
-                event = from_json(data)
-                if event.get("error") or event.get("object") == "error":
-                    self._fail("error event", error_text(event))
-                    return
-                self._usage = event.get("usage") or self._usage
-                if choices := event.get("choices"):
-                    self._choice(choices[0], now)
-            except (ValueError, AttributeError, LookupError, TypeError):
-                self._fail("bad event", data.decode(errors="replace"))
+            return
+        try:
+            event = from_json(data)
+            if event.get("error") or event.get("object") == "error":
+                self.fail("error event", error_text(event))
+                return
+            self._usage = event.get("usage") or self._usage
+            if choices := event.get("choices"):
+                self._choice(choices[0], now)
+        except (ValueError, AttributeError, LookupError, TypeError):
+            self.fail("bad event", data.decode(errors="replace"))
 
     def _choice(self, choice: dict[str, Any], now: float) -> None:
         delta = choice.get("delta") or {}
@@ -93,9 +97,6 @@ class StreamReader:
             self._blank_finish = now
         elif not delta.get("role") and "" in (choice.get("text"), delta.get("content")):
             self._blank.append(now)
-
-    def _fail(self, reason: str, detail: str) -> None:
-        self.failure = self.failure or Failure(reason, detail)
 
 
 def _count(fields: Any, name: str) -> int | None:

@@ -53,23 +53,23 @@ def _kv_bytes(model: ModelDescription, cards: int) -> int:
     return 2 * cards * sum(kind.token_elements(shard) for kind in model.caches())
 
 
-def estimate_cost(shape: ModelCosts, card: DataSheet, cards: int) -> CostModel:
+def estimate_cost(model: ModelCosts, card: DataSheet, cards: int) -> CostModel:
     """`cards` share each layer by tensor parallelism."""
     flops = cards * card.teraflops * 1e12 * card.arithmetic_efficiency
     bandwidth = cards * card.memory_gigabytes_per_s * 1e9 * card.memory_efficiency
-    layers, embedding = len(shape.description.layers), shape.description.embedding
+    layers, embedding = len(model.description.layers), model.description.embedding
     reductions = 2 * layers * (cards > 1)
     ring_bytes = reductions * 2 * embedding.hidden_size * 2 * (cards - 1) / cards
     return CostModel(
-        step_s=shape.streamed_bytes / bandwidth + layers * _LAYER_S + reductions * _ALL_REDUCE_S,
-        token_s=shape.token_flops / flops + ring_bytes / (card.link_gigabytes_per_s * 1e9 * LINK_EFFICIENCY),
-        pair_s=shape.pair_flops / flops / _ATTENTION_EFFICIENCY,
-        sequence_s=shape.head_flops / flops + 8 * embedding.vocab_size * cards / bandwidth,
-        read_s=shape.kv_bytes_on(cards) / bandwidth,
+        step_s=model.streamed_bytes / bandwidth + layers * _LAYER_S + reductions * _ALL_REDUCE_S,
+        token_s=model.token_flops / flops + ring_bytes / (card.link_gigabytes_per_s * 1e9 * LINK_EFFICIENCY),
+        pair_s=model.pair_flops / flops / _ATTENTION_EFFICIENCY,
+        sequence_s=model.head_flops / flops + 8 * embedding.vocab_size * cards / bandwidth,
+        read_s=model.kv_bytes_on(cards) / bandwidth,
     )
 
 
-def kv_tokens(shape: ModelCosts, card: DataSheet, cards: int) -> int:
+def kv_tokens(model: ModelCosts, card: DataSheet, cards: int) -> int:
     """0 if the weights leave no room."""
-    free = cards * (card.memory_gigabytes * 1e9 * _USABLE_MEMORY - _WORKSPACE_BYTES) - shape.weight_bytes
-    return max(int(free / shape.kv_bytes_on(cards)), 0)
+    free = cards * (card.memory_gigabytes * 1e9 * _USABLE_MEMORY - _WORKSPACE_BYTES) - model.weight_bytes
+    return max(int(free / model.kv_bytes_on(cards)), 0)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 from splitserve.coordinator.rpc.wire import listen
 from splitserve.engine.sizing.pool_size import model_len
@@ -90,7 +91,7 @@ def _local_nodes(spec: ServeSpec, coordinator: str, key: bytes) -> list[NodeSpec
     if remark:
         log.info(remark)
     shared_threads = min(sum(plan.threads for plan in plans), cores)
-    nodes = []
+    node, nodes = partial(NodeSpec, coordinator=coordinator, key=key, nodes_on_host=len(plans)), []
     for index, (role, threads, gpu, gpu_share) in enumerate(plans):
         own: dict[str, object] = {"threads": threads}
         if gpu is not None:
@@ -99,17 +100,8 @@ def _local_nodes(spec: ServeSpec, coordinator: str, key: bytes) -> list[NodeSpec
             own["gpu_memory_utilization"] = engine.gpu_memory_utilization * gpu_share
         elif spec.cluster.adaptive and engine.max_threads is None and threads < shared_threads:
             own["max_threads"] = shared_threads
-        nodes.append(
-            NodeSpec(
-                name=f"node-{index}",
-                node_id=f"node-{index}",
-                role=role,
-                coordinator=coordinator,
-                key=key,
-                nodes_on_host=len(plans),
-                engine=EngineOptions.model_validate(own),
-            )
-        )
+        name, own_engine = f"node-{index}", EngineOptions.model_validate(own)
+        nodes.append(node(name=name, node_id=name, role=role, engine=own_engine))
     return nodes
 
 

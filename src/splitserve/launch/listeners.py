@@ -30,9 +30,8 @@ class Listeners(NamedTuple):
         control_host = resolve_flag("--control-host", server.control_host)
         if key is None and not is_loopback(control_host):
             raise key_needed(f"--control-host {server.control_host}")
-        return cls(
-            _listen(host, server.port, "--port"), _listen(control_host, control_port, "--control-port")
-        )
+        requests = _listen(host, server.port, "--port")
+        return cls(requests, _listen(control_host, control_port, "--control-port"))
 
     @property
     def control_addresses(self) -> list[str]:

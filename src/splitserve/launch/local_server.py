@@ -11,16 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
 import psutil
 
 from splitserve.errors import SetupError
-from splitserve.launch.child import Child
 from splitserve.launch.ready_message import ANNOUNCED_URL
-from splitserve.launch.specs import ServeSpec
 
 T = TypeVar("T")
 
@@ -38,17 +36,6 @@ _END_WITH_PARENT = (
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
-
-
-@contextlib.contextmanager
-def serving(spec: ServeSpec) -> Iterator[str]:
-    """The URL of a server that is a launcher's child: it shares our log, and its error becomes ours."""
-    child = Child(spec, stdout=subprocess.DEVNULL)
-    try:
-        yield re.findall(ANNOUNCED_URL, child.wait_until_ready())[0]
-    finally:
-        child.interrupt()
-        child.close(_STOP_S)
 
 
 class LocalServer:

@@ -17,10 +17,6 @@ class NodeKind(NamedTuple):
     cards: int
 
     @property
-    def price_per_hour(self) -> float:
-        return self.cards * self.device.price_per_hour
-
-    @property
     def cost(self) -> CostModel:
         return self.device.cost("mixed", self.device.cores or self.cards)
 
@@ -55,12 +51,9 @@ def needs(kind: NodeKind, scenario: Scenario, clusters: int) -> Needs:
     room = kind.device.kv_tokens(kind.cards)
     longest = max(request.prompt_tokens + request.output_tokens for request in requests)
     if room < longest + BLOCK_SIZE:
-        weights = f"the weights ({kind.device.shape.weight_bytes / 1e9:.0f} GB)"
-        reason = (
-            f"{weights} leave room for {room:,} tokens, and a request has {longest:,}"
-            if room
-            else f"{weights} do not fit"
-        )
+        weights = f"the weights ({kind.device.model.weight_bytes / 1e9:.0f} GB)"
+        cramped = f"leave room for {room:,} tokens, and a request has {longest:,}"
+        reason = f"{weights} {cramped if room else 'do not fit'}"
         return Needs(0, 0, 0, 0, reason, reason)
     spans = list(zip(_cached_tokens(trace), (request.prompt_tokens for request in requests), strict=True))
     tokens, pairs = sum(stop - start for start, stop in spans), sum(pairs_of(*span) for span in spans)
@@ -108,11 +101,9 @@ def _cached_tokens(trace: Trace) -> list[int]:
 
 
 def _tail(times_s: list[float], percentile: float) -> float:
-    return (
-        statistics.quantiles(times_s, n=1000, method="inclusive")[min(int(10 * percentile), 999) - 1]
-        if times_s[1:]
-        else times_s[0]
-    )
+    if len(times_s) == 1:
+        return times_s[0]
+    return statistics.quantiles(times_s, n=1000, method="inclusive")[min(int(10 * percentile), 999) - 1]
 
 
 def _too_slow(what: str, takes_s: float, limit_s: float | None) -> str | None:

@@ -47,9 +47,8 @@ def _lines(deployment: Deployment, scenario: Scenario, needed: int, api_servers:
     lines = [" ".join(["splitserve coordinator", model, *flags, joining])]
     for role, nodes, device, cards in deployment.groups:
         words = [f'splitserve node --role {role} --coordinator "$COORDINATOR:8100" {_KEY}']
-        words += ['--device "cuda:$GPU"'] * (not device.cores) + [f"--tensor-parallel-size {cards}"] * (
-            cards > 1
-        )
+        words += ['--device "cuda:$GPU"'] * (not device.cores)
+        words += [f"--tensor-parallel-size {cards}"] * (cards > 1)
         where = f"on each of {nodes} {device.name} {'hosts' if device.cores else 'GPUs'}"
         if cards > 1:
             where = f"{nodes} of these, each on the {cards} {device.name} GPUs from $GPU on"

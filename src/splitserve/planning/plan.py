@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splitserve.benchmark.result_file import check_outputs, write_json, write_text
+from splitserve.benchmark.result_file import check_outputs
 from splitserve.errors import SetupError
 from splitserve.launch.options.flags import from_keywords
 from splitserve.planning.commands import command_of
@@ -21,7 +21,7 @@ from splitserve.simulation.capacity import MOST_LOAD, CpuLoad, Traffic
 from splitserve.simulation.deployment import link_notes
 from splitserve.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.simulation.miniature import attainment_at, attainment_by_rate, effort
-from splitserve.simulation.report.page import render_report
+from splitserve.simulation.report.page import save_with_report
 from splitserve.simulation.samples import shortened
 from splitserve.simulation.scenario import Scenario, load_scenario
 
@@ -56,9 +56,7 @@ def run_plan(options: PlanOptions) -> dict[str, Any]:
 
         result = {"format": "splitserve-plan", "version": PLAN_VERSION, **scenario_figures(scenario)}
         result |= _decide(options, scenario, on_trial)
-    write_json(result, options.output)
-    if options.report:
-        write_text(render_report(result), options.report)
+    save_with_report(result, options)
     return result
 
 

@@ -70,9 +70,8 @@ class Search:
 
     def _likely_mixed(self, kind: NodeKind) -> Deployment:
         nodes = max(math.ceil(_FIRST_GUESS * self.needs[kind].likely_mixed_nodes), 1)
-        return Deployment((Group("mixed", 1, *kind),), "adaptive", clusters=self.clusters).with_counts(
-            [nodes]
-        )
+        one = Deployment((Group("mixed", 1, *kind),), "adaptive", clusters=self.clusters)
+        return one.scaled_to(nodes)
 
     def _likely_split(self, reader: NodeKind, writer: NodeKind) -> Deployment:
         counts = self.needs[reader].likely_prefill_nodes, self.needs[writer].decode_nodes
@@ -163,10 +162,9 @@ class Search:
         best = self._best_price()
         price, one_more = self.price(deployment), max(g.device.price_per_hour for g in deployment.groups)
         curious = self.trials.effort < _EFFORT_ON_LOSERS
-        near = (
-            price <= (max(_WORTH_KNOWING * best, best + self.clusters * one_more) if curious else best) + 1e-6
-        )
-        return near and self.fits(deployment) and price < min(self._rivals(deployment), default=math.inf)
+        most = max(_WORTH_KNOWING * best, best + self.clusters * one_more) if curious else best
+        undercuts = price < min(self._rivals(deployment), default=math.inf)
+        return price <= most + 1e-6 and self.fits(deployment) and undercuts
 
     def _is_hopeless(self, deployment: Deployment) -> bool:
         """Never the first, since a verdict needs a trial to name the cause."""
@@ -180,9 +178,8 @@ class Search:
 
 
 def _changed(deployment: Deployment, phase: int, by: int) -> Deployment:
-    return deployment.with_counts(
-        [g.nodes + by * (index == phase) for index, g in enumerate(deployment.groups)]
-    )
+    counts = [group.nodes + by * (index == phase) for index, group in enumerate(deployment.groups)]
+    return deployment.with_counts(counts)
 
 
 def _layouts_of_one_host(device: Device, clusters: int) -> list[Deployment]:
@@ -190,9 +187,5 @@ def _layouts_of_one_host(device: Device, clusters: int) -> list[Deployment]:
     if device.cores < 2 or device.cost("mixed", 1) is device.cost("mixed", device.cores):
         return []
     halves = Group("prefill", 1, device), Group("decode", 1, device)
-    layout = partial(Deployment, shares_a_host=True, clusters=clusters)
-    return [
-        layout(halves, "split"),
-        layout(halves, "adaptive"),
-        layout((Group("mixed", 2, device),), "split"),
-    ]
+    layout, mixed = partial(Deployment, shares_a_host=True, clusters=clusters), (Group("mixed", 2, device),)
+    return [layout(halves, "split"), layout(halves, "adaptive"), layout(mixed, "split")]

@@ -24,8 +24,6 @@ def format_plan(result: dict[str, Any]) -> str:
     lines += result["notes"]
     if result["runners_up"]:
         lines += ["", f"{'An hour':>9}{'Met':>8}  Others that meet the SLO"]
-        for other in result["runners_up"]:
-            lines.append(
-                f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {runner_up(other, result)}"
-            )
+    for other in result["runners_up"]:
+        lines.append(f"{other['price_per_hour']:9,.2f}{other['attainment']:8.1%}  {runner_up(other, result)}")
     return printable("\n".join(lines))

@@ -103,10 +103,7 @@ def _between(failed: Trial, passed: Trial) -> int:
 
 def _resized(trial: Trial, nodes: int) -> Deployment:
     """In proportion, with the odd node for the phase that was short."""
-    deployment = trial.deployment
-    if len(deployment.groups) == 1:
-        return deployment.with_counts([nodes])
-    exact = nodes * deployment.groups[0].nodes / deployment.nodes
-    rounded = round if deployment.placement == "adaptive" else (math.ceil, math.floor)[trial.short_phase]
-    readers = min(max(rounded(exact), 1), nodes - 1)
-    return deployment.with_counts([readers, nodes - readers])
+    adaptive = trial.deployment.placement == "adaptive"
+    return trial.deployment.scaled_to(
+        nodes, round if adaptive else (math.ceil, math.floor)[trial.short_phase]
+    )

@@ -79,9 +79,8 @@ class Snapshot(BaseModel):
                 if untouched or (here and checked and not commit):
                     options = _changed(options, part, model=copy)
                 elif commit and part == "tokenizer":
-                    options = _changed(
-                        options, part, model=str(fetch_tokenizer(_source(options, part)[0], commit).folder)
-                    )
+                    fetched = fetch_tokenizer(_source(options, part)[0], commit)
+                    options = _changed(options, part, model=str(fetched.folder))
                 elif commit:
                     for file in weights_in(Path(copy)) if here and stamps else ():
                         require_as_downloaded(file)

@@ -1,7 +1,6 @@
 """A set of nodes on some hardware: what it costs, and the virtual nodes that stand for it."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -73,11 +72,11 @@ class Deployment:
         groups = tuple(group._replace(nodes=n) for group, n in zip(self.groups, counts, strict=True))
         return replace(self, groups=groups, shares_a_host=sum(counts) == 1 and bool(groups[0].device.cores))
 
-    def scaled_to(self, nodes: int) -> "Deployment":
-        """One group or two, in the same proportion."""
+    def scaled_to(self, nodes: int, rounded: Callable[[float], int] = round) -> "Deployment":
+        """One group or two, in the same proportion. `rounded` is for the first."""
         if len(self.groups) == 1:
             return self.with_counts([nodes])
-        first = min(max(round(nodes * self.groups[0].nodes / self.nodes), 1), nodes - 1)
+        first = min(max(rounded(nodes * self.groups[0].nodes / self.nodes), 1), nodes - 1)
         return self.with_counts([first, nodes - first])
 
     def __str__(self) -> str:
@@ -153,9 +152,8 @@ def node_specs(deployment: Deployment, scenario: Scenario, *, longest: int, cach
 
 def link_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
     encrypted = not (deployment.on_one_host or scenario.options.trusted_network)
-    return min(
-        _wire_gigabytes_per_s(deployment, scenario), _ENCRYPTED_GIGABYTES_PER_S if encrypted else math.inf
-    )
+    wire = _wire_gigabytes_per_s(deployment, scenario)
+    return min(wire, _ENCRYPTED_GIGABYTES_PER_S) if encrypted else wire
 
 
 def link_notes(deployments: Iterable[Deployment], scenario: Scenario) -> list[str]:
@@ -182,5 +180,5 @@ def _wire_gigabytes_per_s(deployment: Deployment, scenario: Scenario) -> float:
 def _no_room(device: Device, cards: int, tokens: int, longest: int) -> str:
     where = f"{cards} x {device.name}"
     if not tokens:
-        return f"The weights, {device.shape.weight_bytes / 1e9:.0f} GB, do not fit on {where}."
+        return f"The weights, {device.model.weight_bytes / 1e9:.0f} GB, do not fit on {where}."
     return f"On {where} there is KV room for {tokens:,} tokens, and the longest request has {longest:,}."

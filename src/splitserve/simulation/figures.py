@@ -77,23 +77,18 @@ def roofline_figures(deployment: Deployment, run: Run) -> list[dict[str, Any]]:
     )
     batch = max(sum(outcome.last_at - outcome.first_at for outcome in streams) / max(stepping_s, 1e-9), 1)
     points = []
-    for phase, (role, _, device, cards) in (
-        ("prefill", deployment.groups[0]),
-        ("decode", deployment.groups[-1]),
-    ):
-        cost, shape = device.cost(role, device.cores or cards), device.shape
+    for phase, group in (("prefill", deployment.groups[0]), ("decode", deployment.groups[-1])):
+        role, _, device, cards = group
+        cost, model = device.cost(role, device.cores or cards), device.model
         most = min(prompt, deployment.max_num_batched_tokens or device.step_tokens)
         chunk = Work().with_chunk(0, max(cost.tokens_within(Work(), 0, most, LONGEST_STEP_S), 1))
         work = chunk if phase == "prefill" else Work.decoding(batch, batch * context)
-        flops = (
-            work.tokens * shape.token_flops
-            + work.sequences * shape.head_flops
-            + work.pairs * shape.pair_flops
-        )
+        flops = work.tokens * model.token_flops + work.sequences * model.head_flops
+        flops += work.pairs * model.pair_flops
         point = {
             "phase": phase,
             "step_tokens": work.tokens,
-            "flops_per_byte": flops / (shape.streamed_bytes + work.context * device.kv_bytes),
+            "flops_per_byte": flops / (model.streamed_bytes + work.context * device.kv_bytes),
             "flops_per_s": flops / cost.seconds(work) / cards,
             "ceilings": device.ceilings(),
         }

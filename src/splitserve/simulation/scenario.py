@@ -53,9 +53,9 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
     for source in sources:
         flags = dict(flag.partition("=")[::2] for flag in getattr(source, "flags", ()))
         measured_with = flags.get("--quantization")
-        shape = ModelCosts.of(config, measured_with if measured_with in FORMATS else options.quantization)
+        costs = ModelCosts.of(config, measured_with if measured_with in FORMATS else options.quantization)
         name = source.name.lower()
-        device = devices.setdefault(name, Device(source, shape, prices.get(name, source.price_per_hour)))
+        device = devices.setdefault(name, Device(source, costs, prices.get(name, source.price_per_hour)))
         if device.source != source:
             raise SetupError(f'Two kinds of hardware are named {source.name!r}. Change one\'s "name".')
     first = next(iter(devices.values()))

@@ -4,11 +4,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from splitserve.benchmark.result_file import check_outputs, write_json, write_text
+from splitserve.benchmark.result_file import check_outputs
 from splitserve.errors import SetupError
 from splitserve.hardware.device import Device
 from splitserve.hardware.roofline import ModelCosts
-from splitserve.launch.layout import lay_out
+from splitserve.launch.layout import roles_of
 from splitserve.launch.options.flags import from_keywords
 from splitserve.protocol.messages import Role
 from splitserve.simulation.capacity import CpuLoad, Traffic
@@ -16,7 +16,7 @@ from splitserve.simulation.deployment import Deployment, Group, link_notes
 from splitserve.simulation.figures import roofline_figures, run_figures, scenario_figures
 from splitserve.simulation.miniature import attainment_by_rate
 from splitserve.simulation.options import SimulateOptions
-from splitserve.simulation.report.page import render_report
+from splitserve.simulation.report.page import save_with_report
 from splitserve.simulation.run import run_trace
 from splitserve.simulation.scenario import Scenario, load_scenario, model_config
 from splitserve.simulation.virtual.speculation import Speculation
@@ -53,9 +53,7 @@ def run_simulation(options: SimulateOptions) -> dict[str, Any]:
         "by_rate": by_rate,
         "roofline": roofline_figures(deployment, run),
     }
-    write_json(result, options.output)
-    if options.report:
-        write_text(render_report(result), options.report)
+    save_with_report(result, options)
     return result
 
 
@@ -68,7 +66,7 @@ def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
     }
     if not any(counts.values()):
         counts |= {"mixed": 1} if device.cores == 1 else {"prefill": 1, "decode": 1}
-    lay_out(counts["prefill"], counts["decode"], counts["mixed"], 1, None)  # it refuses what `serve` would
+    roles_of(counts["prefill"], counts["decode"], counts["mixed"])  # it refuses what `serve` would
     groups = [
         _group(role, n, reader if role == "prefill" else device, options) for role, n in counts.items() if n
     ]
@@ -80,7 +78,7 @@ def _deployment(options: SimulateOptions, scenario: Scenario) -> Deployment:
         shares_a_host=reader is device and sum(counts.values()) <= device.cores,
         admission=options.admission,
         router_mode=options.router_mode,
-        speculation=_speculation(options, device.shape),
+        speculation=_speculation(options, device.model),
         clusters=options.clusters,
     )
 
@@ -89,12 +87,8 @@ def _group(role: Role, nodes: int, device: Device, options: SimulateOptions) -> 
     own = {"prefill": options.prefill_tensor_parallel_size, "decode": options.decode_tensor_parallel_size}
     size, sizes = own.get(role) or options.tensor_parallel_size or device.node_sizes[0], device.node_sizes
     if size not in sizes:
-        heads = device.shape.config.num_attention_heads
-        reason = (
-            f"the model's {heads} heads and {device.per_host} cards a host"
-            if device.estimated
-            else "its profile"
-        )
+        heads = f"the model's {device.model.config.num_attention_heads} heads"
+        reason = f"{heads} and {device.per_host} cards a host" if device.estimated else "its profile"
         raise SetupError(
             f"A node on {device.name} cannot have {size} ranks. "
             f"By {reason}, --tensor-parallel-size can be {', '.join(map(str, sizes))}."

@@ -79,15 +79,12 @@ def format_simulation(result: dict[str, Any]) -> str:
         "",
         latency_table(result, result["slo"]),
         "",
+        f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}.",
+        *cpu_load(result),
+        *result.get("notes", ()),
     ]
-    lines.append(
-        f"Served {result['completed']:,} and refused {result['refused']:,}. Nodes were stepping: {busy}."
-    )
-    lines += [*cpu_load(result), *result.get("notes", ())]
-    if result["draft_tokens"]:
-        lines.append(
-            f"{result['accepted_tokens']:,} of {result['draft_tokens']:,} drafted tokens were accepted."
-        )
+    if drafted := result["draft_tokens"]:
+        lines.append(f"{result['accepted_tokens']:,} of {drafted:,} drafted tokens were accepted.")
     if result["attainment"] is not None:
         lines.append(judgement(result, result["slo"]))
     return printable("\n".join(lines))

@@ -77,17 +77,10 @@ def _from_table(path: Path, table: Table, options: TraceOptions) -> Trace:
     if table.time and not times[rows[-1]] - start < _LONGEST_SPAN_S:
         line = table.time.lines[rows[0]]
         raise table.time.error(rows[-1], f"is over ten years after line {line}. Check both, and --time-unit.")
-    requests = [
-        TraceRequest(
-            round(times[row] - start, 6),
-            prompts[row],
-            outputs[row],
-            _prefix(table.hash_ids[row], prompts[row], table.input.lines[row], block)
-            if table.hash_ids
-            else (),
-        )
-        for row in rows
-    ]
+    requests = []
+    for row in rows:
+        prefix = _prefix(table.hash_ids[row], prompts[row], table.input.lines[row], block)
+        requests.append(TraceRequest(round(times[row] - start, 6), prompts[row], outputs[row], prefix))
     return Trace(path.name, requests, notes=tuple(notes))
 
 
@@ -133,7 +126,7 @@ def _unit_by_format(numbers: list[float], table: Table, options: TraceOptions) -
     if options.trace_format in _FORMAT_UNITS:
         return _FORMAT_UNITS[options.trace_format]
     whole = all(map(float.is_integer, numbers))
-    hashed = any(ids is not None for ids in table.hash_ids or ())
+    hashed = any(ids is not None for ids in table.hash_ids)
     match [normalised(column.title) for column in (table.time, table.input, table.output) if column]:
         case ["timestamp", "inputlength", "outputlength"] if whole and hashed:
             return _FORMAT_UNITS["mooncake"]
@@ -167,10 +160,8 @@ def _prefix(ids: Any, tokens: int, line: int, block: Callable[[int], Segment]) -
     if not isinstance(ids, list) or not all(type(id) in (int, float) and id % 1 == 0 for id in ids):
         raise LineError(line, "hash_ids is not a list of whole numbers.")
     if len(ids) > math.ceil(tokens / _HASHED_TOKENS):
-        raise LineError(
-            line,
-            f"{len(ids)} hash_ids are too many for {tokens} tokens, as each stands for {_HASHED_TOKENS}.",
-        )
+        cause = f"{len(ids)} hash_ids are too many for {tokens} tokens, as each stands for {_HASHED_TOKENS}."
+        raise LineError(line, cause)
     ids = list(map(int, ids))  # a table library may have written 14.0
     whole, rest = divmod(tokens, _HASHED_TOKENS)
     return (*map(block, ids[:whole]), *(Segment(id, rest) for id in ids[whole:]))

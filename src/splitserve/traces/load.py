@@ -58,9 +58,8 @@ def at_rate(trace: Trace, rate: float) -> Trace:
 
 
 def _resized(trace: Trace, options: TraceOptions) -> Trace:
-    if options.input_scale == options.output_scale == 1 and not (
-        options.max_input_len or options.max_output_len
-    ):
+    cut = options.max_input_len or options.max_output_len
+    if options.input_scale == options.output_scale == 1 and not cut:
         return trace
     requests = []
     for request in trace.requests:

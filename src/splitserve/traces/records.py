@@ -13,7 +13,8 @@ from typing import Any
 from splitserve.errors import SetupError
 from splitserve.text_file import open_text
 
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a]*")
+_ARRAY_START = re.compile(r"[\s,\ufeff\x1a]*\[")
+_NEXT_VALUE = re.compile(r"[^\s,\ufeff\x1a]")
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
 _LONGEST_QUOTE = 40
 
@@ -41,9 +42,8 @@ codecs.register_error("as_windows_1252", _as_windows_1252)
 def read_text(path: Path) -> str:
     try:
         with path.open("rb") as raw:
-            file = (
-                io.BufferedReader(gzip.GzipFile(fileobj=raw)) if raw.peek().startswith(b"\x1f\x8b") else raw
-            )
+            zipped = raw.peek().startswith(b"\x1f\x8b")
+            file = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if zipped else raw
             if file.peek().startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
                 raise SetupError(f"{path} is a workbook, an archive or Parquet. Save it as CSV.")
             with open_text(file, "as_windows_1252") as lines:
@@ -62,12 +62,11 @@ def is_json(text: str) -> bool:
 def json_records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object of a JSON array or of JSON Lines, after the line that it starts on."""
     decoder, line, counted = json.JSONDecoder(), 1, 0
-    position = _skip(text, 0)
-    in_array = text.startswith("[", position)
-    position += in_array
-    while (position := _skip(text, position)) < len(text):
-        line += text.count("\n", counted, position)
-        counted = position
+    in_array = bool(_ARRAY_START.match(text))
+    position = text.index("[") + 1 if in_array else 0
+    while start := _NEXT_VALUE.search(text, position):
+        line += text.count("\n", counted, start.start())
+        position = counted = start.start()
         if in_array and text[position] == "]":
             in_array, position = False, position + 1
             continue
@@ -80,8 +79,3 @@ def json_records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
         yield line, record
     if in_array:
         raise LineError(line, "the array is not closed, so the file has been cut short.")
-
-
-def _skip(text: str, position: int) -> int:
-    match = _BETWEEN_RECORDS.match(text, position)
-    return match.end() if match else position

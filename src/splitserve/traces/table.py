@@ -51,7 +51,8 @@ class Table(NamedTuple):
     time: Column | None
     input: Column
     output: Column
-    hash_ids: list[Any] | None
+    hash_ids: list[Any]
+    """None for each row that has none."""
 
 
 def normalised(title: str) -> str:
@@ -96,7 +97,7 @@ def csv_table(text: str, options: TraceOptions) -> Table:
         lines.append(line)
         for append, index in wanted:
             append(row[index].strip())
-    return _table(columns)
+    return _table(columns, [None] * len(lines))
 
 
 def json_table(records: Iterator[tuple[int, dict[str, Any]]], options: TraceOptions) -> Table:
@@ -116,7 +117,7 @@ def json_table(records: Iterator[tuple[int, dict[str, Any]]], options: TraceOpti
     return _table(columns, hash_ids)
 
 
-def _table(columns: dict[str, Column], hash_ids: list[Any] | None = None) -> Table:
+def _table(columns: dict[str, Column], hash_ids: list[Any]) -> Table:
     time = columns.get("time")
     if time and (date := columns.get("date")):
         pairs = zip(date.cells, time.cells, strict=True)
@@ -151,10 +152,8 @@ def _find_header(text: str, options: TraceOptions) -> tuple[str, int, list[str]]
 
 def _matches(header: Sequence[str], role: str, options: TraceOptions) -> list[int]:
     if name := getattr(options, f"{role}_column"):
-        exact = [index for index, title in enumerate(header) if title == name]
-        return exact or [
-            index for index, title in enumerate(header) if title and normalised(title) == normalised(name)
-        ]
+        alike = [i for i, title in enumerate(header) if title and normalised(title) == normalised(name)]
+        return [index for index in alike if header[index] == name] or alike
     return [index for index, title in enumerate(header) if _RECOGNISED[role].fullmatch(normalised(title))]
 
 

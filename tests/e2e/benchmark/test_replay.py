@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import splitserve
 from splitserve import SetupError
-from splitserve.benchmark.rate_search import Target, Trial, search
+from splitserve.benchmark.rate_search import SloTarget, Trial, search
 from splitserve.benchmark.records import Reply
 from splitserve.cli.app import app
 from splitserve.options import DEFAULT_MODEL
@@ -148,7 +148,7 @@ def test_a_search_that_finds_no_rate_exits_with_4(other, refusing, run):
 )
 def test_the_search_finds_the_capacity_of_a_queue(start, ttft_ms, ending, low, high):
     """The server takes 0.1 s a request, in turn. At 10.05 a second the 190th of them waits 0.099 s."""
-    target = Target({"ttft": ttft_ms}, 95)
+    target = SloTarget({"ttft": ttft_ms}, 95)
 
     async def serve(trace):
         replies, free = [], 0.0

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tomllib
 from pathlib import PurePosixPath
+from unittest.mock import Mock
 
 import kubernetes_validate
 import pytest
@@ -14,6 +15,7 @@ import yaml
 
 from splitserve.cli.app import app
 from splitserve.coordinator.options import ClusterOptions
+from splitserve.launch import launcher
 from splitserve.launch.options.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from splitserve.node.health import LIVE, READY, STARTUP
 from support.descriptions import scraped
@@ -85,14 +87,19 @@ def test_kustomize_builds_what_these_tests_check(tmp_path):
 
 @pytest.mark.parametrize(("components", "transport"), [((), "zmq"), (("rdma",), "ucx")])
 def test_the_coordinator_starts_with_its_flags(monkeypatch, components, transport):
-    started = []
-    monkeypatch.setattr("splitserve.launch.launcher.coordinate", lambda spec, min_nodes: started.append(spec))
+    coordinate = Mock(wraps=launcher.coordinate)
+    bind = Mock(side_effect=InterruptedError)  # it goes no further than the ports
+    monkeypatch.setattr(launcher, "coordinate", coordinate)
+    monkeypatch.setattr(launcher, "read_key", lambda path: f"the key in {path}")
+    monkeypatch.setattr(launcher.Listeners, "bind", bind)
     monkeypatch.setattr("splitserve.cli.serve.log_to_stderr", lambda name: None)
     pod = pod_of(rendered(*components), "coordinator")
     words = command_line(pod, "a-pod", "10.1.2.3")
     (config,) = (word.removeprefix("--config=") for word in words if word.startswith("--config="))
-    app([word.replace(config, str(CONFIG)) for word in words], standalone_mode=False)
-    control_port, server, cluster = started[0].control_port, started[0].server, started[0].cluster
+    with pytest.raises(InterruptedError):
+        app([word.replace(config, str(CONFIG)) for word in words], standalone_mode=False)
+    (server, control_port, key), cluster = bind.call_args.args, coordinate.call_args.args[0].cluster
+    assert key == f"the key in {server.cluster_key_file}"
     assert (control_port, server.port) == (port_of(pod, "control"), port_of(pod, "http"))
     assert (server.control_host, cluster.transport) == ("10.1.2.3", transport)
     assert {config, server.cluster_key_file} == set(mounted_files(pod))

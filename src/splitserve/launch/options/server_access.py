@@ -6,12 +6,7 @@ import socket
 
 from splitserve.api.access.layers import Access
 from splitserve.errors import SetupError
-from splitserve.launch.options.api_key import (
-    ADMIN_KEY,
-    API_KEY,
-    KEY_VARIABLE,
-    server_keys,
-)
+from splitserve.launch.options.api_key import ADMIN_KEY, API_KEY, KEY_VARIABLE, server_keys
 from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.options.tls import server_context
 from splitserve.protocol.network import is_loopback
