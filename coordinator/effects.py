@@ -1,22 +1,13 @@
 """What the coordinator's decisions ask of whoever drives them."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from splitserve.coordinator.metrics.observations import Observation
 from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Envelope, NodeInfo
 
-
-class Delivery(NamedTuple):
-    request: int
-    token: Token
-    cached_tokens: int
-
-
-class Failure(NamedTuple):
-    request: int
-    reason: str
+Delivery = tuple[int, Token, int]
+"""Whose token it is, the token, and how much of its prompt a cache supplied. The API is sent the same."""
 
 
 @dataclass(slots=True)
@@ -25,7 +16,8 @@ class Effects:
 
     envelopes: list[Envelope] = field(default_factory=list)
     deliveries: list[Delivery] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[tuple[int, str]] = field(default_factory=list)
+    """Requests, and why they failed."""
     reassignments: list[tuple[int, str]] = field(default_factory=list)
     """Requests with no token yet, and the revisions that they have gone to. These come before deliveries."""
     observations: list[Observation] = field(default_factory=list)

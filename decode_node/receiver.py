@@ -177,7 +177,7 @@ class Receiver:
             self._scheduler.advance(sequence, len(sequence.tokens))
         self._end_transfer(transfer, None)
         # The sender has reported this token too, but the next one from here could overtake that report.
-        self._outbox.emit(sequence, sequence.append(done.token), sequence.output_len - 1)
+        self._outbox.tokens.append(sequence.emit(done.token))
 
     def _end_transfer(self, transfer: _Transfer, revoked_at: float | None) -> None:
         """The one way out for a transfer's blocks. `revoked_at` is None if its sender has stopped."""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from splitserve.core.sequence import Sequence, Token
+from splitserve.core.sequence import Emitted
 from splitserve.kv_transfer.effects import TransportCommand
-from splitserve.protocol.messages import Emitted, FromNode
+from splitserve.protocol.messages import FromNode
 
 
 @dataclass(slots=True)
@@ -12,6 +12,3 @@ class Outbox:
     commands: list[TransportCommand] = field(default_factory=list)
     messages: list[FromNode] = field(default_factory=list)
     tokens: list[Emitted] = field(default_factory=list)
-
-    def emit(self, sequence: Sequence, token: Token, position: int) -> None:
-        self.tokens.append(Emitted(sequence.id, position, token, sequence.cached_tokens or 0))

@@ -114,16 +114,16 @@ class Sender:
         for transfer in self._transfers.values():
             self._push(transfer, transfer.sequence.computed // self._pool.block_size)
 
-    def on_token(self, sequence: Sequence, token: Token) -> None:
+    def on_token(self, attempt: int, token: Token) -> None:
         """Hand the sequence over, if it is one to be sent. A token that ends it needs no more KV."""
-        transfer = self._transfers.get(sequence.id)
+        transfer = self._transfers.get(attempt)
         if transfer is None:
             return
         if not token.finish_reason:
-            self._push(transfer, self._pool.blocks_for(sequence.computed))
-        done = Done(sequence.id, token, sequence.cached_tokens or 0)
+            self._push(transfer, self._pool.blocks_for(transfer.sequence.computed))
+        done = Done(attempt, token, transfer.sequence.cached_tokens or 0)
         self._outbox.commands.append(Notify(transfer.link, done))
-        self._forget(sequence.id)
+        self._forget(attempt)
 
     def tick(self) -> None:
         attempts: dict[int, list[int]] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Literal
 
-from splitserve.coordinator.effects import Delivery, Effects, Failure
+from splitserve.coordinator.effects import Effects
 from splitserve.coordinator.membership.links import Link
 from splitserve.coordinator.membership.registry import Member, Registry
 from splitserve.coordinator.metrics.observations import Handoff, Recompute, Route
@@ -17,12 +17,11 @@ from splitserve.coordinator.routing.load import PrefillWork
 from splitserve.coordinator.routing.placement import has_room
 from splitserve.coordinator.routing.waiting import WaitingQueues
 from splitserve.core.cost_model import pairs_of
-from splitserve.core.sequence import Token
+from splitserve.core.sequence import Emitted, Token
 from splitserve.protocol.messages import (
     Branch,
     Cancel,
     Continue,
-    Emitted,
     Fork,
     Granted,
     Park,
@@ -132,7 +131,7 @@ class Dispatcher:
         for failed in request.choices or [request]:
             self._parent_of.pop(failed.id, None)
             self._latency.on_end(failed, "error", now)
-            self._effects.failures.append(Failure(failed.id, reason))
+            self._effects.failures.append((failed.id, reason))
 
     def depends_on(self, node: Member) -> bool:
         return any(attempt.involves(node) for attempt in self.attempts.values())
@@ -227,7 +226,7 @@ class Dispatcher:
 
     def _deliver(self, attempt: Attempt, token: Token, cached_tokens: int, now: float) -> None:
         request = attempt.request
-        self._effects.deliveries.append(Delivery(request.id, token, cached_tokens))
+        self._effects.deliveries.append((request.id, token, cached_tokens))
         if request.scored is None:
             request.tokens.append(token.id)
             attempt.target.load.tokens += 1

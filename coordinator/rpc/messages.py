@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import NonNegativeInt
 
+from splitserve.coordinator.effects import Delivery
 from splitserve.coordinator.errors import (
     LastNodeError,
     OverloadedError,
@@ -17,9 +18,8 @@ from splitserve.coordinator.errors import (
     UnavailableError,
     UnknownNodeError,
 )
-from splitserve.core.request import Progress, Request
-from splitserve.core.sequence import Token
-from splitserve.protocol.messages import Role, Share, Unshare
+from splitserve.core.request import Progress
+from splitserve.protocol.messages import Carrier, Role, Share, Unshare
 
 Result = TypeVar("Result")
 RoleChoice = Literal[Role, "auto"]
@@ -37,25 +37,19 @@ class Hello:
 
 
 @dataclass(frozen=True, slots=True)
-class Submit:
+class Submit(Carrier):
     """Answered by `Admitted` or `Failed`. Choice i is the stream `call + i`."""
 
     call: int
-    request: Request
-    shared: int | None = None
-    """On the wire, the key of the `Share` that has the large fields of the request's parameters."""
 
 
 @dataclass(frozen=True, slots=True)
-class Resume:
-    """Never refused. Choice i is the stream `call + i`, as it was."""
+class Resume(Carrier):
+    """A request that an earlier coordinator admitted, with its seed and its revision's id. Never refused."""
 
     call: int
-    request: Request
-    """As an earlier coordinator admitted it: with its seed, and the id of its revision."""
     sequences: list[Progress]
-    """Those that are unfinished."""
-    shared: int | None = None
+    """Those that are unfinished. Each keeps its stream."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,8 +168,8 @@ class Failed:
 class Tokens:
     """What one turn of the coordinator has for this process."""
 
-    rows: list[tuple[int, Token, int]]
-    """Each is a stream, its next token, and its cached tokens."""
+    rows: list[Delivery]
+    """By stream."""
 
 
 FromApi = Hello | Share | Unshare | Submit | Resume | Cancel | Operation[Any]

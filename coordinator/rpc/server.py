@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import msgpack
 
+from splitserve.coordinator.effects import Delivery
 from splitserve.coordinator.errors import ServingError, UnavailableError
 from splitserve.coordinator.rpc.messages import (
     ERRORS,
@@ -28,7 +29,6 @@ from splitserve.coordinator.rpc.messages import (
 )
 from splitserve.coordinator.rpc.wire import Wire, wire_codec
 from splitserve.core.request import Progress, Request
-from splitserve.core.sequence import Token
 from splitserve.protocol.messages import Share, Unshare
 from splitserve.protocol.shared_params import ParamsReceiver
 
@@ -71,7 +71,7 @@ class _Peer:
         self.requests: dict[int, int] = {}
         """By stream."""
         self.shared = ParamsReceiver()
-        self.rows: list[tuple[int, Token, int]] = []
+        self.rows: list[Delivery] = []
 
     def send(self, message: ToApi) -> None:
         self.flush()
@@ -114,8 +114,8 @@ class CoordinatorServer:
     def describe(self) -> list[dict[str, int]]:
         return [{"pid": wire.peer_pid, "sequences": len(peer.requests)} for wire, peer in self._peers.items()]
 
-    def deliver(self, tokens: Iterable[tuple[int, Token, int]]) -> None:
-        """Each is a sequence's id, its next token, and its cached tokens. They wait for `flush`."""
+    def deliver(self, tokens: Iterable[Delivery]) -> None:
+        """By the ids of their sequences. They wait for `flush`."""
         streams = self._streams
         for request, token, cached_tokens in tokens:
             if found := streams.get(request):

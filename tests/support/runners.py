@@ -52,13 +52,13 @@ def generate(runner, sequences, *, overlap, blocks=BLOCKS, max_tokens=SMALL["max
     policy = DecodePolicy.mixed(CostModel(1e-3, 1e-6, 1e-9))
     scheduler = Scheduler(BlockPool(blocks, 16), policy, max_num_seqs=4, max_tokens=max_tokens)
     stepper = OverlappedStepper(runner, scheduler) if overlap else PlainStepper(runner)
-    outputs = {each: [] for each in sequences}
+    outputs = {each.id: [] for each in sequences}
     for each in sequences:
         scheduler.add(each)
     while scheduler.sequences or stepper.in_flight:
         for finished, sampled in stepper.run(scheduler.plan().chunks):
-            for each, token, _ in scheduler.record(finished, sampled):
-                outputs[each].append(token)
+            for row in scheduler.record(finished, sampled):
+                outputs[row.attempt].append(row.token)
     return list(outputs.values())
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from splitserve.api.chat.turn import ChatRequest, prepare_turn
-from splitserve.core.request import Request
 from splitserve.core.sequence import Sequence, Token
 from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
 from splitserve.text.stream import TextStream
@@ -48,7 +47,7 @@ def read_deltas(parser, deltas):
 
 
 def new_sequence(prompt):
-    return Sequence(0, 0, Request(prompt.ids, prompt.params))
+    return Sequence(0, 0, prompt)
 
 
 def read_ids(model, turn, ids):

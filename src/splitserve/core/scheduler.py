@@ -17,7 +17,7 @@ from splitserve.core.cache.hashing import block_hash, prefix_hashes
 from splitserve.core.fair_share import within_shares
 from splitserve.core.policy import MIXED_STEP_S, Policy, fair_pace_s
 from splitserve.core.scoring import record_score, within_logits
-from splitserve.core.sequence import NO_TOKEN, Generated, Sequence, Token
+from splitserve.core.sequence import NO_TOKEN, Emitted, Sequence, Token
 from splitserve.core.step import Chunk
 
 
@@ -129,10 +129,10 @@ class Scheduler:
         for sequence, _, stop in chunks:
             sequence.launched = stop
 
-    def record(self, chunks: list[Chunk], sampled: list[Token]) -> list[Generated]:
+    def record(self, chunks: list[Chunk], sampled: list[Token]) -> list[Emitted]:
         """Take in a step that has run. Sequences that it finished are removed."""
         tokens = iter(sampled)
-        generated: list[Generated] = []
+        generated: list[Emitted] = []
         for chunk in chunks:
             sequence, start, stop = chunk
             token = next(tokens) if chunk.samples else None
@@ -147,7 +147,7 @@ class Scheduler:
             self.advance(sequence, stop)
             if token is not None:
                 self.tokens_generated += not sequence.is_parent
-                generated.append(Generated(sequence, sequence.append(token), sequence.output_len - 1))
+                generated.append(sequence.emit(token))
             elif scores:
                 generated += [record_score(sequence, score) for score in scores]
             else:

@@ -7,7 +7,7 @@ chunked, preempted and resumed like any other, and no step holds more logits tha
 import math
 from collections.abc import Iterator
 
-from splitserve.core.sequence import Generated, Sequence, Token
+from splitserve.core.sequence import Emitted, Sequence, Token
 from splitserve.core.step import Chunk
 
 
@@ -24,7 +24,7 @@ def within_logits(chunks: list[Chunk], rows: int) -> Iterator[Chunk]:
             rows = 0
 
 
-def record_score(sequence: Sequence, token: Token) -> Generated:
+def record_score(sequence: Sequence, token: Token) -> Emitted:
     assert sequence.scored is not None
     index = sequence.scored
     sequence.scored += 1
@@ -32,4 +32,4 @@ def record_score(sequence: Sequence, token: Token) -> Generated:
         token = token._replace(id=sequence.tokens[index], logprob=-math.inf)
     if sequence.scored == sequence.prompt_len:
         token = token._replace(finish_reason="length")
-    return Generated(sequence, token, index - 1)
+    return Emitted(sequence.id, index - 1, token, sequence.cached_tokens or 0)

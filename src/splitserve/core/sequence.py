@@ -26,6 +26,17 @@ NO_TOKEN = Token(-1)
 """What a sequence samples when it sits a step out. It never leaves the scheduler."""
 
 
+class Emitted(NamedTuple):
+    """A token as the scheduler reports it, and as it crosses to the coordinator."""
+
+    attempt: int
+    """The id of its sequence."""
+    position: int
+    """In the output, from 0. The coordinator drops repeats by it."""
+    token: Token
+    cached_tokens: int
+
+
 Status = Literal["running", "receiving", "leaving", "parked"]
 """
 running    steps take it, once it has blocks
@@ -107,9 +118,6 @@ class Sequence:
             return token._replace(finish_reason="length")
         return token
 
-
-class Generated(NamedTuple):
-    sequence: Sequence
-    token: Token
-    position: int
-    """How many tokens the sequence had reported before this one."""
+    def emit(self, token: Token) -> Emitted:
+        """Add a sampled token, and report it."""
+        return Emitted(self.id, self.output_len, self.append(token), self.cached_tokens or 0)

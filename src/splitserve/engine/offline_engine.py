@@ -6,7 +6,7 @@ from collections.abc import Callable
 from splitserve.core.forking import fork
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.core.sequence import Generated, Sequence, Token
+from splitserve.core.sequence import Sequence, Token
 from splitserve.engine.engine import Engine
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
@@ -44,12 +44,13 @@ class OfflineEngine(Engine):
                 self.scheduler.remove(parent)
 
     def step(self) -> list[tuple[Sequence, Token]]:
-        generated: list[Generated] = []
+        generated: list[tuple[Sequence, Token]] = []
         for finished, sampled in self.run(self.scheduler.plan().chunks):
-            generated += self.scheduler.record(finished, sampled)
-        for parent in [sequence for sequence, _, _ in generated if sequence.is_parent]:
+            by_id = {sequence.id: sequence for sequence, _, _ in finished}
+            generated += [(by_id[row.attempt], row.token) for row in self.scheduler.record(finished, sampled)]
+        for parent in [sequence for sequence, _ in generated if sequence.is_parent]:
             self.copy_blocks(fork(self.scheduler, parent, self._unforked.pop(parent)))
-        return [(sequence, token) for sequence, token, _ in generated if not sequence.is_parent]
+        return [(sequence, token) for sequence, token in generated if not sequence.is_parent]
 
     def _start(self, request: Request, choice: int = 0) -> Sequence:
         sequence = self._new(request, choice)

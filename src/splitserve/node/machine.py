@@ -124,9 +124,10 @@ class NodeMachine:
         return plan.chunks
 
     def record(self, chunks: list[Chunk], sampled: list[Token]) -> None:
-        for sequence, token, position in self.scheduler.record(chunks, sampled):
-            self._outbox.emit(sequence, token, position)
-            self._sender.on_token(sequence, token)
+        rows = self.scheduler.record(chunks, sampled)
+        self._outbox.tokens += rows
+        for attempt, _, token, _ in rows:
+            self._sender.on_token(attempt, token)
             if token.finish_reason:
                 self._heartbeat_due = True
         self._sender.push_filled()

@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from splitserve.core.cost_model import CostModel
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.core.sequence import Sequence, Token
+from splitserve.core.sequence import Emitted, Sequence, Token
 from splitserve.core.sharding import WHOLE, Sharding
 
 PROTOCOL_VERSION = "4"
@@ -24,18 +24,24 @@ TransportChoice = Literal["auto", "shm", "ucx", "zmq"]
 
 
 @dataclass(frozen=True, slots=True)
-class SequenceSpec:
-    """All that a node needs to continue a sequence: its request, how far it has come, and its standing."""
+class Carrier:
+    """Takes a request across a connection."""
 
     request: Request
+    shared: int | None = field(default=None, kw_only=True)
+    """On the wire, the key of the `Share` that has the large fields of the request's parameters."""
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceSpec(Carrier):
+    """All that a node needs to continue a sequence: its request, how far it has come, and its standing."""
+
     admission: int
     choice: NonNegativeInt = 0
     output: list[NonNegativeInt] = field(default_factory=list)
     scored: PositiveInt | None = None
     pace_s: PositiveFloat | None = None
     own_pace: bool = False
-    shared: int | None = None
-    """On the wire, the key of the `Share` that has the large fields of the request's parameters."""
 
     def start(self, attempt: int) -> Sequence:
         tokens = self.request.prompt + self.output
@@ -108,14 +114,6 @@ class Weights:
 
     version: NonNegativeInt
     by_name: dict[str, Annotated[float, Field(ge=0, le=1e9)]]
-
-
-class Emitted(NamedTuple):
-    attempt: int
-    position: int
-    """In the output, from 0. The coordinator drops repeats by it."""
-    token: Token
-    cached_tokens: int
 
 
 # From a node to the coordinator.

@@ -7,28 +7,16 @@ Messages must arrive in order, and both ends are replaced with their connection.
 
 import itertools
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.protocol.messages import Share, Unshare
+from splitserve.protocol.messages import Carrier, Share, Unshare
 
 _EMPTY: dict[str, Any] = {"logit_bias": {}, "structured_outputs": None, "stop": (), "stop_token_ids": ()}
 _FEW_ITEMS = 128
 """Stop ids and characters of stop strings that cost less to repeat than to share."""
 
-
-class _Carrier(Protocol):
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-
-    @property
-    def request(self) -> Request: ...
-
-    @property
-    def shared(self) -> int | None: ...
-
-
-Carrier = TypeVar("Carrier", bound=_Carrier)
+_C = TypeVar("_C", bound=Carrier)
 
 
 class ParamsSender:
@@ -40,7 +28,7 @@ class ParamsSender:
     def __bool__(self) -> bool:
         return bool(self._sent)
 
-    def shrink(self, carrier: Carrier) -> tuple[list[Share], Carrier]:
+    def shrink(self, carrier: _C) -> tuple[list[Share], _C]:
         """What to send first, and what to send in the carrier's place."""
         params, first = carrier.request.params, []
         if not _is_large(params):
@@ -71,7 +59,7 @@ class ParamsReceiver:
         for key in message.keys:
             self._fields.pop(key, None)
 
-    def restore(self, carrier: Carrier) -> Carrier:
+    def restore(self, carrier: _C) -> _C:
         """Raises `KeyError` if its key was never shared."""
         if carrier.shared is None:
             return carrier

@@ -169,7 +169,7 @@ def test_fields_of_the_translated_routes_reach_the_prompt_and_the_sampler(tool_m
 
     def prepared(prepare, body):
         (prompt,) = prepare(json.dumps(body).encode(), model, 1000).prompts
-        return b"".join(map(model.tokenizer.piece, prompt.ids)).decode(), prompt.params
+        return b"".join(map(model.tokenizer.piece, prompt.prompt)).decode(), prompt.params
 
     failed = {"type": "tool_result", "tool_use_id": "a", "content": "No", "status": "failed"}
     fields = {"tools": [TOOL | {"input_examples": [{"a": 41}]}], "output_config": {"effort": "low"}}

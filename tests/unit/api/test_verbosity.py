@@ -27,4 +27,4 @@ def test_chat_and_responses_tell_the_model_alike(marked_folder, template, system
     body = json.dumps({"input": messages, "text": {"verbosity": verbosity}}).encode()
     chat = turn_for(model, messages=messages, verbosity=verbosity).prompt
     for prompt in (chat, *create_response(body, model, 1000).prompts):
-        assert b"".join(map(model.tokenizer.piece, prompt.ids)).decode() == expected
+        assert b"".join(map(model.tokenizer.piece, prompt.prompt)).decode() == expected

@@ -20,14 +20,14 @@ class Bench:
         policy = DecodePolicy.mixed(CostModel(1e-3, 1e-6, 1e-9))
         self.scheduler = Scheduler(self.pool, policy, max_num_seqs=max_num_seqs, max_tokens=max_tokens)
         self.runner = FakeRunner(blocks, 2)
-        self.outputs = {}
+        self.outputs, self.by_id = {}, {}
 
     def add(self, prompt, max_tokens=3, admission=None):
         number = len(self.outputs) if admission is None else admission
         params = SamplingParams(max_tokens=max_tokens, seed=number)
         sequence = Sequence(number, number, Request(prompt, params))
         self.scheduler.add(sequence)
-        self.outputs[sequence] = []
+        self.outputs[sequence], self.by_id[number] = [], sequence
         return sequence
 
     def step(self):
@@ -35,8 +35,8 @@ class Bench:
         assert plan.chunks, "the scheduler is stuck"
         assert sum(chunk.stop - chunk.start for chunk in plan.chunks) <= self.scheduler.max_tokens
         assert len(plan.chunks) <= self.scheduler.max_num_seqs
-        for sequence, token, _ in self.scheduler.record(plan.chunks, self.runner.run(plan.chunks)):
-            self.outputs[sequence].append((token.id, token.logprob))
+        for attempt, _, token, _ in self.scheduler.record(plan.chunks, self.runner.run(plan.chunks)):
+            self.outputs[self.by_id[attempt]].append((token.id, token.logprob))
         return plan
 
     def finish(self):

@@ -20,21 +20,21 @@ class Bench:
         policy = DecodePolicy.mixed(CostModel(1e-3, 1e-6, 1e-9))
         self.scheduler = Scheduler(self.pool, policy, max_num_seqs=8, max_tokens=max_tokens)
         self.stepper = OverlappedStepper(FakeRunner(blocks, 2), self.scheduler)
-        self.outputs = {}
+        self.outputs, self.by_id = {}, {}
 
     def add(self, prompt, **params):
         number = len(self.outputs)
         sequence = Sequence(number, number, Request(prompt, SamplingParams(seed=number, **params)))
         self.scheduler.add(sequence)
-        self.outputs[sequence] = []
+        self.outputs[sequence], self.by_id[number] = [], sequence
         return sequence
 
     def turn(self):
         chunks = self.scheduler.plan().chunks
         assert chunks or self.stepper.in_flight, "the scheduler is stuck"
         for output in self.stepper.run(chunks):
-            for sequence, token, _ in self.scheduler.record(*output):
-                self.outputs[sequence].append((token.id, token.logprob))
+            for attempt, _, token, _ in self.scheduler.record(*output):
+                self.outputs[self.by_id[attempt]].append((token.id, token.logprob))
         return [(start, stop) for _, start, stop in chunks]
 
 

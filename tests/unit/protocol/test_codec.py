@@ -3,10 +3,10 @@ import pytest
 
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.core.sequence import Token
+from splitserve.core.sequence import Emitted, Token
 from splitserve.core.slo import Slo
 from splitserve.protocol.codec import EnvelopeCodec, MalformedMessageError
-from splitserve.protocol.messages import Continue, Emitted, Envelope, SequenceSpec, Tokens
+from splitserve.protocol.messages import Continue, Envelope, SequenceSpec, Tokens
 
 PARAMS = SamplingParams(seed=2**64 - 1, logit_bias={7: -1.5}, stop_token_ids=[2], temperature=1e-40)
 

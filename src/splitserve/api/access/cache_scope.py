@@ -11,6 +11,5 @@ def scoped(request: PreparedRequest, tenant: str | None) -> PreparedRequest:
     if tenant is None:
         return request
     chosen = request.prompts[0].params.cache_salt
-    salt = {"cache_salt": hashlib.sha256(json.dumps([tenant, chosen]).encode()).hexdigest()}
-    prompts = [each._replace(params=each.params.model_copy(update=salt)) for each in request.prompts]
-    return request._replace(prompts=prompts)
+    salt = hashlib.sha256(json.dumps([tenant, chosen]).encode()).hexdigest()
+    return request._replace(prompts=[each.with_params(cache_salt=salt) for each in request.prompts])

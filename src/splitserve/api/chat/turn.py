@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from splitserve.api.openai.request import OpenAIRequest
-from splitserve.api.pipeline.prepared import Prompt
+from splitserve.core.request import Request
 from splitserve.core.sampling_params import MAX_LOGPROBS, SamplingParams, StructuredOutputsParams
 from splitserve.text.chat_template import Conversation, NullIsAbsent
 from splitserve.text.errors import RequestError
@@ -38,7 +38,7 @@ class ChatRequest(OpenAIRequest, Conversation):
 
 @dataclass(frozen=True)
 class Turn:
-    prompt: Prompt
+    prompt: Request
     parser_config: ParserConfig
 
     @property
@@ -79,7 +79,7 @@ def prepare_turn(request: ChatRequest, model: ServedModel, max_model_len: int) -
         request.include_reasoning,
         _hidden(markers, model) if params.skip_special_tokens else {},
     )
-    return Turn(Prompt(ids, params), config)
+    return Turn(Request(ids, params), config)
 
 
 def encode_turn(conversation: Conversation, model: ServedModel) -> list[int]:

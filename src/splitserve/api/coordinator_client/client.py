@@ -95,7 +95,7 @@ class CoordinatorClient:
             request = replace(request, priority=_MOST_PRIORITY if request.priority > 0 else -_MOST_PRIORITY)
         first = self._numbers(request.params.n)
         try:
-            return list(await self._call(Submit(first, request)))
+            return list(await self._call(Submit(request, first)))
         except asyncio.CancelledError:
             for stream in range(first, first + request.params.n):
                 self._entries.pop(stream, None)

@@ -41,6 +41,6 @@ def resumptions(entries: dict[int, JournalEntry], now: float) -> list[Resume]:
     for stream, entry in entries.items():
         if (call := stream - entry.choice) not in by_call:
             request = replace(entry.request, revision=entry.stream.revision, waited_s=now - entry.arrived_at)
-            by_call[call] = Resume(call, request, [])
+            by_call[call] = Resume(request, call, [])
         by_call[call].sequences.append(entry.progress(now))
     return list(by_call.values())

@@ -27,7 +27,7 @@ def create_chat_completion(body: bytes, model: ServedModel, max_model_len: int) 
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
     prompts = [turn.prompt]
-    ids, params, _ = turn.prompt
+    ids, params = turn.prompt.prompt, turn.prompt.params
     check_listing(len(ids) * (params.n if request.stream else 1), params.prompt_logprobs, "prompt_logprobs")
     reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
     return PreparedRequest(prompts, request.stream, reply, request.priority)

@@ -10,8 +10,9 @@ from pydantic import PlainValidator, StrictInt, field_validator
 from splitserve.api.http.json_pieces import array
 from splitserve.api.openai.reply import OpenAIReply, check_listing, finite
 from splitserve.api.openai.request import OpenAIRequest
-from splitserve.api.pipeline.prepared import PreparedRequest, Prompt
+from splitserve.api.pipeline.prepared import PreparedRequest
 from splitserve.api.routing import Routes, generation
+from splitserve.core.request import Request
 from splitserve.core.sequence import Token
 from splitserve.text.detokenizer import Detokenizer
 from splitserve.text.errors import RequestError
@@ -86,9 +87,9 @@ def create_completion(body: bytes, model: ServedModel, max_model_len: int) -> Pr
         )
         tokens += len(ids)
         check_listing(tokens * params.n, params.prompt_logprobs, "prompt")
-        prompts.append(Prompt(ids, params.within(max_model_len - len(ids)), generates))
+        prompts.append(Request(ids, params.within(max_model_len - len(ids))))
     reply = CompletionReply(request, model, prompts)
-    return PreparedRequest(prompts, request.stream, reply, request.priority)
+    return PreparedRequest(prompts, request.stream, reply, request.priority, generates)
 
 
 class CompletionReply(OpenAIReply):
@@ -96,7 +97,7 @@ class CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
     prompt_in_choice = True
 
-    def __init__(self, request: CompletionRequest, model: ServedModel, prompts: list[Prompt]) -> None:
+    def __init__(self, request: CompletionRequest, model: ServedModel, prompts: list[Request]) -> None:
         super().__init__(request, model, prompts)
         self._repeats_prompts |= request.echo
         self._top = request.logprobs
@@ -105,7 +106,7 @@ class CompletionReply(OpenAIReply):
         """With `echo` and `logprobs`, where each token of each prompt begins in its text."""
         for number, (given, prompt) in enumerate(zip(request.prompt, prompts, strict=True)):
             if request.echo:
-                self._add_echo(number, given if request.truncate_prompt_tokens is None else [], prompt.ids)
+                self._add_echo(number, given if request.truncate_prompt_tokens is None else [], prompt.prompt)
 
     def _add_echo(self, number: int, given: str | list[int], ids: list[int]) -> None:
         if isinstance(given, str) and self._top is None:
@@ -132,7 +133,7 @@ class CompletionReply(OpenAIReply):
     def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]:
         prompt = choice // self._n
         echoed = first and bool(self._offsets)
-        unscored = self._prompts[prompt].ids[:1] if echoed else []
+        unscored = self._prompts[prompt].prompt[:1] if echoed else []
         blanks, shift, chain = [None] * len(unscored), len(self._echoes[prompt]), itertools.chain
         offsets = self._offsets[prompt] if echoed else ()
 

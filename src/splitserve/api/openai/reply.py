@@ -13,7 +13,8 @@ from pydantic_core import to_json
 from splitserve.api.errors import ApiError
 from splitserve.api.http.json_pieces import LazyArray, Written, array, json_pieces
 from splitserve.api.openai.request import OpenAIRequest
-from splitserve.api.pipeline.prepared import Prompt, Usage
+from splitserve.api.pipeline.prepared import Usage
+from splitserve.core.request import Request
 from splitserve.core.sequence import Token
 from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
@@ -53,7 +54,7 @@ class OpenAIReply(ABC):
     prompt_in_choice: ClassVar[bool]
     """Whether what is said of a prompt goes in each choice, and not beside the choices."""
 
-    def __init__(self, request: OpenAIRequest, model: ServedModel, prompts: list[Prompt]) -> None:
+    def __init__(self, request: OpenAIRequest, model: ServedModel, prompts: list[Request]) -> None:
         """The prompts differ in nothing but their ids and lengths."""
         self._tokenizer = model.tokenizer
         self._prompts = prompts
@@ -104,7 +105,7 @@ class OpenAIReply(ABC):
         if self._streamed[choice] == 1:
             pieces = self._first_chunk(choice, [delta])
             prompt = self._prompts[choice // self._n]
-            repeated = self._repeats_prompts and len(prompt.ids) > _LONG_PROMPT
+            repeated = self._repeats_prompts and len(prompt.prompt) > _LONG_PROMPT
             return pieces if repeated or self._scores else b"".join(pieces)
         if self._plain and delta.finish_reason is None:
             before, after = self._frames.get(choice) or self._frame(choice, delta)
@@ -146,7 +147,7 @@ class OpenAIReply(ABC):
         if first and not self.prompt_in_choice:
             envelope |= self._about_prompt(0)
         if self._running_usage:
-            envelope["usage"] = _counts(len(self._prompts[choice // self._n].ids), self._streamed[choice])
+            envelope["usage"] = _counts(len(self._prompts[choice // self._n].prompt), self._streamed[choice])
         elif self._with_usage:
             envelope["usage"] = None
         return envelope
@@ -168,7 +169,7 @@ class OpenAIReply(ABC):
         return fields | self._about_prompt(choice // self._n) if first and self.prompt_in_choice else fields
 
     def _about_prompt(self, prompt: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {"prompt_token_ids": self._prompts[prompt].ids} if self._with_ids else {}
+        fields: dict[str, Any] = {"prompt_token_ids": self._prompts[prompt].prompt} if self._with_ids else {}
         if self._with_prompt_logprobs:
             fields["prompt_logprobs"] = array(itertools.chain([None], map(self._by_id, self._scores[prompt])))
         return fields

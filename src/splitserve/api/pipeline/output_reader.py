@@ -54,12 +54,11 @@ class OutputReader:
 
     def __init__(
         self,
-        requests: list[Request],
         prepared: PreparedRequest,
         model: ServedModel,
         coordinator: CoordinatorClient,
     ) -> None:
-        self._requests = requests
+        self._requests = prepared.prompts
         self._prepared = prepared
         self._model = model
         self._coordinator = coordinator
@@ -92,7 +91,7 @@ class OutputReader:
         scored, several = await self._score(), self.choice_count > 1
         index = 0
         for number, request in enumerate(self._requests):
-            generations = await self._submit(request) if self._prepared.prompts[number].generates else []
+            generations = await self._submit(request) if self._prepared.generates else []
             self._cache_reports += [] if number in scored else generations[:1]
             for choice, generation in enumerate(generations, index):
                 self._choices.append(_Choice(choice, generation, TextStream(self._model, request.params)))

@@ -5,17 +5,10 @@ from typing import NamedTuple, Protocol
 
 from splitserve.api.errors import ApiError
 from splitserve.api.http.json_pieces import Written
-from splitserve.core.sampling_params import SamplingParams
+from splitserve.core.request import Request
 from splitserve.core.sequence import Token
 from splitserve.text.served_model import ServedModel
 from splitserve.text.stream import Delta
-
-
-class Prompt(NamedTuple):
-    ids: list[int]
-    params: SamplingParams
-    generates: bool = True
-    """If not, it is only echoed or scored, and its choices have no deltas."""
 
 
 class Usage(NamedTuple):
@@ -46,10 +39,12 @@ class Reply(Protocol):
 
 
 class PreparedRequest(NamedTuple):
-    prompts: list[Prompt]
+    prompts: list[Request]
     stream: bool
     reply: Reply
     priority: int
+    generates: bool = True
+    """If not, the prompts are only echoed or scored, and their choices have no deltas."""
 
 
 Preprocessor = Callable[[bytes, ServedModel, int], PreparedRequest]

@@ -7,7 +7,7 @@ import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,6 @@ from splitserve.api.http.incoming_request import incoming_request
 from splitserve.api.http.json_pieces import Written
 from splitserve.api.pipeline.output_reader import OutputReader
 from splitserve.api.pipeline.prepared import PreparedRequest, Preprocessor, Reply
-from splitserve.core.request import Request
 from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
 from splitserve.text.token_log import delta_log
@@ -115,8 +114,8 @@ class GenerationResponse(Response):
             slo, revision = slo_of(headers), revision_of(headers)
             request = await self._prepare(scope)
             _check_held(0 if request.stream else _fewest_values(request))
-            requests = _requests(request, slo=slo, revision=revision, waited_s=time.monotonic() - began)
-            reader = OutputReader(requests, request, model, coordinator)
+            request = _completed(request, slo=slo, revision=revision, waited_s=time.monotonic() - began)
+            reader = OutputReader(request, model, coordinator)
             try:
                 await reader.admit()
                 if request.stream:
@@ -218,12 +217,13 @@ class GenerationResponse(Response):
                 await self._send_more(b": keep-alive\n\n", send)
 
 
-def _requests(prepared: PreparedRequest, **fields: Any) -> list[Request]:
-    """One for each prompt."""
-    prompts, bulk = prepared.prompts, len(prepared.prompts) > 1
-    fields["longest_prompt"] = max(len(prompt.ids) for prompt in prompts)
-    fields["group"] = secrets.randbits(62) if bulk or prompts[0].params.n > 1 else None
-    return [Request(p.ids, p.params, priority=prepared.priority, bulk=bulk, **fields) for p in prompts]
+def _completed(request: PreparedRequest, **fields: Any) -> PreparedRequest:
+    """Each prompt with `fields`, and with what it shares with the others."""
+    prompts = request.prompts
+    fields |= {"priority": request.priority, "bulk": len(prompts) > 1}
+    fields["longest_prompt"] = max(len(each.prompt) for each in prompts)
+    fields["group"] = secrets.randbits(62) if len(prompts) > 1 or prompts[0].params.n > 1 else None
+    return request._replace(prompts=[replace(each, **fields) for each in prompts])
 
 
 def _pieces_of(write: Callable[[], Written]) -> Iterator[bytes]:
