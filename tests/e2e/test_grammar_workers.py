@@ -7,7 +7,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from splitserve.core.grammar_budget import Budget
+from splitserve.core.grammar_budget import GrammarBudget
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.core.sequence import DEAD_END, NO_WORKER, OVER_BUDGET
@@ -80,7 +80,7 @@ def test_a_sequence_whose_mask_is_late_sits_out_and_keeps_its_bits(tiny_model, a
 
 @pytest.fixture(scope="module")
 def thrifty(tiny_model):
-    budget = Budget(token_s=0.0005, reserve_s=0.1, memory_bytes=64 << 20)
+    budget = GrammarBudget(token_s=0.0005, reserve_s=0.1, memory_bytes=64 << 20)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("splitserve.engine.engine.GrammarMasks", functools.partial(GrammarMasks, budget=budget))
         with running(tiny_model) as engine:

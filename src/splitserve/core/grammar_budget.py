@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Budget(NamedTuple):
+class GrammarBudget(NamedTuple):
     """Times are processor time, so that a busy machine gives the same verdict."""
 
     token_s: float = 0.02

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from splitserve.core.grammar_budget import Budget
+from splitserve.core.grammar_budget import GrammarBudget
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import NO_WORKER, OVER_BUDGET, Token
 from splitserve.text.detokenizer import Detokenizer
@@ -68,7 +68,7 @@ def _grammar_failure(token: Token, count: int) -> Exception:
         return GrammarUnavailableError(message)
     cause = "it allowed no token, or became too complex to follow"
     if token.id == OVER_BUDGET.id:
-        cause = f"it went over its budget of {Budget()}. Make it smaller or less ambiguous"
+        cause = f"it went over its budget of {GrammarBudget()}. Make it smaller or less ambiguous"
     return RequestError(
         f"The output's grammar could not go on at token {count}: {cause}.", code="grammar_failed"
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from splitserve.core.grammar_budget import Budget
+from splitserve.core.grammar_budget import GrammarBudget
 from splitserve.core.sequence import DEAD_END, NO_TOKEN, Sequence, Token
 from splitserve.engine.grammars.worker_pool import WorkerPool, patience_s
 from splitserve.engine.sampling.sampler import Row
@@ -24,8 +24,8 @@ _LONE_PATIENCE_S = 0.02
 class GrammarMasks:
     """A scheduler's `Readiness`. Call `exchange` before and after each step, and close `workers` at last."""
 
-    def __init__(self, tokenizer_file: Path, vocabulary: int, budget: Budget = Budget()) -> None:  # noqa: B008
-        self.workers = WorkerPool(tokenizer_file, vocabulary, budget)
+    def __init__(self, tokenizer_file: Path, vocabulary: int, budget: GrammarBudget | None = None) -> None:
+        self.workers = WorkerPool(tokenizer_file, vocabulary, budget or GrammarBudget())
         self._step_began = 0.0
 
     def warm_up(self) -> None:

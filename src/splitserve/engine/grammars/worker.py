@@ -19,7 +19,7 @@ from pathlib import Path
 import msgpack
 from llguidance import LLTokenizer
 
-from splitserve.core.grammar_budget import Budget
+from splitserve.core.grammar_budget import GrammarBudget
 from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
 
 _ORDINARY_MASK_S = 0.001
@@ -37,7 +37,7 @@ class _Worker:
     sequence's number and the output that the worker has not seen.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, budget: Budget) -> None:
+    def __init__(self, tokenizer: LLTokenizer, budget: GrammarBudget) -> None:
         self._tokenizer = tokenizer
         self._budget = budget
         self._first_bytes = _mapped_bytes()
@@ -105,7 +105,7 @@ def _mapped_bytes() -> int:
     return int(Path("/proc/self/statm").read_bytes().split()[0]) * resource.getpagesize()
 
 
-def _serve_forks(control: socket.socket, tokenizer: LLTokenizer, budget: Budget) -> None:
+def _serve_forks(control: socket.socket, tokenizer: LLTokenizer, budget: GrammarBudget) -> None:
     """Each descriptor that comes is a connection for a new worker."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -136,7 +136,7 @@ def _main() -> None:
     except ValueError as error:
         sys.exit(f"guided decoding is off, since llguidance cannot read the tokenizer: {error}")
     control.shutdown(socket.SHUT_WR)  # which says that it is ready
-    _serve_forks(control, tokenizer, Budget(*budget))
+    _serve_forks(control, tokenizer, GrammarBudget(*budget))
 
 
 if __name__ == "__main__":

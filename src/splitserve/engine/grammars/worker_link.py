@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from splitserve.core.grammar_budget import Budget
+from splitserve.core.grammar_budget import GrammarBudget
 
 
 class WorkerLink:
@@ -67,7 +67,7 @@ class WorkerLink:
 class ForkServer:
     """Started when it is first needed, and again if it has died. It reads the vocabulary once for all."""
 
-    def __init__(self, tokenizer_definition: bytes, vocabulary: int, budget: Budget) -> None:
+    def __init__(self, tokenizer_definition: bytes, vocabulary: int, budget: GrammarBudget) -> None:
         self._setup = tokenizer_definition, vocabulary, budget
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 

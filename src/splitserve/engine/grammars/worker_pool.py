@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from splitserve.core.grammar_budget import Budget
+from splitserve.core.grammar_budget import GrammarBudget
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import NO_WORKER, OVER_BUDGET, Sequence, Token
 from splitserve.engine.grammars.worker_link import ForkServer, WorkerLink
@@ -65,7 +65,7 @@ class MaskState:
 
 
 class WorkerPool:
-    def __init__(self, tokenizer_file: Path, vocabulary: int, budget: Budget) -> None:
+    def __init__(self, tokenizer_file: Path, vocabulary: int, budget: GrammarBudget) -> None:
         definition = tokenizer_file.read_bytes() if tokenizer_file.is_file() else b""
         self._server = ForkServer(definition, vocabulary, budget)
         self._numbers = itertools.count()
