@@ -1,14 +1,12 @@
 """A sharded model whose followers are threads of the test, on real Gloo sockets. It starts in a moment."""
 
 import contextlib
-import queue
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from splitserve.engine.loader import load_runner
-from splitserve.engine.ranks.commands import Run
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 
@@ -17,25 +15,27 @@ from .runners import BLOCKS, SMALL, generate, sequence
 LONG_STEPS = 80
 
 
-class _Followers:
-    def __init__(self, count):
-        self.commands = [queue.SimpleQueue() for _ in range(count)]
-        self.answered = [queue.SimpleQueue() for _ in range(count)]
+class _FollowerThreads:
+    """Stands in for `Followers`, with a thread for each runner."""
 
-    def tell(self, command):
-        for commands in self.commands:
-            commands.put(command)
+    def __init__(self, runners, stack):
+        self._threads = {runner: stack.enter_context(ThreadPoolExecutor(1)) for runner in runners}
+        self._pending = []
 
-    def answers(self):
-        return [answered.get(timeout=60) for answered in self.answered]
+    def submit(self, action):
+        self._pending.append([thread.submit(action, runner) for runner, thread in self._threads.items()])
 
-    def follow(self, runner, store):
-        index = runner.peers.shard.rank - 1
-        runner.peers.connect(store)
-        while (command := self.commands[index].get()) is not None:
-            answer = runner.execute(command)
-            if not isinstance(command, Run):
-                self.answered[index].put(answer)
+    def call(self, method, *arguments):
+        self.submit(lambda runner: getattr(runner, method)(*arguments))
+
+    def run_steps(self, steps):
+        self.call("run_steps", steps)
+
+    def replies(self):
+        """To the last call. It raises if any call has failed."""
+        results = [[future.result(60) for future in futures] for futures in self._pending]
+        self._pending = []
+        return results[-1]
 
 
 @contextlib.contextmanager
@@ -46,21 +46,18 @@ def threaded_ranks(options, blocks):
     pools = [torch.full((blocks, runner.block_bytes), 0xFF, dtype=torch.uint8) for runner in runners]
     for runner, pool in zip(runners, pools, strict=True):
         runner.attach(pool.view(-1))
-    followers = _Followers(len(shards) - 1)
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(shards)) as threads:
-        following = [threads.submit(followers.follow, runner, f"{folder}/store") for runner in runners[1:]]
-        try:
-            if following:
-                runners[0].peers.connect(f"{folder}/store")
-                runners[0].followers = followers
-            runners[0].warm_up()
-            yield runners, pools
-        finally:
-            followers.broadcast(None)
-            runners[0].close()
-            for runner, future in zip(runners[1:], following, strict=True):
-                future.result(60)
-                runner.close()
+    with contextlib.ExitStack() as stack:
+        store = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"
+        followers = _FollowerThreads(runners[1:], stack)
+        stack.callback(followers.replies)
+        stack.callback(followers.call, "close")
+        stack.callback(runners[0].close)
+        if runners[1:]:
+            followers.submit(lambda runner: runner.peers.connect(store))
+            runners[0].peers.connect(store)
+            runners[0].followers = followers
+        runners[0].warm_up()
+        yield runners, pools
 
 
 def ranks(model, tensor=1, pipeline=1, **options):

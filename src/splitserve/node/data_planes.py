@@ -38,7 +38,7 @@ class DataPlanes(DataPlane):
             followers.on_event = self._post
             for rank in others:
                 followers.send(rank, Listen(network.of_rank(rank), transport))
-            self._addresses = [super().addresses, *(answer.addresses for answer in followers.replies())]
+            self._addresses = [super().addresses, *followers.replies()]
             self._confirm(set(others))
             on_failure.pop_all()
 

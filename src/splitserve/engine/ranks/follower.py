@@ -7,11 +7,10 @@ import queue
 import select
 import threading
 import time
-from typing import Any
+from typing import Any, cast
 
 from splitserve.engine.loader import load_runner
-from splitserve.engine.ranks.commands import Run
-from splitserve.engine.ranks.pipe import Allocate, Answer, Confirm, Connect, Failed, Listen, Load, Pipe
+from splitserve.engine.ranks import pipe
 from splitserve.engine.ranks.runner import RankRunner
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.data_plane import DataPlane
@@ -24,49 +23,47 @@ from splitserve.options import EngineOptions
 class Follower:
     """Steps run on the main thread. Another reads the pipe and serves the transports meanwhile."""
 
-    def __init__(self, pipe: Pipe) -> None:
-        self._pipe = pipe
+    _runner: RankRunner
+
+    def __init__(self, leader: pipe.Pipe) -> None:
+        self._pipe = leader
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._data: DataPlane | None = None
 
     def run(self) -> None:
         threading.Thread(target=self._read, name="leader", daemon=True).start()
         try:
-            self._pipe.send(self._load(self._commands.get()))
             while True:
                 command = self._commands.get()
-                answer = self._execute(command)
-                if not isinstance(command, Run):
-                    self._pipe.send(answer)
+                if isinstance(command, pipe.Run):
+                    self._runner.run_steps(command.steps)
+                else:
+                    self._pipe.send(pipe.Answer(self._execute(command)))
         except (SetupError, RuntimeError) as error:
             if isinstance(error, RuntimeError):
                 # Most likely another rank has died, which the leader should find out first.
                 time.sleep(0.5)
-            self._pipe.send(Failed(str(error)))
+            self._pipe.send(pipe.Failed(str(error)))
 
-    def _load(self, load: Load) -> Answer:
-        options = EngineOptions(**load.options)
-        shard = load.sharding.shards()[load.rank]
-        runner = load_runner(Checkpoint.open(options), options, lambda _: None, shard=shard)
-        assert isinstance(runner, RankRunner)
-        self._runner = runner
-        return Answer([runner.weight_bytes], runner.revision)
-
-    def _execute(self, command: Any) -> Answer:
-        runner = self._runner
+    def _execute(self, command: pipe.ToFollower) -> Any:
         match command:
-            case Connect():
-                runner.peers.connect(command.store_path)
-            case Allocate():
-                self._pool = new_pool(command.blocks, runner.block_bytes, runner.device)
-                runner.attach(self._pool.for_runner)
+            case pipe.Load():
+                options, shard = EngineOptions(**command.options), command.sharding.shards()[command.rank]
+                runner = load_runner(Checkpoint.open(options), options, lambda _: None, shard=shard)
+                self._runner = cast(RankRunner, runner)
+                return runner.weight_bytes, runner.revision
+            case pipe.Connect():
+                self._runner.peers.connect(command.store_path)
+            case pipe.Allocate():
+                self._pool = new_pool(command.blocks, self._runner.block_bytes, self._runner.device)
+                self._runner.attach(self._pool.for_runner)
                 gc.freeze()  # or a full collection would walk all of torch between two tokens
-            case Listen():
+            case pipe.Listen():
                 self._data = DataPlane(self._pool, command.network, command.transport)
-                return Answer(addresses=self._data.addresses)
-            case _:
-                return Answer(runner.execute(command))
-        return Answer()
+                return self._data.addresses
+            case pipe.Call():
+                return getattr(self._runner, command.method)(*command.arguments)
+        return None
 
     def _read(self) -> None:
         """The leader follows `Listen` with a `Confirm`, which brings the data plane into the poll."""
@@ -84,8 +81,8 @@ class Follower:
         ready = dict(poll.poll())
         if self._pipe.fileno() in ready:
             message = self._pipe.receive()
-            if isinstance(message, Confirm):
-                self._pipe.send(Answer())
+            if isinstance(message, pipe.Confirm):
+                self._pipe.send(pipe.Answer())
             elif data and isinstance(message, TransportCommand):
                 data.execute(message)
             else:

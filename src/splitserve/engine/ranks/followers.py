@@ -9,9 +9,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from splitserve.core.sharding import Sharding
-from splitserve.engine.ranks.pipe import Answer, Connect, Failed, Load, Pipe, ToFollower
+from splitserve.engine.inputs import Step
+from splitserve.engine.ranks.pipe import Answer, Call, Connect, Failed, Load, Pipe, Run, ToFollower
 from splitserve.engine.ranks.runner import RankRunner
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.effects import TransportEvent
@@ -25,7 +27,7 @@ class RankLostError(RuntimeError):
     """A rank has died, and so the model cannot run."""
 
 
-class _Follower(threading.Thread):
+class _FollowerProcess(threading.Thread):
     """It starts the process too, since the process dies with the thread that started it."""
 
     def __init__(self, rank: int, store: int, owner: "Followers") -> None:
@@ -87,16 +89,16 @@ class Followers:
         self._losing = threading.Lock()
         # Ranks find each other through this file, which needs no clean-up and which nobody else can open.
         self._store = os.memfd_create("splitserve-ranks") if sharding.ranks > 1 else -1
-        self._followers = [_Follower(rank, self._store, self) for rank in range(1, sharding.ranks)]
+        self._followers = [_FollowerProcess(rank, self._store, self) for rank in range(1, sharding.ranks)]
         for follower in self._followers:
             follower.start()
             self.send(follower.rank, Load(options.model_dump(exclude_unset=True), sharding, follower.rank))
 
     def connect(self, runner: RankRunner) -> None:
         """Once the leader has loaded its own shard."""
-        for rank, answer in enumerate(self.replies(), 1):
-            runner.weight_bytes += answer.numbers[0]
-            for name, value in answer.revision.items():
+        for rank, (weight_bytes, revision) in enumerate(self.replies(), 1):
+            runner.weight_bytes += weight_bytes
+            for name, value in revision.items():
                 if name != "draft_model" and value != runner.revision[name]:
                     raise SetupError(
                         f"Rank {rank} has the {name} {value}, and rank 0 {runner.revision[name]}."
@@ -107,6 +109,13 @@ class Followers:
         self.replies()
         runner.followers = self
 
+    def run_steps(self, steps: list[Step]) -> None:
+        self.broadcast(Run(steps))
+
+    def call(self, method: str, *arguments: Any) -> None:
+        """A method of each one's runner. `replies` waits for the results."""
+        self.broadcast(Call(method, arguments))
+
     def broadcast(self, command: ToFollower) -> None:
         for follower in self._followers:
             self.send(follower.rank, command)
@@ -115,17 +124,14 @@ class Followers:
         with contextlib.suppress(OSError):  # its thread reports that it has gone
             self._followers[rank - 1].pipe.send(message)
 
-    def reply(self, rank: int) -> Answer:
+    def reply(self, rank: int) -> Any:
         answer = None if self._lost.is_set() else self._followers[rank - 1].answers.get()
         if answer is None:
             raise RankLostError(self._reason)
-        return answer
+        return answer.value
 
-    def replies(self) -> list[Answer]:
+    def replies(self) -> list[Any]:
         return [self.reply(follower.rank) for follower in self._followers]
-
-    def answers(self) -> list[list[int]]:
-        return [answer.numbers for answer in self.replies()]
 
     @contextlib.contextmanager
     def explaining(self, kind: type[Exception] = RankLostError) -> Iterator[None]:

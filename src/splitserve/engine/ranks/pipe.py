@@ -1,15 +1,15 @@
 """What a leader and one of its followers say to each other, and the socket that carries it."""
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
 from splitserve.core.sharding import Sharding
-from splitserve.engine.ranks.commands import Command
+from splitserve.engine.inputs import Step
 from splitserve.kv_transfer.effects import OpenLane, TransportCommand, TransportEvent
 from splitserve.protocol.codec import Codec
-from splitserve.protocol.messages import TransportChoice, TransportName
+from splitserve.protocol.messages import TransportChoice
 from splitserve.protocol.network import Network
 
 
@@ -46,10 +46,23 @@ class Confirm:
 
 
 @dataclass(frozen=True, slots=True)
+class Call:
+    """Call a method of the runner, and answer with its result."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Run a step's micro-batches. It has no answer."""
+
+    steps: list[Step]
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
-    numbers: list[int] = field(default_factory=list)
-    revision: dict[str, str] = field(default_factory=dict)
-    addresses: dict[TransportName, str] = field(default_factory=dict)
+    value: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +70,7 @@ class Failed:
     reason: str
 
 
-ToFollower = Load | Connect | Allocate | Listen | Confirm | Command | TransportCommand | OpenLane
+ToFollower = Load | Connect | Allocate | Listen | Confirm | Call | Run | TransportCommand | OpenLane
 ToLeader = Answer | Failed | TransportEvent
 
 
