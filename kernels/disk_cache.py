@@ -4,9 +4,11 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+DRAFT_SUFFIX = ".part"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -32,8 +34,8 @@ def cached(kind: str, key: str, make: Callable[[], bytes]) -> bytes:
         if stored[:_DIGEST_BYTES] == _checksum(path, stored[_DIGEST_BYTES:]):
             return stored[_DIGEST_BYTES:]
     content = make()
-    with contextlib.suppress(OSError):
-        _write_atomically(path, _checksum(path, content) + content)
+    with contextlib.suppress(OSError), replacing(path) as file:
+        file.write(_checksum(path, content) + content)
     return content
 
 
@@ -41,13 +43,15 @@ def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def _write_atomically(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
     # Private, because some entries are machine code that this user's processes will run.
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=DRAFT_SUFFIX)
     try:
         with open(descriptor, "wb") as file:
-            file.write(content)
+            yield file
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)

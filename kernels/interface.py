@@ -77,15 +77,13 @@ class Sampling(NamedTuple):
     read: Callable[[], Samples]
     """Waits for the sampling, and so for all that was queued before it."""
 
-    @staticmethod
-    def finished(samples: Samples, device: torch.device) -> "Sampling":
-        return Sampling(lambda: torch.from_numpy(samples["token_id"].copy()).to(device), lambda: samples)
-
 
 class Kernels(Protocol):
     """`rows` is a one-element int32 tensor: only that many leading rows of the buffers mean anything.
 
     `cache` is one layer's view of the pool: [block, kv head, `head_elements`].
+
+    A back end is a subclass. It must write each member that has no default here.
     """
 
     name: str
@@ -96,7 +94,7 @@ class Kernels(Protocol):
     """Differs between any two releases that could give different bits."""
     layout: str
     """Names the order of the elements within one head of one block."""
-    packed_layout: str | None
+    packed_layout: str | None = None
     """Names all that `pack` does, so that its results can be mapped from disk. None if they cannot be."""
     default_kv_dtype: torch.dtype
 
@@ -169,15 +167,20 @@ class Kernels(Protocol):
 
     def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
         """`sample`, without waiting for the device."""
+        samples = self.sample(logits, batch)
+        return Sampling(lambda: torch.from_numpy(samples["token_id"].copy()).to(self.device), lambda: samples)
 
     def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
         """`forward` must do nothing but call the operations above, with the row counts of `batch`."""
 
     def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
         """Shapes whose replays compile every kernel that a step within `limits` can need."""
+        return []
 
     def use_threads(self, count: int) -> None:
         """Run on no more than this many of the CPU threads that the back end started, if it started any."""
+        return
 
     def close(self) -> None:
         """Stop any threads."""
+        return

@@ -14,9 +14,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
 
-from splitserve.kernels.disk_cache import entry_path
+from splitserve.kernels.disk_cache import DRAFT_SUFFIX, entry_path, replacing
 
 Write = Callable[[bytes | memoryview], None]
 
@@ -27,7 +26,6 @@ _LEAST_ENTRY_BYTES = 16 << 20  # what a small entry counts as, which bounds thei
 _SPARE_DISK_BYTES = 64 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _CHECKSUM_BYTES = 4
-_DRAFT_SUFFIX = ".part"
 
 
 def mapped(
@@ -95,41 +93,26 @@ def _evict(folder: Path, kept_bytes: int) -> None:
     files = [(file.stat(), file) for file in folder.iterdir() if file.is_file()]
     for status, file in sorted(files, key=lambda pair: -pair[0].st_mtime_ns):
         size = max(status.st_size, _LEAST_ENTRY_BYTES)
-        if file.suffix == _DRAFT_SUFFIX or size > kept_bytes:
+        if file.suffix == DRAFT_SUFFIX or size > kept_bytes:
             file.unlink(missing_ok=True)
         else:
             kept_bytes -= size
 
 
 def _write(path: Path, make: Callable[[Write], None]) -> None:
-    draft = path.with_suffix(_DRAFT_SUFFIX)
-    try:
-        with draft.open("xb") as file:
-            writer = _Writer(file, path)
-            make(writer.write)
-            writer.finish()
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """In whole, aligned huge pages, because the page cache takes its page sizes from the writes."""
+    checksum, pending = zlib.crc32(path.name.encode()), bytearray()
 
+    def write(data: bytes | memoryview) -> None:
+        nonlocal checksum, pending
+        checksum = zlib.crc32(data, checksum)
+        pending += data
+        if whole := len(pending) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES:
+            if shutil.disk_usage(path.parent).free < whole + _SPARE_DISK_BYTES:
+                raise OSError(errno.ENOSPC, "the disk is nearly full", str(path.parent))
+            file.write(memoryview(pending)[:whole])
+            pending = pending[whole:]
 
-class _Writer:
-    """Writes whole, aligned huge pages, because the page cache takes its page sizes from the writes."""
-
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file = file
-        self._folder = path.parent
-        self._checksum = zlib.crc32(path.name.encode())
-        self._pending = bytearray()
-
-    def write(self, data: bytes | memoryview) -> None:
-        self._checksum = zlib.crc32(data, self._checksum)
-        self._pending += data
-        if whole := len(self._pending) // _HUGE_PAGE_BYTES * _HUGE_PAGE_BYTES:
-            if shutil.disk_usage(self._folder).free < whole + _SPARE_DISK_BYTES:
-                raise OSError(errno.ENOSPC, "the disk is nearly full", str(self._folder))
-            self._file.write(memoryview(self._pending)[:whole])
-            self._pending = self._pending[whole:]
-
-    def finish(self) -> None:
-        self._file.write(self._pending + self._checksum.to_bytes(_CHECKSUM_BYTES))
+    with replacing(path) as file:
+        make(write)
+        file.write(pending + checksum.to_bytes(_CHECKSUM_BYTES))

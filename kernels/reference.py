@@ -13,16 +13,15 @@ from torch.nn import functional
 
 from splitserve.kernels.formats import FORMATS
 from splitserve.kernels.formats.base import WeightFormat
-from splitserve.kernels.interface import Batch, Replay, Sampling, StepShape
+from splitserve.kernels.interface import Batch, Kernels, Replay
 from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import LOGIT_LIMIT, SALTS, SAMPLE, Masks, Samples, SamplingBatch, mix
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels):
     name = "reference"
     version = "1"
     layout = "[key or value, token, dim]"
-    packed_layout: str | None = None
     default_kv_dtype = torch.float16
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
@@ -147,20 +146,8 @@ class ReferenceKernels:
                 samples["top_logprobs"][row, :count] = logprobs[top].numpy()
         return samples
 
-    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
-        return Sampling.finished(self.sample(logits, batch), self.device)
-
     def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
         return lambda _: forward()
-
-    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
-        return []
-
-    def use_threads(self, count: int) -> None:
-        """It starts none."""
-
-    def close(self) -> None:
-        """There are no threads to stop."""
 
 
 def _weights(matrix: Matrix, outputs: Tensor | slice) -> Tensor:

@@ -16,7 +16,7 @@ from splitserve.kernels.cpu.target import Target, Tiling
 from splitserve.kernels.cpu.team import Operation, Panels, Program, Team
 from splitserve.kernels.formats import FORMATS
 from splitserve.kernels.formats.base import WeightFormat
-from splitserve.kernels.interface import Batch, Replay, Sampling, StepShape
+from splitserve.kernels.interface import Batch, Kernels, Replay, StepShape
 from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import SAMPLE, Masks, Samples, SamplingBatch
 
@@ -30,8 +30,8 @@ _LIGHT_ROWS = 8
 """Rows in a task of the operations that do little to each."""
 
 
-class CpuKernels:
-    """See `interface.Kernels`. A token's results depend on nothing but its own sequence, bit for bit."""
+class CpuKernels(Kernels):
+    """A token's results depend on nothing but its own sequence, bit for bit."""
 
     name = "cpu"
     device = torch.device("cpu")
@@ -51,7 +51,7 @@ class CpuKernels:
         self._calls: list[Callable[[], object]] = []
         """Of the pass that is being captured: its programs, and whatever is interjected between them."""
         self.version = self._library.version
-        self.packed_layout: str | None = packing.layout_name(self._tiling)
+        self.packed_layout = packing.layout_name(self._tiling)
 
     def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
         # Rows begin on cache lines, an odd number apart so that the rows of a tile fall in different sets.
@@ -89,15 +89,8 @@ class CpuKernels:
     ) -> None:
         kernel = self._library.address("linear.linear", _variant(matrix), self._tiling)
         fields = _rows_of("x", x, matrix.inputs) | _rows_of("out", out, matrix.outputs)
-        fields |= {
-            "panels": matrix.data,
-            "bias": matrix.bias,
-            "gated": matrix.gated,
-            "gelu": gelu,
-            "add": add,
-        }
-        fields |= {"inputs": matrix.inputs, "outputs": matrix.outputs, "panel_bytes": matrix.data[0].nbytes}
-        fields |= {"columns": len(matrix.data), "threads": self._team.threads}
+        fields |= {**vars(matrix), "panels": matrix.data, "panel_bytes": matrix.data[0].nbytes}
+        fields |= {"gelu": gelu, "add": add, "columns": len(matrix.data), "threads": self._team.threads}
         fields |= {"next_panels": 0, "next_panel_bytes": 0, "next_columns": 0}
         block_rows = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // (4 * matrix.inputs))
         sums_bytes = TILE_ROWS * 2 * self._tiling.strip * 4
@@ -136,8 +129,7 @@ class CpuKernels:
         group = heads.query_heads // heads.kv_heads
         tile_tokens = max(1, _ATTENTION_QUERIES // group)
         fields = self._paged_fields(qkv, cache, heads, batch) | _rows_of("out", out, heads.query_width)
-        fields |= {"chunk_starts": batch.chunk_starts, "tile_tokens": tile_tokens}
-        fields["scale"] = heads.base_2_scale
+        fields |= {"tile_tokens": tile_tokens, "scale": heads.base_2_scale}
         scratch_bytes = attention_scratch_bytes(tile_tokens * group, heads.head_dim)
         fields["select"] = batch.sample_rows if samples_only else None
         rows = batch.num_samples if samples_only else batch.num_tokens
@@ -164,9 +156,6 @@ class CpuKernels:
         self._team.run(Program([operation]), most_tasks=count)
         return samples
 
-    def start_sampling(self, logits: Tensor, batch: SamplingBatch) -> Sampling:
-        return Sampling.finished(self.sample(logits, batch), self.device)
-
     def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
         self._recorded, calls = [], self._calls
         try:
@@ -180,9 +169,6 @@ class CpuKernels:
                 call()
 
         return replay
-
-    def shapes_to_warm(self, heads: Heads, limits: StepShape) -> list[StepShape]:
-        return []
 
     def use_threads(self, count: int) -> None:
         self._team.awake = min(count, self._team.threads)
@@ -202,13 +188,11 @@ class CpuKernels:
         return {
             **_rows_of("qkv", qkv, heads.qkv_width),
             **vars(heads),
-            "positions": batch.positions,
-            "chunk_of_token": batch.chunk_of_token,
+            **vars(batch),
             "cache": cache,
             "block_stride": cache.stride(0) * cache.itemsize,
             "head_stride": cache.stride(1) * cache.itemsize,
             "tile_bytes": elements * LANES // heads.block_size * cache.itemsize,
-            "block_tables": batch.block_tables,
             "table_stride": 4 * batch.block_tables.stride(0),
         }
 
@@ -222,6 +206,7 @@ class CpuKernels:
         columns: int = 1,
         scratch_bytes: int = 0,
     ) -> None:
+        """`fields` may hold more than `record` names."""
         values = (fields[name] for name in record.names or ())
         arguments = np.array(tuple(v.data_ptr() if isinstance(v, Tensor) else v or 0 for v in values), record)
         operation = Operation(

@@ -20,9 +20,8 @@ class Library:
     """The kernels that this process has loaded. Their addresses are valid for as long as it lives."""
 
     def __init__(self, target: Target, report: Callable[[str], None]) -> None:
-        self.version = source_digest(
-            "cpu/**/*.py", "formats/*.py", "sampling.py"
-        )  # all that the code depends on
+        # Of all that the machine code depends on.
+        self.version = source_digest("cpu/**/*.py", "formats/*.py", "sampling.py")
         self._target = target
         self._report = report
         self._key = f"{self.version} {target} {importlib.metadata.version('numba')} {llvmlite.__version__}"

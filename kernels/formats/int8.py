@@ -55,9 +55,8 @@ class Int8(WeightFormat):
         """A strip is a run of groups, each its outputs' scales and then [input, output]."""
         import torch
 
-        values = in_strips(_in_groups(self.values).flatten(1)).transpose(
-            2, 3
-        )  # [panel, strip, input, output]
+        padded = _in_groups(self.values).flatten(1)
+        values = in_strips(padded).transpose(2, 3)  # [panel, strip, input, output]
         scales = in_strips(self.scales).transpose(2, 3)  # [panel, strip, group, output]
         scale_bytes = scales.clone(memory_format=torch.contiguous_format).view(torch.int8)
         return torch.cat([scale_bytes, torch.unflatten(values, 2, (-1, GROUP)).flatten(3)], dim=3)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.gpu.attention_kernels import attend, merge_splits
-from splitserve.kernels.gpu.attention_tiles import HEIGHTS, Tiles, choose_tiles, tile_height
-from splitserve.kernels.gpu.launch import Card, Launch
+from splitserve.kernels.gpu.attention_tiles import HEIGHTS, choose_tiles, tile_height
+from splitserve.kernels.gpu.launch import Card, Launch, strided
 from splitserve.kernels.interface import Batch, StepShape
 from splitserve.kernels.operands import Heads
 
@@ -65,19 +65,14 @@ def attention(
     splits = 1 if scratch is None else _count_splits(programs, height, heads, shape, card, len(scratch))
 
     arguments = {
-        "qkv": qkv,
+        **strided(qkv=qkv, out=out, partials=scratch),
         "cache": cache,
-        "out": out,
-        "partials": scratch,
         "num_live": batch.num_samples if samples_only else batch.num_chunks,
         "positions": batch.positions,
         "chunk_of_token": batch.chunk_of_token,
         "chunk_starts": batch.chunk_starts,
         "block_tables": batch.block_tables,
         "sample_rows": batch.sample_rows,
-        "qkv_stride": qkv.stride(0),
-        "out_stride": out.stride(0),
-        "partial_stride": 0 if scratch is None else scratch.stride(0),
         "block_stride": cache.stride(0),
         "head_stride": cache.stride(1),
         "table_stride": batch.block_tables.stride(0),
@@ -95,9 +90,11 @@ def attention(
         "TILE_DIM": tiles.dim,
     }
     launches = [Launch(attend, (programs, splits), arguments, tiles.warps, tiles.stages)]
-    if scratch is not None and splits > 1:
+    if splits > 1:
         num_rows = batch.num_samples if samples_only else batch.num_tokens
-        launches.append(_merge(scratch, out, num_rows, shape.tokens, splits, heads, tiles))
+        merge = strided(partials=scratch, out=out) | {"num_rows": num_rows, "splits": splits}
+        merge |= {"DIM": heads.head_dim, "TILE_SPLITS": 32, "TILE_DIM": tiles.dim}
+        launches.append(Launch(merge_splits, (shape.tokens, heads.query_heads), merge, num_stages=1))
     return launches
 
 
@@ -128,20 +125,3 @@ def _count_splits(programs: int, height: int, heads: Heads, shape: StepShape, ca
     to_fill_card = round(card.multiprocessors * _ROWS_TO_FILL / (programs * height))
     room = slots // (shape.tokens * heads.query_heads)
     return max(1, min(to_fill_card, math.ceil(keys / _shortest_split(height)), room, _MOST_SPLITS))
-
-
-def _merge(
-    scratch: Tensor, out: Tensor, num_rows: Tensor, rows: int, splits: int, heads: Heads, tiles: Tiles
-) -> Launch:
-    arguments = {
-        "partials": scratch,
-        "out": out,
-        "num_rows": num_rows,
-        "partial_stride": scratch.stride(0),
-        "out_stride": out.stride(0),
-        "splits": splits,
-        "DIM": heads.head_dim,
-        "TILE_SPLITS": 32,
-        "TILE_DIM": tiles.dim,
-    }
-    return Launch(merge_splits, (rows, heads.query_heads), arguments, num_warps=4, num_stages=1)

@@ -109,7 +109,7 @@ def attend(
     sample_rows,
     qkv_stride,
     out_stride,
-    partial_stride,
+    partials_stride,
     block_stride,
     head_stride,
     table_stride,
@@ -197,7 +197,7 @@ def attend(
     if splits == 1:
         tl.store(out + (out_rows * out_stride + query_heads * DIM)[:, None] + dims, attended, mask)
     elif partials is not None:
-        slots = partials + ((out_rows * (KV_HEADS * GROUP) + query_heads) * splits + split) * partial_stride
+        slots = partials + ((out_rows * (KV_HEADS * GROUP) + query_heads) * splits + split) * partials_stride
         tl.store(slots[:, None] + dims, attended, mask)
         tl.store(slots + DIM, tl.where(saw_nothing, float("-inf"), top + tl.log2(total)), rows < chunk_rows)
 
@@ -207,7 +207,7 @@ def merge_splits(
     partials,
     out,
     num_rows,
-    partial_stride,
+    partials_stride,
     out_stride,
     splits,
     DIM: tl.constexpr,
@@ -222,14 +222,14 @@ def merge_splits(
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if row >= tl.load(num_rows):
         return
-    first_slot = partials + (row * tl.num_programs(1) + head) * splits * partial_stride
+    first_slot = partials + (row * tl.num_programs(1) + head) * splits * partials_stride
     dims = tl.arange(0, TILE_DIM)
     weighted = tl.zeros([TILE_DIM], tl.float32)
     total = tl.zeros([], tl.float32)
     top = tl.full([], -1e30, tl.float32)
     for first_split in range(0, splits, TILE_SPLITS):
         indices = first_split + tl.arange(0, TILE_SPLITS)
-        slots = first_slot + indices * partial_stride
+        slots = first_slot + indices * partials_stride
         logs = tl.load(slots + DIM, indices < splits, float("-inf"))
         written = (logs != float("-inf"))[:, None] & (dims < DIM)[None, :]
         values = tl.load(slots[:, None] + dims[None, :], written, 0.0)

@@ -15,7 +15,7 @@ from splitserve.kernels.gpu import attention, matmul, rope, rowwise
 from splitserve.kernels.gpu.card import find_card
 from splitserve.kernels.gpu.launch import Card, Launch
 from splitserve.kernels.gpu.sampling.queue import SamplingQueue
-from splitserve.kernels.interface import Batch, Replay, Sampling, StepShape
+from splitserve.kernels.interface import Batch, Kernels, Replay, Sampling, StepShape
 from splitserve.kernels.operands import HeadNorms, Heads, Matrix, Norm, Update
 from splitserve.kernels.sampling import Samples, SamplingBatch
 
@@ -38,13 +38,8 @@ class Product(NamedTuple):
             torch.addmm(self.bias, self.x, self.weight.T, out=self.out)
 
 
-class _Step(NamedTuple):
-    batch: Batch
-    shape: StepShape
-
-
-class TritonKernels:
-    """See `interface.Kernels`. Weights and activations are in `dtype`, and sums in float32.
+class TritonKernels(Kernels):
+    """Weights and activations are in `dtype`, and sums in float32.
 
     A replay sizes its grids by its `StepShape`; a call outside one, by its buffers. The vendor's products
     cannot read a live count, so they compute every row up to that bound. Nothing reads the extra rows.
@@ -55,7 +50,6 @@ class TritonKernels:
     name = "triton"
     queued = True
     layout = attention.LAYOUT
-    packed_layout: str | None = None
 
     def __init__(
         self,
@@ -81,7 +75,7 @@ class TritonKernels:
         self._compiles = card is not None or self.device.type == "cuda"
         self._execute = execute
         self._multiply = multiply
-        self._step: _Step | None = None
+        self._step: tuple[Batch, StepShape] | None = None
         # Made at first use and never replaced, because graphs hold their addresses.
         self._products: dict[tuple[int, int], Tensor] = {}
         self._splits: dict[Heads, Tensor] = {}
@@ -168,7 +162,7 @@ class TritonKernels:
 
     def capture(self, forward: Callable[[], None], batch: Batch) -> Replay:
         def replay(shape: StepShape) -> None:
-            self._step = _Step(batch, shape)
+            self._step = batch, shape
             try:
                 with self._on_device():
                     forward()
@@ -188,12 +182,6 @@ class TritonKernels:
             longest = min(rows - chunks + 1, limits.longest_chunk)
             shapes.append(StepShape(rows, chunks, min(rows, limits.samples), longest, longest))
         return shapes
-
-    def use_threads(self, count: int) -> None:
-        """It starts none."""
-
-    def close(self) -> None:
-        """There are no threads to stop."""
 
     def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, rows: Tensor, most: int) -> None:
         product = self._product_buffer(x, 2 * matrix.outputs) if matrix.gated else out
@@ -222,7 +210,7 @@ class TritonKernels:
 
     def _shape(self, heads: Heads, batch: Batch) -> StepShape:
         if self._step is not None:
-            return self._step.shape
+            return self._step[1]
         tokens, (chunks, blocks) = len(batch.token_ids), batch.block_tables.shape
         return StepShape(tokens, chunks, len(batch.sample_rows), tokens, blocks * heads.block_size)
 

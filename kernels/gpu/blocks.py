@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.gpu.launch import Launch
+from splitserve.kernels.gpu.launch import Launch, strided
 
 _PIECE_BYTES = 16384  # four 16-byte loads in flight for each thread of eight warps
 
@@ -33,15 +33,7 @@ def copy_blocks(source: Tensor, source_ids: Tensor, target: Tensor, target_ids: 
             f"cannot copy {len(source_ids)} blocks of {block_bytes} bytes "
             f"to {len(target_ids)} of {target.shape[1]}"
         )
-    arguments = {
-        "source": source,
-        "source_ids": source_ids,
-        "target": target,
-        "target_ids": target_ids,
-        "source_stride": source.stride(0),
-        "target_stride": target.stride(0),
-        "block_bytes": block_bytes,
-        "PIECE_BYTES": _PIECE_BYTES,
-    }
+    arguments = strided(source=source, target=target) | {"source_ids": source_ids, "target_ids": target_ids}
+    arguments |= {"block_bytes": block_bytes, "PIECE_BYTES": _PIECE_BYTES}
     grid = (len(source_ids), triton.cdiv(block_bytes, _PIECE_BYTES))
     return Launch(_copy_blocks, grid, arguments, num_warps=8)

@@ -1,7 +1,8 @@
 """A kernel launch as a value, so that the same settings can be run, or compiled with no GPU at hand."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 
 class Card(NamedTuple):
@@ -14,8 +15,7 @@ class Card(NamedTuple):
     """The most that one program may use."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     arguments: dict[str, Any]
@@ -25,3 +25,11 @@ class Launch:
 
     def run(self) -> None:
         self.kernel[self.grid](**self.arguments, num_warps=self.num_warps, num_stages=self.num_stages)
+
+
+def strided(**tensors: Tensor | None) -> dict[str, Any]:
+    """The arguments `x` and `x_stride`, which is that of its rows, for each tensor `x`."""
+    arguments: dict[str, Any] = dict(tensors)
+    for name, tensor in tensors.items():
+        arguments[name + "_stride"] = 0 if tensor is None else tensor.stride()[0]
+    return arguments

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.formats.int8 import GROUP
-from splitserve.kernels.gpu.launch import Card, Launch
+from splitserve.kernels.gpu.launch import Card, Launch, strided
 
 _BAND = 8  # tiles of rows that cross the weights together, sharing them in the L2 cache
 _ROW_TILES = (16, 32, 64, 128)
@@ -155,24 +155,10 @@ def matmul(
     adapts = scales is not None and not deterministic
     tile_rows = next((size for size in _ROW_TILES if adapts and most_rows <= size), _ROW_TILES[-1])
     tile = _tile(x, weight, tile_rows, card, may_split=adapts)
-    arguments = {
-        "x": x,
-        "weight": weight,
-        "scales": scales,
-        "bias": bias,
-        "out": out,
-        "rows": rows,
-        "x_stride": x.stride(0),
-        "weight_stride": weight.stride(0),
-        "scales_stride": 0 if scales is None else scales.stride(0),
-        "out_stride": out.stride(0),
-        "outputs": outputs,
-        "inputs": inputs,
-        "OUTPUTS": tile.outputs,
-        "ROWS": tile.rows,
-        "GROUP": GROUP,
-        "WHOLE": inputs % (tile.splits * GROUP) == 0,
-    }
+    arguments = strided(x=x, weight=weight, scales=scales, out=out)
+    arguments |= {"bias": bias, "rows": rows, "outputs": outputs, "inputs": inputs}
+    whole = inputs % (tile.splits * GROUP) == 0
+    arguments |= {"OUTPUTS": tile.outputs, "ROWS": tile.rows, "GROUP": GROUP, "WHOLE": whole}
     row_tiles = triton.cdiv(most_rows, tile.rows)
     grid = (min(row_tiles, _BAND), triton.cdiv(outputs, tile.outputs), triton.cdiv(row_tiles, _BAND))
     if tile.splits > 1:

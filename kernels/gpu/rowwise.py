@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.formats.int8 import GROUP
-from splitserve.kernels.gpu.launch import Launch
+from splitserve.kernels.gpu.launch import Launch, strided
 from splitserve.kernels.operands import Norm
 
 _COLUMNS = 1024  # one 16-byte load of 16-bit elements for each thread of four warps
@@ -48,21 +48,8 @@ def gather_rows(
 ) -> Launch:
     """out = x[select] * factor, or with `add`, out += that. With `scales`, x is int8 and is dequantised."""
     width = x.shape[1]
-    arguments = {
-        "x": x,
-        "scales": scales,
-        "select": select,
-        "out": out,
-        "rows": rows,
-        "x_stride": x.stride(0),
-        "scales_stride": 0 if scales is None else scales.stride(0),
-        "out_stride": out.stride(0),
-        "width": width,
-        "FACTOR": factor,
-        "ADD": add,
-        "GROUP": GROUP,
-        "COLUMNS": _COLUMNS,
-    }
+    arguments = strided(x=x, scales=scales, out=out) | {"select": select, "rows": rows, "width": width}
+    arguments |= {"FACTOR": factor, "ADD": add, "GROUP": GROUP, "COLUMNS": _COLUMNS}
     return Launch(_gather_rows, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
 
 
@@ -96,20 +83,8 @@ def norm(
 ) -> Launch:
     """out = norm(x). With `add`, first x += add, in place."""
     columns = triton.next_power_of_2(x.shape[1])
-    arguments = {
-        "x": x,
-        "add": add,
-        "weight": norm.weight,
-        "bias": norm.bias,
-        "out": out,
-        "rows": rows,
-        "x_stride": x.stride(0),
-        "add_stride": 0 if add is None else add.stride(0),
-        "out_stride": out.stride(0),
-        "width": x.shape[1],
-        "eps": float(norm.eps),
-        "COLUMNS": columns,
-    }
+    arguments = strided(x=x, add=add, out=out) | {"rows": rows, "width": x.shape[1], "COLUMNS": columns}
+    arguments |= {"weight": norm.weight, "bias": norm.bias, "eps": float(norm.eps)}
     return Launch(_norm, (most_rows,), arguments, num_warps=min(max(columns // 512, 1), 16))
 
 
@@ -129,15 +104,7 @@ def _gated_activation(gate_up, out, rows, gate_up_stride, out_stride, width, COL
 def gated_activation(gate_up: Tensor, out: Tensor, rows: Tensor, most_rows: int) -> Launch:
     """out = silu(the first half of each row) * the second half"""
     width = gate_up.shape[1] // 2
-    arguments = {
-        "gate_up": gate_up,
-        "out": out,
-        "rows": rows,
-        "gate_up_stride": gate_up.stride(0),
-        "out_stride": out.stride(0),
-        "width": width,
-        "COLUMNS": _COLUMNS,
-    }
+    arguments = strided(gate_up=gate_up, out=out) | {"rows": rows, "width": width, "COLUMNS": _COLUMNS}
     return Launch(_gated_activation, (most_rows, triton.cdiv(width, _COLUMNS)), arguments)
 
 

@@ -1,12 +1,8 @@
 """Builds a runner from a checkpoint."""
 
 import contextlib
-import hashlib
-import inspect
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -20,28 +16,24 @@ from splitserve.engine.ranks.residuals import residual_of
 from splitserve.engine.ranks.runner import RankRunner
 from splitserve.engine.runner import ModelRunner
 from splitserve.engine.sizing import gpu_memory
-from splitserve.errors import SetupError
 from splitserve.host_memory import available_bytes
 from splitserve.kernels.formats import weight_format
 from splitserve.kernels.interface import Kernels, StepShape
-from splitserve.kernels.operands import Matrix
-from splitserve.models.checkpoint import dummy_weights
 from splitserve.models.checkpoint.checkpoint import Checkpoint
-from splitserve.models.checkpoint.packed_weights import shared_matrices
-from splitserve.models.checkpoint.weight_files import fingerprint
 from splitserve.models.checkpoint.weight_room import check_room, may_use_gpu
-from splitserve.models.checkpoint.weights import LoadedWeights, ShardReader
+from splitserve.models.checkpoint.weights import ShardWeights
 from splitserve.models.config import ModelConfig
 from splitserve.models.decoder import Decoder
-from splitserve.models.layers.linear import Linear
 from splitserve.models.workspace import Workspace
 from splitserve.options import EngineOptions
+
+Report = Callable[[str], None]
 
 
 def load_runner(
     checkpoint: Checkpoint,
     options: EngineOptions,
-    report: Callable[[str], None],
+    report: Report,
     kernels: Kernels | None = None,
     record: Record | None = None,
     shard: Shard = ALL,
@@ -71,10 +63,10 @@ def load_runner(
             on_failure.callback(kernels.close)
         if record is None and device.type == "cuda" and kernels.name == "triton":
             record = CudaRecorder(device)
-        record = None if options.enforce_eager else record
+        loader = _Loader(kernels, None if options.enforce_eager else record)
         # The draft goes first, because the cache of packed weights keeps a large entry only as its newest.
-        draft = None if shard.rank else _load_draft(checkpoint, options, report, kernels, dtype, record)
-        runner = _load(checkpoint, options, report, kernels, dtype, record, shard)
+        draft = None if shard.rank else loader.load_draft(checkpoint, options, dtype, report)
+        runner = loader.load(checkpoint, options, dtype, report, shard)
         if draft:
             runner.carry(draft)
         checkpoint.require_untouched()
@@ -82,103 +74,79 @@ def load_runner(
     return runner
 
 
-def _load_draft(
-    target: Checkpoint,
-    options: EngineOptions,
-    report: Callable[[str], None],
-    kernels: Kernels,
-    dtype: str,
-    record: Record | None,
-) -> ModelRunner | None:
-    draft, own, config = target.draft, options.of_draft(), options.speculative_config
-    if draft is None or own is None or config is None:
-        return None
-    if kernels.name != "triton":  # which are opened for one type
-        dtype = choose_dtype(own, draft.stored_dtype, kernels.device)
-    reach = config.max_model_len or draft.config.max_position_embeddings
-    longest = min(reach, step_limits(target.config, options).longest_context)
-    own = own.model_copy(update={"max_model_len": longest})
-    runner = _load(draft, own, lambda line: report(f"{line} (draft model)"), kernels, dtype, record)
-    runner.revision["max_model_len"] = str(reach)  # beyond it, a peer would get no KV of the draft's
-    return runner
+@dataclass
+class _Loader:
+    """A model and its draft model share their kernels, and the memory of their graphs."""
 
+    kernels: Kernels
+    record: Record | None
 
-def _load(
-    checkpoint: Checkpoint,
-    options: EngineOptions,
-    report: Callable[[str], None],
-    kernels: Kernels,
-    dtype: str,
-    record: Record | None,
-    shard: Shard = ALL,
-) -> ModelRunner:
-    config, device, matrix_format = checkpoint.config, kernels.device, weight_format(options.quantization)
-    auto_kv = options.kv_cache_dtype == "auto"
-    kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
-    revision = {
-        "weights": _fingerprint(checkpoint, options),
-        **checkpoint.config_fields,
-        "tokenizer": checkpoint.tokenizer_fingerprint,
-        "kernels": kernels.name,
-        "kernel_version": kernels.version,
-        "dtype": dtype,
-        "quantization": matrix_format.scheme,
-        "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
-        "block_size": str(options.block_size),
-        "layout": kernels.layout,
-        "draft_model": "none",
-    }
+    def load_draft(
+        self, target: Checkpoint, options: EngineOptions, dtype: str, report: Report
+    ) -> ModelRunner | None:
+        draft, own, config = target.draft, options.of_draft(), options.speculative_config
+        if draft is None or own is None or config is None:
+            return None
+        if self.kernels.name != "triton":  # which are opened for one type
+            dtype = choose_dtype(own, draft.stored_dtype, self.kernels.device)
+        reach = config.max_model_len or draft.config.max_position_embeddings
+        longest = min(reach, step_limits(target.config, options).longest_context)
+        own = own.model_copy(update={"max_model_len": longest})
+        runner = self.load(draft, own, dtype, lambda line: report(f"{line} (draft model)"))
+        runner.revision["max_model_len"] = str(reach)  # beyond it, a peer would get no KV of the draft's
+        return runner
 
-    place = "" if device.type == "cpu" else f" onto {device}"
-    place += f", as one of {shard.sharding.ranks} ranks" if shard != ALL else ""
-    model, limits = config.describe(), step_limits(config, options)
-    report(f"Loading {len(model.layers_of(shard))} layers of {options.quantization or dtype} weights{place}")
-    # Torch's own threads spin after each operation, on cores that belong to the kernels or to another node.
-    torch.set_num_threads(1)
-    dummy = options.load_format == "dummy"
-    reader = ShardReader(model, matrix_format, shard, checkpoint.tensors, device, dummy=dummy)
-    matrices = _matrices(checkpoint, options, report, kernels, revision, reader)
-    weights = LoadedWeights(reader, matrices, limits.longest_context)
+    def load(
+        self, checkpoint: Checkpoint, options: EngineOptions, dtype: str, report: Report, shard: Shard = ALL
+    ) -> ModelRunner:
+        config, kernels, device = checkpoint.config, self.kernels, self.kernels.device
+        auto_kv = options.kv_cache_dtype == "auto"
+        kv_dtype = kernels.default_kv_dtype if auto_kv else getattr(torch, options.kv_cache_dtype)
+        revision = {
+            "weights": checkpoint.fingerprint(),
+            **checkpoint.config_fields,
+            "tokenizer": checkpoint.tokenizer_fingerprint,
+            "kernels": kernels.name,
+            "kernel_version": kernels.version,
+            "dtype": dtype,
+            "quantization": weight_format(options.quantization).scheme,
+            "kv_cache_dtype": str(kv_dtype).removeprefix("torch."),
+            "block_size": str(options.block_size),
+            "layout": kernels.layout,
+            "draft_model": "none",
+        }
 
-    def head_bytes(kind: CacheKind) -> int:
-        return kernels.head_elements(replace(work.heads, head_dim=kind.head_dim)) * kv_dtype.itemsize
+        place = "" if device.type == "cpu" else f" onto {device}"
+        place += f", as one of {shard.sharding.ranks} ranks" if shard != ALL else ""
+        model, limits = config.describe(), step_limits(config, options)
+        layers = len(model.layers_of(shard))
+        report(f"Loading {layers} layers of {options.quantization or dtype} weights{place}")
+        # Torch's threads spin after each operation, on cores that belong to the kernels or to another node.
+        torch.set_num_threads(1)
+        weights = ShardWeights(checkpoint, options, shard, kernels, limits.longest_context)
+        weight_bytes = weights.pack(revision, report)
 
-    inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
-    work = Workspace(kernels, model, inputs.batch, options.block_size, shard)
-    peers = Collectives(shard, device, ordered=device.type == "cpu" or options.deterministic)
-    residual = residual_of(work, model.embedding, peers, sequence_parallel=options.enable_sequence_parallel)
-    runner = (ModelRunner if shard == ALL else RankRunner)(
-        Decoder(model, weights, work, residual),
-        inputs,
-        kv_shape=KvShape.of(model.caches(), head_bytes),
-        kv_dtype=kv_dtype,
-        tokenizer_size=checkpoint.tokenizer_size,
-        revision=revision,
-        weight_bytes=weights.matrix_bytes,
-        gpu_memory_utilization=options.gpu_memory_utilization,
-        record=record,
-    )
-    if isinstance(runner, RankRunner):
-        runner.join(peers)
-    return runner
+        def head_bytes(kind: CacheKind) -> int:
+            return kernels.head_elements(replace(work.heads, head_dim=kind.head_dim)) * kv_dtype.itemsize
 
-
-def _matrices(
-    checkpoint: Checkpoint,
-    options: EngineOptions,
-    report: Callable[[str], None],
-    kernels: Kernels,
-    revision: dict[str, str],
-    reader: ShardReader,
-) -> dict[str, Matrix]:
-    """Packed for the kernels: from the cache on disk, if they allow one."""
-    packers = reader.packers(kernels, getattr(torch, revision["dtype"]))
-    if kernels.packed_layout is None:
-        return {name: pack() for name, pack in packers.items()}
-    sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
-    key = f"{sources} {reader.slices} {kernels.packed_layout} {_packing_code()}"
-    check = partial(_check_unchanged, checkpoint, options, revision["weights"])
-    return shared_matrices(key, packers, report, check)
+        inputs = StepInputs(limits, options.block_size, config.vocab_size, device, staged=kernels.queued)
+        work = Workspace(kernels, model, inputs.batch, options.block_size, shard)
+        peers = Collectives(shard, device, ordered=device.type == "cpu" or options.deterministic)
+        residual = residual_of(work, model.embedding, peers, options.enable_sequence_parallel)
+        runner = (ModelRunner if shard == ALL else RankRunner)(
+            Decoder(model, weights, work, residual),
+            inputs,
+            kv_shape=KvShape.of(model.caches(), head_bytes),
+            kv_dtype=kv_dtype,
+            tokenizer_size=checkpoint.tokenizer_size,
+            revision=revision,
+            weight_bytes=weight_bytes,
+            gpu_memory_utilization=options.gpu_memory_utilization,
+            record=self.record,
+        )
+        if isinstance(runner, RankRunner):
+            runner.join(peers)
+        return runner
 
 
 def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
@@ -189,20 +157,3 @@ def step_limits(config: ModelConfig, options: EngineOptions) -> StepShape:
     speculation = options.speculative_config
     chunks = min(speculation.rows(options.max_num_seqs) if speculation else options.max_num_seqs, tokens)
     return StepShape(tokens, chunks, chunks, min(tokens, longest), longest)
-
-
-def _fingerprint(checkpoint: Checkpoint, options: EngineOptions) -> str:
-    if options.load_format == "dummy":
-        return f"{dummy_weights.FINGERPRINT} in {checkpoint.stored_dtype}"
-    return fingerprint(checkpoint.weight_files)
-
-
-def _check_unchanged(checkpoint: Checkpoint, options: EngineOptions, expected: str) -> None:
-    if _fingerprint(checkpoint, options) != expected:
-        raise SetupError(f"The weights in {checkpoint.folder} changed while they were read. Start again.")
-
-
-def _packing_code() -> str:
-    """Names the code that decides the packed bytes, apart from the back end's and the formats'."""
-    sources = (Path(inspect.getfile(part)).read_bytes() for part in (Linear, ShardReader, shared_matrices))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]

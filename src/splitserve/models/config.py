@@ -7,16 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from splitserve.errors import SetupError
 from splitserve.models.description import ModelDescription
@@ -54,14 +46,14 @@ _UNSUPPORTED_FIELDS = {
 """Transformers acts on these whatever the family."""
 
 
-class ModelConfig(BaseModel):
+class ModelConfig(pydantic.BaseModel):
     """Each family is a subclass. Names and defaults are those of Llama's config.json, where it has the field.
 
     A node's revision holds these fields, and a batch's output a digest of them. So a family adds its own to
     its subclass, and none is added here.
     """
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 
     architecture: ClassVar[str]
     """The class name in config.json."""
@@ -71,6 +63,8 @@ class ModelConfig(BaseModel):
     """What transformers assumes for a field that is absent, where this class does not."""
     spellings: ClassVar[Mapping[str, str]]
     """Fields of this class, each with its other name in config.json."""
+    own_fields: ClassVar[Mapping[str, str]] = {}
+    """Fields of this class that not every family reads, each with its name in config.json."""
     rope_types: ClassVar[Mapping[str, str]] = {
         n: n for n in ("default", "linear", "dynamic", "llama3", "yarn")
     }
@@ -108,7 +102,7 @@ class ModelConfig(BaseModel):
     rope: RopeConfig | None
     """None if positions are learned."""
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _heads_are_usable(self) -> Self:
         if self.num_attention_heads % self.num_key_value_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -120,7 +114,7 @@ class ModelConfig(BaseModel):
             self.rope.check_heads(self.head_dim)
         return self
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _layer_types_are_usable(self) -> Self:
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError(f"layer_types must have an entry for each of {self.num_hidden_layers} layers")
@@ -129,9 +123,9 @@ class ModelConfig(BaseModel):
         return self
 
     @classmethod
-    @abstractmethod
     def own_settings(cls, fields: Fields) -> dict[str, Any]:
-        """From config.json, the fields of this class that not every family reads. None means the default."""
+        """The values of `own_fields`, from config.json. None means the default."""
+        return {name: fields.get(theirs) for name, theirs in cls.own_fields.items()}
 
     @abstractmethod
     def describe(self) -> ModelDescription: ...
@@ -165,7 +159,7 @@ class ModelConfig(BaseModel):
         settings["rope"] = rope_settings(fields, cls.rope_types, model) if cls.rope_types else None
         try:
             config = cls.model_validate(settings)._stretched(fields)
-        except ValidationError as error:
+        except pydantic.ValidationError as error:
             first = error.errors()[0]
             place = [cls.spellings.get(name, name) for name in map(str, first["loc"])]
             problem = ": ".join([*place, first["msg"].removeprefix("Value error, ")])
@@ -238,8 +232,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def as_size(value: object) -> int | None:
     """None if it is not one. Validating the whole config then names the field at fault."""
     try:
-        return TypeAdapter(PositiveInt).validate_python(value)
-    except ValidationError:
+        return pydantic.TypeAdapter(PositiveInt).validate_python(value)
+    except pydantic.ValidationError:
         return None
 
 

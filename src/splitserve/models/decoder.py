@@ -45,12 +45,12 @@ class Decoder:
         """Write the batch's KV to `pool`, [block, layer, kv head, ...], and fill the workspace's logits."""
         hidden = self._residual(self.work)  # [tokens, hidden]
         if self.embedding:
-            hidden.embed(self.embedding)
+            hidden.embed(*self.embedding)
         else:
             hidden.receive()
         for layer, cache in zip(self.layers, pool.unbind(1), strict=True):
             layer(hidden, cache, last=self.head is not None and layer is self.layers[-1])
         if self.head:
-            hidden.project(self.head)  # [samples, vocabulary]
+            hidden.project(*self.head)  # [samples, vocabulary]
         else:
             hidden.send(self.layers[-1].feed_forward_norm)

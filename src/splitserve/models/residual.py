@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from splitserve.kernels.operands import Norm, Update
-from splitserve.models.layers.embedding import LoadedEmbedding, LoadedHead
+from splitserve.kernels.operands import Matrix, Norm, Update
 from splitserve.models.workspace import Workspace
 
 
@@ -15,10 +14,10 @@ class Residual:
         self._update: Update | None = None
         self.x, self.rows = work.residual, work.batch.num_tokens
 
-    def embed(self, embedding: LoadedEmbedding) -> None:
+    def embed(self, table: Matrix, scale: float, positions: Tensor | None) -> None:
         work = self._work
-        work.kernels.embed(embedding.table, work.batch.token_ids, self.x, self.rows, embedding.scale)
-        self._add_positions(embedding)
+        work.kernels.embed(table, work.batch.token_ids, self.x, self.rows, scale)
+        self._add_positions(positions)
 
     def add(self, update: Update) -> None:
         self._update = update
@@ -37,9 +36,9 @@ class Residual:
         work.kernels.gather(self.x, work.batch.sample_rows, work.sampled_residual, work.batch.num_samples)
         self.x, self.rows = work.sampled_residual, work.batch.num_samples
 
-    def project(self, head: LoadedHead) -> None:
+    def project(self, norm: Norm, projection: Matrix) -> None:
         """Fill the workspace's logits: [samples, vocabulary]."""
-        self._work.kernels.linear(self.norm(head.norm), head.projection, self._work.logits, self.rows)
+        self._work.kernels.linear(self.norm(norm), projection, self._work.logits, self.rows)
 
     def receive(self) -> None:
         """Begin with what the stage before has sent."""
@@ -49,7 +48,7 @@ class Residual:
         """End by sending the state to the next stage. `norm` is any of the model's."""
         raise TypeError("a whole model has no stage after it")
 
-    def _add_positions(self, embedding: LoadedEmbedding) -> None:
-        if embedding.positions is not None:
+    def _add_positions(self, positions: Tensor | None) -> None:
+        if positions is not None:
             work = self._work
-            work.kernels.gather(embedding.positions, work.batch.positions, self.x, self.rows, add=True)
+            work.kernels.gather(positions, work.batch.positions, self.x, self.rows, add=True)

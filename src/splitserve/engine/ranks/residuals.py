@@ -8,8 +8,8 @@ from torch import Tensor
 
 from splitserve.core.sharding import ALL
 from splitserve.engine.ranks.collectives import Collectives
-from splitserve.kernels.operands import Norm, Update
-from splitserve.models.layers.embedding import Embedding, LoadedEmbedding, LoadedHead
+from splitserve.kernels.operands import Matrix, Norm, Update
+from splitserve.models.layers.embedding import Embedding
 from splitserve.models.residual import Residual
 from splitserve.models.workspace import Workspace
 
@@ -18,7 +18,7 @@ _FEWEST_DIVIDED = 32
 
 
 def residual_of(
-    work: Workspace, embedding: Embedding, peers: Collectives, *, sequence_parallel: bool
+    work: Workspace, embedding: Embedding, peers: Collectives, sequence_parallel: bool
 ) -> Callable[[Workspace], Residual]:
     if peers.shard == ALL:
         return Residual
@@ -77,7 +77,7 @@ class TensorParallelResidual(PipelineResidual):
             held = self._held()
             work.kernels.interject(lambda rows: buffers.own_rows.fill_(held(rows)), self.rows)
 
-    def embed(self, embedding: LoadedEmbedding) -> None:
+    def embed(self, table: Matrix, scale: float, positions: Tensor | None) -> None:
         work, peers, own_ids = self._work, self._peers, self._buffers.token_ids
         own, token_ids = self._buffers.vocab_ranges[peers.shard.part], work.batch.token_ids
 
@@ -89,9 +89,9 @@ class TensorParallelResidual(PipelineResidual):
             x[:rows] = peers.sum(x[:rows].masked_fill(foreign[:, None], 0))
 
         self._between(look_up)
-        work.kernels.embed(embedding.table, own_ids, self.x, self.rows, embedding.scale)
+        work.kernels.embed(table, own_ids, self.x, self.rows, scale)
         self._between(add_up)
-        self._add_positions(embedding)
+        self._add_positions(positions)
         self._if_divided(self._keep_share)
 
     def receive(self) -> None:
@@ -123,7 +123,7 @@ class TensorParallelResidual(PipelineResidual):
         self._fewest = None
         super().keep_samples()
 
-    def project(self, head: LoadedHead) -> None:
+    def project(self, norm: Norm, projection: Matrix) -> None:
         work, buffers = self._work, self._buffers
 
         def collect(rows: int) -> None:
@@ -132,8 +132,8 @@ class TensorParallelResidual(PipelineResidual):
             for ids, part in zip(buffers.vocab_ranges, parts, strict=False):
                 work.logits[:rows, ids.start : ids.stop] = part[:rows, : len(ids)]
 
-        own = buffers.logits[:, : head.projection.outputs]
-        work.kernels.linear(self.norm(head.norm), head.projection, own, self.rows)
+        own = buffers.logits[:, : projection.outputs]
+        work.kernels.linear(self.norm(norm), projection, own, self.rows)
         work.kernels.interject(collect, self.rows)
 
     def _held(self) -> Callable[[int], int]:

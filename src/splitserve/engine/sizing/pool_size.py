@@ -17,11 +17,6 @@ class PoolBudget(NamedTuple):
     """The flag that gives a larger pool than the default."""
 
 
-class PoolSize(NamedTuple):
-    blocks: int
-    max_model_len: int
-
-
 def model_len(options: EngineOptions, max_position_embeddings: int) -> int:
     """The longest sequence before any pool limits it."""
     if options.max_model_len is None:
@@ -40,7 +35,8 @@ def host_budget(weight_bytes: int, nodes_on_host: int) -> PoolBudget:
     return PoolBudget(int(each * _SHARE_OF_FREE_MEMORY), each, "--kv-cache-memory-bytes")
 
 
-def size_pool(options: EngineOptions, longest: int, block_bytes: int, budget: PoolBudget) -> PoolSize:
+def size_pool(options: EngineOptions, longest: int, block_bytes: int, budget: PoolBudget) -> tuple[int, int]:
+    """The blocks, and the longest sequence that they allow."""
     if options.num_gpu_blocks_override is not None:
         flag, blocks = "--num-gpu-blocks-override", options.num_gpu_blocks_override
     elif options.kv_cache_memory_bytes is not None:
@@ -64,7 +60,7 @@ def size_pool(options: EngineOptions, longest: int, block_bytes: int, budget: Po
             f"The KV pool holds {tokens:,} tokens, fewer than --max-model-len {longest}. "
             f"Lower that, or raise {flag}."
         )
-    return PoolSize(blocks, min(longest, tokens))
+    return blocks, min(longest, tokens)
 
 
 def format_bytes(count: int) -> str:

@@ -12,7 +12,12 @@ from splitserve.errors import SetupError
 from splitserve.host_memory import available_bytes
 from splitserve.kernels.formats import weight_format
 from splitserve.models.checkpoint.hub import Source
-from splitserve.models.checkpoint.weight_files import StoredTensor, index_tensors, weight_file_names
+from splitserve.models.checkpoint.weight_files import (
+    StoredTensor,
+    fingerprint,
+    index_tensors,
+    weight_file_names,
+)
 from splitserve.models.checkpoint.weight_room import check_room, may_use_gpu, weight_bytes
 from splitserve.models.config import ModelConfig, read_json
 from splitserve.models.families import read_config
@@ -52,9 +57,9 @@ class Checkpoint:
         tokenizer = fetch_tokenizer(options.tokenizer, None) if options.tokenizer else model
         if "tokenizer.json" in tokenizer.files:
             tokenizer.fetch(TOKENIZER_FILES)
-            fingerprint, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
+            digest, size = _read_tokenizer(tokenizer.folder / "tokenizer.json")
         elif dummy and weights:
-            fingerprint, size = "none", config.vocab_size  # a runner handles no text
+            digest, size = "none", config.vocab_size  # a runner handles no text
         else:
             raise SetupError(f"{options.model} has no tokenizer.json. Name one that has with --tokenizer.")
 
@@ -68,7 +73,7 @@ class Checkpoint:
                 tensors = _dummy_tensors(model.folder, config, options)
             else:
                 config, tensors = index_tensors(paths, config, weight_format(options.quantization))
-        checkpoint = Checkpoint(model, config, tokenizer, fingerprint, size, tensors, paths, stamps)
+        checkpoint = Checkpoint(model, config, tokenizer, digest, size, tensors, paths, stamps)
         checkpoint = replace(checkpoint, draft=_open_draft(checkpoint, options, weights))
         if weights:
             dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
@@ -92,9 +97,17 @@ class Checkpoint:
             "rope": json.dumps(config.rope and config.rope.model_dump(exclude_defaults=True)),
         }
 
-    def require_untouched(self) -> None:
-        """Call it once the weights are loaded. They could otherwise be part old and part new."""
-        if stamps_of(self.weight_files) != self.stamps:
+    @property
+    def dummy(self) -> bool:
+        return not self.weight_files
+
+    def fingerprint(self) -> str:
+        """What a revision says of the weights."""
+        return f"dummy v1 in {self.stored_dtype}" if self.dummy else fingerprint(self.weight_files)
+
+    def require_untouched(self, expected: str | None = None) -> None:
+        """Call it once the weights are read. They could otherwise be part old and part new."""
+        if stamps_of(self.weight_files) != self.stamps or (expected and self.fingerprint() != expected):
             raise SetupError(f"The weights in {self.folder} changed while they were read. Start again.")
         if self.draft:
             self.draft.require_untouched()

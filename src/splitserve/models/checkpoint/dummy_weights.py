@@ -1,7 +1,8 @@
 """Random weights for any config, with the same bits on every device.
 
 A GPU's own generator gives numbers that depend on the card. So a little noise is drawn on the host, and each
-tensor repeats it on the device, from a place that its name decides.
+tensor repeats it on the device, from a place that its name decides. A change to them needs a new version in
+`Checkpoint.fingerprint`.
 """
 
 import math
@@ -12,9 +13,6 @@ import torch
 from torch import Tensor
 
 from splitserve.models.checkpoint.weight_files import StoredTensor
-
-FINGERPRINT = "dummy v1"
-"""Differs between any two releases that could make different weights."""
 
 _PERIOD = 1_048_573
 """A prime above any matrix's width and height, so that no two rows of one are equal."""

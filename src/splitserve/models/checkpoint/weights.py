@@ -1,6 +1,10 @@
 """Reads one rank's share of a checkpoint, in the form that the kernels want."""
 
+import hashlib
+import inspect
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,92 +12,95 @@ from safetensors import safe_open
 from torch import Tensor
 
 from splitserve.core.sharding import Shard
-from splitserve.kernels.formats.base import WeightFormat
+from splitserve.kernels.formats import weight_format
 from splitserve.kernels.interface import Kernels
 from splitserve.kernels.operands import Matrix
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.checkpoint.dummy_weights import DummyWeights
-from splitserve.models.checkpoint.packed_weights import Packers
-from splitserve.models.checkpoint.weight_files import StoredTensor
-from splitserve.models.description import ModelDescription
+from splitserve.models.checkpoint.packed_weights import Packers, shared_matrices
 from splitserve.models.layers.linear import Linear, Parameter
 from splitserve.models.layers.rope import RopeConfig
 from splitserve.models.layers.rope_table import rotation_table
+from splitserve.options import EngineOptions
 
 
-class ShardReader:
-    """Gives a rank's share of a tensor by name, on its device."""
+class ShardWeights:
+    """See `layers.part.Weights`. Call `pack` before any part is loaded."""
 
     def __init__(
-        self,
-        model: ModelDescription,
-        weight_format: type[WeightFormat],
-        shard: Shard,
-        stored: dict[str, StoredTensor],
-        device: torch.device,
-        *,
-        dummy: bool,
+        self, checkpoint: Checkpoint, options: EngineOptions, shard: Shard, kernels: Kernels, positions: int
     ) -> None:
-        self._format = weight_format
+        self._checkpoint = checkpoint
+        self._format = weight_format(options.quantization)
         self._shard = shard
-        self._stored = stored
-        self._dummy = DummyWeights(stored, device) if dummy else None
-        self._linears = [weight for weight in model.weights(shard) if isinstance(weight, Linear)]
-        self.device = device
-        self.slices = {
+        self._kernels = kernels
+        self._positions = positions
+        self._dummy = DummyWeights(checkpoint.tensors, kernels.device) if checkpoint.dummy else None
+        self._linears = [
+            each for each in checkpoint.config.describe().weights(shard) if isinstance(each, Linear)
+        ]
+        self._slices = {
             name: (spec.shard_axis, ranges)
             for linear in self._linears
-            for name, spec in linear.tensors(weight_format).items()
+            for name, spec in linear.tensors(self._format).items()
             if (ranges := spec.shard_ranges(shard))
         }
         """The axis and the ranges to keep, of each tensor that is not kept whole."""
-
-    def read(self, name: str) -> Tensor:
-        axis, ranges = self.slices.get(name, (0, None))
-        if self._dummy:
-            return _take(self._dummy(name), axis, ranges) if ranges else self._dummy(name)
-        stored = self._stored[name]
-        # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
-        with safe_open(stored.file, framework="pt") as file:
-            if ranges:
-                tensor = _take(file.get_slice(stored.name), 1 - axis if stored.transposed else axis, ranges)
-            else:
-                tensor = file.get_tensor(stored.name)
-            tensor = tensor.to(self.device)
-        return tensor.T.contiguous() if stored.transposed else tensor
-
-    def packers(self, kernels: Kernels, dtype: torch.dtype) -> Packers:
-        return {linear.name: partial(self._pack, linear, kernels, dtype) for linear in self._linears}
-
-    def _pack(self, linear: Linear, kernels: Kernels, dtype: torch.dtype) -> Matrix:
-        def stacked(suffix: str) -> Tensor:
-            parts = [self.read(f"{module}.{suffix}") for module, _ in linear.modules]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        bias = stacked("bias") if linear.adds_bias(self._shard) else None
-        return kernels.pack(self._format.from_stored(stacked, dtype), bias, gated=linear.gated)
-
-
-class LoadedWeights:
-    """See `layers.part.Weights`."""
-
-    def __init__(self, reader: ShardReader, matrices: dict[str, Matrix], max_model_len: int) -> None:
-        self._reader = reader
-        self._matrices = matrices
-        self._max_model_len = max_model_len
+        self._matrices: dict[str, Matrix] = {}
         self._rotations: dict[tuple[RopeConfig, int], Tensor] = {}
-        self.matrix_bytes = sum(matrix.data.nbytes for matrix in matrices.values())
+
+    def pack(self, revision: dict[str, str], report: Callable[[str], None]) -> int:
+        """Pack every matrix, or map them from the cache on disk if the kernels allow. Returns their bytes."""
+        dtype, layout = getattr(torch, revision["dtype"]), self._kernels.packed_layout
+        packers: Packers = {linear.name: partial(self._packed, linear, dtype) for linear in self._linears}
+        if layout is None:
+            self._matrices = {name: pack() for name, pack in packers.items()}
+        else:
+            sources = [revision[field] for field in ("weights", "config", "dtype", "quantization")]
+            key = f"{sources} {self._slices} {layout} {_packing_code()}"
+            check = partial(self._checkpoint.require_untouched, revision["weights"])
+            self._matrices = shared_matrices(key, packers, report, check)
+        return sum(matrix.data.nbytes for matrix in self._matrices.values())
 
     def floats(self, parameter: Parameter) -> Tensor:
-        return self._reader.read(parameter.name).to(torch.float32, copy=True)
+        return self._read(parameter.name).to(torch.float32, copy=True)
 
     def matrix(self, linear: Linear) -> Matrix:
         return self._matrices[linear.name]
 
     def rotations(self, rope: RopeConfig, head_dim: int) -> Tensor:
         if (rope, head_dim) not in self._rotations:
-            table = rotation_table(rope, head_dim, self._max_model_len)
-            self._rotations[rope, head_dim] = torch.from_numpy(table).to(self._reader.device)
+            table = rotation_table(rope, head_dim, self._positions)
+            self._rotations[rope, head_dim] = torch.from_numpy(table).to(self._kernels.device)
         return self._rotations[rope, head_dim]
+
+    def _read(self, name: str) -> Tensor:
+        axis, ranges = self._slices.get(name, (0, None))
+        if self._dummy:
+            return _take(self._dummy(name), axis, ranges) if ranges else self._dummy(name)
+        stored = self._checkpoint.tensors[name]
+        # Opened for each tensor, so that the pages of the file are let go as loading proceeds.
+        with safe_open(stored.file, framework="pt") as file:
+            if ranges:
+                tensor = _take(file.get_slice(stored.name), 1 - axis if stored.transposed else axis, ranges)
+            else:
+                tensor = file.get_tensor(stored.name)
+            tensor = tensor.to(self._kernels.device)
+        return tensor.T.contiguous() if stored.transposed else tensor
+
+    def _packed(self, linear: Linear, dtype: torch.dtype) -> Matrix:
+        def stacked(suffix: str) -> Tensor:
+            parts = [self._read(f"{module}.{suffix}") for module, _ in linear.modules]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        bias = stacked("bias") if linear.adds_bias(self._shard) else None
+        return self._kernels.pack(self._format.from_stored(stacked, dtype), bias, gated=linear.gated)
+
+
+def _packing_code() -> str:
+    """Names the code that decides the packed bytes, apart from the back end's and the formats'."""
+    sources = (Path(inspect.getfile(part)).read_bytes() for part in (Linear, ShardWeights, shared_matrices))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
 
 
 def _take(whole: Any, axis: int, ranges: list[range]) -> Tensor:

@@ -1,8 +1,6 @@
 """Llama 2 and 3: RMSNorm, rotary grouped-query attention and SwiGLU."""
 
-from typing import Any
-
-from splitserve.models.config import Fields, ModelConfig
+from splitserve.models.config import ModelConfig
 from splitserve.models.description import Layer, ModelDescription
 from splitserve.models.layers.attention import Attention
 from splitserve.models.layers.embedding import Embedding, Head
@@ -15,11 +13,7 @@ class Llama(ModelConfig):
     choices = {"hidden_act": ("silu", "swish")}
     spellings = {"norm_eps": "rms_norm_eps"}
     buffers = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-
-    @classmethod
-    def own_settings(cls, fields: Fields) -> dict[str, Any]:
-        bias = fields.get("attention_bias")
-        return {"qkv_bias": bias, "output_bias": bias, "mlp_bias": fields.get("mlp_bias")}
+    own_fields = {"qkv_bias": "attention_bias", "output_bias": "attention_bias", "mlp_bias": "mlp_bias"}
 
     def describe(self) -> ModelDescription:
         embedding = Embedding("model.embed_tokens", self.vocab_size, self.hidden_size)

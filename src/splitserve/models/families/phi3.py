@@ -1,9 +1,7 @@
 """Phi-3 and Phi-4: Llama with fused projections and no biases. RoPE may be long, and on part of each head."""
 
 from dataclasses import replace
-from typing import Any
 
-from splitserve.models.config import Fields
 from splitserve.models.families.llama import Llama
 from splitserve.models.layers.attention import Attention
 from splitserve.models.layers.mlp import MLP
@@ -19,10 +17,7 @@ class Phi3(Llama):
     }
     rope_types = {"default": "default", "longrope": "longrope", "su": "longrope", "yarn": "longrope"}
     partial_rotary = True
-
-    @classmethod
-    def own_settings(cls, fields: Fields) -> dict[str, Any]:
-        return {"sliding_window": fields.get("sliding_window")}
+    own_fields = {"sliding_window": "sliding_window"}
 
     def attention(self, name: str, window: int | None) -> Attention:
         return replace(super().attention(name, window), qkv_modules=f"{name}.qkv_proj")

@@ -14,9 +14,9 @@ class Qwen2(Llama):
         "sliding_window": 4096,
         "max_window_layers": 28,
     }
+    own_fields = {"layer_types": "layer_types", "max_window_layers": "max_window_layers"}
 
     @classmethod
     def own_settings(cls, fields: Fields) -> dict[str, Any]:
         window = fields.get("sliding_window") if fields.get("use_sliding_window") else None
-        layers = {name: fields.get(name) for name in ("layer_types", "max_window_layers")}
-        return {"qkv_bias": True, "sliding_window": window, **layers}
+        return {"qkv_bias": True, "sliding_window": window} | super().own_settings(fields)

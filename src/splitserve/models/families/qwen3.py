@@ -1,9 +1,7 @@
 """Qwen3: Qwen2 with an RMSNorm of each query head and key head, and with biases only if it says so."""
 
 from dataclasses import replace
-from typing import Any
 
-from splitserve.models.config import Fields
 from splitserve.models.families.qwen2 import Qwen2
 from splitserve.models.layers.attention import Attention
 from splitserve.models.layers.norm import RMSNorm
@@ -12,11 +10,7 @@ from splitserve.models.layers.norm import RMSNorm
 class Qwen3(Qwen2):
     architecture = "Qwen3ForCausalLM"
     defaults = {**Qwen2.defaults, "head_dim": 128}
-
-    @classmethod
-    def own_settings(cls, fields: Fields) -> dict[str, Any]:
-        bias = fields.get("attention_bias")
-        return super().own_settings(fields) | {"qkv_bias": bias, "output_bias": bias}
+    own_fields = {**Qwen2.own_fields, "qkv_bias": "attention_bias", "output_bias": "attention_bias"}
 
     def attention(self, name: str, window: int | None) -> Attention:
         query, key = (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from splitserve.kernels.operands import Matrix, Norm
 from splitserve.models.layers.linear import Linear, Parameter, Sharded
@@ -12,17 +12,6 @@ from splitserve.models.layers.part import Cost, Part, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-class LoadedEmbedding(NamedTuple):
-    table: Matrix
-    scale: float
-    positions: Tensor | None
-
-
-class LoadedHead(NamedTuple):
-    norm: Norm
-    projection: Matrix
 
 
 @dataclass(frozen=True)
@@ -53,9 +42,9 @@ class Embedding(Part):
     def shards_into(self, ranks: int) -> bool:
         return ranks <= self.vocab_size
 
-    def load(self, weights: Weights) -> LoadedEmbedding:
+    def load(self, weights: Weights) -> tuple[Matrix, float, Tensor | None]:
         positions = weights.floats(self.positions) if self.positions else None
-        return LoadedEmbedding(weights.matrix(self.table), self.scale, positions)
+        return weights.matrix(self.table), self.scale, positions
 
 
 @dataclass(frozen=True)
@@ -74,10 +63,8 @@ class Head(Part):
         size = self.projection.size
         return Cost.total([self.norm.cost(), Cost(size, sample_flops=2 * size)])
 
-    def load(self, weights: Weights) -> LoadedHead:
+    def load(self, weights: Weights) -> tuple[Norm, Matrix]:
         norm = self.norm.load(weights)
         # The projection is linear, so scaling the norm's output scales the logits, at no cost to a step.
         bias = None if norm.bias is None else norm.bias * self.logit_scale
-        return LoadedHead(
-            Norm(norm.weight * self.logit_scale, norm.eps, bias), weights.matrix(self.projection)
-        )
+        return Norm(norm.weight * self.logit_scale, norm.eps, bias), weights.matrix(self.projection)
