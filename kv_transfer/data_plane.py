@@ -10,25 +10,13 @@ from collections import deque
 from collections.abc import Iterator
 
 from splitserve.errors import SetupError
-from splitserve.kv_transfer.effects import (
-    Closed,
-    CloseGate,
-    Disconnect,
-    Notify,
-    OpenGate,
-    OpenLane,
-    Route,
-    TransportCommand,
-    TransportEvent,
-    Write,
-    Written,
-)
+from splitserve.kv_transfer import effects
 from splitserve.kv_transfer.gates import Gates
 from splitserve.kv_transfer.pool_memory import PoolMemory
 from splitserve.kv_transfer.transports.interface import Connection, Post, Transport, require_inside
 from splitserve.kv_transfer.transports.shm import ShmTransport
-from splitserve.kv_transfer.transports.ucx import UcxTransport
-from splitserve.kv_transfer.transports.ucx_agent import installed_nixl
+from splitserve.kv_transfer.transports.ucx.agent import installed_nixl
+from splitserve.kv_transfer.transports.ucx.transport import UcxTransport
 from splitserve.kv_transfer.transports.zmq import ZmqTransport
 from splitserve.protocol.messages import CloseLink, OpenLink, TransportChoice, TransportName
 from splitserve.protocol.network import Network
@@ -43,49 +31,47 @@ class _LinkThread(threading.Thread):
     """Each link has its own thread, so a frozen peer holds up only the blocks meant for it."""
 
     def __init__(
-        self, transport: Transport | None, command: OpenLink, memory: PoolMemory, post: Post
+        self, transport: Transport | None, lane: effects.OpenLane, memory: PoolMemory, post: Post
     ) -> None:
-        super().__init__(name=f"link-{command.link}", daemon=True)
+        super().__init__(name=f"link-{lane.link}", daemon=True)
         self._transport = transport
-        self._command = command
-        self._route = command.route if isinstance(command, OpenLane) else Route()
+        self._lane = lane
         self._memory = memory
         self._post = post
         self._closing = False
-        self.work: queue.SimpleQueue[Write | Notify | None] = queue.SimpleQueue()
+        self.work: queue.SimpleQueue[effects.Write | effects.Notify | None] = queue.SimpleQueue()
 
     def close(self) -> None:
         self._closing = True
         self.work.put(None)
 
     def run(self) -> None:
-        link, address = self._command.link, self._command.address
-        reason = "closed"
+        lane, reason = self._lane, "closed"
         try:
             if self._transport is None:
                 raise OSError("this node does not have that transport")
-            with contextlib.closing(self._transport.connect(link, address, self._route)) as connection:
+            with contextlib.closing(self._transport.connect(lane)) as connection:
                 connection.announce(self._measure(connection))
                 while (item := self.work.get()) is not None and not self._closing:
-                    if isinstance(item, Write):
+                    if isinstance(item, effects.Write):
                         self._check(item)
                         connection.write(item)
-                        self._post(Written(link))
+                        self._post(effects.Written(lane.link))
                     else:
                         connection.notify(item.notice)
         except (OSError, ValueError) as error:  # the second, of an address that cannot be encoded
-            reason = f"{self._command.transport} to {address}: {error}"
+            reason = f"{lane.transport} to {lane.address}: {error}"
         finally:
-            self._post(Closed(link, reason))
+            self._post(effects.Closed(lane.link, reason))
 
-    def _check(self, write: Write) -> None:
+    def _check(self, write: effects.Write) -> None:
         require_inside(write.sources, self._memory.blocks, "sender")
         if len(write.sources) != len(write.targets):
             raise OSError(f"the grant has {len(write.targets)} blocks for {len(write.sources)}")
 
     def _measure(self, connection: Connection) -> float:
         connection.write_test_blocks(1)  # connects, and touches the pages
-        size = self._route.bytes_of(self._memory.block_bytes)
+        size = self._lane.route.bytes_of(self._memory.block_bytes)
         count = min(max(_TEST_BYTES // size, 1), _MOST_TEST_BLOCKS)
         started = time.perf_counter()
         connection.write_test_blocks(count)
@@ -95,7 +81,7 @@ class _LinkThread(threading.Thread):
 class DataPlane:
     def __init__(self, memory: PoolMemory, network: Network, transport: TransportChoice = "auto") -> None:
         self._memory = memory
-        self._events: deque[TransportEvent] = deque()
+        self._events: deque[effects.TransportEvent] = deque()
         self._links: dict[int, _LinkThread] = {}
         self._gates = Gates()
         self.wake_descriptor, self._waker = os.pipe()
@@ -118,30 +104,31 @@ class DataPlane:
     def addresses(self) -> dict[TransportName, str]:
         return {name: transport.address for name, transport in self._transports.items()}
 
-    def execute(self, command: TransportCommand) -> None:
+    def execute(self, command: effects.TransportCommand) -> None:
         match command:
             # A rank may hear of a link after it has reported that link `Closed`.
-            case Write() | Notify() if thread := self._links.get(command.link):
+            case effects.Write() | effects.Notify() if thread := self._links.get(command.link):
                 thread.work.put(command)
-            case OpenGate():
+            case effects.OpenGate():
                 self._gates.open(command)
-            case CloseGate():
+            case effects.CloseGate():
                 self._gates.close(command.attempt)
             case OpenLink():
-                transport = self._transports.get(command.transport)
-                thread = _LinkThread(transport, command, self._memory, self._post)
+                route = command.route if isinstance(command, effects.OpenLane) else effects.Route()
+                lane = effects.OpenLane(command.link, command.transport, command.address, route=route)
+                thread = _LinkThread(self._transports.get(lane.transport), lane, self._memory, self._post)
                 self._links[command.link] = thread
                 thread.start()
             case CloseLink() if thread := self._links.get(command.link):
                 thread.close()
-            case Disconnect() if self._ucx:  # shm cannot shut a sender out, and zmq has its gates
+            case effects.Disconnect() if self._ucx:  # shm cannot shut a sender out, and zmq has its gates
                 self._ucx.disconnect(command.link)
 
-    def events(self) -> Iterator[TransportEvent]:
+    def events(self) -> Iterator[effects.TransportEvent]:
         """Execute every pending command before taking these: `Closed` retires its link."""
         while self._events:
             event = self._events.popleft()
-            if isinstance(event, Closed) and (thread := self._links.pop(event.link, None)):
+            if isinstance(event, effects.Closed) and (thread := self._links.pop(event.link, None)):
                 thread.join()  # it may still be waking the loop
             yield event
 
@@ -169,7 +156,7 @@ class DataPlane:
                 raise SetupError(f"Cannot start the ucx transport: {error}") from error
             log.warning("cannot start the ucx transport, so going without it: %s", error)
 
-    def _post(self, event: TransportEvent) -> None:
+    def _post(self, event: effects.TransportEvent) -> None:
         """From any thread."""
         self._events.append(event)
         with contextlib.suppress(BlockingIOError):  # a full pipe is already readable

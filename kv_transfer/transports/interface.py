@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from splitserve.kv_transfer.effects import Route, TransportEvent, Write
+from splitserve.kv_transfer.effects import OpenLane, TransportEvent, Write
 from splitserve.protocol.messages import Notice
 
 LINK_TIMEOUT_S = 5.0
@@ -41,6 +41,6 @@ class Transport(Protocol):
 
     address: str
 
-    def connect(self, link: int, address: str, route: Route) -> Connection: ...
+    def connect(self, lane: OpenLane) -> Connection: ...
 
     def close(self) -> None: ...

@@ -14,7 +14,7 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from splitserve.kv_transfer.effects import Accepted, Arrived, Drained, Route, Write
+from splitserve.kv_transfer.effects import Accepted, Arrived, Drained, OpenLane, Write
 from splitserve.kv_transfer.pool_memory import PoolHandle, PoolMemory, require_fit
 from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, Post, require_inside
 from splitserve.protocol.codec import Codec, MalformedMessageError
@@ -49,8 +49,8 @@ class ShmTransport:
         self._thread = threading.Thread(target=self._listen, name="shm-receiver", daemon=True)
         self._thread.start()
 
-    def connect(self, link: int, address: str, route: Route) -> "ShmConnection":
-        return ShmConnection(self._memory, self._codec, link, address, route)
+    def connect(self, lane: OpenLane) -> "ShmConnection":
+        return ShmConnection(self._memory, self._codec, lane)
 
     def close(self) -> None:
         self._stop.close()
@@ -111,20 +111,20 @@ class ShmTransport:
 
 
 class ShmConnection:
-    def __init__(self, memory: PoolMemory, codec: Codec, link: int, address: str, route: Route) -> None:
+    def __init__(self, memory: PoolMemory, codec: Codec, lane: OpenLane) -> None:
         self._memory = memory
-        self._route = route
+        self._route = lane.route
         self._codec = codec
-        self._link = link
+        self._link = lane.link
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.settimeout(LINK_TIMEOUT_S)
         try:
-            self._socket.connect(f"\0{address}")
+            self._socket.connect(f"\0{lane.address}")
             if own_users_pid(self._socket) is None:
                 raise ConnectionRefusedError("what listens there belongs to another user")
             data, descriptors, _, _ = socket.recv_fds(self._socket, _LONGEST_HANDLE_BYTES, 1)
             self._peer = memory.open_peer(PoolHandle(data, descriptors))
-            require_fit(route.pieces, memory.block_bytes, self._peer.block_bytes)
+            require_fit(self._route.pieces, memory.block_bytes, self._peer.block_bytes)
         except OSError:
             self._socket.close()
             raise

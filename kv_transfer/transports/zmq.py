@@ -10,11 +10,12 @@ import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import zmq
 
 from splitserve.errors import SetupError
-from splitserve.kv_transfer.effects import Accepted, Arrived, Route, Write
+from splitserve.kv_transfer.effects import Accepted, Arrived, OpenLane, Write
 from splitserve.kv_transfer.gates import Gates
 from splitserve.kv_transfer.pool_memory import PoolMemory
 from splitserve.kv_transfer.resharding import Stripes
@@ -75,8 +76,8 @@ class ZmqTransport:
         self._thread = threading.Thread(target=self._listen, name="zmq-receiver", daemon=True)
         self._thread.start()
 
-    def connect(self, link: int, address: str, route: Route) -> "ZmqConnection":
-        return ZmqConnection(self._context, self._memory, self._codec, self._curve, link, address, route)
+    def connect(self, lane: OpenLane) -> "ZmqConnection":
+        return ZmqConnection(self._context, self._memory, self._codec, self._curve, lane)
 
     def close(self) -> None:
         self._context.term()  # interrupts every blocked call, whose thread then closes its socket
@@ -142,21 +143,14 @@ class ZmqConnection:
     """One TCP connection. A second would hide that messages were lost, so the link ends with the first."""
 
     def __init__(
-        self,
-        context: "zmq.Context[zmq.Socket[bytes]]",
-        memory: PoolMemory,
-        codec: Codec,
-        curve: Curve,
-        link: int,
-        address: str,
-        route: Route,
+        self, context: "zmq.Context[Any]", memory: PoolMemory, codec: Codec, curve: Curve, lane: OpenLane
     ) -> None:
-        self._origin = route.origin
-        self._ours = [piece.source for piece in route.pieces]
-        self._theirs = [piece.target for piece in route.pieces]
+        self._origin = lane.route.origin
+        self._ours = [piece.source for piece in lane.route.pieces]
+        self._theirs = [piece.target for piece in lane.route.pieces]
         self._memory = memory
         self._codec = codec
-        self._link = link
+        self._link = lane.link
         with _as_os_error(), contextlib.ExitStack() as stack:
             self._socket = stack.enter_context(context.socket(zmq.DEALER))
             self._socket.linger = 0
@@ -168,7 +162,7 @@ class ZmqConnection:
                 self._socket, zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | HANDSHAKE_FAILED
             )
             stack.callback(self._monitor.close)
-            dial(self._socket, address)
+            dial(self._socket, lane.address)
             self._resources = stack.pop_all()
 
     def write_test_blocks(self, count: int) -> None:
@@ -215,11 +209,11 @@ class ZmqConnection:
         if block is not None:
             self._socket.send(block, zmq.NOBLOCK, copy=False)
 
-    def _wait(self, event: int, complaint: str) -> None:
+    def _wait(self, event: int, reason: str) -> None:
         watched = [(self._socket, event), (self._monitor.socket, zmq.POLLIN)]
         if self._socket not in dict(zmq.zmq_poll(watched, int(LINK_TIMEOUT_S * 1000))):
             self._check_connection()
-            raise TimeoutError(complaint)
+            raise TimeoutError(reason)
 
     def _check_connection(self) -> None:
         for event in self._monitor.events():

@@ -7,13 +7,7 @@ from splitserve.errors import SetupError
 from splitserve.node.spec import NodeOptions
 from splitserve.process.listening import listen_as_flagged, resolve_flag
 from splitserve.protocol.cluster_key import key_needed
-from splitserve.protocol.network import (
-    Network,
-    is_loopback,
-    is_wildcard,
-    resolve,
-    split_address,
-)
+from splitserve.protocol.network import Network, is_loopback, is_wildcard, resolve, split_address
 
 
 def plan_network(flags: NodeOptions, key: bytes | None) -> Network:

@@ -4,56 +4,46 @@ import logging
 from dataclasses import replace
 
 from splitserve.errors import SetupError
-from splitserve.protocol.messages import (
-    Assign,
-    Control,
-    Envelope,
-    Evicted,
-    FromNode,
-    Join,
-    NodeInfo,
-    Refused,
-    Weights,
-    Welcome,
-)
+from splitserve.protocol import messages
+from splitserve.protocol.messages import Envelope
 from splitserve.protocol.session import Session, SessionBrokenError, incarnation_of
 
 log = logging.getLogger(__name__)
 
 
 class Membership:
-    def __init__(self, process: str, info: NodeInfo) -> None:
+    def __init__(self, process: str, info: messages.NodeInfo) -> None:
         self._process = process
         self.info = info
         self._joins = 1
         self._previous: str | None = None
         self._session: Session | None = None
-        self._weights: Weights | None = None
+        self._weights: messages.Weights | None = None
         self.timeout_s = 0.0
 
     @property
     def joined(self) -> bool:
         return self._session is not None
 
-    def receive(self, envelope: Envelope, now: float) -> Control | None:
+    def receive(self, envelope: Envelope, now: float) -> messages.Control | None:
         """The message, if it is the next one for this node. Raises `SessionBrokenError` when it is out."""
         message = envelope.message
         if envelope.receiver != self._incarnation:
             return None
-        if isinstance(message, Refused):
+        if isinstance(message, messages.Refused):
             raise SetupError(f"The coordinator refused this node: {message.reason}")
-        if isinstance(message, Evicted):
+        if isinstance(message, messages.Evicted):
             raise SessionBrokenError("the coordinator does not count it as a member")
-        if self._session is None and isinstance(message, Welcome):
+        if self._session is None and isinstance(message, messages.Welcome):
             self._session = Session(self._incarnation, envelope.sender, now)
             self.timeout_s = message.timeout_s
             self.info = replace(self.info, name=self.info.name or message.node_id)
             log.info("joined as %s", message.node_id)
         if not (self._session and self._session.accept(envelope, now)):
             return None
-        if isinstance(message, Assign):  # it keeps the role if it joins again
+        if isinstance(message, messages.Assign):  # it keeps the role if it joins again
             self.info = replace(self.info, role=message.role, pinned=message.pinned)
-        elif isinstance(message, Weights):
+        elif isinstance(message, messages.Weights):
             self._weights = message
         return message
 
@@ -69,11 +59,11 @@ class Membership:
         self._joins += 1
 
     def join(self) -> Envelope:
-        return Envelope(self._incarnation, "", 0, Join(self.info, self._previous, self._weights))
+        return Envelope(self._incarnation, "", 0, messages.Join(self.info, self._previous, self._weights))
 
-    def wrap(self, messages: list[FromNode]) -> list[Envelope]:
+    def wrap(self, outgoing: list[messages.FromNode]) -> list[Envelope]:
         """Messages outside a session concern nobody, and are dropped."""
-        return [self._session.wrap(message) for message in messages] if self._session else []
+        return [self._session.wrap(message) for message in outgoing] if self._session else []
 
     @property
     def _incarnation(self) -> str:

@@ -12,20 +12,13 @@ from collections.abc import Iterator
 import zmq
 
 from splitserve.errors import SetupError
+from splitserve.protocol import zmq_sockets
 from splitserve.protocol.cluster_key import Curve, key_needed
 from splitserve.protocol.codec import LONGEST_MESSAGE_BYTES, EnvelopeCodec, MalformedMessageError
 from splitserve.protocol.messages import Envelope
 from splitserve.protocol.network import is_loopback, join_address, split_address
 from splitserve.protocol.session import process_of
 from splitserve.protocol.user_key import user_key_file
-from splitserve.protocol.zmq_sockets import (
-    HANDSHAKE_FAILED,
-    Monitor,
-    dial,
-    drop_dead_connections,
-    is_readable,
-    mechanism_at,
-)
 from splitserve.throttled_log import ThrottledLog
 
 log = logging.getLogger(__name__)
@@ -48,11 +41,11 @@ class _Channel:
         self.socket = self._context.socket(socket_type)
         self.socket.hwm = _QUEUED_MESSAGES
         self.socket.maxmsgsize = LONGEST_MESSAGE_BYTES
-        self._monitor = Monitor(self.socket, events)
+        self._monitor = zmq_sockets.Monitor(self.socket, events)
 
     @property
     def readable(self) -> bool:
-        return is_readable(self.socket)
+        return zmq_sockets.is_readable(self.socket)
 
     def receive(self) -> Iterator[Envelope]:
         """What has arrived, without waiting. Of a flood it takes only a part, and stays `readable`."""
@@ -91,7 +84,7 @@ class NodeChannel(_Channel):
             raise key_needed(f"The coordinator at {coordinator}")
         curve = Curve(key)
         ends = zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-        super().__init__(zmq.DEALER, ends | zmq.EVENT_HANDSHAKE_SUCCEEDED | HANDSHAKE_FAILED)
+        super().__init__(zmq.DEALER, ends | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq_sockets.HANDSHAKE_FAILED)
         self._coordinator = coordinator
         self._key_was_given = key is not None
         self._check_at = 0.0
@@ -103,9 +96,9 @@ class NodeChannel(_Channel):
         self.socket.immediate = True  # nothing queues for a coordinator that is not there
         self.socket.linger = 2000  # milliseconds, for the last tokens and `Leave`
         self.socket.connect_timeout = 2000  # or TCP's back-off would outlast a partition by minutes
-        drop_dead_connections(self.socket, after_s=4)
+        zmq_sockets.drop_dead_connections(self.socket, after_s=4)
         curve.present(self.socket)
-        dial(self.socket, coordinator)
+        zmq_sockets.dial(self.socket, coordinator)
 
     def send(self, envelope: Envelope) -> None:
         try:
@@ -126,18 +119,18 @@ class NodeChannel(_Channel):
             abandoned, self._abandoned = False, event == zmq.EVENT_DISCONNECTED
             if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 failures = self._failures = 0
-            elif event & HANDSHAKE_FAILED:
+            elif event & zmq_sockets.HANDSHAKE_FAILED:
                 self._failures += 1
         if self._failures > failures:
             self._blame_key()
         if abandoned:  # after a breach of its protocol, such as an outsize frame, ZeroMQ never dials again
             self._abandoned = False
             self.socket.disconnect(f"tcp://{self._coordinator}")
-            dial(self.socket, self._coordinator)
+            zmq_sockets.dial(self.socket, self._coordinator)
 
     def _blame_key(self) -> None:
         subject = f"The coordinator at {self._coordinator}"
-        match mechanism_at(self._coordinator):
+        match zmq_sockets.mechanism_at(self._coordinator):
             case "NULL":
                 raise SetupError(f"{subject} has no key, so it cannot be trusted. Is it an earlier release?")
             case "CURVE" if self._failures >= _FAILURES_OF_A_WRONG_KEY:
@@ -166,7 +159,9 @@ class CoordinatorChannel(_Channel):
         self.socket.router_mandatory = True
         self.socket.router_handover = True
         self.socket.ipv6 = ":" in host
-        drop_dead_connections(self.socket, after_s=120)  # only frees descriptors: silence evicts a node
+        zmq_sockets.drop_dead_connections(
+            self.socket, after_s=120
+        )  # only frees descriptors: silence evicts a node
         curve.guard(self.socket)
         listener.setblocking(False)
         self.socket.set(zmq.USE_FD, listener.detach())

@@ -66,7 +66,7 @@ def ends(request, monkeypatch, transport):
         "splitserve.kv_transfer.device_pool._STAGING_BYTES", 1 << 20
     )  # several batches a write
     monkeypatch.setattr(
-        "splitserve.kv_transfer.transports.ucx_outgoing._BATCH_BYTES", 1_000_000
+        "splitserve.kv_transfer.transports.ucx.outgoing._BATCH_BYTES", 1_000_000
     )  # which split blocks
     with (
         contextlib.closing(End(0, transport, kind=request.param)) as sender,

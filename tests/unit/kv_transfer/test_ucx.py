@@ -12,7 +12,7 @@ import pytest
 
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.effects import Accepted, Arrived, Drained
-from splitserve.kv_transfer.transports.ucx_side_channel import (
+from splitserve.kv_transfer.transports.ucx.side_channel import (
     LONGEST_MESSAGE_BYTES,
     Caller,
     Challenge,
@@ -108,7 +108,7 @@ def test_a_busy_side_port_is_named(start):
 @pytest.mark.parametrize("network", [Network(), AsIfPublic(key=KEY)])
 def test_ucx_listens_only_where_the_node_does(start, monkeypatch, network):
     if isinstance(network, AsIfPublic):
-        monkeypatch.setattr("splitserve.kv_transfer.transports.ucx_agent.has_rdma", lambda: False)
+        monkeypatch.setattr("splitserve.kv_transfer.transports.ucx.agent.has_rdma", lambda: False)
     monkeypatch.delenv("UCX_NET_DEVICES")
     before = set(psutil.Process().net_connections())
     end = start(network=network)

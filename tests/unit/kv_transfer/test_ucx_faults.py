@@ -134,7 +134,7 @@ def test_a_receiver_killed_in_mid_write_fails_the_link(here, there, medium):
 def test_only_over_tcp_does_a_frozen_receiver_fail_the_link(here, there, medium, monkeypatch):
     link_up(here, there, medium)
     there.freeze()
-    monkeypatch.setattr("splitserve.kv_transfer.transports.ucx_outgoing.LINK_TIMEOUT_S", 0.3)
+    monkeypatch.setattr("splitserve.kv_transfer.transports.ucx.outgoing.LINK_TIMEOUT_S", 0.3)
     here.execute(EVERYTHING, Notify(LINK, Stopped(ATTEMPT)))
     outcome = here.next_event()
     there.thaw()

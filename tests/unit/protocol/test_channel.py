@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from splitserve.errors import SetupError
-from splitserve.kv_transfer.effects import OpenGate, Route, Write
+from splitserve.kv_transfer.effects import OpenGate, OpenLane, Write
 from splitserve.kv_transfer.gates import Gates
 from splitserve.kv_transfer.host_pool import HostPool
 from splitserve.kv_transfer.transports.zmq import ZmqTransport
@@ -94,7 +94,7 @@ class End(contextlib.ExitStack):
         self.callback(self.transport.close)
 
     def connect(self, other):
-        return contextlib.closing(self.transport.connect(1, other.transport.address, Route()))
+        return contextlib.closing(self.transport.connect(OpenLane(1, "zmq", other.transport.address)))
 
 
 def assert_a_block_crosses(sender, receiver):

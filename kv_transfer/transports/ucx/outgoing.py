@@ -8,22 +8,11 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from splitserve.kv_transfer.effects import Accepted, Route, Write
+from splitserve.kv_transfer.effects import Accepted, OpenLane, Write
 from splitserve.kv_transfer.pool_memory import PoolMemory, Region, neighbour_runs, require_fit
 from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, require_inside
-from splitserve.kv_transfer.transports.ucx_agent import Agent, Span, has_rdma
-from splitserve.kv_transfer.transports.ucx_side_channel import (
-    Caller,
-    Challenge,
-    Farewell,
-    Invitation,
-    SideChannel,
-    kernel_id,
-    pid_namespace,
-    proof,
-    proves,
-    readable,
-)
+from splitserve.kv_transfer.transports.ucx import side_channel
+from splitserve.kv_transfer.transports.ucx.agent import Agent, Span, has_rdma
 from splitserve.protocol.messages import Notice
 from splitserve.protocol.network import Network, split_address
 
@@ -35,30 +24,24 @@ _LONGEST_PAUSE_S = 0.002
 
 class UcxConnection:
     def __init__(
-        self,
-        memory: PoolMemory,
-        network: Network,
-        closing: threading.Event,
-        link: int,
-        address: str,
-        route: Route,
+        self, memory: PoolMemory, network: Network, closing: threading.Event, lane: OpenLane
     ) -> None:
         self._memory = memory
         self._closing = closing
-        self._link = link
-        self._route = route
+        self._link = lane.link
+        self._route = lane.route
         with contextlib.ExitStack() as stack:
-            connected = stack.enter_context(socket.create_connection(_parse(address), LINK_TIMEOUT_S))
-            self._channel = SideChannel(connected)
+            connected = stack.enter_context(socket.create_connection(_parse(lane.address), LINK_TIMEOUT_S))
+            self._channel = side_channel.SideChannel(connected)
             stack.callback(self._say_farewell)  # after the agent is closed
             nonce = self._introduce(network.key)
             region = memory.region()
             self._agent = Agent(region, network, connected.getsockname()[0], receives=False)
             stack.callback(self._agent.close)
-            peer = self._channel.expect(Invitation)
-            if not proves(peer.proof, network.key, "receiver", nonce):
+            peer = self._channel.expect(side_channel.Invitation)
+            if not side_channel.proves(peer.proof, network.key, "receiver", nonce):
                 raise PermissionError("the receiver does not have the cluster's key")
-            require_fit(route.pieces, memory.block_bytes, peer.block_bytes)
+            require_fit(self._route.pieces, memory.block_bytes, peer.block_bytes)
             self._peer_blocks, self._peer_block_bytes = peer.blocks, peer.block_bytes
             pool = Region(peer.address, (peer.blocks + 1) * peer.block_bytes, peer.gpu)
             self._agent.connect(peer.metadata, pool)
@@ -86,14 +69,21 @@ class UcxConnection:
 
     def _introduce(self, key: bytes | None) -> bytes:
         """Answer the receiver's challenge, and return ours."""
-        answer, nonce = proof(key, "sender", self._channel.expect(Challenge).nonce), secrets.token_bytes(16)
-        self._channel.send(Caller(answer, nonce, kernel_id(), pid_namespace(), os.getpid()))
+        answer, nonce = (
+            side_channel.proof(key, "sender", self._channel.expect(side_channel.Challenge).nonce),
+            secrets.token_bytes(16),
+        )
+        self._channel.send(
+            side_channel.Caller(
+                answer, nonce, side_channel.kernel_id(), side_channel.pid_namespace(), os.getpid()
+            )
+        )
         return nonce
 
     def _say_farewell(self) -> None:
         with contextlib.suppress(OSError):
             self._channel.socket.setblocking(False)
-            self._channel.send(Farewell())
+            self._channel.send(side_channel.Farewell())
 
     def _medium(self) -> str:
         """Empty where several media reach the peer, since UCX does not tell which it took."""
@@ -135,7 +125,7 @@ class UcxConnection:
         """Over cma a write needs nothing of the receiver, and would not notice that it has hung up."""
         if self._closing.is_set():
             raise ConnectionAbortedError("this node is closing")
-        if readable([self._channel.socket.fileno()], 0):  # it says nothing after its invitation
+        if side_channel.readable([self._channel.socket.fileno()], 0):  # it says nothing after its invitation
             raise ConnectionResetError("the receiver hung up")
 
 

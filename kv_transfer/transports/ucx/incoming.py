@@ -19,21 +19,8 @@ import time
 from splitserve.kv_transfer.effects import Accepted, Arrived, Drained
 from splitserve.kv_transfer.pool_memory import PoolMemory
 from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S, Post
-from splitserve.kv_transfer.transports.ucx_agent import Agent
-from splitserve.kv_transfer.transports.ucx_side_channel import (
-    Caller,
-    Challenge,
-    Farewell,
-    HungUpError,
-    Invitation,
-    Refusal,
-    SideChannel,
-    kernel_id,
-    pid_namespace,
-    proof,
-    proves,
-    readable,
-)
+from splitserve.kv_transfer.transports.ucx import side_channel
+from splitserve.kv_transfer.transports.ucx.agent import Agent
 from splitserve.protocol.messages import Notice
 from splitserve.protocol.network import Network
 from splitserve.throttled_log import ThrottledLog
@@ -83,25 +70,25 @@ class IncomingLink(threading.Thread):
         try:
             with contextlib.ExitStack() as stack:
                 stack.callback(self._close_descriptors)
-                channel = SideChannel(self._socket, self._warnings)
+                channel = side_channel.SideChannel(self._socket, self._warnings)
                 caller, wake = self._greet(channel)
                 agent = self._invite(channel, caller, stack)
                 self._relay(channel, agent, wake)
             if self.link is not None and not self._released.is_set():
                 self._post(Drained(self.link))
         except OSError as error:
-            if not self._closing and not isinstance(error, HungUpError):
+            if not self._closing and not isinstance(error, side_channel.HungUpError):
                 self._warnings.add(f"refused a ucx link: {error}")
         finally:
             del self._memory  # the transport keeps this object until its next link
             self._released.set()
 
-    def _greet(self, channel: SideChannel) -> tuple[Caller, int]:
+    def _greet(self, channel: side_channel.SideChannel) -> tuple[side_channel.Caller, int]:
         nonce = secrets.token_bytes(16)
-        channel.send(Challenge(nonce))
-        caller = channel.expect(Caller)
-        if not proves(caller.proof, self._network.key, "sender", nonce):
-            channel.send(Refusal("the receiver has another key"))
+        channel.send(side_channel.Challenge(nonce))
+        caller = channel.expect(side_channel.Caller)
+        if not side_channel.proves(caller.proof, self._network.key, "sender", nonce):
+            channel.send(side_channel.Refusal("the receiver has another key"))
             raise PermissionError(f"{self._socket.getpeername()[0]} does not have the cluster's key")
         with self._lock:
             if self._closing:
@@ -110,9 +97,11 @@ class IncomingLink(threading.Thread):
             self._wake = os.eventfd(0)
             return caller, self._wake
 
-    def _invite(self, channel: SideChannel, caller: Caller, stack: contextlib.ExitStack) -> Agent:
-        same_kernel = self._writes_by_itself = caller.kernel == kernel_id()
-        if same_kernel and caller.pid_namespace == pid_namespace():
+    def _invite(
+        self, channel: side_channel.SideChannel, caller: side_channel.Caller, stack: contextlib.ExitStack
+    ) -> Agent:
+        same_kernel = self._writes_by_itself = caller.kernel == side_channel.kernel_id()
+        if same_kernel and caller.pid_namespace == side_channel.pid_namespace():
             # The sender speaks again after this, which shows that the id was still its own.
             with contextlib.suppress(OSError, AttributeError):  # an old kernel, or a Python built for one
                 self._sender_exit = os.pidfd_open(caller.pid)
@@ -120,23 +109,23 @@ class IncomingLink(threading.Thread):
         try:
             agent = Agent(region, self._network, self._socket.getsockname()[0], receives=True)
         except OSError as error:
-            channel.send(Refusal(f"at the receiver, {error}"))
+            channel.send(side_channel.Refusal(f"at the receiver, {error}"))
             raise
         stack.callback(agent.close)
         stack.callback(self._hang_up)  # first, so that the sender stops feeding the agent
-        answer = proof(self._network.key, "receiver", caller.nonce)
+        answer = side_channel.proof(self._network.key, "receiver", caller.nonce)
         pool = (region.address, region.gpu, self._memory.blocks, self._memory.block_bytes)
-        channel.send(Invitation(answer, agent.metadata, *pool, same_kernel))
+        channel.send(side_channel.Invitation(answer, agent.metadata, *pool, same_kernel))
         return agent
 
-    def _relay(self, channel: SideChannel, agent: Agent, wake: int) -> None:
+    def _relay(self, channel: side_channel.SideChannel, agent: Agent, wake: int) -> None:
         """Pass notices on. Returns once only the agent can still write to the pool."""
         deadline = time.monotonic() + _OPENING_TIMEOUT_S
         side = self._socket.fileno()
         watched = [side, wake] if self._sender_exit is None else [side, wake, self._sender_exit]
         while True:
             patient = self.link is not None or self._writes_by_itself
-            ready = readable(watched, None if patient else deadline - time.monotonic())
+            ready = side_channel.readable(watched, None if patient else deadline - time.monotonic())
             if wake in ready:
                 os.eventfd_read(wake)
                 if not self._writes_by_itself:
@@ -160,12 +149,12 @@ class IncomingLink(threading.Thread):
     def _has_stopped(self, ending: OSError) -> bool:
         if self.link is None or not self._writes_by_itself:
             return True
-        return self._sender_exit is None and isinstance(ending, HungUpError)
+        return self._sender_exit is None and isinstance(ending, side_channel.HungUpError)
 
-    def _take_messages(self, channel: SideChannel) -> bool:
+    def _take_messages(self, channel: side_channel.SideChannel) -> bool:
         """Whether the sender has said farewell."""
         while (message := channel.next_message()) is not None:
-            if isinstance(message, Farewell):
+            if isinstance(message, side_channel.Farewell):
                 return True
             if self._released.is_set():
                 continue

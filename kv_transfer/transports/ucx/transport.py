@@ -1,22 +1,16 @@
-"""Between any two nodes that have NIXL: one-sided writes over RDMA, NVLink, `process_vm_writev` or TCP.
-
-A link is a TCP *side channel* for metadata and notices, and a NIXL agent of its own at each end. Nothing
-cancels a write, but destroying an agent closes its path. `ucx_incoming.py` says when a link is drained.
-
-UCX checks neither who writes nor where, so it needs a trusted network.
-"""
+"""Listens for `ucx` links, and opens them."""
 
 import dataclasses
 import logging
 import socket
 import threading
 
-from splitserve.kv_transfer.effects import Route
+from splitserve.kv_transfer.effects import OpenLane
 from splitserve.kv_transfer.pool_memory import PoolMemory
 from splitserve.kv_transfer.transports.interface import Post
-from splitserve.kv_transfer.transports.ucx_agent import Agent, warn_if_exposed
-from splitserve.kv_transfer.transports.ucx_incoming import IncomingLink
-from splitserve.kv_transfer.transports.ucx_outgoing import UcxConnection
+from splitserve.kv_transfer.transports.ucx.agent import Agent, warn_if_exposed
+from splitserve.kv_transfer.transports.ucx.incoming import IncomingLink
+from splitserve.kv_transfer.transports.ucx.outgoing import UcxConnection
 from splitserve.protocol.cluster_key import stretch
 from splitserve.protocol.network import Network, open_listener
 from splitserve.throttled_log import ThrottledLog
@@ -45,8 +39,8 @@ class UcxTransport:
         self._thread = threading.Thread(target=self._listen, name="ucx-listener", daemon=True)
         self._thread.start()
 
-    def connect(self, link: int, address: str, route: Route) -> UcxConnection:
-        return UcxConnection(self._memory, self._network, self._closing, link, address, route)
+    def connect(self, lane: OpenLane) -> UcxConnection:
+        return UcxConnection(self._memory, self._network, self._closing, lane)
 
     def disconnect(self, link: int) -> None:
         """Shut a link's sender out, where that is possible. `Drained` follows."""
