@@ -27,9 +27,11 @@ def test_one_frozen_peer_stalls_all(tiny_model, alone, transport, connection, mo
     listener = socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     mid_transfer = (connection, "write", after_a_first_piece)
+    # No timeout helps: only its full queue can show that the node has stopped. Routing by latency would
+    # never fill that queue if the node happened to time its steps while the machine was busy.
+    options = {"transport": transport, "node_timeout_s": 600, "router_mode": "round-robin"}
     with (
-        # No timeout helps: only its full queue can show that the node has stopped.
-        ThreadedCoordinator(tiny_model, listener=listener, transport=transport, node_timeout_s=600) as hub,
+        ThreadedCoordinator(tiny_model, listener=listener, **options) as hub,
         forked_node(
             hub.address, tiny_model, "prefill", "--max-num-batched-tokens=64", freeze_at=mid_transfer
         ) as frozen,
@@ -43,7 +45,7 @@ def test_one_frozen_peer_stalls_all(tiny_model, alone, transport, connection, mo
         frozen.wait_until_frozen()
         prefill = later.enter_context(ThreadedNode(hub, tiny_model, "prefill"))
         client.wait_for_nodes(3, links=2)
-        # Its first token may be out already, and then the frozen node no longer looks the busier one.
+        # One for each prefill node.
         others = [client.create(prompt[:20], stream=True) for prompt in prompts[1:3]]
         eventually(lambda: client.node("decode")["tokens_generated"] >= 11)
         assert client.cluster()["failovers"] == 0
