@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from splitserve.client.drain import drain_node
+from splitserve.client.admin import drain_node
 from splitserve.errors import SetupError
 from splitserve.kv_transfer.transports.shm import ShmConnection
 from splitserve.node.machine import NodeMachine

@@ -8,7 +8,6 @@ from pathlib import Path
 import psutil
 
 from splitserve.launch.local_server import SPLITSERVE, LocalServer
-from splitserve.launch.local_server import free_port as free_port
 
 from .answers import Client
 

@@ -6,19 +6,7 @@ import threading
 import pytest
 from aiohttp import web
 
-from support.scripted_coordinator import WAIT_S, ApiServer, ScriptedCoordinator, load_served_model
-
-
-@pytest.fixture(scope="session")
-def real_api():
-    with ApiServer(load_served_model(), ScriptedCoordinator()) as server:
-        yield server
-
-
-@pytest.fixture
-def server(real_api):
-    real_api.coordinator.reset()
-    return real_api
+from support.scripted_coordinator import WAIT_S
 
 
 class OtherServer:

@@ -2,20 +2,6 @@ import socket
 
 import pytest
 
-from support.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
-
-
-@pytest.fixture(scope="session")
-def scripted_server():
-    with ApiServer(load_served_model(), ScriptedCoordinator()) as server:
-        yield server
-
-
-@pytest.fixture
-def server(scripted_server):
-    scripted_server.coordinator.reset()
-    return scripted_server
-
 
 @pytest.fixture
 def dead_url():

@@ -37,7 +37,7 @@ def differ_in(field, model, monkeypatch):
             ids["a"], ids["b"] = ids["b"], ids["a"]
             (model / "tokenizer.json").write_text(json.dumps(tokenizer))
         case "protocol":
-            monkeypatch.setattr("splitserve.node.assembly.PROTOCOL_VERSION", "0")
+            monkeypatch.setattr("splitserve.node.builder.PROTOCOL_VERSION", "0")
         case "weights":
             write_tiny_llama(model, seed=1, vocab_size=TOKENIZER_SIZE + 13)
     return {}
