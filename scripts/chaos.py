@@ -18,12 +18,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # for tests.support
 
-from chaos_parts.fleet import FleetError
 from chaos_parts.run import run
-from chaos_parts.tiny_model import write_tiny_model
 from chaos_parts.workload import LONGEST_PROMPT
 
+from splitserve import SetupError
+from tests.support.tiny_models import write_tiny_llama
+
 BLOCK_SIZE = 16
+SIZES = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 6}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -62,10 +64,12 @@ def main() -> int:
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     folder = Path(tempfile.mkdtemp(prefix="splitserve-chaos-"))
-    arguments.model = arguments.model or str(write_tiny_model(folder / "model"))
+    arguments.model = arguments.model or str(
+        write_tiny_llama(folder / "model", **SIZES, max_position_embeddings=8192)
+    )
     try:
         report = asyncio.run(run(arguments, folder))
-    except FleetError as error:
+    except SetupError as error:
         print(f"Error: {error} The logs are in {folder}.", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

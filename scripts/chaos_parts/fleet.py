@@ -10,15 +10,12 @@ from pathlib import Path
 import aiohttp
 import psutil
 
+from splitserve import SetupError
 from splitserve.launch.local_server import LocalServer
 from tests.support.chaos_checker import View
 
 _START_S = 600.0
 _POLL_S = 0.02
-
-
-class FleetError(Exception):
-    """The run cannot go on."""
 
 
 class Process(LocalServer):
@@ -76,13 +73,13 @@ class Fleet:
             if (view := await self._look()) and (condition(view) or late):
                 return view
             if late:
-                raise FleetError("The coordinator does not answer.")
+                raise SetupError("The coordinator does not answer.")
             await asyncio.sleep(_POLL_S)
 
     async def wait_for(self, condition: Callable[[View], object], what: str) -> View:
         view = await self.watch(condition, _START_S)
         if not condition(view):
-            raise FleetError(f"Waited {_START_S:g} s for {what}.")
+            raise SetupError(f"Waited {_START_S:g} s for {what}.")
         return view
 
     async def _look(self) -> View | None:
@@ -97,14 +94,14 @@ class Fleet:
 
     def _supervise(self) -> None:
         if self._coordinator.process.poll() is not None:
-            raise FleetError(f"The coordinator ended: {self._coordinator.last_words()}")
+            raise SetupError(f"The coordinator ended: {self._coordinator.last_words()}")
         for node in self.nodes.values():
             if (code := node.process.poll()) is None:
                 continue
             if code != node.expected_exit:
                 ending = f"{node.name} exited with {code}: {node.last_words()}"
                 if not node.has_served:
-                    raise FleetError(ending)
+                    raise SetupError(ending)
                 self.wrong_exits.append(ending)
             node.close()
             self.nodes[node.name] = Process(node.name, node.arguments, self._logs)
