@@ -91,7 +91,6 @@ class Variant(NamedTuple):
     """All that Triton compiles from, in a form that can be sent to another process."""
 
     architecture: str
-    module: str
     kernel: str
     signature: dict[str, str]
     constants: dict[tuple[int, ...], Any]
@@ -107,6 +106,10 @@ class Usage(NamedTuple):
     """The family of tensor-core instructions that it uses, if any."""
 
 
+def name_of(kernel: JITFunction) -> str:
+    return f"{kernel.fn.__module__}.{kernel.fn.__name__}"
+
+
 def gpu_target(architecture: str) -> GPUTarget:
     if architecture.startswith("sm_"):
         return GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
@@ -119,15 +122,14 @@ def specialise(launch: Launch, architecture: str) -> Variant:
     options = {"num_warps": launch.num_warps, "num_stages": launch.num_stages}
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     _, signature, constants, hints = kernel._pack_args(backend, options, *bind(**launch.arguments, **options))
-    return Variant(
-        architecture, kernel.fn.__module__, kernel.fn.__name__, signature, constants, hints, options
-    )
+    return Variant(architecture, name_of(kernel), signature, constants, hints, options)
 
 
 def compile_variant(variant: Variant) -> Usage | str:
     """Its usage, or why it did not compile."""
-    kernel = getattr(importlib.import_module(variant.module), variant.kernel)
-    source = ASTSource(kernel, variant.signature, variant.constants, variant.hints)
+    source = ASTSource(
+        pkgutil.resolve_name(variant.kernel), variant.signature, variant.constants, variant.hints
+    )
     try:
         binary = triton.compile(source, gpu_target(variant.architecture), variant.options)
     except Exception as error:  # each stage of the compiler has exceptions of its own
@@ -152,19 +154,17 @@ def _dump_cubin(cubin: bytes, disassemble: bool) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def entry_kernels() -> set[tuple[str, str]]:
-    """The module and name of each of the package's kernels that no other kernel calls."""
+def entry_kernels() -> set[str]:
+    """The names of the package's kernels that no other kernel calls."""
     kernels, called = set(), set()
     for found in pkgutil.walk_packages(splitserve.kernels.gpu.__path__, "splitserve.kernels.gpu."):
         module = importlib.import_module(found.name)
         for _, kernel in inspect.getmembers(module, lambda member: isinstance(member, JITFunction)):
             if kernel.fn.__module__ == found.name:
-                kernels.add((found.name, kernel.fn.__name__))
+                kernels.add(name_of(kernel))
                 names = (node.id for node in ast.walk(kernel.parse()) if isinstance(node, ast.Name))
                 used = (vars(module).get(name) for name in names)
-                called |= {
-                    (each.fn.__module__, each.fn.__name__) for each in used if isinstance(each, JITFunction)
-                }
+                called |= {name_of(each) for each in used if isinstance(each, JITFunction)}
     return kernels - called
 
 
@@ -209,18 +209,13 @@ class EmptyWeights:
 
 
 def model_launches(
-    card: Card, dtype: torch.dtype, deterministic: bool, quantization: str | None, family: str = "llama"
+    card: Card, mode: str = "default", dtype: torch.dtype = torch.bfloat16, family: str = "llama"
 ) -> list[Launch]:
     """What the back end launches while it warms up, and then to sample and to copy blocks."""
+    deterministic, quantization = MODES[mode]
     launches: list[Launch] = []
-    kernels = TritonKernels(
-        "meta",
-        dtype,
-        deterministic=deterministic,
-        card=card,
-        execute=launches.append,
-        multiply=lambda _: None,
-    )
+    recording = {"execute": launches.append, "multiply": lambda _: None}
+    kernels = TritonKernels("meta", dtype, deterministic=deterministic, card=card, **recording)
     batch, pool = empty_batch(), empty_pool(HEADS, dtype)
     fields = SIZES | {"model_type": family} | OTHER_FAMILIES.get(family, {})
     description = FAMILIES[family].read(fields, Path(__file__), family).describe()
@@ -239,18 +234,16 @@ def model_launches(
 
 def launches_to_compile(card: Card, everything: bool) -> Iterator[tuple[str, Launch]]:
     """Each launch, with a name for the settings that make it."""
-    for mode, (deterministic, quantization) in MODES.items():
-        if everything or not (deterministic and quantization):
-            yield from (
-                (mode, each) for each in model_launches(card, torch.bfloat16, deterministic, quantization)
-            )
+    for mode in MODES:
+        if everything or mode != "deterministic int8":
+            yield from ((mode, each) for each in model_launches(card, mode))
     for family in OTHER_FAMILIES:
-        yield from ((family, each) for each in model_launches(card, torch.bfloat16, False, None, family))
+        yield from ((family, each) for each in model_launches(card, family=family))
     others = [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (64, 80, 96, 256)]
     others.append((replace(HEADS, window=4096), torch.bfloat16))
     if everything:
         for dtype in (torch.float16, torch.float32):
-            yield from ((_short(dtype), each) for each in model_launches(card, dtype, False, None))
+            yield from ((_short(dtype), each) for each in model_launches(card, dtype=dtype))
         others += [(replace(HEADS, head_dim=size), torch.float32) for size in (64, 256)]
         others += [(replace(HEADS, head_dim=size), torch.bfloat16) for size in (16, 32)]
         others += [(replace(HEADS, query_heads=8 * group), torch.bfloat16) for group in (1, 7)]
@@ -290,15 +283,10 @@ def describe(name: str, launch: Launch) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--all", action="store_true", help="also other types, groups and block sizes, and sm_89"
-    )
-    parser.add_argument(
-        "--target", action="append", choices=CARDS, help="only this architecture; may be repeated"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--all", action="store_true", help="also other types, groups and block sizes, and sm_89")
+    add("--target", action="append", choices=CARDS, help="only this architecture; may be repeated")
     options = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("the interpreter compiles nothing: unset TRITON_INTERPRET")
@@ -310,10 +298,8 @@ def main() -> int:
         for name, launch in launches_to_compile(CARDS[architecture], options.all):
             variant = specialise(launch, architecture)
             jobs.setdefault(repr(variant), (variant, name, launch))
-            launched.add((variant.module, variant.kernel))
-        problems += [
-            f"{architecture} {'.'.join(kernel)} is never launched" for kernel in sorted(entries - launched)
-        ]
+            launched.add(variant.kernel)
+        problems += [f"{architecture} {kernel} is never launched" for kernel in sorted(entries - launched)]
 
     print(
         f"{'target':<8}{'kernel':<18}{'settings':<24}{'tile':<14}warps  registers  spilled   shared  products"

@@ -47,7 +47,7 @@ def run_here(name: str, smoke: bool, output: Path) -> None:
 def run_apart(name: str, smoke: bool, seconds: float) -> dict[str, Any]:
     if missing := [package for package in PARTS[name] if not importlib.util.find_spec(package)]:
         return {"skipped": f"needs {', '.join(missing)}"}
-    paths = filter(None, (ROOT, ROOT / "src", os.environ.get("PYTHONPATH")))
+    paths = filter(None, (ROOT, ROOT / "src", ROOT / "tests", os.environ.get("PYTHONPATH")))
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     env |= {"TRITON_INTERPRET": "1"} if smoke else {}
     with tempfile.TemporaryDirectory() as folder:
@@ -61,9 +61,7 @@ def run_apart(name: str, smoke: bool, seconds: float) -> dict[str, Any]:
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # with any server that it has started
-        return (
-            json.loads(output.read_text()) if code == 0 else {"failed": f"it exited with {code}; see above"}
-        )
+        return {"failed": f"it exited with {code}; see above"} if code else json.loads(output.read_text())
 
 
 def main() -> int:
@@ -90,9 +88,8 @@ def main() -> int:
         for key, value in parts[name].items():
             print(f"  {key}: {value:.4g}" if isinstance(value, float) else f"  {key}: {value}", flush=True)
         if arguments.output:
-            arguments.output.write_text(
-                json.dumps({"version": RESULT_VERSION, "parts": parts}, indent=2) + "\n"
-            )
+            result = {"version": RESULT_VERSION, "parts": parts}
+            arguments.output.write_text(json.dumps(result, indent=2) + "\n")
     bad = {"failed", "skipped"} if arguments.parts else {"failed"}
     return int(any(bad & set(figures) for figures in parts.values()))
 

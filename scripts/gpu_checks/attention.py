@@ -1,13 +1,13 @@
 """Paged attention's speed on Llama-3.1-8B's heads, beside torch's FlashAttention and the card's ceilings."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from scripts.gpu_checks.paged import paged_step
-from scripts.gpu_checks.setting import Setting
+from scripts.gpu_checks.setting import Setting, paged_step
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.operands import Heads
 
@@ -22,24 +22,19 @@ def run(setting: Setting) -> dict[str, Any]:
     decode_s = _ours(setting, heads, [(length - 1, length)] * sequences)
     share = sequences * kv_bytes / decode_s / setting.bytes_per_s
     prefill_s, sdpa_s = _ours(setting, heads, [(0, length)]), _sdpa(setting, heads, 1, length, length)
+    prefill_flop, over_sdpa = 2 * length**2 * heads.query_width, sdpa_s / prefill_s
     return {
         "read ceiling, GB/s": setting.bytes_per_s / 1e9,
         "product ceiling, TFLOP/s": setting.flop_per_s / 1e12,
         f"decode, {sequences} x {length} tokens, ms": 1e3 * decode_s,
         "decode by SDPA, unpaged, ms": 1e3 * _sdpa(setting, heads, sequences, 1, length),
         "decode, share of the read ceiling": share,
-        f"target of {DECODE_SHARE_OF_BANDWIDTH}": setting.verdict(share >= DECODE_SHARE_OF_BANDWIDTH),
+        **setting.verdict(DECODE_SHARE_OF_BANDWIDTH, share >= DECODE_SHARE_OF_BANDWIDTH),
         f"decode, 1 x {8 * length} tokens, ms": 1e3 * _ours(setting, heads, [(8 * length - 1, 8 * length)]),
         f"prefill, {length} tokens, ms": 1e3 * prefill_s,
-        "prefill, share of the product ceiling": 2
-        * length**2
-        * heads.query_width
-        / prefill_s
-        / setting.flop_per_s,
-        "prefill, speed over SDPA's": sdpa_s / prefill_s,
-        f"target of {PREFILL_SPEED_OVER_SDPA}": setting.verdict(
-            sdpa_s / prefill_s >= PREFILL_SPEED_OVER_SDPA
-        ),
+        "prefill, share of the product ceiling": prefill_flop / prefill_s / setting.flop_per_s,
+        "prefill, speed over SDPA's": over_sdpa,
+        **setting.verdict(PREFILL_SPEED_OVER_SDPA, over_sdpa >= PREFILL_SPEED_OVER_SDPA),
     }
 
 
@@ -54,13 +49,10 @@ def _ours(setting: Setting, heads: Heads, spans: list[tuple[int, int]]) -> float
 
 
 def _sdpa(setting: Setting, heads: Heads, sequences: int, queries: int, keys: int) -> float:
-    def random(count: int, tokens: int) -> torch.Tensor:
-        return torch.randn(
-            sequences, count, tokens, heads.head_dim, dtype=setting.dtype, device=setting.device
-        )
-
-    q, k, v = random(heads.query_heads, queries), random(heads.kv_heads, keys), random(heads.kv_heads, keys)
+    q, k, v = (
+        torch.randn(sequences, count, tokens, heads.head_dim, dtype=setting.dtype, device=setting.device)
+        for count, tokens in ((heads.query_heads, queries), (heads.kv_heads, keys), (heads.kv_heads, keys))
+    )
+    attend = partial(scaled_dot_product_attention, q, k, v, is_causal=queries > 1, enable_gqa=True)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return setting.seconds(
-            lambda: scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
-        )
+        return setting.seconds(attend)

@@ -1,21 +1,15 @@
 """A prefill node and a decode node on one card must give the bits of one engine, over each transport."""
 
-import contextlib
-import tempfile
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from scripts.gpu_checks.engine import engine_options
+from scripts.gpu_checks.engine import engine_options, finish, open_engine
 from scripts.gpu_checks.setting import Setting
-from scripts.measure.running import Server, fresh_prompt, running
+from scripts.measure.running import fresh_prompt, running
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.engine.offline_engine import OfflineEngine
 from splitserve.launch.options.flags import to_flags
-from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
-
-Answer = list[tuple[int, float | None]]
 
 
 def run(setting: Setting) -> dict[str, Any]:
@@ -24,17 +18,18 @@ def run(setting: Setting) -> dict[str, Any]:
     length, blocks = setting.pick((1024, 512), (8, 16))
     prompt, params = fresh_prompt(length), {"seed": 1, "max_tokens": 4, "logprobs": 0}
     figures: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        setting.write_config(folder, num_hidden_layers=4)
+    with setting.model_folder(num_hidden_layers=setting.pick(4, 1)) as folder:
         _write_byte_tokenizer(folder)
         small = {"num_gpu_blocks_override": blocks, "max_num_seqs": 4, "max_num_batched_tokens": length // 2}
         options = engine_options(setting, folder, deterministic=True, **small)
-        expected = _answer_alone(options, prompt, params)
+        expected = _answer_alone(options, prompt, SamplingParams(**params))
+        body = params | {"prompt": prompt, "ignore_eos": True, "return_token_ids": True}
         setting.free_memory()
         flags = [*to_flags(options, exclude={"model"}), "--prefill-nodes=1", "--decode-nodes=1"]
         for transport in ("shm", "zmq"):
             with running("serve", folder, *flags, f"--transport={transport}") as server:
-                same = _answer(server, prompt, params) == expected
+                (choice,) = server.answer(body)["choices"]
+                same = (choice["token_ids"], choice["logprobs"]["token_logprobs"]) == expected
                 second_s, third_s = server.stream(length, 3)[0].gaps
                 cluster = server.cluster()
             recomputed = cluster["nodes"][1]["prompt_tokens_computed"]
@@ -56,16 +51,8 @@ def _write_byte_tokenizer(folder: str) -> None:
     tokenizer.save(f"{folder}/tokenizer.json")
 
 
-def _answer_alone(options: EngineOptions, prompt: list[int], params: dict[str, Any]) -> Answer:
-    answer: Answer = []
-    with contextlib.closing(OfflineEngine(Checkpoint.open(options), options, print)) as engine:
-        engine.add(prompt, SamplingParams(**params))
-        while engine.busy:
-            answer += [(token.id, token.logprob) for _, token in engine.step()]
-    return answer
-
-
-def _answer(server: Server, prompt: list[int], params: dict[str, Any]) -> Answer:
-    body = params | {"prompt": prompt, "ignore_eos": True, "return_token_ids": True}
-    (choice,) = server.answer(body)["choices"]
-    return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+def _answer_alone(options: EngineOptions, prompt: list[int], params: SamplingParams) -> tuple[list, list]:
+    with open_engine(options) as engine:
+        engine.add(prompt, params)
+        tokens = [token for step in finish(engine).values() for token in step]
+    return [token.id for token in tokens], [token.logprob for token in tokens]

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scripts.gpu_checks.paged import paged_step
-from scripts.gpu_checks.setting import Setting
+from scripts.gpu_checks.setting import Setting, paged_step
 from splitserve.kernels.formats.int8 import Int8
 from splitserve.kernels.formats.unquantized import Unquantized
 from splitserve.kernels.gpu.backend import TritonKernels
@@ -36,6 +35,9 @@ class _Inputs:
 
     def random(self, *shape: int, scale: float = 1.0) -> Tensor:
         return (scale * torch.randn(shape, generator=self._generator)).to(self._dtype)
+
+    def floats(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self.random(*shape, scale=scale).float().to(self._kernels.device)
 
     def buffer(self, rows: int, width: int, *, wide: bool = False) -> Tensor:
         return self._kernels.buffer(rows, width, wide=wide).copy_(self.random(rows, width))
@@ -72,11 +74,8 @@ def _cases(setting: Setting) -> Iterator[tuple[str, bool, Case]]:
     width, dtype = setting.pick(1024, 80), setting.dtype
     for rows in setting.pick((1, 37, 300), (3,)):
         for mode in ("vendor", "deterministic", "int8"):
-            yield (
-                f"MLP, {mode}, {rows} rows",
-                mode == "deterministic",
-                partial(_mlp, dtype, rows, width, mode),
-            )
+            case = partial(_mlp, dtype, rows, width, mode)
+            yield f"MLP, {mode}, {rows} rows", mode == "deterministic", case
     yield "MLP, with LayerNorm and GELU", False, partial(_gelu_mlp, dtype, setting.pick(37, 3), width)
     for title, rotated in (("attention, with head norms", True), ("attention, with no RoPE", False)):
         case = partial(_attention, dtype, Heads(4, 2, 80, 16), [(3, 7)], normed=rotated, rotated=rotated)
@@ -85,17 +84,10 @@ def _cases(setting: Setting) -> Iterator[tuple[str, bool, Case]]:
     mixed, decodes = [(0, 33), (long, long + 1), (20, 24), (15, 16)], [(long, long + 1), (0, 1)]
     shapes = [Heads(8, 2, size, 16) for size in setting.pick((64, 80, 96, 128, 256), (80,))]
     for heads in (*shapes, Heads(6, 2, 64, 32, window=40)):
-        for name, spans, deterministic in (
-            ("mixed", mixed, False),
-            ("decode", decodes, False),
-            ("mixed", mixed, True),
-        ):
-            title = f"attention, {name}, head size {heads.head_dim}, window {heads.window}"
-            yield (
-                title + ", deterministic" * deterministic,
-                deterministic,
-                partial(_attention, dtype, heads, spans),
-            )
+        title = f"head size {heads.head_dim}, window {heads.window}"
+        yield f"attention, mixed, {title}", False, partial(_attention, dtype, heads, mixed)
+        yield f"attention, decode, {title}", False, partial(_attention, dtype, heads, decodes)
+        yield f"attention, mixed, {title}, deterministic", True, partial(_attention, dtype, heads, mixed)
 
 
 def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels) -> Tensor:
@@ -105,7 +97,7 @@ def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels
     table = kernels.pack(stored(inputs.random(50, width)))
     gate_up = kernels.pack(stored(inputs.random(4 * width, width, scale=width**-0.5)), gated=True)
     down = kernels.pack(stored(inputs.random(width, 2 * width, scale=width**-0.5)), inputs.random(width))
-    norm = Norm((1 + inputs.random(width, scale=0.1).float()).to(kernels.device), 1e-5)
+    norm = Norm(1 + inputs.floats(width, scale=0.1), 1e-5)
     residual, inner = inputs.buffer(count, width, wide=True), inputs.buffer(count, 2 * width)
     normed, out, rows = inputs.buffer(count, width), inputs.buffer(count, width), inputs.integers(count)
 
@@ -120,15 +112,13 @@ def _mlp(dtype: torch.dtype, count: int, width: int, mode: str, kernels: Kernels
 def _gelu_mlp(dtype: torch.dtype, count: int, width: int, kernels: Kernels) -> Tensor:
     """What GPT-2 has in their place, after its learned positions."""
     inputs = _Inputs(kernels, dtype)
-    positions, weight, bias = inputs.random(count, width), inputs.random(width), inputs.random(width)
-    norm = Norm(weight.float().to(kernels.device), 1e-5, bias.float().to(kernels.device))
+    positions, weight, bias = inputs.floats(count, width), inputs.floats(width), inputs.floats(width)
+    norm = Norm(weight, 1e-5, bias)
     matrix = kernels.pack(Unquantized(inputs.random(width, width, scale=width**-0.5)), inputs.random(width))
     residual, rows = inputs.buffer(count, width, wide=True), inputs.integers(count)
     normed, inner = inputs.buffer(count, width), inputs.buffer(count, width)
 
-    kernels.gather(
-        positions.float().to(kernels.device), inputs.integers(*range(count)), residual, rows, add=True
-    )
+    kernels.gather(positions, inputs.integers(*range(count)), residual, rows, add=True)
     kernels.norm(residual, norm, normed, rows)
     kernels.linear(normed, matrix, inner, rows, gelu=True)
     kernels.add_and_norm(residual, Update(inner, matrix), norm, normed, rows)
@@ -148,16 +138,14 @@ def _attention(
     inputs, device = _Inputs(kernels, dtype), kernels.device
     history, _, blocks = paged_step([(0, stop) for _, stop in spans], heads.block_size, device)
     batch, shape, _ = paged_step(spans, heads.block_size, device)
-    cache = torch.full(
-        (blocks, heads.kv_heads, kernels.head_elements(heads)), torch.nan, dtype=dtype, device=device
-    )
+    block = (heads.kv_heads, kernels.head_elements(heads))
+    cache = torch.full((blocks, *block), torch.nan, dtype=dtype, device=device)
     angles = inputs.random(shape.longest_context, heads.head_dim // 2).float()
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1).to(device) if rotated else None
     gains = (1 + inputs.random(2, heads.head_dim, scale=0.1)).float().to(device)
     norms = HeadNorms(gains[0], gains[1], 1e-6) if normed else None
-    kernels.rope_and_cache(
-        inputs.buffer(len(history.token_ids), heads.qkv_width), rotations, cache, heads, history, norms
-    )
+    earlier = inputs.buffer(len(history.token_ids), heads.qkv_width)
+    kernels.rope_and_cache(earlier, rotations, cache, heads, history, norms)
     qkv, out = inputs.buffer(shape.tokens, heads.qkv_width), inputs.buffer(shape.tokens, heads.query_width)
 
     def forward() -> None:
@@ -171,9 +159,7 @@ def _attention(
 def _sampling_agrees(setting: Setting) -> bool:
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.8, 40, 1, 0), (1, 0, 0.9, 0), (1.2, 50, 0.8, 0.05)]
     settings = np.zeros(len(filters), SETTINGS)
-    settings["temperature"], settings["top_k"], settings["top_p"], settings["min_p"] = zip(
-        *filters, strict=True
-    )
+    settings[["temperature", "top_k", "top_p", "min_p"]] = filters
     settings["repetition_penalty"], settings["logprobs"], settings["num_edits"] = 1.3, 5, 2
     settings["seed_low"] = settings["position"] = np.arange(len(filters))
     shape = (len(filters), setting.pick(128256, 300))

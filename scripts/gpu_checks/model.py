@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scripts.gpu_checks.paged import paged_step
-from scripts.gpu_checks.setting import STEP_OVER_FLOOR, Setting
+from scripts.gpu_checks.setting import Setting, paged_step
 from splitserve.kernels.formats.unquantized import Unquantized
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.operands import Matrix
@@ -48,7 +47,7 @@ def _describe(config: dict[str, Any]) -> ModelDescription:
 
 def run(setting: Setting) -> dict[str, Any]:
     sequences, length = setting.pick((64, 4096), (2, 32))
-    description, kernels = _describe(setting.config()), TritonKernels(setting.device, setting.dtype)
+    description, kernels = _describe(setting.config), TritonKernels(setting.device, setting.dtype)
 
     def seconds(spans: list[tuple[int, int]]) -> float:
         batch, shape, blocks = paged_step(spans, 16, setting.device)
@@ -60,12 +59,7 @@ def run(setting: Setting) -> dict[str, Any]:
         return setting.seconds(lambda: replay(shape))
 
     alone_s = seconds([(length // 32, length // 32 + 1)])
-    over_floor = alone_s / (description.cost().weights_read * setting.dtype.itemsize / setting.bytes_per_s)
-    return {
-        f"prefill of {length} tokens, tokens/s": length / seconds([(0, length)]),
-        f"decode step, {sequences} sequences, ms": 1e3
-        * seconds([(length // 8, length // 8 + 1)] * sequences),
-        "decode step, 1 sequence, ms": 1e3 * alone_s,
-        "that step over the time to read the weights": over_floor,
-        f"target of {STEP_OVER_FLOOR}": setting.verdict(over_floor <= STEP_OVER_FLOOR),
-    }
+    batch_s = seconds([(length // 8, length // 8 + 1)] * sequences)
+    read_bytes = description.cost().weights_read * setting.dtype.itemsize
+    prefill = {f"prefill of {length} tokens, tokens/s": length / seconds([(0, length)])}
+    return prefill | setting.step_figures(sequences, batch_s, alone_s, read_bytes)

@@ -1,22 +1,16 @@
 """A node of two ranks, over NCCL, must give the log-probabilities that one card finds for its tokens."""
 
-import contextlib
-import json
-import tempfile
-import time
-from pathlib import Path
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 
-from scripts.gpu_checks.engine import engine_options
+from scripts.gpu_checks.engine import engine_options, finish, open_engine
 from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import fresh_prompt
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
-from splitserve.core.sequence import Token
-from splitserve.engine.offline_engine import OfflineEngine
-from splitserve.models.checkpoint.checkpoint import Checkpoint
 
 _LAYOUTS: dict[str, dict[str, Any]] = {
     "tensor 2": {"tensor_parallel_size": 2},
@@ -32,35 +26,21 @@ def run(setting: Setting) -> dict[str, Any]:
     prompt = fresh_prompt(length)
     params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, prompt_logprobs=0, ignore_eos=True)
     figures: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        config = setting.config() | {"num_hidden_layers": setting.pick(4, 2)}
-        Path(folder, "config.json").write_text(json.dumps(config))
-
-        def engine(**sizes: Any) -> contextlib.closing[OfflineEngine]:
-            small = {"num_gpu_blocks_override": blocks, "max_num_seqs": 4, "max_num_batched_tokens": length}
-            options = engine_options(setting, folder, async_scheduling=False, **small, **sizes)
-            return contextlib.closing(OfflineEngine(Checkpoint.open(options), options, print))
-
+    small = {"num_gpu_blocks_override": blocks, "max_num_seqs": 4, "max_num_batched_tokens": length}
+    with setting.model_folder(num_hidden_layers=setting.pick(4, 2)) as folder:
+        options = partial(engine_options, setting, folder, async_scheduling=False, **small)
         for name, sizes in _LAYOUTS.items():
-            with engine(**sizes) as divided:
+            with open_engine(options(**sizes)) as divided:
                 divided.add(prompt, params)
-                output, times = _finish(divided)
-            with engine() as whole:
+                steps = finish(divided)
+            output = list(chain(*steps.values()))
+            with open_engine(options()) as whole:
                 whole.submit(Request([*prompt, *(token.id for token in output)], params).for_scoring())
-                scores = _finish(whole)[0][-tokens:]
+                scores = list(chain(*finish(whole).values()))[-tokens:]
             setting.free_memory()
             error = max(abs(a.logprob - b.logprob) for a, b in zip(output, scores, strict=True))
             figures[f"{name}, largest error of a log-probability"] = error
-            figures[f"{name}, decode step, ms"] = 1e3 * (times[-1] - times[0]) / (tokens - 1)
+            figures[f"{name}, decode step, ms"] = 1e3 * (max(steps) - min(steps)) / (tokens - 1)
             if not error <= tolerance:
                 figures["failed"] = f"{name} is off by more than {tolerance}"
     return figures
-
-
-def _finish(engine: OfflineEngine) -> tuple[list[Token], list[float]]:
-    output, times = [], []
-    while engine.busy:
-        for _, token in engine.step():
-            output.append(token)
-            times.append(time.perf_counter())
-    return output, times

@@ -1,11 +1,13 @@
 """Where the checks run, how they time, and the card's own ceilings."""
 
+import contextlib
 import gc
 import itertools
 import json
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,9 +15,12 @@ from typing import Any, TypeVar
 import torch
 import triton
 
+from splitserve.kernels.interface import Batch, StepShape
+from support.paged_steps import describe, exact_shape, shuffled_tables
+
 T = TypeVar("T")
 
-STEP_OVER_FLOOR = 1.3
+_STEP_OVER_FLOOR = 1.3
 """The target for one sequence's decode step, over the time to read the weights."""
 
 LLAMA_3_1_8B = {
@@ -45,6 +50,15 @@ _TINY = {
 }
 
 
+def paged_step(
+    spans: list[tuple[int, int]], block_size: int, device: torch.device
+) -> tuple[Batch, StepShape, int]:
+    """A chunk for each (start, stop) of positions. Returns its batch, its shape and the pool's blocks."""
+    tables, blocks = shuffled_tables([stop for _, stop in spans], block_size)
+    last_rows = [end - 1 for end in itertools.accumulate(stop - start for start, stop in spans)]
+    return describe(spans, tables, device, last_rows), exact_shape(spans, len(spans)), blocks
+
+
 class Setting:
     def __init__(self, smoke: bool) -> None:
         self.smoke = smoke
@@ -57,21 +71,31 @@ class Setting:
         return for_smoke if self.smoke else on_a_card
 
     def describe(self) -> dict[str, str]:
-        card = (
-            "none: under the interpreter, times mean nothing" if self.smoke else torch.cuda.get_device_name()
-        )
+        no_card = "none: under the interpreter, times mean nothing"
+        card = no_card if self.smoke else torch.cuda.get_device_name()
         return {"card": card, "torch": torch.__version__, "triton": triton.__version__}
 
-    def verdict(self, met: bool) -> str:
-        return self.pick("met" if met else "MISSED", "not judged")
+    def verdict(self, target: float, met: bool) -> dict[str, str]:
+        return {f"target of {target}": self.pick("met" if met else "MISSED", "not judged")}
 
-    def config(self, **changes: Any) -> dict[str, Any]:
-        return LLAMA_3_1_8B | self.pick(changes, _TINY)
+    def step_figures(self, sequences: int, batch_s: float, alone_s: float, read_bytes: int) -> dict[str, Any]:
+        over_floor = alone_s / (read_bytes / self.bytes_per_s)
+        return {
+            f"decode step, {sequences} sequences, ms": 1e3 * batch_s,
+            "decode step, 1 sequence, ms": 1e3 * alone_s,
+            "that step over the time to read the weights": over_floor,
+            **self.verdict(_STEP_OVER_FLOOR, over_floor <= _STEP_OVER_FLOOR),
+        }
 
-    def write_config(self, folder: str, **changes: Any) -> dict[str, Any]:
-        config = self.config(**changes)
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return config
+    @property
+    def config(self) -> dict[str, Any]:
+        return LLAMA_3_1_8B | self.pick({}, _TINY)
+
+    @contextlib.contextmanager
+    def model_folder(self, **changes: Any) -> Iterator[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(self.config | changes))
+            yield folder
 
     def seconds(self, work: Callable[[], object]) -> float:
         """The median time on the device. A graph replays the work, so that launching it costs nothing."""
