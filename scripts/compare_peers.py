@@ -123,7 +123,7 @@ def compete(setup: Setup, turns: list[Turn], record: results.Record, output: Pat
                 results.save(record, output)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def main(arguments: argparse.Namespace) -> int:
     for path in filter(None, (arguments.output, arguments.plot)):
         check_writable(path)
     interrupted = False
@@ -145,15 +145,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 130 if interrupted else 3 if record["failures"] else 0
 
 
-def main() -> int:
-    try:
-        return run(parse_arguments())
-    except SetupError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-
-
 if __name__ == "__main__":
     # As an interrupt, it stops the servers and prints the figures so far.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(main())
+    try:
+        sys.exit(main(parse_arguments()))
+    except SetupError as error:
+        sys.exit(f"Error: {error}")

@@ -29,22 +29,13 @@ from scripts.heavy.watch import GUIDED, PLAIN, Memory, Neighbour
 from scripts.measure.running import Server, running
 from splitserve.options import DEFAULT_MODEL
 from tests.support.stalled import stalled_bodies
+from tests.support.tiny_models import TINY_LLAMA
 
 LONGEST_PAUSE_S = 0.25
 MOST_GROWTH_BYTES = 500_000_000
 SLOWEST_REFUSAL_S = 1.0
 
-_CONFIG = {
-    "model_type": "llama",
-    "vocab_size": VOCABULARY,
-    "hidden_size": 64,
-    "intermediate_size": 112,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": CONTEXT,
-    "eos_token_id": 2,
-}
+_CONFIG = TINY_LLAMA | {"model_type": "llama", "vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT}
 
 
 def main() -> int:
@@ -54,24 +45,9 @@ def main() -> int:
     arguments = parser.parse_args()
     wanted = re.compile(arguments.only).search
     with _serving(arguments.flags) as server:
-        memory, passed = Memory(server), []
+        memory = Memory(server)
         print(f"{'':62} {'pause, s':>8} {'tokens/s':>8} {'MB':>4} {'s':>5}  outcome")
-        loads: list[tuple[str, Callable[[], str], bool]] = [("nothing", partial(_idle, 2), True)]
-        loads += [
-            (c.name, partial(_send, server, c.path, c.body, c.seconds), c.guided) for c in cases.heavy()
-        ]
-        loads += [
-            (f"{count:,} stalled bodies of {size:,} bytes", partial(_stall, server, count, size), False)
-            for count, size in ((1100, 1000), (200, 8_000_000))
-        ]
-        for name, load, guided in loads:
-            if wanted(name):
-                passed.append(_beside_a_stream(server, memory, name, load, guided=guided))
-        _cap_memory(server)
-        for case in cases.past_limits():
-            if wanted(name := f"past the limit: {case.name}"):
-                refuse = partial(_refused, server, case, case.body)
-                passed.append(_beside_a_stream(server, memory, name, refuse, guided=False))
+        passed = [_beside_a_stream(server, memory, *load) for load in _loads(server) if wanted(load[0])]
     print(f"{sum(passed)} of {len(passed)} passed")
     return 0 if all(passed) else 1
 
@@ -85,8 +61,20 @@ def _serving(flags: list[str]) -> Iterator[Server]:
             yield server
 
 
+def _loads(server: Server) -> Iterator[tuple[str, Callable[[], str], bool]]:
+    """Each one's name, what sends it and words the outcome, and whether a guided stream runs beside it."""
+    yield "nothing", lambda: time.sleep(2) or "", True
+    for case in cases.heavy():
+        yield case.name, partial(_send, server, case.path, case.body, case.seconds), case.guided
+    for count, size in ((1100, 1000), (200, 8_000_000)):
+        yield f"{count:,} stalled bodies of {size:,} bytes", partial(_stall, server, count, size), False
+    _cap_memory(server)
+    for case in cases.past_limits():
+        yield f"past the limit: {case.name}", partial(_refused, server, case, case.body), False
+
+
 def _beside_a_stream(
-    server: Server, memory: Memory, name: str, load: Callable[[], str], *, guided: bool
+    server: Server, memory: Memory, name: str, load: Callable[[], str], guided: bool
 ) -> bool:
     before = _members(server)
     neighbours = [Neighbour(server.url, fields) for fields in [PLAIN] + [GUIDED] * guided]
@@ -110,11 +98,6 @@ def _members(server: Server) -> tuple[object, ...]:
     cluster = server.cluster()
     nodes = sorted(node["pid"] for node in cluster["nodes"])
     return nodes, cluster["coordinator_pid"], cluster["failovers"], cluster["failed_transfers"]
-
-
-def _idle(seconds: float) -> str:
-    time.sleep(seconds)
-    return ""
 
 
 def _send(server: Server, path: str, body: bytes, seconds: float) -> str:

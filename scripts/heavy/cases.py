@@ -23,17 +23,16 @@ _ONLY_A = {"253": 100}
 
 class Case(NamedTuple):
     name: str
-    path: str
-    fields: dict[str, Any] | bytes
+    fields: dict[str, Any]
     seconds: float = 8
     """After this long the client leaves, if its answer has not ended."""
     guided: bool = False
     """Whether a guided stream runs beside it too."""
+    path: str = COMPLETIONS
 
     @property
     def body(self) -> bytes:
-        fields = self.fields
-        return fields if isinstance(fields, bytes) else json.dumps(fields, separators=(",", ":")).encode()
+        return json.dumps(self.fields, separators=(",", ":")).encode()
 
 
 def heavy() -> Iterator[Case]:
@@ -41,34 +40,34 @@ def heavy() -> Iterator[Case]:
     for name, fields in _maximal_fields().items():
         for times, prompts, n in (("alone", 1, 1), ("128 choices", 1, 128), ("2,048 prompts", 2048, 1)):
             body = {"prompt": ["hi"] * prompts, "n": n, "max_tokens": 64} | fields
-            yield Case(f"{name}, {times}", COMPLETIONS, body, 4, guided="guided" in str(list(fields)))
+            yield Case(f"{name}, {times}", body, 4, guided="guided" in str(list(fields)))
     everything = {
         k: v for fields in _maximal_fields().values() for k, v in fields.items() if "guided" not in k
     }
     for stream in (False, True):
         body = everything | {"prompt": ["hi"] * 16, "n": 128, "max_tokens": 128, "stream": stream}
-        yield Case(f"every field, 16 prompts of 128 choices{', streamed' * stream}", COMPLETIONS, body, 15)
+        yield Case(f"every field, 16 prompts of 128 choices{', streamed' * stream}", body, 15)
     yield from _long_prompts()
     yield from _large_bodies()
 
 
 def _reported() -> Iterator[Case]:
     hi = {"prompt": "hi", "max_tokens": 50}
-    yield Case("ambiguous grammar", COMPLETIONS, hi | {"n": 128, "guided_grammar": AMBIGUOUS}, 120, True)
+    yield Case("ambiguous grammar", hi | {"n": 128, "guided_grammar": AMBIGUOUS}, 120, True)
     many = hi | {"prompt": ["hi"] * 2048, "guided_grammar": AMBIGUOUS}
-    yield Case("ambiguous grammar, 2,048 prompts", COMPLETIONS, many, 15, True)
+    yield Case("ambiguous grammar, 2,048 prompts", many, 15, True)
     expressions = hi | {"n": 8, "guided_grammar": EXPRESSIONS, "max_tokens": 1000, "logit_bias": {"2": -100}}
-    yield Case("expression grammar", COMPLETIONS, expressions, guided=True)
-    yield Case("grammar with an endless mask", COMPLETIONS, hi | {"guided_grammar": ENDLESS}, 60, True)
+    yield Case("expression grammar", expressions, guided=True)
+    yield Case("grammar with an endless mask", hi | {"guided_grammar": ENDLESS}, 60, True)
     biased = {"prompt": ["hi"] * 2048, "logit_bias": _EVERY_BIAS}
-    yield Case("2,048 prompts with every bias", COMPLETIONS, biased, 30)
-    yield Case("2.7 million empty lists", COMPLETIONS, hi | {"ignored": [[]] * 2_700_000})
+    yield Case("2,048 prompts with every bias", biased, 30)
+    yield Case("2.7 million empty lists", hi | {"ignored": [[]] * 2_700_000})
     stops = {"stop": _STOPS, "logit_bias": _ONLY_A, "n": 128, "max_tokens": 600}
-    yield Case("64 long stop strings that nearly match", COMPLETIONS, hi | stops, 30)
+    yield Case("64 long stop strings that nearly match", hi | stops, 30)
     listing = {"prompt": [_ids(97)] * 2048, "prompt_logprobs": 20, "max_tokens": 0}
-    yield Case("largest listing of prompt log-probabilities", COMPLETIONS, listing, 120)
+    yield Case("largest listing of prompt log-probabilities", listing, 120)
     penalised = {"prompt": [_ids(1024, seed) for seed in range(256)], "max_tokens": 100, "ignore_eos": True}
-    yield Case("penalties on 256 sequences of 1,024 tokens", COMPLETIONS, penalised | _PENALTIES, 15)
+    yield Case("penalties on 256 sequences of 1,024 tokens", penalised | _PENALTIES, 15)
 
 
 def _maximal_fields() -> dict[str, dict[str, Any]]:
@@ -87,32 +86,28 @@ def _maximal_fields() -> dict[str, dict[str, Any]]:
 
 def _long_prompts() -> Iterator[Case]:
     longest = _ids(CONTEXT - 64)
-    yield Case("longest prompt", COMPLETIONS, {"prompt": longest})
-    yield Case("longest prompt, 128 choices", COMPLETIONS, {"prompt": longest, "n": 128} | _PENALTIES, 20)
+    yield Case("longest prompt", {"prompt": longest})
+    yield Case("longest prompt, 128 choices", {"prompt": longest, "n": 128} | _PENALTIES, 20)
     echoed = {"prompt": [longest] * 16, "n": 128, "echo": True, "return_token_ids": True, "max_tokens": 0}
-    yield Case("longest prompts echoed 2,048 times", COMPLETIONS, echoed, 15)
+    yield Case("longest prompts echoed 2,048 times", echoed, 15)
     scored = {"prompt": _ids(1560), "n": 128, "echo": True, "logprobs": 20, "max_tokens": 1}
-    yield Case("largest listing by echo", COMPLETIONS, scored, 30)
-    yield Case("largest listing by echo, streamed", COMPLETIONS, scored | {"stream": True}, 30)
+    yield Case("largest listing by echo", scored, 30)
+    yield Case("largest listing by echo, streamed", scored | {"stream": True}, 30)
     chat = {"messages": [{"role": "user", "content": "a " * 32000}], "prompt_logprobs": 20, "max_tokens": 1}
-    yield Case("longest chat, scored", CHAT, chat, 30)
+    yield Case("longest chat, scored", chat, 30, path=CHAT)
     rated = {"messages": _HELLO, "n": 128, "logprobs": True, "top_logprobs": 20}
-    yield Case("chat with no end, 128 choices and log-probabilities", CHAT, rated, 30)
-    yield Case("the same, streamed", CHAT, rated | {"stream": True}, 15)
+    yield Case("chat with no end, 128 choices and log-probabilities", rated, 30, path=CHAT)
+    yield Case("the same, streamed", rated | {"stream": True}, 15, path=CHAT)
 
 
 def _large_bodies() -> Iterator[Case]:
     one = {"max_tokens": 1}
-    yield Case("8 MiB of token ids", COMPLETIONS, one | {"prompt": [[999] * 1020] * 2048})
-    yield Case("8 MiB of short token ids", COMPLETIONS, one | {"prompt": [[7] * 32000] * 128})
-    yield Case("8 MiB of text", COMPLETIONS, one | {"prompt": ["7 a " * 1020] * 2048}, 15)
+    yield Case("8 MiB of token ids", one | {"prompt": [[999] * 1020] * 2048})
+    yield Case("8 MiB of short token ids", one | {"prompt": [[7] * 32000] * 128})
+    yield Case("8 MiB of text", one | {"prompt": ["7 a " * 1020] * 2048}, 15)
     kept = one | {"truncate_prompt_tokens": 100}
-    yield Case("8 MiB of token ids, truncated", COMPLETIONS, kept | {"prompt": [7] * 4_000_000})
-    yield Case(
-        "8 MiB of text, truncated",
-        COMPLETIONS,
-        one | {"prompt": "a " * 4_000_000, "truncate_prompt_tokens": -1},
-    )
+    yield Case("8 MiB of token ids, truncated", kept | {"prompt": [7] * 4_000_000})
+    yield Case("8 MiB of text, truncated", one | {"prompt": "a " * 4_000_000, "truncate_prompt_tokens": -1})
     ignored = {
         "numbers": [1.5] * 2_000_000,
         "keys": dict.fromkeys(map(str, range(524_000)), 0),
@@ -120,16 +115,19 @@ def _large_bodies() -> Iterator[Case]:
         "escapes": "\\" * 4_000_000,
     }
     for kind, value in ignored.items():
-        yield Case(f"an ignored field full of {kind}", COMPLETIONS, one | {"prompt": "hi", "ignored": value})
+        yield Case(f"an ignored field full of {kind}", one | {"prompt": "hi", "ignored": value})
     messages = [{"role": ("user", "assistant")[index % 2], "content": "word " * 90} for index in range(16383)]
-    yield Case("16,384 messages", CHAT, kept | {"messages": messages})
-    yield Case("16,384 messages, as Messages", "/v1/messages", one | {"messages": messages})
-    yield Case("16,384 messages, as Responses", "/v1/responses", {"input": messages, "max_output_tokens": 16})
+    yield Case("16,384 messages", kept | {"messages": messages}, path=CHAT)
+    yield Case("16,384 messages, as Messages", one | {"messages": messages}, path="/v1/messages")
     yield Case(
-        "1,024 tools", CHAT, kept | {"messages": _HELLO, "tools": _tools(1024), "tool_choice": "required"}
+        "16,384 messages, as Responses", {"input": messages, "max_output_tokens": 16}, path="/v1/responses"
     )
-    yield Case("2 MiB to tokenize", "/tokenize", {"prompt": "7 " * (MIB - 32), "return_token_strs": True})
-    yield Case("2 MiB to detokenize", "/detokenize", {"tokens": [40] * (2 * MIB // 3 - 32)})
+    tools = {"messages": _HELLO, "tools": _tools(1024), "tool_choice": "required"}
+    yield Case("1,024 tools", kept | tools, path=CHAT)
+    yield Case(
+        "2 MiB to tokenize", {"prompt": "7 " * (MIB - 32), "return_token_strs": True}, path="/tokenize"
+    )
+    yield Case("2 MiB to detokenize", {"tokens": [40] * (2 * MIB // 3 - 32)}, path="/detokenize")
 
 
 def past_limits() -> Iterator[Case]:
@@ -165,13 +163,13 @@ def past_limits() -> Iterator[Case]:
         "grammar": hi | {"guided_grammar": "a" * 8_000_000},
     }
     for name, fields in completions.items():
-        yield Case(name, COMPLETIONS, fields)
-    yield Case("messages", CHAT, {"messages": _HELLO * 100_000})
-    yield Case("messages, as Messages", "/v1/messages", {"messages": _HELLO * 100_000, "max_tokens": 1})
-    yield Case("messages, as Responses", "/v1/responses", {"input": _HELLO * 100_000})
-    yield Case("context, in a chat", CHAT, {"messages": [{"role": "user", "content": "7 " * 1_000_000}]})
-    yield Case("tools", CHAT, {"messages": _HELLO, "tools": _tools(1025)})
-    yield Case("body of /tokenize", "/tokenize", {"prompt": "a" * 2 * MIB})
+        yield Case(name, fields)
+    yield Case("messages", {"messages": _HELLO * 100_000}, path=CHAT)
+    yield Case("messages, as Messages", {"messages": _HELLO * 100_000, "max_tokens": 1}, path="/v1/messages")
+    yield Case("messages, as Responses", {"input": _HELLO * 100_000}, path="/v1/responses")
+    yield Case("context, in a chat", {"messages": [{"role": "user", "content": "7 " * 1_000_000}]}, path=CHAT)
+    yield Case("tools", {"messages": _HELLO, "tools": _tools(1025)}, path=CHAT)
+    yield Case("body of /tokenize", {"prompt": "a" * 2 * MIB}, path="/tokenize")
 
 
 def _ids(count: int, seed: int = 0) -> list[int]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import random
+import statistics
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,12 @@ class Server(LocalServer):
 
     def cluster(self) -> dict[str, Any]:
         return self.connection.get("/cluster")
+
+    def node(self, role: str) -> dict[str, Any]:
+        return next(node for node in self.cluster()["nodes"] if node["role"] == role)
+
+    def node_processes(self) -> list[psutil.Process]:
+        return [psutil.Process(node["pid"]) for node in self.cluster()["nodes"]]
 
     def bench(self, requests: Iterable[Request], at_once: int | None = None, **options: Any) -> list[Reply]:
         """Sends them as `splitserve bench` does. Any failure but a 429 is an error."""
@@ -76,6 +83,17 @@ def running(*arguments: str, env: dict[str, str] | None = None) -> Iterator[Serv
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def idle_shares(processes: list[psutil.Process], seconds: float) -> list[float]:
+    """The share of a core that each uses while we sleep."""
+    before = {process: cpu_seconds([process]) for process in processes}
+    time.sleep(seconds)
+    return [(cpu_seconds([process]) - used) / seconds for process, used in before.items()]
+
+
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
 
 
 def pss_mib(processes: Iterable[psutil.Process]) -> float:

@@ -5,10 +5,9 @@ import tempfile
 import time
 from typing import Any
 
-import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from scripts.measure.running import Server, pss_mib, running
+from scripts.measure.running import pss_mib, running
 
 SPLIT = ("--prefill-nodes=1", "--decode-nodes=1")
 MIB = 1 << 20
@@ -31,7 +30,6 @@ def handoff(model: str) -> dict[str, Any]:
 
 def start(model: str) -> dict[str, Any]:
     """Seconds to ready with the model downloaded: with no compiled kernels or packed weights, then with."""
-
     seconds: dict[str, list[float]] = {"cold_s": [], "warm_s": []}
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
@@ -53,13 +51,10 @@ def memory(model: str) -> dict[str, Any]:
         for _ in range(5):
             server.stream(8, 10, count=400, at_once=16)
             totals.append(pss_mib(server.processes()))
-        return {"weights_mib": _weights(server), "total_pss_mib": totals}
-
-
-def _weights(server: Server) -> dict[str, Any]:
-    nodes = [psutil.Process(node["pid"]) for node in server.cluster()["nodes"]]
-    maps = [[m for m in node.memory_maps() if "/splitserve/weights/" in m.path] for node in nodes]
-    return {
+        nodes = server.node_processes()
+        maps = [[m for m in node.memory_maps() if "/splitserve/weights/" in m.path] for node in nodes]
+    weights = {
         "resident_in_each_node": [sum(m.rss for m in node) / MIB for node in maps],
         "pss_of_both": sum(m.pss for node in maps for m in node) / MIB,
     }
+    return {"weights_mib": weights, "total_pss_mib": totals}

@@ -12,9 +12,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
-import psutil
-
-from scripts.measure.running import fresh_prompt, running
+from scripts.measure.running import idle_shares, running
 from scripts.measure.servers import SPLIT
 from splitserve.kv_transfer.data_plane import DataPlane
 from splitserve.kv_transfer.effects import Closed, OpenGate, Write
@@ -53,8 +51,8 @@ def transports(model: str) -> dict[str, Any]:
 
 def rates(model: str) -> dict[str, Any]:
     options = EngineOptions(model=model)
-    config = Checkpoint.open(options, weights=False).config
-    token_bytes = config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2 * 2
+    caches = Checkpoint.open(options, weights=False).config.describe().caches()
+    token_bytes = 2 * sum(cache.token_elements() for cache in caches)  # of 16 bits each
     count, block_bytes = PROMPT_TOKENS // options.block_size, options.block_size * token_bytes
     shape = (PROMPTS_IN_POOL * count, block_bytes)
     figures: dict[str, Any] = {"megabytes": count * block_bytes / 1e6, "block_bytes": block_bytes}
@@ -78,16 +76,11 @@ def idle(model: str) -> dict[str, float]:
     """The busier of two real nodes, once a request has crossed their link."""
     figures = {}
     for name, entry in CONTESTANTS.items():
-        with running(
-            "serve", model, *SPLIT, f"--transport={entry.transport}", env=entry.environment
-        ) as server:
-            server.token_times(fresh_prompt(64), 4)
-            nodes = [psutil.Process(node["pid"]) for node in server.cluster()["nodes"]]
+        flags = *SPLIT, f"--transport={entry.transport}"
+        with running("serve", model, *flags, env=entry.environment) as server:
+            server.stream(64, 4)
             time.sleep(1)
-            before = [sum(node.cpu_times()[:2]) for node in nodes]
-            time.sleep(IDLE_S)
-            used = [sum(node.cpu_times()[:2]) - start for node, start in zip(nodes, before, strict=True)]
-        figures[name] = 100 * max(used) / IDLE_S
+            figures[name] = 100 * max(idle_shares(server.node_processes(), IDLE_S))
     return figures
 
 

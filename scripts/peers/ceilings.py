@@ -2,13 +2,17 @@
 
 import ctypes
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
+
+from splitserve.kernels.cpu.compiler import target_machine
+from splitserve.kernels.cpu.target import Target
 
 _BUFFER_BYTES = 1 << 30
 _LINE = 64
@@ -28,18 +32,14 @@ class Ceilings(NamedTuple):
 
 class CeilingProbe:
     def __init__(self, threads: int) -> None:
-        binding.initialize_native_target()
-        binding.initialize_native_asmprinter()
-        features = binding.get_host_cpu_features().flatten()
+        target = Target.host()
         # Enough independent sums to hide the FMA's latency, and few enough to stay in registers.
-        self.lanes, self.chains = (16, 24) if "+avx512f" in features.split(",") else (8, 12)
+        self.lanes, self.chains = target.tiling.lanes, target.tiling.accumulators
         module = ir.Module()
         _emit_fma(module, self.lanes, self.chains)
         for streams in _STREAMS:
             _emit_read(module, streams)
-        machine = binding.Target.from_default_triple().create_target_machine(
-            cpu=binding.get_host_cpu_name(), features=features, opt=3
-        )
+        machine = target_machine(target)
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(str(module)), machine)
         self._engine.finalize_object()
         self._threads = threads
@@ -58,19 +58,16 @@ class CeilingProbe:
     def measure(self) -> Ceilings:
         """The best of a few tries, since noise only ever adds time. It takes about a second."""
         start = self._buffer.ctypes.data + -self._buffer.ctypes.data % _LINE
-
-        def reader(streams: int) -> Callable[[int], float]:
-            return lambda thread: self.read(start + thread * self._share, self._share, streams)
-
+        starts = [start + thread * self._share for thread in range(self._threads)]
         with ThreadPoolExecutor(self._threads) as pool:
 
-            def seconds(work: Callable[[int], float]) -> float:
+            def seconds(work: Callable[..., float], *arguments: Iterable[int]) -> float:
                 began = time.perf_counter()
-                list(pool.map(work, range(self._threads)))
+                list(pool.map(work, *arguments))
                 return time.perf_counter() - began
 
-            read_s = min(seconds(reader(streams)) for streams in _STREAMS * 3)
-            fma_s = min(seconds(lambda _: self.multiply(_FMA_STEPS)) for _ in range(10))
+            read_s = min(seconds(self.read, starts, repeat(self._share), repeat(n)) for n in _STREAMS * 3)
+            fma_s = min(seconds(self.multiply, [_FMA_STEPS] * self._threads) for _ in range(10))
         flop = 2 * self.lanes * self.chains * _FMA_STEPS
         return Ceilings(self._threads * self._share / read_s, self._threads * flop / fma_s)
 

@@ -102,9 +102,8 @@ def number(value: float) -> str:
 
 
 def _cell(spread: Record) -> str:
-    return (
-        f"{number(spread['median'])} ({number(spread['min'])} to {number(spread['max'])}, {spread['runs']})"
-    )
+    median, least, most = (number(spread[key]) for key in ("median", "min", "max"))
+    return f"{median} ({least} to {most}, {spread['runs']})"
 
 
 def save(record: Record, path: Path) -> None:

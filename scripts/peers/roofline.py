@@ -1,11 +1,12 @@
 """The speed that the machine's ceilings allow a model on each workload."""
 
-import json
 from typing import NamedTuple
 
 from peers.ceilings import Ceilings
 from peers.workloads import BATCH, LONG_PROMPT, SHORT_PROMPT, SHORT_REPLY
 from splitserve.models.checkpoint.hub import Source
+from splitserve.models.families import read_config
+from splitserve.models.layers.linear import Linear
 
 _KV_BYTES = 2
 
@@ -20,14 +21,13 @@ class ModelCosts(NamedTuple):
 
     @staticmethod
     def load(model: str) -> "ModelCosts":
-        config = json.loads((Source.find(model, None, "config.json").folder / "config.json").read_text())
-        hidden, layers, heads = (
-            config[k] for k in ("hidden_size", "num_hidden_layers", "num_attention_heads")
-        )
-        size = config.get("head_dim") or hidden // heads
-        queries, keys = heads * size, (config.get("num_key_value_heads") or heads) * size
-        layer = hidden * (2 * queries + 2 * keys + 3 * config["intermediate_size"])
-        return ModelCosts(layers * layer, hidden * config["vocab_size"], layers * queries, layers * keys)
+        path = Source.find(model, None, "config.json").folder / "config.json"
+        description = read_config(path, model).describe()
+        weights = [each for layer in description.layers for part in layer for each in part.weights()]
+        matrices = sum(each.size for each in weights if isinstance(each, Linear))
+        queries = description.cost().pair_flops // 4
+        keys = sum(cache.token_elements() for cache in description.caches()) // 2
+        return ModelCosts(matrices, description.head.projection.size, queries, keys)
 
 
 def limit(workload: str, shape: ModelCosts, bits: int, ceilings: Ceilings) -> float | None:

@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pydoc_data.topics import topics
-from types import MappingProxyType
 
 from tokenizers import Tokenizer
 
@@ -109,6 +108,4 @@ async def interference(send: Send, prompts: Prompts) -> Figures:
 
 
 Workload = Callable[[Send, Prompts], Awaitable[Figures]]
-WORKLOADS: Mapping[str, Workload] = MappingProxyType(
-    {"single": single, "prefill": prefill, "batch": batch, "interference": interference}
-)
+WORKLOADS: Mapping[str, Workload] = {each.__name__: each for each in (single, prefill, batch, interference)}

@@ -69,8 +69,8 @@ def failover(model: str, transports: tuple[str, ...] = ("shm", "ucx", "zmq")) ->
 def _disturb(server: Server, case: Case, expected: str) -> dict[str, float]:
     eventually(lambda: [link["state"] for link in server.cluster()["links"]] == ["up"], _WAIT_S, _POLL_S)
     server.stream(32, 8)  # a restarted node's first steps are slow
-    before, pid = server.cluster(), _node(server, case.role)["pid"]
-    received = _node(server, "decode")["kv_bytes_received"]
+    before, pid = server.cluster(), server.node(case.role)["pid"]
+    received = server.node("decode")["kv_bytes_received"]
     pieces: list[tuple[float, str]] = []
 
     def read() -> None:
@@ -83,7 +83,7 @@ def _disturb(server: Server, case: Case, expected: str) -> dict[str, float]:
     with ThreadPoolExecutor(1) as thread:
         reading = thread.submit(read)
         if not case.output_len:
-            eventually(lambda: _node(server, "decode")["kv_bytes_received"] > received, _WAIT_S, _POLL_S)
+            eventually(lambda: server.node("decode")["kv_bytes_received"] > received, _WAIT_S, _POLL_S)
             pieces.append((time.perf_counter(), ""))
             os.kill(pid, case.signal)
         reading.result()
@@ -95,7 +95,3 @@ def _disturb(server: Server, case: Case, expected: str) -> dict[str, float]:
         raise RuntimeError(f"{case.name}: the signal missed the request")
     gaps = sorted(later - earlier for (earlier, _), (later, _) in itertools.pairwise(pieces))
     return {"longest_pause_s": gaps[-1], "usual_gap_s": gaps[len(gaps) // 2]}
-
-
-def _node(server: Server, role: str) -> dict[str, Any]:
-    return next(node for node in server.cluster()["nodes"] if node["role"] == role)

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import splitserve
@@ -35,22 +36,22 @@ def fidelity(model: str) -> dict[str, Any]:
     `hindsight` simulates with the step times seen in the run itself, which leaves out the drift of a machine.
     """
     errors, hindsight, noise, picks = [], [], [], {}
-    with tempfile.NamedTemporaryFile(suffix=".json") as profile, contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
+        profile, seen = (stack.enter_context(tempfile.NamedTemporaryFile(suffix=".json")) for _ in range(2))
         splitserve.profile(model, output=profile.name)
         servers = {name: stack.enter_context(running("serve", model, *_flags(name))) for name in _SETUPS}
         for workload, (scales, rates) in _WORKLOADS.items():
             for rate, setup in itertools.product(rates, _SETUPS):
                 load = {"workload": workload, "request_rate": rate, "num_prompts": round(rate * _SECONDS)}
                 load |= scales | LIMITS | {"ignore_eos": True, "disable_tqdm": True}
-                run, in_hindsight = _bench_and_watch(servers[setup], load, setup)
-                runs = [run, *(_bench(servers[setup], load) for _ in range(rate == rates[1]))]
-                hindsight.append(_errors(in_hindsight, run))
-                errors.append(
-                    _errors(splitserve.simulate(hardware=profile.name, **load, **_SETUPS[setup]), runs[0])
-                )
-                noise += [_errors(run, runs[0]) for run in runs[1:]]
+                simulate = partial(splitserve.simulate, **load, **_SETUPS[setup])
+                run = _bench_and_watch(servers[setup], load, seen.name)
+                hindsight.append(_errors(simulate(hardware=seen.name), run))
+                if rate == rates[1]:
+                    noise.append(_errors(_bench(servers[setup], load), run))
+                errors.append(_errors(simulate(hardware=profile.name), run))
                 measured = picks.setdefault(f"{workload} at {rate:g}", {"plan": _pick(profile.name, load)})
-                measured[setup] = [runs[0][name] for name in ("attainment", "p95_ttft_ms", "p95_tpot_ms")]
+                measured[setup] = [run[name] for name in ("attainment", "p95_ttft_ms", "p95_tpot_ms")]
     medians = {"error": _medians(errors), "hindsight": _medians(hindsight), "run_to_run": _medians(noise)}
     return medians | {"each": errors, "picks": picks}
 
@@ -65,15 +66,13 @@ def _bench(server: Server, load: dict[str, Any]) -> dict[str, Any]:
     return result | {"attainment": result["slo_attainment"]}
 
 
-def _bench_and_watch(
-    server: Server, load: dict[str, Any], setup: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    with tempfile.NamedTemporaryFile(suffix=".json") as seen, ThreadPoolExecutor(1) as thread:
+def _bench_and_watch(server: Server, load: dict[str, Any], output: str) -> dict[str, Any]:
+    with ThreadPoolExecutor(1) as thread:
         settings = {"url": server.url, "passive": True, "seconds": _SECONDS}
-        watching = thread.submit(splitserve.profile, **settings, output=seen.name)
+        watching = thread.submit(splitserve.profile, **settings, output=output)
         run = _bench(server, load)
         watching.result()
-        return run, splitserve.simulate(hardware=seen.name, **load, **_SETUPS[setup])
+    return run
 
 
 def _pick(profile: str, load: dict[str, Any]) -> str | None:

@@ -1,15 +1,13 @@
 """What dividing a node between ranks does to each one's memory, and to the node's speed."""
 
-import statistics
-import time
 from typing import Any
 
 import psutil
 
-from scripts.measure.running import Server, cpu_seconds, running
+from scripts.measure.running import Server, idle_shares, medians, running
+from scripts.measure.servers import MIB
 
-MIB = 1 << 20
-_BLOCKS = 1024
+_ONE_NODE = "--mixed-nodes=1", "--num-gpu-blocks-override=1024"
 _TENSOR, _PIPELINE = "--tensor-parallel-size", "--pipeline-parallel-size"
 
 
@@ -23,7 +21,7 @@ def memory(model: str) -> dict[str, Any]:
     }
     figures = {}
     for name, flags in layouts.items():
-        with running("serve", model, *_one_node(flags), "--node-timeout-s=60") as server:
+        with running("serve", model, *_ONE_NODE, *flags, "--node-timeout-s=60") as server:
             server.stream(64, 4)
             figures[name] = [_memory_of(rank) for rank in _ranks(server)]
     return figures
@@ -41,20 +39,13 @@ def speed(model: str) -> dict[str, Any]:
     rounds: dict[str, list[dict[str, float]]] = {name: [] for name in layouts}
     for _ in range(3):
         for name, flags in layouts.items():
-            with running("serve", model, *_one_node(flags)) as server:
+            with running("serve", model, *_ONE_NODE, *flags) as server:
                 rounds[name].append(_speeds(server))
-    return {
-        name: {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        for name, runs in rounds.items()
-    }
-
-
-def _one_node(flags: list[str]) -> list[str]:
-    return ["--mixed-nodes=1", f"--num-gpu-blocks-override={_BLOCKS}", *flags]
+    return {name: medians(runs) for name, runs in rounds.items()}
 
 
 def _ranks(server: Server) -> list[psutil.Process]:
-    leader = psutil.Process(server.cluster()["nodes"][0]["pid"])
+    (leader,) = server.node_processes()
     return [leader, *(child for child in leader.children() if "splitserve.engine.ranks" in child.cmdline())]
 
 
@@ -71,13 +62,9 @@ def _speeds(server: Server) -> dict[str, float]:
     server.stream(64, 4)
     (long,), (single,) = server.stream(1024, 1), server.stream(8, 65)
     times = sorted(at for reply in server.stream(4, 32, count=32, at_once=32) for at in reply.arrivals)
-    ranks = _ranks(server)
-    busy_s = -cpu_seconds(ranks)
-    time.sleep(2)
-    busy_s += cpu_seconds(ranks)
     return {
         "prompt": 1024 / long.ttft,
         "one_stream": 1 / single.tpot,
         "32_streams": len(times) / (times[-1] - times[0]),
-        "idle_share_of_a_core": busy_s / 2,
+        "idle_share_of_a_core": sum(idle_shares(_ranks(server), 2)),
     }

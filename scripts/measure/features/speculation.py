@@ -104,7 +104,7 @@ def _compare(model: str, config: dict[str, Any], tasks: dict[str, Task]) -> dict
         running("serve", model, "--mixed-nodes=1", f"--speculative-config={json.dumps(config)}") as guessing,
     ):
         for name, batches in tasks.items():
-            before, tokens, plain_s, guessing_s = guessing.cluster()["nodes"][0], 0, 0.0, 0.0
+            before, tokens, plain_s, guessing_s = guessing.node("mixed"), 0, 0.0, 0.0
             for batch in batches:
                 for server in (plain, guessing):
                     _ask(server, [body | {"max_tokens": 1} for body in batch])
@@ -114,10 +114,8 @@ def _compare(model: str, config: dict[str, Any], tasks: dict[str, Task]) -> dict
                 tokens += sum(map(len, runs[0][0]))
                 plain_s += statistics.median(seconds for _, seconds in runs[::2])
                 guessing_s += statistics.median(seconds for _, seconds in runs[1::2])
-            after = guessing.cluster()["nodes"][0]
-            drafted, accepted = (
-                after[count] - before[count] for count in ("draft_tokens", "accepted_tokens")
-            )
+            after = guessing.node("mixed")
+            drafted, accepted = (after[key] - before[key] for key in ("draft_tokens", "accepted_tokens"))
             figures[name] = {
                 "plain_tokens_per_s": tokens / plain_s,
                 "ratio": plain_s / guessing_s,

@@ -18,13 +18,12 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from scripts.measure.running import Server, cpu_seconds, pss_mib, running
+from scripts.measure.running import Server, cpu_seconds, medians, pss_mib, running
 from splitserve import SetupError
 from splitserve.launch.local_server import LocalServer
 from tests.support.waiting import eventually
 
-POOL = "--num-gpu-blocks-override=256"
-SPLIT = ("--prefill-nodes=1", "--decode-nodes=1", POOL)
+SPLIT = ("--prefill-nodes=1", "--decode-nodes=1", "--num-gpu-blocks-override=256")
 STREAMS = 4
 REVISIONS = ("default", "v2")
 _PROMPT_TOKENS = 50
@@ -43,19 +42,15 @@ def coordinator_restart(model: str) -> dict[str, Any]:
     """The longest pause of four sampled streams when the coordinator gets SIGKILL, five times."""
     with running("serve", model, *SPLIT) as server, ThreadPoolExecutor(STREAMS) as pool:
         calm = list(pool.map(lambda seed: _ask(server, seed, 100), range(STREAMS)))
-        known: dict[Content | None, int] = {
-            each.content: seed for seed, each in enumerate(calm) if each.content
-        }
         pauses_s, unchanged, resumed = [], 0, 0
         for _ in range(5):
             halfway = threading.Event()
-            answers = [pool.submit(_ask, server, seed, 100, halfway=halfway) for seed in range(STREAMS)]
+            answers = pool.map(partial(_ask, server, tokens=100, halfway=halfway), range(STREAMS))
             _wait(halfway.is_set)
             resumed += _kill_coordinator(server)
-            pauses_s.append(max(answer.result().longest_gap_s for answer in answers))
-            unchanged += sum(
-                known.get(answer.result().content) == seed for seed, answer in enumerate(answers)
-            )
+            pairs = list(zip(answers, calm, strict=True))
+            pauses_s.append(max(answer.longest_gap_s for answer, _ in pairs))
+            unchanged += sum(answer.content == usual.content for answer, usual in pairs if answer.content)
     figures = {"streams": 5 * STREAMS, "resumed": resumed, "unchanged": unchanged, "pauses_s": pauses_s}
     return figures | {"undisturbed_longest_gap_s": max(answer.longest_gap_s for answer in calm)}
 
@@ -113,10 +108,7 @@ def api_processes(model: str) -> dict[str, Any]:
                 "pss_mib": pss_mib(head),
             }
             runs[count].append(figures)
-    return {
-        count: {name: statistics.median(run[name] for run in each) for name in each[0]}
-        for count, each in runs.items()
-    }
+    return {count: medians(each) for count, each in runs.items()}
 
 
 def _revisions_by_answer(server: Server, seeds: int, tokens: int) -> dict[Content | None, str]:
@@ -180,10 +172,8 @@ def _clients(server: Server, tokens: int) -> Iterator[list[Answer]]:
 
 def _add_node(server: Server, role: str, stack: contextlib.ExitStack) -> None:
     flags = [f"--role={role}", f"--coordinator={server.cluster()['control_address']}", "--threads=1"]
-    node = stack.enter_context(
-        LocalServer("node", *flags, "--quantization=int8", "--revision-name=v2")
-    ).process
-    _wait(lambda: (node.pid, "ready") in [(each["pid"], each["state"]) for each in server.cluster()["nodes"]])
+    node = stack.enter_context(LocalServer("node", *flags, "--quantization=int8", "--revision-name=v2"))
+    _wait(lambda: node.process.pid in [n["pid"] for n in server.cluster()["nodes"] if n["state"] == "ready"])
 
 
 def _drain(server: Server, node_id: str) -> None:
