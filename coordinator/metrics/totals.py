@@ -4,16 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 
 from splitserve.coordinator.membership.registry import Member
+from splitserve.coordinator.metrics import observations
 from splitserve.coordinator.metrics.histogram import GAP_BOUNDS_S, TOKEN_BOUNDS, WAIT_BOUNDS_S, Histogram
-from splitserve.coordinator.metrics.observations import (
-    Ended,
-    FirstToken,
-    Handoff,
-    Observation,
-    Recompute,
-    Refusal,
-    SecondToken,
-)
 from splitserve.coordinator.metrics.outcomes import outcome_of, tpot_s
 from splitserve.core.slo import Slo
 from splitserve.protocol.messages import NodeStats
@@ -41,17 +33,17 @@ class RevisionTotals:
         self.endings: Counter[str] = Counter()
         self.outcomes: Counter[str] = Counter()
 
-    def add(self, observation: Ended | Refusal) -> None:
-        if isinstance(observation, Refusal):
-            self.outcomes["refused"] += not observation.background
+    def add(self, seen: observations.Ended | observations.Refusal) -> None:
+        if isinstance(seen, observations.Refusal):
+            self.outcomes["refused"] += not seen.background
             return
-        self.endings[observation.reason] += 1
-        self.output_tokens += observation.output_tokens
-        if outcome := outcome_of(observation):
+        self.endings[seen.reason] += 1
+        self.output_tokens += seen.output_tokens
+        if outcome := outcome_of(seen):
             self.outcomes[outcome] += 1
-        if not observation.background and observation.ttft_s is not None:
-            self.ttft.add(observation.ttft_s)
-            if (tpot := tpot_s(observation)) is not None:
+        if not seen.background and seen.ttft_s is not None:
+            self.ttft.add(seen.ttft_s)
+            if (tpot := tpot_s(seen)) is not None:
                 self.tpot.add(tpot)
 
 
@@ -88,26 +80,26 @@ class RequestTotals:
         self.gap.add_all(gaps_s)
         self.output_tokens += len(gaps_s)
 
-    def add(self, observation: Observation) -> None:
-        if isinstance(observation, Ended | Refusal):
-            self.of_revision(observation.revision).add(observation)
-        match observation:
-            case FirstToken():
-                self._add_first_token(observation)
-            case Handoff():
-                self.transfer.add(observation.transfer_s)
-            case SecondToken():
-                self.second_token.add(observation.gap_s)
-            case Ended():
-                self._add_ending(observation)
-            case Refusal():
-                self.refusals[observation.cause, observation.background] += 1
-                self.outcomes["refused"] += not observation.background
-            case Recompute():
-                self.recomputes[observation.cause] += 1
-                self.recomputed_tokens[observation.cause] += observation.tokens
+    def add(self, seen: observations.Observation) -> None:
+        if isinstance(seen, observations.Ended | observations.Refusal):
+            self.of_revision(seen.revision).add(seen)
+        match seen:
+            case observations.FirstToken():
+                self._add_first_token(seen)
+            case observations.Handoff():
+                self.transfer.add(seen.transfer_s)
+            case observations.SecondToken():
+                self.second_token.add(seen.gap_s)
+            case observations.Ended():
+                self._add_ending(seen)
+            case observations.Refusal():
+                self.refusals[seen.cause, seen.background] += 1
+                self.outcomes["refused"] += not seen.background
+            case observations.Recompute():
+                self.recomputes[seen.cause] += 1
+                self.recomputed_tokens[seen.cause] += seen.tokens
 
-    def _add_first_token(self, first: FirstToken) -> None:
+    def _add_first_token(self, first: observations.FirstToken) -> None:
         self.output_tokens += first.generated
         if first.prompt_tokens:
             self.prompt_tokens += first.prompt_tokens
@@ -118,7 +110,7 @@ class RequestTotals:
             self.queue.add(first.queue_s)
             self.prefill.add(first.prefill_s)
 
-    def _add_ending(self, ended: Ended) -> None:
+    def _add_ending(self, ended: observations.Ended) -> None:
         self.endings[ended.reason] += 1
         self.prompt_length.add(ended.prompt_tokens)
         self.output_length.add(ended.output_tokens)

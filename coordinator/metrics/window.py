@@ -4,17 +4,7 @@ import math
 from collections import Counter, deque
 from typing import Any, get_args
 
-from splitserve.coordinator.metrics.observations import (
-    Ended,
-    FirstToken,
-    Handoff,
-    Observation,
-    OutOfReach,
-    Recompute,
-    Refusal,
-    RefusalCause,
-    SecondToken,
-)
+from splitserve.coordinator.metrics import observations
 from splitserve.coordinator.metrics.outcomes import Outcome, outcome_of, tpot_s
 from splitserve.core.slo import Limit, Slo
 
@@ -34,28 +24,26 @@ class Window:
         }
         self._seconds: deque[tuple[int, Counter[str]]] = deque(maxlen=WINDOW_S + 1)
 
-    def add(self, observation: Observation, now: float) -> None:
-        match observation:
-            case FirstToken(background=False):
-                self._sample(
-                    now, ttft=observation.ttft_s, queue=observation.queue_s, prefill=observation.prefill_s
-                )
-            case FirstToken():
+    def add(self, seen: observations.Observation, now: float) -> None:
+        match seen:
+            case observations.FirstToken(background=False):
+                self._sample(now, ttft=seen.ttft_s, queue=seen.queue_s, prefill=seen.prefill_s)
+            case observations.FirstToken():
                 self._count(now, "background")
-            case Handoff():
-                self._sample(now, transfer=observation.transfer_s)
-            case SecondToken():
-                self._sample(now, second_token=observation.gap_s)
-            case Ended(background=False):
-                if (tpot := tpot_s(observation)) is not None:
-                    self._sample(now, tpot=tpot, itl=observation.longest_gap_s)
-                if outcome := outcome_of(observation):
-                    self._count(now, outcome, *(f"missed {limit}" for limit in observation.missed or ()))
-            case Refusal(background=False):
-                self._count(now, "refused", f"refused {observation.cause}")
-            case OutOfReach():
-                self._count(now, f"{'header' if observation.own else 'server'} {observation.limit}")
-            case Recompute(cause="evicted"):
+            case observations.Handoff():
+                self._sample(now, transfer=seen.transfer_s)
+            case observations.SecondToken():
+                self._sample(now, second_token=seen.gap_s)
+            case observations.Ended(background=False):
+                if (tpot := tpot_s(seen)) is not None:
+                    self._sample(now, tpot=tpot, itl=seen.longest_gap_s)
+                if outcome := outcome_of(seen):
+                    self._count(now, outcome, *(f"missed {limit}" for limit in seen.missed or ()))
+            case observations.Refusal(background=False):
+                self._count(now, "refused", f"refused {seen.cause}")
+            case observations.OutOfReach():
+                self._count(now, f"{'header' if seen.own else 'server'} {seen.limit}")
+            case observations.Recompute(cause="evicted"):
                 self._count(now, "evicted")
 
     def describe(self, now: float) -> dict[str, Any]:
@@ -73,7 +61,9 @@ class Window:
             **outcomes,
             "attainment": counts["met"] / judged if promised and judged else None,
             "missed_by": {limit: counts[f"missed {limit}"] for limit in get_args(Limit)},
-            "refused_by": {cause: counts[f"refused {cause}"] for cause in get_args(RefusalCause)},
+            "refused_by": {
+                cause: counts[f"refused {cause}"] for cause in get_args(observations.RefusalCause)
+            },
             "out_of_reach": {
                 source: {limit: counts[f"{source} {limit}"] for limit in get_args(Limit)}
                 for source in ("server", "header")

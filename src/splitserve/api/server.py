@@ -47,6 +47,7 @@ async def serve_api(
 
     Once `closing` is set, new requests are refused, and `stop` is set when the last live one has ended.
     """
+    api = ApiState(model, coordinator, stop, closing)
     table = ConnectionTable(limits, tls=access.tls is not None)
 
     def accept(**settings: Any) -> asyncio.BaseProtocol:
@@ -54,7 +55,7 @@ async def serve_api(
         return TlsLayer(connection, table, access.tls) if access.tls else connection
 
     config = uvicorn.Config(
-        track_uploads(access.wrap(build_app(ApiState(model, coordinator, stop, closing)))),
+        track_uploads(access.wrap(build_app(api))),
         http=cast(type[asyncio.Protocol], accept),
         ws="none",
         lifespan="off",
@@ -69,20 +70,16 @@ async def serve_api(
     with ids_in_logs():
         async with asyncio.TaskGroup() as group:
             connected = group.create_task(coordinator.run())
-            await _run(_EmbeddedServer(config), table, listener, stop, closing)
+            await _run(_EmbeddedServer(config), table, listener, api)
             connected.cancel()
 
 
 async def _run(
-    server: uvicorn.Server,
-    table: ConnectionTable,
-    listener: socket.socket,
-    stop: asyncio.Event,
-    closing: asyncio.Event,
+    server: uvicorn.Server, table: ConnectionTable, listener: socket.socket, api: ApiState
 ) -> None:
     serving = asyncio.create_task(server.serve([listener]))
-    stopping = asyncio.create_task(stop.wait())
-    finishing = asyncio.create_task(_stop_when_idle(server, closing, stop))
+    stopping = asyncio.create_task(api.stop.wait())
+    finishing = asyncio.create_task(_stop_when_idle(server, api))
     try:
         await asyncio.wait((serving, stopping), return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -95,10 +92,10 @@ async def _run(
         await serving
 
 
-async def _stop_when_idle(server: uvicorn.Server, closing: asyncio.Event, stop: asyncio.Event) -> None:
-    await closing.wait()
+async def _stop_when_idle(server: uvicorn.Server, api: ApiState) -> None:
+    await api.closing.wait()
     state = server.server_state
     # A finished answer may still be on its way to a slow client.
     while state.tasks or any(each.transport.get_write_buffer_size() for each in state.connections):
         await asyncio.sleep(_IDLE_CHECK_S)
-    stop.set()
+    api.stop.set()

@@ -7,11 +7,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from splitserve.api.access.api_keys import ApiKeyGuard
-from splitserve.api.access.audit_log import AuditLog
+from splitserve.api.access.audit_log import audited
 from splitserve.api.access.callers import Keyring
 from splitserve.api.access.sites import SiteGuard, origin_pattern
 from splitserve.api.fields.revision_choice import REVISION_HEADER
-from splitserve.api.http.request_ids import ID_HEADERS, RequestIds
+from splitserve.api.http.request_ids import ID_HEADERS, with_request_ids
+
+_SHOWN_TO_PAGES = (*map(bytes.decode, ID_HEADERS), "retry-after", "x-should-retry", REVISION_HEADER)
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,9 @@ class Access:
                 allow_methods=self.methods,
                 allow_headers=self.headers,
                 allow_credentials=self.credentials,
-                expose_headers=[
-                    *(name.decode() for name in ID_HEADERS),
-                    "retry-after",
-                    "x-should-retry",
-                    REVISION_HEADER,
-                ],
+                expose_headers=_SHOWN_TO_PAGES,
             )
         # A browser sends a certificate by itself, but never a key: a page that has one was given it.
         callers = ("*",) if self.keys else self.origins
         app = SiteGuard(app, self.hosts, check_host=self.check_host, origins=callers)
-        return RequestIds(AuditLog(app, keyring))
+        return with_request_ids(audited(app, keyring))

@@ -44,9 +44,7 @@ class SiteGuard:
                 "If that is a name of yours, start the server with it in --allowed-hosts."
             )
             return ApiError(message, status=403, code="host_not_allowed")
-        if origin is None or self._origins.fullmatch(origin):
-            return None
-        if is_own_page(headers, self._hosts):
+        if origin is None or self._origins.fullmatch(origin) or is_own_page(headers, self._hosts):
             return None
         message = (
             f"A page of {origin!a:.100} may not call this server. If that is a site of yours, start the "

@@ -11,18 +11,18 @@ MAX_BODY_BYTES = 8 * 2**20
 async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     """It counts against the process's budget until the route returns, or until `IncomingRequest.release`."""
     _check_size(int(request.headers.get("content-length", 0)), limit)
-    upload, body = incoming_request(request.scope), bytearray()
+    incoming, body = incoming_request(request.scope), bytearray()
     try:
         more = True
         while more:
             message = await request.receive()  # a refusal wakes it with no bytes, which `stream` would skip
-            upload.check()
+            incoming.check()
             if message["type"] == "http.disconnect":
                 raise ApiError("The request's body was cut short.")
             body += message.pop("body")
             more = message["more_body"]
             _check_size(len(body), limit)
-        upload.take_connection()
+        incoming.take_connection()
         return bytes(body)
     finally:
         body.clear()  # or an error's traceback would keep it until the next collection

@@ -34,8 +34,7 @@ class HttpConnection(HttpToolsProtocol):
         self._deadline = Deadline()
         self._extensions: dict[str, dict[object, object]] = {}
         self._stage: Stage = "between"
-        self._upload: IncomingRequest | None = None
-        """The request that is arriving."""
+        self._arriving: IncomingRequest | None = None
         self._unanswered: deque[tuple[RequestResponseCycle, IncomingRequest]] = deque()
         self._head_bytes = self._chunks = self._dropped_bytes = 0
         self._framing_bytes = 0
@@ -60,13 +59,13 @@ class HttpConnection(HttpToolsProtocol):
         self.transport.on_lost()
         self._unset_keepalive_if_required()
         super().connection_lost(exc)
-        if self._upload:
-            self._upload.release()
-        for cycle, upload in self._unanswered:  # uvicorn tells only the newest
+        if self._arriving:
+            self._arriving.release()
+        for cycle, request in self._unanswered:  # uvicorn tells only the newest
             cycle.disconnected, cycle.body = True, bytearray()
             cycle.message_event.set()
-            if not upload.begun:
-                upload.release()
+            if not request.begun:
+                request.release()
         self._unanswered.clear()
         self.pipeline.clear()
         self._forget_head()
@@ -108,10 +107,10 @@ class HttpConnection(HttpToolsProtocol):
             return
         super().on_message_begin()
         self._stage, self._head_bytes, self._chunks, self._dropped_bytes = "head", 0, 0, 0
-        self._upload = IncomingRequest(self._table, self._socket, self._push_out)
-        self.scope["extensions"] = {**self._extensions, EXTENSION: {"upload": self._upload}}
+        self._arriving = IncomingRequest(self._table, self._socket, self._push_out)
+        self.scope["extensions"] = {**self._extensions, EXTENSION: {"request": self._arriving}}
         self._deadline.set(self._limits.head_s, self._head_is_late)
-        self._upload.grow(_REQUEST_BYTES)
+        self._arriving.grow(_REQUEST_BYTES)
 
     def on_url(self, url: bytes) -> None:
         if self._stage == "head":
@@ -124,10 +123,10 @@ class HttpConnection(HttpToolsProtocol):
             self._count_head(len(name) + len(value))
 
     def on_headers_complete(self) -> None:
-        if self._stage == "head" and self._upload:
+        if self._stage == "head" and self._arriving:
             super().on_headers_complete()
-            self._upload.declared_bytes = int(dict(self.headers).get(b"content-length", 0))
-            self._unanswered.append((self.cycle, self._upload))
+            self._arriving.declared_bytes = int(dict(self.headers).get(b"content-length", 0))
+            self._unanswered.append((self.cycle, self._arriving))
             self._stage, self._framing_bytes = "body", 0
             self._deadline.set(self._limits.body_s, self._body_is_late)
 
@@ -139,27 +138,27 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
-        if self._stage != "body" or not self._upload:
+        if self._stage != "body" or not self._arriving:
             return
-        if self._upload.grow(len(body)):
+        if self._arriving.grow(len(body)):
             self._deadline.extend(len(body) / self._limits.body_bytes_per_s, within_s=self._limits.body_s)
             super().on_body(body)
         else:
-            self._push_out(self._upload)
+            self._push_out(self._arriving)
 
     def on_message_complete(self) -> None:
-        if self._stage == "deaf" or not self._upload:
+        if self._stage == "deaf" or not self._arriving:
             return
         super().on_message_complete()
-        self._upload.on_whole()
-        self._stage, self._upload, self._framing_bytes = "between", None, 0
+        self._arriving.on_whole()
+        self._stage, self._arriving, self._framing_bytes = "between", None, 0
         self._rest()
 
     def on_response_complete(self) -> None:
         if self._unanswered:
-            cycle, upload = self._unanswered.popleft()
+            cycle, request = self._unanswered.popleft()
             cycle.body = bytearray()
-            if upload is self._upload and self._stage == "body":
+            if request is self._arriving and self._stage == "body":
                 self._linger("dropping")
         super().on_response_complete()
         if self._stage == "between":
@@ -171,8 +170,8 @@ class HttpConnection(HttpToolsProtocol):
     def _parse(self, piece: bytes) -> None:
         self._framing_bytes += len(piece)
         super().data_received(piece)
-        if self._stage == "head" and self._upload:
-            self._upload.grow(min(len(piece), self._framing_bytes))
+        if self._stage == "head" and self._arriving:
+            self._arriving.grow(min(len(piece), self._framing_bytes))
         if self._framing_bytes > self._limits.head_bytes + _PIECE_BYTES and self._stage != "deaf":
             self._head_is_large()
 
@@ -181,8 +180,8 @@ class HttpConnection(HttpToolsProtocol):
         self._head_bytes += size
         if self._head_bytes > self._limits.head_bytes or len(self.headers) > self._limits.head_fields:
             self._head_is_large()
-        elif self._upload:
-            self._upload.grow(size + _FIELD_BYTES)
+        elif self._arriving:
+            self._arriving.grow(size + _FIELD_BYTES)
 
     def _count_dropped(self, size: int) -> None:
         self._dropped_bytes += size
@@ -205,7 +204,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def _mark(self) -> None:
         transport = self.transport
-        answering = any(upload is not self._upload for _, upload in self._unanswered)
+        answering = any(request is not self._arriving for _, request in self._unanswered)
         self._table.mark(self._socket, waiting=not answering or transport.blocked or transport.is_closing())
 
     def _head_is_large(self) -> None:
@@ -223,20 +222,20 @@ class HttpConnection(HttpToolsProtocol):
         message = f"The request's body fell {seconds:g} s behind the lowest rate of {rate:g} bytes a second."
         self._refuse("body", ApiError(message, status=408, code="request_timeout"), last=True)
 
-    def _push_out(self, upload: IncomingRequest) -> None:
+    def _push_out(self, request: IncomingRequest) -> None:
         reason = f"The server holds its limit of {self._limits.upload_bytes} bytes of unprepared requests."
-        self._refuse("uploads", overloaded(reason), last=upload is not self._upload)
+        self._refuse("uploads", overloaded(reason), last=request is not self._arriving)
 
     def _refuse(self, topic: Topic, error: ApiError, *, last: bool) -> None:
         """The request that is arriving. With `last`, the connection takes no other."""
         self._table.warn(topic, self._socket, f"{error.status}. {error}")
-        upload = self._upload
-        if upload:
-            upload.release()
-        if self._stage in ("dropping", "deaf") or any(each is not upload for _, each in self._unanswered):
+        request = self._arriving
+        if request:
+            request.release()
+        if self._stage in ("dropping", "deaf") or any(each is not request for _, each in self._unanswered):
             self._abort()  # it is not its turn to be answered
-        elif self._stage == "body" and upload:
-            upload.refusal, self.cycle.body = error, bytearray()  # its route answers
+        elif self._stage == "body" and request:
+            request.refusal, self.cycle.body = error, bytearray()  # its route answers
             self.cycle.keep_alive &= not last
             self.cycle.message_event.set()
             self._linger("deaf" if last else "dropping")

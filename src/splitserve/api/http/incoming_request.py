@@ -10,7 +10,7 @@ from splitserve.api.http.byte_budget import Reservation
 from splitserve.api.http.connection_table import ConnectionTable
 from splitserve.coordinator.errors import OverloadedError
 
-EXTENSION = "splitserve.upload"
+EXTENSION = "splitserve.incoming"
 
 
 class IncomingRequest:
@@ -62,8 +62,8 @@ class IncomingRequest:
 
 
 def incoming_request(scope: Scope) -> IncomingRequest:
-    upload: IncomingRequest = scope["extensions"][EXTENSION]["upload"]
-    return upload
+    request: IncomingRequest = scope["extensions"][EXTENSION]["request"]
+    return request
 
 
 def overloaded(reason: str) -> ApiError:
@@ -72,11 +72,11 @@ def overloaded(reason: str) -> ApiError:
 
 def track_uploads(app: ASGIApp) -> ASGIApp:
     async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
-        upload = incoming_request(scope)
-        upload.on_begun()
+        request = incoming_request(scope)
+        request.on_begun()
         try:
             await app(scope, receive, send)
         finally:
-            upload.release()
+            request.release()
 
     return tracked

@@ -74,8 +74,10 @@ class PacedTransport(asyncio.Transport):
 
     def on_paused(self) -> None:
         table, limits = self._table, self._table.limits
-        self._deadline.set(limits.unread_s, self._time_out)
-        self._blocked = Reservation(table.unread, self._make_way)
+        late = f"its answer went unread for {limits.unread_s:g} s"
+        self._deadline.set(limits.unread_s, lambda: self._drop(late))
+        crowded = f"unread answers hold over {limits.unread_bytes:,} bytes"
+        self._blocked = Reservation(table.unread, lambda: self._drop(crowded))
         # A view keeps the whole of its write in memory.
         self._blocked.grow(_BUFFERED_BYTES + sum(memoryview(view.obj).nbytes for view in self._unsent))
         table.unread.trim(limits.unread_bytes, self._blocked, limits.patience_s)
@@ -107,12 +109,6 @@ class PacedTransport(asyncio.Transport):
             if not self._inner.is_closing():
                 self._inner.close()
 
-    def _time_out(self) -> None:
-        self._drop(f"closed, since its answer went unread for {self._table.limits.unread_s:g} s.")
-
-    def _make_way(self) -> None:
-        self._drop(f"closed, since unread answers hold over {self._table.limits.unread_bytes:,} bytes.")
-
     def _drop(self, why: str) -> None:
-        self._table.warn("unread", self._socket, why)
+        self._table.warn("unread", self._socket, f"closed, since {why}.")
         self.abort()

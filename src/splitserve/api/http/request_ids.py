@@ -20,11 +20,8 @@ _API_LOGGERS = ("splitserve.api.", "splitserve.text.", "uvicorn.")
 _current: ContextVar[str] = ContextVar("request_id")
 
 
-class RequestIds:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    async def identify(scope: Scope, receive: Receive, send: Send) -> None:
         given = dict(scope["headers"]).get(ID_HEADERS[0], b"").strip()
         request_id = given if _SANE.fullmatch(given) else f"req_{secrets.token_hex(16)}".encode()
         # Never reset: the request has a task of its own, in which uvicorn logs an exception after this call.
@@ -39,7 +36,9 @@ class RequestIds:
                     logger.error("%s %.200a answered 500", scope["method"], scope["path"])
             return send(message)
 
-        await self._app(scope, receive, send_with_id)
+        await app(scope, receive, send_with_id)
+
+    return identify
 
 
 @contextlib.contextmanager
