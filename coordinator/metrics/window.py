@@ -5,6 +5,7 @@ from collections import Counter, deque
 from typing import Any, get_args
 
 from splitserve.coordinator.metrics import observations
+from splitserve.coordinator.metrics.observations import RefusalCause
 from splitserve.coordinator.metrics.outcomes import Outcome, outcome_of, tpot_s
 from splitserve.core.slo import Limit, Slo
 
@@ -61,9 +62,7 @@ class Window:
             **outcomes,
             "attainment": counts["met"] / judged if promised and judged else None,
             "missed_by": {limit: counts[f"missed {limit}"] for limit in get_args(Limit)},
-            "refused_by": {
-                cause: counts[f"refused {cause}"] for cause in get_args(observations.RefusalCause)
-            },
+            "refused_by": {cause: counts[f"refused {cause}"] for cause in get_args(RefusalCause)},
             "out_of_reach": {
                 source: {limit: counts[f"{source} {limit}"] for limit in get_args(Limit)}
                 for source in ("server", "header")

@@ -198,9 +198,7 @@ class ClearThinking(NullIsAbsent):
 
 
 class ContextManagement(NullIsAbsent):
-    edits: list[Annotated[ClearThinking, ByType("an edit")]] = Field(
-        default=[], max_length=16, fail_fast=True
-    )
+    edits: list[Annotated[ClearThinking, ByType("an edit")]] = Field([], max_length=16, fail_fast=True)
 
 
 class CountTokensRequest(TranslatedRequest):
@@ -247,7 +245,8 @@ class CountTokensRequest(TranslatedRequest):
     def _history(self) -> History:
         history = History()
         for block in self.system:
-            if text := _without_billing_line(block.text):
+            text = block.text.partition("\n")[2] if block.text.startswith(_BILLING_HEADER) else block.text
+            if text:
                 history.say("system", text)
         asked = max((at for at, message in enumerate(self.messages) if message.role == "user"), default=0)
         for at, message in enumerate(self.messages):
@@ -277,7 +276,3 @@ class MessagesRequest(CountTokensRequest):
 
     def chat_fields(self) -> dict[str, Any]:
         return super().chat_fields() | {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
-
-
-def _without_billing_line(text: str) -> str:
-    return text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from pydantic import BaseModel, GetCoreSchemaHandler
-from pydantic_core import core_schema
+from pydantic_core import CoreSchema, core_schema
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,7 @@ class ByType:
     default: str | None = None
     """The type of an object that names none."""
 
-    def __get_pydantic_core_schema__(
-        self, source: Any, handler: GetCoreSchemaHandler
-    ) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         kinds: dict[str, type[BaseModel]] = {
             name: kind
             for kind in get_args(source) or [source]
@@ -42,9 +40,7 @@ class OrString:
 
     expand: Callable[[str], Any]
 
-    def __get_pydantic_core_schema__(
-        self, source: Any, handler: GetCoreSchemaHandler
-    ) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         longer = handler(source)
         return core_schema.no_info_before_validator_function(
             lambda value: self.expand(value) if isinstance(value, str) else value,

@@ -16,7 +16,8 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
         more = True
         while more:
             message = await request.receive()  # a refusal wakes it with no bytes, which `stream` would skip
-            incoming.check()
+            if incoming.refusal:
+                raise incoming.refusal
             if message["type"] == "http.disconnect":
                 raise ApiError("The request's body was cut short.")
             body += message.pop("body")

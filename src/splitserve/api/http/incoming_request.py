@@ -45,10 +45,6 @@ class IncomingRequest:
         if self._whole:
             self._reservation.keep()
 
-    def check(self) -> None:
-        if self.refusal:
-            raise self.refusal
-
     def take_connection(self) -> None:
         """For as long as its answer takes, or raise `ApiError`."""
         if self._table.crowded:

@@ -31,44 +31,34 @@ def word(*choices: str) -> Schema:
     return {"type": "string", "enum": list(choices)}
 
 
-def _table(values: Schema) -> Schema:
-    return {"type": "object", "additionalProperties": values}
-
-
 def named(name: str) -> Schema:
     return {"$ref": f"#/components/schemas/{name}"}
 
 
-def _openai_answer(kind: str, choice: Schema, *, chunk: bool) -> Schema:
-    usage = record(
-        {"prompt_tokens_details": record(cached_tokens=INTEGER)},
-        prompt_tokens=INTEGER,
-        completion_tokens=INTEGER,
-        total_tokens=INTEGER,
-    )
-    header = {
-        "id": STRING,
-        "object": word(kind),
-        "created": INTEGER,
-        "model": STRING,
-        "choices": array(choice),
-    }
-    return record({"usage": nullable(usage)}, **header) if chunk else record(**header, usage=usage)
-
-
-def _choice(logprobs: Schema, **own: Schema) -> Schema:
-    return record(
+def _openai_answer(kind: str, logprobs: Schema, *, chunk: bool = False, **own: Schema) -> Schema:
+    """`own` are the fields of a choice that hold its text."""
+    counts = dict.fromkeys(("prompt_tokens", "completion_tokens", "total_tokens"), INTEGER)
+    usage = record({"prompt_tokens_details": record(cached_tokens=INTEGER)}, **counts)
+    choice = record(
         {"stop_reason": nullable(either(STRING, INTEGER)), "token_ids": array(INTEGER)},
         index=INTEGER,
         finish_reason=nullable(word("stop", "length", "tool_calls")),
         logprobs=nullable(logprobs),
         **own,
     )
+    body = {"id": STRING, "object": word(kind), "created": INTEGER, "model": STRING, "choices": array(choice)}
+    return record({"usage": nullable(usage)}, **body) if chunk else record(**body, usage=usage)
 
 
-def _chat_schemas() -> dict[str, Schema]:
+def _openai_schemas() -> dict[str, Schema]:
     token = {"token": STRING, "logprob": NUMBER, "bytes": array(INTEGER)}
-    logprobs = record(content=array(record(**token, top_logprobs=array(record(**token)))))
+    by_token = record(content=array(record(**token, top_logprobs=array(record(**token)))))
+    in_columns = record(
+        tokens=array(STRING),
+        token_logprobs=array(nullable(NUMBER)),
+        top_logprobs=array(nullable({"type": "object", "additionalProperties": NUMBER})),
+        text_offset=array(INTEGER),
+    )
     function = {"name": STRING, "arguments": STRING}
     call = record(id=STRING, type=word("function"), function=record(**function))
     call_delta = record({"id": STRING, "type": word("function"), "function": record(function)}, index=INTEGER)
@@ -76,24 +66,10 @@ def _chat_schemas() -> dict[str, Schema]:
     message = record(texts | {"tool_calls": array(call)}, role=word("assistant"))
     delta = record(texts | {"role": word("assistant"), "tool_calls": array(call_delta)})
     return {
-        "ChatCompletion": _openai_answer("chat.completion", _choice(logprobs, message=message), chunk=False),
-        "ChatCompletionChunk": _openai_answer(
-            "chat.completion.chunk", _choice(logprobs, delta=delta), chunk=True
-        ),
-    }
-
-
-def _completion_schemas() -> dict[str, Schema]:
-    logprobs = record(
-        tokens=array(STRING),
-        token_logprobs=array(nullable(NUMBER)),
-        top_logprobs=array(nullable(_table(NUMBER))),
-        text_offset=array(INTEGER),
-    )
-    choice = _choice(logprobs, text=STRING)
-    return {
-        "Completion": _openai_answer("text_completion", choice, chunk=False),
-        "CompletionChunk": _openai_answer("text_completion", choice, chunk=True),
+        "ChatCompletion": _openai_answer("chat.completion", by_token, message=message),
+        "ChatCompletionChunk": _openai_answer("chat.completion.chunk", by_token, chunk=True, delta=delta),
+        "Completion": _openai_answer("text_completion", in_columns, text=STRING),
+        "CompletionChunk": _openai_answer("text_completion", in_columns, chunk=True, text=STRING),
     }
 
 
@@ -179,8 +155,7 @@ def reply_schemas() -> dict[str, Schema]:
     )
     error = record(message=STRING, type=STRING, param=nullable(STRING), code=nullable(STRING))
     return {
-        **_chat_schemas(),
-        **_completion_schemas(),
+        **_openai_schemas(),
         **_responses_schemas(),
         **_messages_schemas(),
         "Error": record(error=error),

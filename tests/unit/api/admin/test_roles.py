@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.client.role import set_role
+from splitserve.client.admin import set_role
 from splitserve.coordinator.errors import UnknownNodeError
 from splitserve.errors import SetupError
 from support.descriptions import described, node

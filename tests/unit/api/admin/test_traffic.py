@@ -2,8 +2,8 @@
 
 import pytest
 
+from splitserve.client.admin import split_traffic
 from splitserve.client.status import show_status
-from splitserve.client.traffic import split_traffic
 from splitserve.coordinator.errors import LastNodeError
 from splitserve.errors import SetupError
 from support.descriptions import MET, described, node, revision, scraped
