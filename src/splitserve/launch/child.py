@@ -43,7 +43,7 @@ class Child:
     def __init__(self, spec: ProcessSpec, *, stdout: int | None = None, stderr: int | None = None) -> None:
         self.name = spec.name
         self._spec_class = f"{type(spec).__module__}:{type(spec).__name__}"
-        self._fields = spec.model_dump(exclude_unset=True)
+        self._fields = spec.model_dump(exclude_unset=True, context="child")
         self._descriptors = [value for name, value in spec if name.endswith("_fd") and value is not None]
         self._stdout, self._stderr = stdout, stderr
         self._back_off = BackOff()

@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_serializer, field_validator
+from pydantic_core.core_schema import SerializationInfo
 
 from splitserve.launch.options.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE, UNEXPANDED
 
@@ -115,6 +116,11 @@ class ServerOptions(TextOptions):
     enable_request_id_headers: bool | None = Field(
         default=None, description="Has no effect: it is always on."
     )
+
+    @field_serializer("api_key", "admin_key")
+    def _hide(self, keys: tuple[str, ...] | None, info: SerializationInfo) -> tuple[str, ...] | None:
+        """No dump holds a key, but for the one that goes down a child's socket."""
+        return keys if info.context == "child" else None
 
     @field_validator("api_key", "admin_key")
     @classmethod
