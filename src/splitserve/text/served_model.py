@@ -1,5 +1,6 @@
 """The model as text sees it: how a request becomes prompt ids and complete sampling parameters."""
 
+import json
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,6 @@ from pydantic import ValidationError
 
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.errors import SetupError
-from splitserve.models.config import read_json
 from splitserve.text.chat_template import ChatTemplate, Conversation
 from splitserve.text.control_tokens import PromptText
 from splitserve.text.errors import RequestError, invalid_field
@@ -223,7 +223,15 @@ def _check_stop_limits(params: SamplingParams) -> None:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
+    if not path.is_file():
+        return {}
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {path}: {error}") from error
+    if not isinstance(config, dict):
+        raise SetupError(f"{path} does not hold a JSON object.")
+    return config
 
 
 def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:

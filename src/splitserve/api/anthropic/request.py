@@ -198,7 +198,9 @@ class ClearThinking(NullIsAbsent):
 
 
 class ContextManagement(NullIsAbsent):
-    edits: list[Annotated[ClearThinking, ByType("an edit")]] = Field([], max_length=16, fail_fast=True)
+    edits: list[Annotated[ClearThinking, ByType("an edit")]] = Field(
+        default=[], max_length=16, fail_fast=True
+    )
 
 
 class CountTokensRequest(TranslatedRequest):
