@@ -1,1 +1,0 @@
-from splitserve.client.admin import drain_node as drain_node

@@ -1,1 +1,0 @@
-from splitserve.client.admin import set_role as set_role

@@ -1,1 +1,0 @@
-from splitserve.client.admin import split_traffic as split_traffic
