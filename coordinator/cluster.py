@@ -24,29 +24,7 @@ from splitserve.coordinator.requests.latency import LatencyTracker
 from splitserve.coordinator.routing.fleets import NO_REVISION, Fleets
 from splitserve.coordinator.routing.waiting import WaitingQueues
 from splitserve.core.request import Progress, Request
-from splitserve.protocol.messages import (
-    PROTOCOL_VERSION,
-    CloseLink,
-    Control,
-    Drain,
-    Envelope,
-    Evicted,
-    ForgetCache,
-    Granted,
-    Heartbeat,
-    Hello,
-    Join,
-    Leave,
-    LinkDown,
-    LinkUp,
-    Offer,
-    Ping,
-    Refused,
-    Returned,
-    Revoke,
-    Role,
-    Tokens,
-)
+from splitserve.protocol import messages
 from splitserve.protocol.session import HEARTBEAT_S, SessionBrokenError
 
 log = logging.getLogger(__name__)
@@ -60,7 +38,7 @@ class Cluster:
         self,
         first_id: int,
         options: ClusterOptions,
-        offer: Offer,
+        offer: messages.Offer,
         revision: dict[str, str],
         vocab_size: int = 0,
     ) -> None:
@@ -69,7 +47,7 @@ class Cluster:
         self.offer = offer
         self.options = options
         effects = self.effects = Effects()
-        revision = {"protocol": PROTOCOL_VERSION, **revision}
+        revision = {"protocol": messages.PROTOCOL_VERSION, **revision}
         incarnation = f"coordinator-{first_id:x}"
         registry = self.registry = Registry(
             incarnation, revision, options.node_timeout_s, effects, vocab_size
@@ -83,7 +61,7 @@ class Cluster:
         self.fleets = Fleets(
             options, registry, self.links, self.roles, self.dispatcher, self.waiting, self._latency, effects
         )
-        self._cores = CoreSharing(registry, self.roles, options.slo.pace_s)
+        self._cores = CoreSharing(registry, self.roles, options.slo.max_step_s)
         self._drains = Drains(registry, self.links, self.dispatcher, self.fleets, options.shutdown_timeout)
         self._unsettled = False
         self.resumed = 0
@@ -130,9 +108,9 @@ class Cluster:
             self.dispatcher.loads_changed = False
         return self._unsettled
 
-    def receive(self, envelope: Envelope, now: float) -> None:
+    def receive(self, envelope: messages.Envelope, now: float) -> None:
         sender, message = envelope.sender, envelope.message
-        self._unsettled |= not isinstance(message, Tokens | Heartbeat)
+        self._unsettled |= not isinstance(message, messages.Tokens | messages.Heartbeat)
         member = self.registry.members.get(sender)
         if member is not None:
             try:
@@ -141,12 +119,12 @@ class Cluster:
             except SessionBrokenError as error:
                 self._evict(member, str(error), now, crashed=False)
             self._drains.advance(now)
-        elif isinstance(message, Hello):
+        elif isinstance(message, messages.Hello):
             self.registry.answer(sender, self.offer)
-        elif isinstance(message, Join):
+        elif isinstance(message, messages.Join):
             self._on_join(sender, message, now)
         else:
-            self.registry.answer(sender, Evicted())
+            self.registry.answer(sender, messages.Evicted())
 
     def has_formed(self, nodes: int) -> bool:
         """Whether that many nodes are ready, with every link between them tried."""
@@ -162,7 +140,7 @@ class Cluster:
         self._regroup(now)
         self._drains.advance(now)
 
-    def set_role(self, node_id: str, role: Role | Literal["auto"], now: float) -> None:
+    def set_role(self, node_id: str, role: messages.Role | Literal["auto"], now: float) -> None:
         """A role given by hand stays until "auto" frees the node."""
         member = self._member(node_id)
         self.roles.set(member, member.role if role == "auto" else role, now, pinned=role != "auto")
@@ -186,12 +164,12 @@ class Cluster:
 
     def forget_caches(self) -> None:
         for member in self.registry.members.values():
-            self.registry.send(member, ForgetCache())
+            self.registry.send(member, messages.ForgetCache())
 
     def probe(self) -> None:
         """Ping every member. A send is what finds out that a connection is gone."""
         for member in self.registry.members.values():
-            self.registry.send(member, Ping())
+            self.registry.send(member, messages.Ping())
 
     def on_unreachable(self, incarnation: str, now: float) -> None:
         if member := self.registry.members.get(incarnation):
@@ -228,7 +206,7 @@ class Cluster:
         if self.options.adaptive:
             self._cores.regroup(now)
 
-    def _on_join(self, sender: str, join: Join, now: float) -> None:
+    def _on_join(self, sender: str, join: messages.Join, now: float) -> None:
         if earlier := self.registry.members.get(join.previous or ""):
             self._evict(earlier, "it has started again", now, crashed=False)
         self.fleets.retire()
@@ -245,31 +223,31 @@ class Cluster:
         for member in members:
             self.registry.send(member, self.fleets.traffic.weights)
 
-    def _on_message(self, member: Member, message: Control, now: float) -> None:
+    def _on_message(self, member: Member, message: messages.Control, now: float) -> None:
         match message:
-            case Tokens():
+            case messages.Tokens():
                 self.dispatcher.on_tokens(member, message.rows, now)
-            case Heartbeat():
+            case messages.Heartbeat():
                 self._on_heartbeat(member, message, now)
-            case Granted():
+            case messages.Granted():
                 self._on_granted(member, message, now)
-            case Returned(reason="evicted"):
+            case messages.Returned(reason="evicted"):
                 self.dispatcher.on_evicted_grant(message.attempt)
-            case Returned():
+            case messages.Returned():
                 self._fail_transfer(message.attempt, "a transfer failed", now)
-            case Drain():
+            case messages.Drain():
                 self._drains.begin(member, now)
                 self._regroup(now)
-            case Leave():
+            case messages.Leave():
                 self._evict(member, message.reason, now, crashed=False)
-            case LinkUp():
+            case messages.LinkUp():
                 self._on_link_up(member, message, now)
-            case Revoke() if link := self.links.by_id.get(message.link):
+            case messages.Revoke() if link := self.links.by_id.get(message.link):
                 self.registry.send(link.source, message)
-            case LinkDown() if link := self.links.by_id.get(message.link):
+            case messages.LinkDown() if link := self.links.by_id.get(message.link):
                 self._fail_link(link, message.reason, now)
 
-    def _on_heartbeat(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
+    def _on_heartbeat(self, member: Member, heartbeat: messages.Heartbeat, now: float) -> None:
         first, member.stats = member.stats is None, heartbeat.stats
         member.costs = heartbeat.costs or member.costs
         self.fleets[member.revision].index.update(member, heartbeat.gained, heartbeat.lost)
@@ -278,16 +256,16 @@ class Cluster:
             self._check_ready(member, now)
         self.dispatcher.on_held(member, heartbeat.attempts)
 
-    def _on_granted(self, member: Member, grant: Granted, now: float) -> None:
+    def _on_granted(self, member: Member, grant: messages.Granted, now: float) -> None:
         if (highest := max(grant.blocks, default=0)) < member.info.blocks:
             self.dispatcher.on_granted(member, grant)
         else:
             self._fail_transfer(grant.attempt, f"block {highest} is outside the pool of {member.id}", now)
 
-    def _on_link_up(self, member: Member, report: LinkUp, now: float) -> None:
+    def _on_link_up(self, member: Member, report: messages.LinkUp, now: float) -> None:
         link = self.links.by_id.get(report.link)
         if link is None or link.state == "down":
-            self.registry.send(member, CloseLink(report.link))  # the first one came before the link did
+            self.registry.send(member, messages.CloseLink(report.link))  # the first came before the link did
         elif link.state == "opening":
             self.links.mark_up(link, report, now)
             self._check_ready(link.source, now)
@@ -322,7 +300,7 @@ class Cluster:
             self._regroup(now)
         elif cut_off and all(_both_alive(link) for link in links):
             reason = f"no KV can cross from {links[0].source.id} to {links[0].target.id}: {links[0].failure}"
-            self.registry.answer(member.session.remote, Refused(reason))
+            self.registry.answer(member.session.remote, messages.Refused(reason))
             self._evict(member, reason, now, crashed=False)
 
     def _evict(self, member: Member, reason: str, now: float, *, crashed: bool) -> None:

@@ -15,16 +15,7 @@ from splitserve.coordinator.errors import UnavailableError
 from splitserve.coordinator.metrics.collector import MetricsCollector
 from splitserve.coordinator.metrics.description import describe_cluster
 from splitserve.coordinator.options import ClusterOptions
-from splitserve.coordinator.rpc.messages import (
-    Describe,
-    DrainNode,
-    Operation,
-    ResetCache,
-    Scrape,
-    SetRole,
-    SetWeights,
-    State,
-)
+from splitserve.coordinator.rpc import messages
 from splitserve.coordinator.rpc.server import Accepted, CoordinatorServer
 from splitserve.core.request import Progress, Request
 from splitserve.protocol.channel import CoordinatorChannel
@@ -70,9 +61,9 @@ class CoordinatorService:
     def ready(self) -> bool:
         return self.started.is_set() and any(m.ready for m in self._cluster.registry.members.values())
 
-    def state(self) -> State:
+    def state(self) -> messages.State:
         longest = min(self._max_model_len, self._cluster.fleets.longest_request() or self._max_model_len)
-        return State(self.ready, longest, len(self._cluster.registry.ready()))
+        return messages.State(self.ready, longest, len(self._cluster.registry.ready()))
 
     def has_formed(self, nodes: int) -> bool:
         return self.started.is_set() and self._cluster.has_formed(nodes)
@@ -99,32 +90,32 @@ class CoordinatorService:
         self._schedule_turn()
         self._cluster.cancel(request, "stop" if finished else "abort", self._clock.now())
 
-    def handle(self, operation: Operation[Any]) -> Any:
+    def handle(self, operation: messages.Operation[Any]) -> Any:
         """Carry out what an operator asks, and return its result."""
         cluster, now = self._cluster, self._clock.now()
         self._schedule_turn()
         match operation:
-            case Describe():
+            case messages.Describe():
                 return self._describe(now)
-            case Scrape(model_name):
+            case messages.Scrape(model_name):
                 self._metrics.count_nodes(cluster.registry.members.values())
                 return self._metrics.metrics(model_name, self._describe(now))
-            case ResetCache():
+            case messages.ResetCache():
                 cluster.forget_caches()
-            case DrainNode(node_id, force):
+            case messages.DrainNode(node_id, force):
                 pids = {member.id: member.info.pid for member in cluster.registry.members.values()}
                 cluster.drain(node_id, now, force=force)
                 return pids[node_id]
-            case SetRole(node_id, role):
+            case messages.SetRole(node_id, role):
                 cluster.set_role(node_id, role, now)
-            case SetWeights(by_name):
+            case messages.SetWeights(by_name):
                 cluster.set_weights(by_name)
         return None
 
     async def run(self, listener: socket.socket) -> None:
         """Serve the nodes, and the API processes that connect to `listener`, until cancelled."""
-        messages, connections = self._channel.descriptors
-        self._loop.add_reader(messages, self._turn)
+        incoming, connections = self._channel.descriptors
+        self._loop.add_reader(incoming, self._turn)
         self._loop.add_reader(connections, self._check_connections)
         self._running = True
         try:
@@ -138,7 +129,7 @@ class CoordinatorService:
                     await asyncio.sleep(HEARTBEAT_S)
         finally:
             self._running = False
-            self._loop.remove_reader(messages)
+            self._loop.remove_reader(incoming)
             self._loop.remove_reader(connections)
 
     def _describe(self, now: float) -> dict[str, Any]:

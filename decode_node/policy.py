@@ -1,4 +1,4 @@
-"""Decode first, and read prompts only in the time that running streams can spare."""
+"""Decode first, and prefill only in the time that running streams can spare."""
 
 from typing import Self
 
@@ -9,7 +9,7 @@ from splitserve.core.step import Chunk
 
 
 class DecodePolicy:
-    """Under split placement a decode node reads only a preempted sequence, or one whose transfer failed."""
+    """Under split placement a decode node prefills only after a preemption or a failed transfer."""
 
     def __init__(self, cost: CostModel, step_s: float = 0.0) -> None:
         self._cost = cost
@@ -17,15 +17,17 @@ class DecodePolicy:
 
     @classmethod
     def mixed(cls, cost: CostModel) -> Self:
-        """The policy of a node that reads its own prompts."""
+        """The policy of a node that prefills its own prompts."""
         return cls(cost, MIXED_STEP_S)
 
     def seconds(self, chunks: list[Chunk]) -> float:
         return self._cost.seconds(Work.of(chunks))
 
     def prompt_chunks(
-        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, max_step_s: float | None
     ) -> list[Chunk]:
         work = Work.of(decodes)
-        limit_s = step_limit_s(self._cost.seconds(work), self._step_s if decodes else LONGEST_STEP_S, pace_s)
+        limit_s = step_limit_s(
+            self._cost.seconds(work), self._step_s if decodes else LONGEST_STEP_S, max_step_s
+        )
         return fill_step(work, behind, tokens, limit_s, self._cost)

@@ -16,17 +16,7 @@ from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
 from splitserve.kv_transfer.effects import Accepted, CloseGate, Disconnect, OpenGate
 from splitserve.kv_transfer.outbox import Outbox
-from splitserve.protocol.messages import (
-    Done,
-    Granted,
-    Landed,
-    LinkDown,
-    LinkUp,
-    Notice,
-    Returned,
-    Revoke,
-    Working,
-)
+from splitserve.protocol import messages
 
 
 @dataclass(slots=True)
@@ -68,7 +58,7 @@ class Receiver:
 
     def on_accepted(self, link: Accepted) -> None:
         self._links[link.link] = link
-        self._outbox.messages.append(LinkUp(link.link, link.gigabytes_per_s, link.medium))
+        self._outbox.messages.append(messages.LinkUp(link.link, link.gigabytes_per_s, link.medium))
 
     def close_link(self, link: int, now: float) -> None:
         """Stop relying on a link. Its sender may not have heard yet, so quarantines stay."""
@@ -83,14 +73,14 @@ class Receiver:
 
     def on_drained(self, link: int, now: float) -> None:
         if self._links.pop(link, None):
-            self._outbox.messages.append(LinkDown(link, "the sender closed it"))
+            self._outbox.messages.append(messages.LinkDown(link, "the sender closed it"))
         self.close_link(link, now)
         for attempt in list(self._quarantines):
             self._end_quarantine(link, attempt)
 
     def expect(self, sequence: Sequence, link: int) -> None:
         if link not in self._links:
-            self._outbox.messages.append(Returned(sequence.id, "transfer_failed"))
+            self._outbox.messages.append(messages.Returned(sequence.id, "transfer_failed"))
             return
         sequence.status = "receiving"
         self._transfers[sequence.id] = _Transfer(sequence, link, self._links[link].one_sided)
@@ -104,19 +94,19 @@ class Receiver:
         self._pool.retain(transfer.blocks)
         if not transfer.one_sided:
             self._outbox.commands.append(OpenGate(transfer.link, sequence.id, transfer.blocks))
-        self._outbox.messages.append(Granted(sequence.id, first_block, transfer.blocks))
+        self._outbox.messages.append(messages.Granted(sequence.id, first_block, transfer.blocks))
 
-    def on_notice(self, link: int, notice: Notice, now: float) -> None:
-        if isinstance(notice, Working):
+    def on_notice(self, link: int, notice: messages.Notice, now: float) -> None:
+        if isinstance(notice, messages.Working):
             for attempt in notice.attempts:
                 self._hear(link, attempt, now)
             return
         transfer = self._hear(link, notice.attempt, now)
-        if isinstance(notice, Landed):
+        if isinstance(notice, messages.Landed):
             if transfer:
                 self._land(transfer, notice, now)
             return
-        if transfer and isinstance(notice, Done) and self._is_whole(transfer, notice.token):
+        if transfer and isinstance(notice, messages.Done) and self._is_whole(transfer, notice.token):
             self._take_over(transfer, notice)
         elif transfer:
             self.give_back(notice.attempt, "transfer_failed", now, writer_stopped=True)
@@ -124,7 +114,9 @@ class Receiver:
 
     def tick(self, now: float, timeout_s: float) -> None:
         """Repeat unanswered revokes, and give up on grants that their sender no longer mentions."""
-        self._outbox.messages += [Revoke(held.link, attempt) for attempt, held in self._quarantines.items()]
+        self._outbox.messages += [
+            messages.Revoke(held.link, attempt) for attempt, held in self._quarantines.items()
+        ]
         for attempt, transfer in list(self._transfers.items()):
             if transfer.blocks is not None and now - transfer.heard_at > timeout_s:
                 self.give_back(attempt, "transfer_failed", now)
@@ -137,7 +129,7 @@ class Receiver:
         *,
         writer_stopped: bool = False,
     ) -> None:
-        self._outbox.messages.append(Returned(attempt, reason))
+        self._outbox.messages.append(messages.Returned(attempt, reason))
         self.cancel(attempt, now, writer_stopped=writer_stopped)
 
     def cancel(self, attempt: int, now: float, *, writer_stopped: bool = False) -> None:
@@ -153,7 +145,7 @@ class Receiver:
         transfer.heard_at = now
         return transfer
 
-    def _land(self, transfer: _Transfer, landed: Landed, now: float) -> None:
+    def _land(self, transfer: _Transfer, landed: messages.Landed, now: float) -> None:
         if landed.start > transfer.landed:
             self.give_back(landed.attempt, "transfer_failed", now)
         elif landed.stop > transfer.landed:
@@ -167,7 +159,7 @@ class Receiver:
         expected = self._pool.blocks_for(transfer.sequence.pending)
         return token.finish_reason is not None or transfer.landed == expected
 
-    def _take_over(self, transfer: _Transfer, done: Done) -> None:
+    def _take_over(self, transfer: _Transfer, done: messages.Done) -> None:
         sequence = transfer.sequence
         sequence.status = "running"
         sequence.cached_tokens = done.cached_tokens
@@ -189,7 +181,7 @@ class Receiver:
             self._outbox.commands.append(CloseGate(attempt))
         if transfer.one_sided and revoked_at is not None:
             self._quarantines[attempt] = _Quarantine(transfer.link, transfer.blocks, revoked_at)
-            self._outbox.messages.append(Revoke(transfer.link, attempt))
+            self._outbox.messages.append(messages.Revoke(transfer.link, attempt))
         else:
             self._pool.release(transfer.blocks)
 

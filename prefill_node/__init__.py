@@ -1,1 +1,1 @@
-"""The policy of a node that reads prompts."""
+"""The policy of a node that computes prompts."""

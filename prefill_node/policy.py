@@ -1,4 +1,4 @@
-"""Read prompts oldest first, in chunks as large as a step allows."""
+"""Prefill prompts oldest first, in chunks as large as a step allows."""
 
 from splitserve.core.cost_model import CostModel, Work
 from splitserve.core.policy import LONGEST_STEP_S, fill_step, step_limit_s
@@ -12,12 +12,12 @@ class PrefillPolicy:
         self._block_size = block_size
 
     def prompt_chunks(
-        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, max_step_s: float | None
     ) -> list[Chunk]:
         work = Work.of(decodes)
-        limit_s = step_limit_s(self._cost.seconds(work), LONGEST_STEP_S, pace_s)
+        limit_s = step_limit_s(self._cost.seconds(work), LONGEST_STEP_S, max_step_s)
         chunks = fill_step(work, behind, tokens, limit_s, self._cost)
-        return chunks if pace_s else [self._end_on_block(chunk) for chunk in chunks]
+        return chunks if max_step_s else [self._end_on_block(chunk) for chunk in chunks]
 
     def _end_on_block(self, chunk: Chunk) -> Chunk:
         """Only full blocks are pushed, so this lets all of a chunk travel while the next is computed."""

@@ -7,18 +7,7 @@ from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence, Token
 from splitserve.kv_transfer.effects import Notify, Write
 from splitserve.kv_transfer.outbox import Outbox
-from splitserve.protocol.messages import (
-    CloseLink,
-    Done,
-    Granted,
-    LinkDown,
-    OpenLink,
-    Park,
-    Push,
-    Revoke,
-    Stopped,
-    Working,
-)
+from splitserve.protocol import messages
 
 _REFUSALS_KEPT = 4096
 
@@ -34,7 +23,7 @@ class _Link:
 class _Transfer:
     sequence: Sequence
     link: int
-    grant: Granted
+    grant: messages.Granted
     pushed: int = 0
     """Blocks of the grant. It outlasts a preemption, since computing again gives the same KV."""
 
@@ -49,14 +38,14 @@ class Sender:
         self._refused: deque[int] = deque(maxlen=_REFUSALS_KEPT)
         self.blocks_sent = 0
 
-    def open_link(self, command: OpenLink) -> None:
+    def open_link(self, command: messages.OpenLink) -> None:
         self._links[command.link] = _Link()
         self._outbox.commands.append(command)
 
     def close_link(self, link: int) -> None:
         if self._is_open(link):
             self._abandon(link)
-            self._outbox.commands.append(CloseLink(link))
+            self._outbox.commands.append(messages.CloseLink(link))
 
     def close_links(self) -> None:
         for link in self._links:
@@ -65,7 +54,7 @@ class Sender:
     def on_closed(self, link: int, reason: str) -> None:
         if self._is_open(link):
             self._abandon(link)
-            self._outbox.messages.append(LinkDown(link, reason))
+            self._outbox.messages.append(messages.LinkDown(link, reason))
         for blocks in self._links.pop(link).writes:
             self._pool.release(blocks)
 
@@ -74,7 +63,7 @@ class Sender:
         self.blocks_sent += len(blocks)
         self._pool.release(blocks)
 
-    def park(self, park: Park) -> None:
+    def park(self, park: messages.Park) -> None:
         """Tokens that the coordinator had not seen when it decided this are dropped, and sampled again."""
         if old := self._scheduler.find(park.attempt):
             request = replace(old.request, group=None)  # its one step here waits for no turn
@@ -84,31 +73,31 @@ class Sender:
             self._scheduler.remove(old)
             self._scheduler.add(heir)
 
-    def start(self, push: Push) -> None:
-        grant, attempt = push.grant, push.grant.attempt
-        if attempt in self._refused or not self._is_open(push.link):
+    def start(self, spec: messages.SequenceSpec, link: int, grant: messages.Granted) -> None:
+        attempt = grant.attempt
+        if attempt in self._refused or not self._is_open(link):
             return  # the receiver has its `Stopped`, or the coordinator its `LinkDown`
-        length = len(push.spec.request.prompt) + len(push.spec.output)
+        length = len(spec.request.prompt) + len(spec.output)
         if grant.first_block + len(grant.blocks) != self._pool.blocks_for(length + 1):
-            self.on_revoke(Revoke(push.link, attempt))
+            self.on_revoke(messages.Revoke(link, attempt))
             return
         sequence = self._scheduler.find(attempt)
         if sequence is None:
-            sequence = push.spec.start(attempt)
+            sequence = spec.start(attempt)
             self._scheduler.add(sequence)
         sequence.status = "leaving"
-        self._transfers[attempt] = _Transfer(sequence, push.link, grant)
+        self._transfers[attempt] = _Transfer(sequence, link, grant)
 
     def cancel(self, attempt: int) -> None:
         if transfer := self._transfers.get(attempt):
-            self.on_revoke(Revoke(transfer.link, attempt))
+            self.on_revoke(messages.Revoke(transfer.link, attempt))
 
-    def on_revoke(self, revoke: Revoke) -> None:
+    def on_revoke(self, revoke: messages.Revoke) -> None:
         """Answer even for an unknown attempt: the receiver cannot know whether its grant ever came."""
         self._refused.append(revoke.attempt)
         self._forget(revoke.attempt)
         if self._is_open(revoke.link):
-            self._outbox.commands.append(Notify(revoke.link, Stopped(revoke.attempt)))
+            self._outbox.commands.append(Notify(revoke.link, messages.Stopped(revoke.attempt)))
 
     def push_filled(self) -> None:
         for transfer in self._transfers.values():
@@ -121,7 +110,7 @@ class Sender:
             return
         if not token.finish_reason:
             self._push(transfer, self._pool.blocks_for(transfer.sequence.computed))
-        done = Done(attempt, token, transfer.sequence.cached_tokens or 0)
+        done = messages.Done(attempt, token, transfer.sequence.cached_tokens or 0)
         self._outbox.commands.append(Notify(transfer.link, done))
         self._forget(attempt)
 
@@ -129,7 +118,7 @@ class Sender:
         attempts: dict[int, list[int]] = {}
         for attempt, transfer in self._transfers.items():
             attempts.setdefault(transfer.link, []).append(attempt)
-        self._outbox.commands += [Notify(link, Working(held)) for link, held in attempts.items()]
+        self._outbox.commands += [Notify(link, messages.Working(held)) for link, held in attempts.items()]
 
     def _push(self, transfer: _Transfer, filled: int) -> None:
         grant, start = transfer.grant, transfer.pushed

@@ -1,8 +1,8 @@
 """The CPU nodes of one host share its cores: a busy one uses those of the idle ones.
 
-Where one node on all the cores reads about as fast as each on its own, the split has nothing to offer: that
-node decodes faster, and reads the weights once for both phases. It then *leads*, as a mixed node, and the
-others are spare.
+Where one node on all the cores prefills about as fast as each on its own, the split has nothing to offer:
+that node decodes faster, and reads the weights once for both phases. It then *leads*, as a mixed node, and
+the others are spare.
 """
 
 import logging
@@ -28,10 +28,10 @@ class _Host:
 
 
 class CoreSharing:
-    def __init__(self, registry: Registry, roles: Roles, pace_s: float | None) -> None:
+    def __init__(self, registry: Registry, roles: Roles, max_step_s: float | None) -> None:
         self._registry = registry
         self._roles = roles
-        self._pace_s = pace_s or MIXED_STEP_S
+        self._max_step_s = max_step_s or MIXED_STEP_S
         self._hosts: dict[tuple[str, str], _Host] = {}  # revisions do not lend to each other
 
     def regroup(self, now: float) -> None:
@@ -86,9 +86,9 @@ class CoreSharing:
     def _gain_apart(self, nodes: list[Member], lead: Member) -> float:
         """From one node's two cost models, so that differences between the nodes' own do not count."""
         own, threads = lead.info.threads, min(sum(node.info.threads for node in nodes), lead.info.max_threads)
-        pace_s = max(self._pace_s, 2 * cost_at(lead.costs, own).step_s)
+        max_step_s = max(self._max_step_s, 2 * cost_at(lead.costs, own).step_s)
         apart, together = (
-            (cost := cost_at(lead.costs, count)).spare_seconds(Work(), pace_s) / cost.token_s
+            (cost := cost_at(lead.costs, count)).spare_seconds(Work(), max_step_s) / cost.token_s
             for count in (own, threads)
         )
         return apart * threads / own / max(together, 1e-9)

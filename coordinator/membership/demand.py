@@ -13,8 +13,8 @@ _TARGET_UTILIZATION = 0.8
 
 
 class Demand:
-    def __init__(self, pace_s: float | None) -> None:
-        self._pace_s = pace_s
+    def __init__(self, max_step_s: float | None) -> None:
+        self._max_step_s = max_step_s
         self._at = 0.0
         self._rates = [0.0] * 4
         """Each second: prompt tokens, their pairs, output tokens, and their contexts."""
@@ -35,21 +35,23 @@ class Demand:
         if not ready:
             return {"prefill": 0.0, "decode": 0.0}
         prompt_tokens, pairs, output_tokens, context = self._rates
-        reader = next((node for node in ready if node.role == "prefill"), ready[0])
-        writer = next((node for node in ready if node.role == "decode"), ready[0])
-        decode = output_tokens / self._tokens_per_s(writer, context / output_tokens) if output_tokens else 0.0
-        return {"prefill": _own_cost(reader).prefill_seconds(prompt_tokens, pairs), "decode": decode}
+        prefiller = next((node for node in ready if node.role == "prefill"), ready[0])
+        decoder = next((node for node in ready if node.role == "decode"), ready[0])
+        decode = (
+            output_tokens / self._tokens_per_s(decoder, context / output_tokens) if output_tokens else 0.0
+        )
+        return {"prefill": _own_cost(prefiller).prefill_seconds(prompt_tokens, pairs), "decode": decode}
 
     def _tokens_per_s(self, node: Member, context: float) -> float:
-        """In the largest batch that keeps the pace and fits."""
+        """In the largest batch that keeps the step limit and fits."""
         cost, info = _own_cost(node), node.info
 
         def step_s(sequences: int) -> float:
             return cost.seconds(Work.decoding(sequences, sequences * context))
 
         most = int(min(info.max_num_seqs, info.blocks * info.block_size / max(context, 1)))
-        pace_s = self._pace_s or max(MIXED_STEP_S, 2 * cost.step_s)
-        sequences = max(bisect.bisect_right(range(1, most + 1), pace_s, key=step_s), 1)
+        max_step_s = self._max_step_s or max(MIXED_STEP_S, 2 * cost.step_s)
+        sequences = max(bisect.bisect_right(range(1, most + 1), max_step_s, key=step_s), 1)
         return sequences / step_s(sequences)
 
 

@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 AVOID_S = 10.0
 """How long a pair of nodes is left unlinked after a failure."""
 
-READERS_FOR: dict[Role, tuple[Role, ...]] = {
+PREFILLERS_FOR: dict[Role, tuple[Role, ...]] = {
     "prefill": (),
     "mixed": ("prefill",),
     "decode": ("prefill", "mixed"),
 }
-"""The roles that read prompts for each role."""
+"""The roles that prefill for each role."""
 
 _OPENING_S = 15.0
 _BEST_FIRST: tuple[TransportName, ...] = ("shm", "ucx", "zmq")
@@ -47,8 +47,8 @@ class Link:
 
 
 def hands_over(source: Member, target: Member) -> bool:
-    """Whether, by their roles, one reads prompts for the other."""
-    return source.role in READERS_FOR[target.role]
+    """Whether, by their roles, one prefills for the other."""
+    return source.role in PREFILLERS_FOR[target.role]
 
 
 class Links:

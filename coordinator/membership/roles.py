@@ -1,4 +1,4 @@
-"""Which nodes read prompts and which decode: set by hand, or in proportion to the demand."""
+"""Which nodes prefill and which decode: set by hand, or in proportion to the demand."""
 
 import logging
 

@@ -106,6 +106,6 @@ def _describe_node(member: Member, now: float) -> dict[str, Any]:
         "cost_model": asdict(member.cost),
         "own_threads": member.info.threads,
         "spare": member.spare,
-        "backlog_s": round(node_forecast.prefill_ends_s(0, member.load.pace_s), 3),
+        "backlog_s": round(node_forecast.prefill_ends_s(0, member.load.max_step_s), 3),
         "decode_step_s": round(node_forecast.decode_s(max(member.load.decoding, 1)), 5),
     }

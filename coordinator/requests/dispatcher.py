@@ -42,17 +42,17 @@ class Attempt:
     target: Member
     link: Link | None
     """None once the target has the sequence to itself."""
-    reader: Member
+    prefiller: Member
     route: Route
     prefill_from: float
-    """The earliest that its reader can have begun."""
+    """The earliest that its prefiller can have begun."""
     prefill: PrefillWork | None = None
-    """None once the prompt has been read."""
+    """None once the prompt has been computed."""
     shared_tokens: int = 0
     """Those whose blocks another choice accounts for."""
     moving: bool = False
     then: Placement | None = None
-    """If set, this attempt only brings the request's history to the reader of that placement."""
+    """If set, this attempt only brings the request's history to the prefiller of that placement."""
 
     def involves(self, node: Member) -> bool:
         return node is self.target or (self.link is not None and node is self.link.source)
@@ -80,7 +80,7 @@ class Dispatcher:
         self._parent_of: dict[int, RequestState] = {}  # likewise, for choices that have not yet forked
         self._shared: defaultdict[Member, ParamsSender] = defaultdict(ParamsSender)
         self.loads_changed = False
-        """Set when a sequence or a reading comes or goes. Its reader clears it."""
+        """Set when a sequence or a prefill comes or goes. Whoever reads it clears it."""
         self.failed_transfers = 0
         self.failovers = 0
         self.moved = 0
@@ -97,17 +97,17 @@ class Dispatcher:
     def begin(self, request: RequestState, placement: Placement, now: float) -> None:
         if placement.history:
             request.fetched = True
-            first_leg = Placement(placement.reader, placement.history, placement.cached_tokens)
+            first_leg = Placement(placement.prefiller, placement.history, placement.cached_tokens)
             attempt = self._open(request, first_leg, now)
-            attempt.reader, attempt.then = placement.reader, placement._replace(history=None)
+            attempt.prefiller, attempt.then = placement.prefiller, placement._replace(history=None)
         else:
             attempt = self._open(request, placement, now)
         start, stop = placement.cached_tokens, len(request.tokens)
         attempt.prefill = PrefillWork(
             stop - start, int(pairs_of(start, stop)), request.yielding, request.urgent
         )
-        attempt.reader.load.add_prefill(attempt.prefill, request.due_at, now)
-        attempt.reader.load.turn = attempt.target.load.turn = attempt.id
+        attempt.prefiller.load.add_prefill(attempt.prefill, request.due_at, now)
+        attempt.prefiller.load.turn = attempt.target.load.turn = attempt.id
         link = attempt.link.id if attempt.link else None
         spec = self._shrunk(attempt.spec(), attempt.target)
         self._registry.send(attempt.target, Continue(attempt.id, spec, link))
@@ -142,7 +142,7 @@ class Dispatcher:
         return sorted(requests, key=attrgetter("admission"))
 
     def move(self, request: RequestState, link: Link, now: float) -> None:
-        """Hand a sequence over from the link's source, as if that node had just read it as a prompt."""
+        """Hand a sequence over from the link's source, as if that node had just computed it as a prompt."""
         old = self._attempt_of[request.id]
         self._end(old)
         self.begin(request, Placement(link.target, link, len(request.tokens) - 1), now)
@@ -253,7 +253,7 @@ class Dispatcher:
         attempt.link, attempt.moving = None, False
 
     def _after_fetch(self, attempt: Attempt, now: float) -> None:
-        """The history is in the reader's cache, as its newest entry."""
+        """The history is in the prefiller's cache, as its newest entry."""
         assert attempt.then is not None
         self._withdraw(attempt)
         self.history_fetches += 1
@@ -290,7 +290,9 @@ class Dispatcher:
         route: Route = (
             "remote" if link else "kept" if target.role == "prefill" and request.decodes else "local"
         )
-        attempt = Attempt(next(self._ids), request, target, link, placement.reader, route, now, None, shared)
+        attempt = Attempt(
+            next(self._ids), request, target, link, placement.prefiller, route, now, None, shared
+        )
         self.attempts[attempt.id] = self._attempt_of[request.id] = attempt
         request.recompute_on = None
         target.load.add_sequence(request, shared)
@@ -299,7 +301,7 @@ class Dispatcher:
 
     def _finish_prefill(self, attempt: Attempt, now: float) -> None:
         assert attempt.prefill is not None
-        load = attempt.reader.load
+        load = attempt.prefiller.load
         if not attempt.prefill.background:
             if load.prefill_since < now:  # else it shared its last step with the prompt before it
                 load.prefill_from, load.prefill_since = load.prefill_since, now
@@ -313,7 +315,7 @@ class Dispatcher:
         request, load = attempt.request, attempt.target.load
         del self.attempts[attempt.id], self._attempt_of[request.id]
         if attempt.prefill:
-            attempt.reader.load.remove_prefill(attempt.prefill)
+            attempt.prefiller.load.remove_prefill(attempt.prefill)
         else:
             load.decoding -= 1
         load.remove_sequence(request, attempt.shared_tokens)

@@ -16,8 +16,8 @@ class LatencyTracker:
     def __init__(self, effects: Effects, percentile: float) -> None:
         self._effects = effects
         # By whether the limit is a client's own, whose misses must not make the server refuse others.
-        self._ttft_margins = {own: SafetyMargin(1.1, 2.0, percentile) for own in (False, True)}
-        self._pace_margins = {own: SafetyMargin(1.0, 1.3, percentile) for own in (False, True)}
+        self.ttft_margins = {own: SafetyMargin(1.1, 2.0, percentile) for own in (False, True)}
+        self.step_margins = {own: SafetyMargin(1.0, 1.3, percentile) for own in (False, True)}
         self._mean_output = 128.0
         self._outputs = 1
 
@@ -27,14 +27,8 @@ class LatencyTracker:
             return params.max_tokens
         return min(params.max_tokens, max(round(self._mean_output), params.min_tokens, 1))
 
-    def ttft_margin(self, *, own: bool) -> SafetyMargin:
-        return self._ttft_margins[own]
-
-    def pace_margin(self, *, own: bool) -> SafetyMargin:
-        return self._pace_margins[own]
-
     def fade(self, seconds: float) -> None:
-        for margin in (*self._ttft_margins.values(), *self._pace_margins.values()):
+        for margin in (*self.ttft_margins.values(), *self.step_margins.values()):
             margin.fade(seconds)
 
     def on_first_token(
@@ -47,7 +41,7 @@ class LatencyTracker:
         self._effects.observations.append(
             FirstToken(*times, *prompt, route, request.background, request.scored is None)
         )
-        margin = self.ttft_margin(own=request.own_ttft)
+        margin = self.ttft_margins[request.own_ttft]
         feared_s = request.forecast_ttft_s * margin.factor
         if limit_s and not request.choice and max(ttft_s, feared_s) > _NEAR * limit_s:
             margin.observe(missed=ttft_s > limit_s)
@@ -74,8 +68,8 @@ class LatencyTracker:
         kind = request.background, name_of(request.revision)
         ended = Ended(reason, *lengths, e2e_s, ttft_s, decode_s, gap_s, missed, *kind)
         self._effects.observations.append(ended)
-        if missed is not None and request.pace_s and tpot_s > _NEAR * request.pace_s:
-            self.pace_margin(own=request.own_pace).observe(missed="tpot" in missed or "itl" in missed)
+        if missed is not None and request.max_step_s and tpot_s > _NEAR * request.max_step_s:
+            self.step_margins[request.own_step_limit].observe(missed="tpot" in missed or "itl" in missed)
         if reason in ("stop", "length") and output > 1 and _may_stop(request.params):
             self._outputs = min(self._outputs + 1, _OUTPUTS_REMEMBERED)
             self._mean_output += (output - self._mean_output) / self._outputs

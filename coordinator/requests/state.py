@@ -37,8 +37,8 @@ class RequestState:
     """The same, or those that were out of its reach: it is served without them, but counts as a miss."""
     own_ttft: bool = False
     """Its limit on the first token is not the server's."""
-    pace_s: float | None = None
-    own_pace: bool = False
+    max_step_s: float | None = None
+    own_step_limit: bool = False
     """That follows from its own limits. It binds the request itself, and others only as far as is fair."""
     background: bool = False
     """It asked for spare capacity only, so its latency is not reported."""
@@ -97,7 +97,7 @@ class RequestState:
 
     def spec(self) -> SequenceSpec:
         progress = self.choice, self.tokens[self.prompt_len :], self.scored
-        return SequenceSpec(self.asked, self.admission, *progress, self.pace_s, self.own_pace)
+        return SequenceSpec(self.asked, self.admission, *progress, self.max_step_s, self.own_step_limit)
 
     def history_spec(self, length: int) -> SequenceSpec:
         """A parent that carries the first `length` positions: a hit stops one token short of its prompt."""

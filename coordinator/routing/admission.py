@@ -36,11 +36,11 @@ _BACKLOG_STEPS = 2
 _ENDS_FOR_EACH = 2
 """Sequences end at random, so this many must be expected in time for each request that waits."""
 
-_NEAR_PACE = 0.75
-"""Of the pace that a node keeps. A tighter one would have to wait for the node to empty."""
+_NEAR_LIMIT = 0.75
+"""Of the step limit that a node keeps. A tighter one would have to wait for the node to empty."""
 
 _SPARE_SHARE = 0.6
-"""Of a node's pace, pool and batch, the most that background sequences fill."""
+"""Of a node's step limit, pool and batch, the most that background sequences fill."""
 
 _TOKENS_AT_ONCE = 2**16
 """Of the prompts that one call places. Hashing and sending them holds up every stream's tokens."""
@@ -113,7 +113,7 @@ class Admission:
                 self._weighed = first, options
         for request in requests:
             self._dispatcher.adopt(request)
-            (waiting.defer if deferred else waiting.put_back)(request)
+            waiting.put(request, deferred=deferred)
             if waiting.background and not deferred:
                 self._credit_tokens += BACKGROUND_SHARE * _size(request)
 
@@ -128,11 +128,10 @@ class Admission:
                 each.urgent = priority < 0
             self._waiting.number(request, priority, arrived_at)
             self._dispatcher.adopt(request)
-            deferred = background and request.first_token_at is None
-            (self._waiting.defer if deferred else self._waiting.put_back)(request)
+            self._waiting.put(request, deferred=background and request.first_token_at is None)
 
     def dispatch(self, now: float) -> bool:
-        """Place waiting requests in order, passing any that fit no node or that wait for their own pace.
+        """Place waiting requests in order, passing any that fit no node or wait for their own step limit.
 
         Returns whether it stopped only because it had placed enough for one call.
         """
@@ -181,7 +180,7 @@ class Admission:
         gap_limit_s = min(slo.tpot_s or math.inf, slo.itl_s or math.inf)
         if request.decodes and node.cost.seconds(alone) > gap_limit_s:
             return "tpot" if gap_limit_s == slo.tpot_s else "itl"
-        margin = self._latency.ttft_margin(own=slo.ttft_s != self._slo.ttft_s)
+        margin = self._latency.ttft_margins[slo.ttft_s != self._slo.ttft_s]
         left_s = (slo.ttft_s or math.inf) / margin.factor
         if _alone_s(request, node) <= left_s:
             return None
@@ -189,15 +188,15 @@ class Admission:
 
     def _prepare(self, request: RequestState, slo: Slo, arrived_at: float) -> None:
         expected = self._latency.expected_tokens((request.choices or [request])[0].params)
-        own_pace = slo.pace_s not in (None, self._slo.pace_s)
-        # A longer pace than the server's would let it fill a node until no other request could join.
-        pace_s = slo.pace_s and shortest(slo.pace_s, self._slo.pace_s)
+        own_step_limit = slo.max_step_s not in (None, self._slo.max_step_s)
+        # A longer step limit than the server's would let it fill a node until no other request could join.
+        max_step_s = slo.max_step_s and shortest(slo.max_step_s, self._slo.max_step_s)
         # A handoff can cost a step's wait, which the gaps of a short output have to make up for.
-        margin = self._latency.pace_margin(own=own_pace)
-        pace_s = pace_s and pace_s * expected / (expected + 1) / margin.factor
+        margin = self._latency.step_margins[own_step_limit]
+        max_step_s = max_step_s and max_step_s * expected / (expected + 1) / margin.factor
         for each in (request, *request.choices):
-            each.slo, each.pace_s = slo, pace_s if request.decodes else None
-            each.own_ttft, each.own_pace = slo.ttft_s not in (None, self._slo.ttft_s), own_pace
+            each.slo, each.max_step_s = slo, max_step_s if request.decodes else None
+            each.own_ttft, each.own_step_limit = slo.ttft_s not in (None, self._slo.ttft_s), own_step_limit
             each.arrived_at, each.expected_tokens = arrived_at, expected
 
     def _judge(self, request: RequestState, options: list[Forecast], ready: list[Member], now: float) -> None:
@@ -216,7 +215,7 @@ class Admission:
         limit_s = self._slo.ttft_s
         if limit_s is None or (request.slo.ttft_s or 0) <= limit_s:
             return False
-        left_s = (request.arrived_at + limit_s - now) / self._latency.ttft_margin(own=False).factor
+        left_s = (request.arrived_at + limit_s - now) / self._latency.ttft_margins[False].factor
         too_long = self._out_of_reach(request, Slo(ttft_s=limit_s), ready)
         return bool(too_long or self._lateness(request, left_s, options, ready))
 
@@ -231,7 +230,7 @@ class Admission:
     def _left_s(self, request: RequestState, now: float) -> float:
         """Until its first token is due, less the margin."""
         assert request.due_at is not None
-        return (request.due_at - now) / self._latency.ttft_margin(own=request.own_ttft).factor
+        return (request.due_at - now) / self._latency.ttft_margins[request.own_ttft].factor
 
     def _lateness(
         self, request: RequestState, left_s: float, options: list[Forecast], ready: list[Member]
@@ -273,7 +272,7 @@ class Admission:
             )
             spare_only = line is self._waiting.background
             choice = self._spare(options, ready) if spare_only else self._choose(request, options, now)
-            if choice is None and _waits_for_own_pace(request, options, ready):
+            if choice is None and _waits_for_own_step_limit(request, options, ready):
                 aside[request.id], oldest = request, False
                 aside.move_to_end(request.id)
                 index += 1
@@ -296,8 +295,8 @@ class Admission:
         if request.first_token_at is not None:  # a stream that has stalled, and must go on whatever it costs
             return next(iter(harmless or options), None)
         if request.due_at is None:
-            readers = (option.placement.reader for option in harmless)
-            has_time = any(_within_backlog(node, node.load.foreground_tokens) for node in readers)
+            prefillers = (option.placement.prefiller for option in harmless)
+            has_time = any(_within_backlog(node, node.load.foreground_tokens) for node in prefillers)
             return harmless[0] if has_time or (harmless and request.urgent) else None
         left_s = self._left_s(request, now)
         if timely := [option for option in options if option.ttft_s <= left_s]:
@@ -308,14 +307,16 @@ class Admission:
         """A decoding sequence does not make way, so it gets only the time that other traffic has not used."""
         free = _SPARE_SHARE * max(1 - sum(self._demand.nodes(ready).values()) / len(ready), 0)
         for option in options:
-            target, reader = option.placement.target, option.placement.reader
+            target, prefiller = option.placement.target, option.placement.prefiller
             info, load, weights_s = target.info, target.load, target.cost.step_s
-            pace_s = self._slo.pace_s or 0
-            if pace_s < weights_s:  # none was asked for, or none that the node could keep
-                pace_s = max(MIXED_STEP_S, 4 * weights_s)
+            max_step_s = self._slo.max_step_s or 0
+            if max_step_s < weights_s:  # none was asked for, or none that the node could keep
+                max_step_s = max(MIXED_STEP_S, 4 * weights_s)
             full = max(load.sequences / info.max_num_seqs, load.tokens / info.blocks / info.block_size)
-            calm = not load.sequences or (option.step_s <= free * pace_s and full < _SPARE_SHARE)
-            idle = not reader.load.foreground_tokens and _within_backlog(reader, reader.load.backlog_tokens)
+            calm = not load.sequences or (option.step_s <= free * max_step_s and full < _SPARE_SHARE)
+            idle = not prefiller.load.foreground_tokens and _within_backlog(
+                prefiller, prefiller.load.backlog_tokens
+            )
             if option.breach is None and calm and idle:
                 return option
         return None
@@ -326,7 +327,7 @@ class Admission:
         self._waiting.number(request, 0, now)
         for each in (request, *request.choices):
             each.yielding = False
-        self._waiting.put_back(request)
+        self._waiting.put(request)
 
     def _refuse(self, cause: RefusalCause, retry_after_s: float, *, background: bool = False) -> NoReturn:
         self._effects.observations.append(Refusal(cause, background, self._revision_name))
@@ -345,21 +346,21 @@ class Admission:
 
 def _is_too_demanding(request: RequestState, option: Forecast) -> bool:
     load = option.placement.target.load
-    kept_s = shortest(load.pace_s, load.own_pace_s) or math.inf
-    return option.breach == "tpot" and (request.pace_s or math.inf) < _NEAR_PACE * kept_s
+    kept_s = shortest(load.max_step_s, load.own_max_step_s) or math.inf
+    return option.breach == "tpot" and (request.max_step_s or math.inf) < _NEAR_LIMIT * kept_s
 
 
-def _waits_for_own_pace(request: RequestState, options: list[Forecast], ready: list[Member]) -> bool:
-    """And not for memory or for its turn to be read, which it needs its place in the queue to get."""
-    if not request.own_pace:
+def _waits_for_own_step_limit(request: RequestState, options: list[Forecast], ready: list[Member]) -> bool:
+    """And not for memory or for its turn to prefill, which it needs its place in the queue to get."""
+    if not request.own_step_limit:
         return False
     if options:
         return all(option.breach for option in options)
-    return any(fits(request, node) and has_room(node, request, for_own_pace=False) for node in ready)
+    return any(fits(request, node) and has_room(node, request, for_own_step_limit=False) for node in ready)
 
 
-def _within_backlog(reader: Member, tokens: int) -> bool:
-    return tokens < _BACKLOG_STEPS * reader.info.max_num_batched_tokens
+def _within_backlog(prefiller: Member, tokens: int) -> bool:
+    return tokens < _BACKLOG_STEPS * prefiller.info.max_num_batched_tokens
 
 
 def _size(request: RequestState) -> int:

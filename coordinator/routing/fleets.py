@@ -30,7 +30,7 @@ class Fleet:
         self.revision = revision
         self.ready = partial(of.registry.ready, revision)
         self.waiting = of.queues.open(revision)
-        self.index, self.demand = CacheIndex(), Demand(of.options.slo.pace_s)
+        self.index, self.demand = CacheIndex(), Demand(of.options.slo.max_step_s)
         self.router = Router(of.links, self.index, of.options)
         self.balancer = RoleBalancer(of.roles, self.demand)
         parts = self.router, of.dispatcher, self.waiting, of.latency, self.demand, of.effects
@@ -133,8 +133,7 @@ class Fleets(dict[str, Fleet]):
                     continue
                 fleet.waiting.remove(request.id)
                 self._reassign(request, revision)
-                waiting = self[revision].waiting
-                (waiting.defer if deferred else waiting.put_back)(request)
+                self[revision].waiting.put(request, deferred=deferred)
 
     def _reassign(self, request: RequestState, revision: str) -> None:
         for each in (request, *request.choices):

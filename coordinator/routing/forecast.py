@@ -10,29 +10,29 @@ from splitserve.coordinator.requests.state import RequestState
 from splitserve.coordinator.routing.cache_index import CacheHits
 from splitserve.coordinator.routing.load import Load
 from splitserve.core.cost_model import Work, pairs_of
-from splitserve.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, fair_pace_s, step_limit_s
+from splitserve.core.policy import FEWEST_TOKENS, LONGEST_STEP_S, MIXED_STEP_S, fair_max_step_s, step_limit_s
 
 _LINK_LATENCY_S = 0.001
 _USUAL_STEP_S = {"prefill": LONGEST_STEP_S, "mixed": MIXED_STEP_S, "decode": 0.0}
 _FARTHEST_LIVES = 0.5
 """Ends are counted on only this far ahead, in lifetimes of a sequence."""
 _PROMISE_MARGIN = 1.25
-"""A node that reads only in the slack of its steps slows steeply as sequences join it."""
+"""A node that prefills only in the slack of its steps slows steeply as sequences join it."""
 _COURTESY = 1.25
-"""A request takes a placement that is this much worse, rather than break a pace that another asked for."""
+"""A request takes a placement that is this much worse, rather than break another's own step limit."""
 
 
 class Placement(NamedTuple):
     target: Member
     link: Link | None = None
-    """Its source reads the prompt. With None, the target does."""
+    """Its source computes the prompt. With None, the target does."""
     cached_tokens: int = 0
-    """What the reader is expected not to compute."""
+    """What the prefiller is expected not to compute."""
     history: Link | None = None
-    """Brings those tokens to the reader first."""
+    """Brings those tokens to the prefiller first."""
 
     @property
-    def reader(self) -> Member:
+    def prefiller(self) -> Member:
         return self.link.source if self.link else self.target
 
 
@@ -54,9 +54,9 @@ class NodeForecast:
     """One node's near future, worked out once for all the placements that it is part of."""
 
     def __init__(
-        self, node: Member, now: float, *, urgent: bool = False, pace_s: float | None = None
+        self, node: Member, now: float, *, urgent: bool = False, max_step_s: float | None = None
     ) -> None:
-        self._newcomer_pace_s = pace_s or math.inf
+        self._newcomer_max_step_s = max_step_s or math.inf
         self.node, self.now, self.cost = node, now, node.cost
         load = node.load
         self._context = _mean_context(load)
@@ -66,7 +66,7 @@ class NodeForecast:
         self.backlog_s = 0.0
         """Arithmetic that a new prompt would wait behind."""
         if load.foreground_tokens:
-            done_s = (now - load.prefill_since) * self._speed(load.decoding, load.pace_s)
+            done_s = (now - load.prefill_since) * self._speed(load.decoding, load.max_step_s)
             whole_s = self.cost.prefill_seconds(load.foreground_tokens, load.foreground_pairs)
             self.backlog_s = max(whole_s - done_s, 0)
             if urgent:
@@ -81,39 +81,41 @@ class NodeForecast:
     def decode_s(self, sequences: float, added: int = 0, added_context: float = 0) -> float:
         return self.cost.seconds(Work.decoding(sequences + added, sequences * self._context + added_context))
 
-    def prefill_ends_s(self, work_s: float, pace_s: float | None, added: float = 0) -> float:
+    def prefill_ends_s(self, work_s: float, max_step_s: float | None, added: float = 0) -> float:
         """How long the backlog and then `work_s` would take, between the steps of those that decode."""
         decoding, total_s = self.node.load.decoding + added, self.backlog_s + work_s
         if not self.node.load.sequences + added:
             return total_s / self._speed(0, None)
-        first_guess_s = total_s / self._speed(decoding, pace_s)
-        return total_s / self._speed((decoding + added + self.decoding_after(first_guess_s)) / 2, pace_s)
+        first_guess_s = total_s / self._speed(decoding, max_step_s)
+        return total_s / self._speed((decoding + added + self.decoding_after(first_guess_s)) / 2, max_step_s)
 
     def pause_s(self) -> float:
         """The mean wait for the step under way to end."""
         load = self.node.load
         if load.backlog_tokens:
-            return self._limit_s(self.step_s, load.sequences, load.pace_s) / 2
+            return self._limit_s(self.step_s, load.sequences, load.max_step_s) / 2
         return self.step_s / 2 if load.decoding else 0.0
 
-    def _limit_s(self, decode_s: float, sequences: float, pace_s: float | None) -> float:
+    def _limit_s(self, decode_s: float, sequences: float, max_step_s: float | None) -> float:
         usual_s = _USUAL_STEP_S[self.node.role]
         if not sequences:
-            usual_s, pace_s = LONGEST_STEP_S, None
-        elif own_pace_s := self.node.load.own_pace_s:
-            pace_s = shortest(pace_s, fair_pace_s(own_pace_s, decode_s, self._newcomer_pace_s))
-        return step_limit_s(decode_s, usual_s, pace_s)
+            usual_s, max_step_s = LONGEST_STEP_S, None
+        elif own_max_step_s := self.node.load.own_max_step_s:
+            max_step_s = shortest(
+                max_step_s, fair_max_step_s(own_max_step_s, decode_s, self._newcomer_max_step_s)
+            )
+        return step_limit_s(decode_s, usual_s, max_step_s)
 
-    def _speed(self, decoding: float, pace_s: float | None) -> float:
-        """The share of the node's time that goes into reading."""
-        if known := self._speeds.get((decoding, pace_s)):
+    def _speed(self, decoding: float, max_step_s: float | None) -> float:
+        """The share of the node's time that goes into prefill."""
+        if known := self._speeds.get((decoding, max_step_s)):
             return known
         cost, context = self.cost, decoding * self._context
         work = Work.decoding(decoding, context)
-        spare_s = cost.spare_seconds(work, self._limit_s(cost.seconds(work), decoding, pace_s))
+        spare_s = cost.spare_seconds(work, self._limit_s(cost.seconds(work), decoding, max_step_s))
         tokens = min(max(spare_s / cost.token_s, FEWEST_TOKENS), self.node.info.max_num_batched_tokens)
         speed = tokens * cost.token_s / cost.seconds(Work(decoding + tokens, decoding, context, context))
-        self._speeds[decoding, pace_s] = speed
+        self._speeds[decoding, max_step_s] = speed
         return speed
 
 
@@ -128,8 +130,8 @@ def _lives(node: Member) -> tuple[float, float]:
     load = node.load
     mean_output = max(load.expected_tokens / max(load.sequences, 1), 1)
     full_s = node.cost.seconds(Work.decoding(load.sequences, load.sequences * _mean_context(load)))
-    if load.backlog_tokens and (pace_s := shortest(load.pace_s, load.own_pace_s)):
-        full_s = max(full_s, pace_s)
+    if load.backlog_tokens and (max_step_s := shortest(load.max_step_s, load.own_max_step_s)):
+        full_s = max(full_s, max_step_s)
     # Ages spread evenly from zero, so the oldest sequence is twice the mean.
     return mean_output * full_s, max(1 - 2 * load.output_tokens / max(load.decoding, 1) / mean_output, 0)
 
@@ -150,43 +152,47 @@ def forecast(
     request: RequestState, placement: Placement, node_forecasts: dict[Member, NodeForecast], hits: CacheHits
 ) -> Forecast:
     target, link, cached, history = placement
-    writer, reader, length = node_forecasts[target], node_forecasts[placement.reader], len(request.tokens)
-    pace_s = shortest(request.pace_s, target.load.pace_s)
-    work_s = reader.cost.prefill_seconds(length - cached, pairs_of(cached, length))
-    ttft_s = reader.prefill_ends_s(work_s, reader.node.load.pace_s) + reader.pause_s()
-    ttft_s = max(ttft_s, reader.step_s)
-    # Later prompts wait behind this one, and so does every stream of its reader.
-    harm_s = work_s * (1 + reader.node.load.decoding)
+    decoder, prefiller, length = (
+        node_forecasts[target],
+        node_forecasts[placement.prefiller],
+        len(request.tokens),
+    )
+    max_step_s = shortest(request.max_step_s, target.load.max_step_s)
+    work_s = prefiller.cost.prefill_seconds(length - cached, pairs_of(cached, length))
+    ttft_s = prefiller.prefill_ends_s(work_s, prefiller.node.load.max_step_s) + prefiller.pause_s()
+    ttft_s = max(ttft_s, prefiller.step_s)
+    # Later prompts wait behind this one, and so does every stream of its prefiller.
+    harm_s = work_s * (1 + prefiller.node.load.decoding)
     if history:
-        fetch_s = transfer_s(history, cached - hits[reader.node])
+        fetch_s = transfer_s(history, cached - hits[prefiller.node])
         ttft_s += (
             fetch_s + 3 * node_forecasts[history.source].pause_s() + node_forecasts[history.source].step_s
         )
-        ttft_s += reader.pause_s()
+        ttft_s += prefiller.pause_s()
     tail_s = 0.0
     if link:
-        ttft_s += writer.pause_s()
+        ttft_s += decoder.pause_s()
         # All but the last chunk crosses while the next is computed, if the link keeps up.
         missing = length - hits[target]
         last_chunk = min(
-            link.source.info.max_num_batched_tokens, LONGEST_STEP_S / reader.cost.token_s, missing
+            link.source.info.max_num_batched_tokens, LONGEST_STEP_S / prefiller.cost.token_s, missing
         )
         tail_s = max(transfer_s(link, int(last_chunk)), transfer_s(link, missing) - work_s)
-        harm_s += writer.backlog_s
+        harm_s += decoder.backlog_s
     if not request.decodes:
         return Forecast(placement, ttft_s, 0.0, ttft_s + harm_s, None)
     context = request.sequences * (length + request.expected_tokens / 2)
-    step_s = writer.decode_s(writer.decoding_after(ttft_s), request.sequences, context)
+    step_s = decoder.decode_s(decoder.decoding_after(ttft_s), request.sequences, context)
     cost_s = ttft_s + tail_s + request.expected_tokens * step_s + harm_s
-    # A step reads a little whatever the pace, so a node that has prompts to read needs room for that too.
-    reads = link is None or target.load.backlog_tokens
-    longest_s = step_s + (FEWEST_TOKENS * writer.cost.token_s / 2 if reads else 0)
-    if target.load.own_pace_s and longest_s > target.load.own_pace_s:
+    # A step prefills a little whatever its limit, so a node that has prompts needs room for that too.
+    prefills = link is None or target.load.backlog_tokens
+    longest_s = step_s + (FEWEST_TOKENS * decoder.cost.token_s / 2 if prefills else 0)
+    if target.load.own_max_step_s and longest_s > target.load.own_max_step_s:
         cost_s *= _COURTESY
-    stalls = _handoff_is_late(request, writer.decode_s(0, request.sequences, context), tail_s)
+    stalls = _handoff_is_late(request, decoder.decode_s(0, request.sequences, context), tail_s)
     if not stalls and _handoff_is_late(request, longest_s, tail_s):
         return Forecast(placement, ttft_s, step_s, cost_s, "tpot")
-    breach = _breach(request, writer, longest_s, tail_s, pace_s)
+    breach = _breach(request, decoder, longest_s, tail_s, max_step_s)
     return Forecast(placement, ttft_s, step_s, cost_s, breach, stalls)
 
 
@@ -198,18 +204,18 @@ def _handoff_is_late(request: RequestState, step_s: float, tail_s: float) -> boo
 
 
 def _breach(
-    request: RequestState, writer: NodeForecast, step_s: float, tail_s: float, pace_s: float | None
+    request: RequestState, decoder: NodeForecast, step_s: float, tail_s: float, max_step_s: float | None
 ) -> RefusalCause | None:
-    load = writer.node.load
-    if pace_s and step_s > pace_s and load.sequences:
+    load = decoder.node.load
+    if max_step_s and step_s > max_step_s and load.sequences:
         return "tpot"
     if (
         load.foreground_tokens
         and load.prefill_due_at
-        and (tail_s or pace_s not in (load.pace_s, load.own_pace_s))
-    ):  # it slows their reading
-        reading_s = _PROMISE_MARGIN * writer.prefill_ends_s(0, pace_s, request.sequences)
-        return "ttft" if writer.now + reading_s > load.prefill_due_at else None
+        and (tail_s or max_step_s not in (load.max_step_s, load.own_max_step_s))
+    ):  # it slows their prefill
+        prefill_s = _PROMISE_MARGIN * decoder.prefill_ends_s(0, max_step_s, request.sequences)
+        return "ttft" if decoder.now + prefill_s > load.prefill_due_at else None
     return None
 
 

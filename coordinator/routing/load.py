@@ -11,8 +11,8 @@ class Sized(Protocol):
     tokens: list[int]
     prompt_len: int
     expected_tokens: int
-    pace_s: float | None
-    own_pace: bool
+    max_step_s: float | None
+    own_step_limit: bool
 
 
 class PrefillWork(NamedTuple):
@@ -30,20 +30,20 @@ class PrefillWork(NamedTuple):
 class Load:
     sequences: int = 0
     decoding: int = 0
-    """Those of them whose prompts have been read."""
+    """Those of them whose prompts have been computed."""
     tokens: int = 0
     """Of the sequences: prompts, and outputs so far."""
     output_tokens: int = 0
     expected_tokens: int = 0
     """The sum of the lengths that their outputs are expected to reach."""
-    paces: Counter[float] = field(default_factory=Counter)
-    pace_s: float | None = None
-    """The shortest of the paces that the server's limits give them."""
-    own_paces: Counter[float] = field(default_factory=Counter)
-    own_pace_s: float | None = None
+    step_limits: Counter[float] = field(default_factory=Counter)
+    max_step_s: float | None = None
+    """The shortest of the step limits that the server's limits give them."""
+    own_step_limits: Counter[float] = field(default_factory=Counter)
+    own_max_step_s: float | None = None
     """The shortest of those that they asked for."""
     backlog_tokens: int = 0
-    """Prompt tokens that the node has still to read, for itself or for a peer."""
+    """Prompt tokens that the node has still to compute, for itself or for a peer."""
     foreground_tokens: int = 0
     foreground_pairs: int = 0
     """The part of that which a new request would wait behind."""
@@ -62,31 +62,31 @@ class Load:
         return bool(self.decoding or self.backlog_tokens)
 
     def add_sequence(self, request: Sized, shared_tokens: int) -> None:
-        pace_s = request.pace_s
+        max_step_s = request.max_step_s
         self.sequences += 1
         self.tokens += len(request.tokens) - shared_tokens
         self.output_tokens += len(request.tokens) - request.prompt_len
         self.expected_tokens += request.expected_tokens
-        if pace_s and request.own_pace:
-            self.own_paces[pace_s] += 1
-            self.own_pace_s = min(self.own_pace_s or pace_s, pace_s)
-        elif pace_s:
-            self.paces[pace_s] += 1
-            self.pace_s = min(self.pace_s or pace_s, pace_s)
+        if max_step_s and request.own_step_limit:
+            self.own_step_limits[max_step_s] += 1
+            self.own_max_step_s = min(self.own_max_step_s or max_step_s, max_step_s)
+        elif max_step_s:
+            self.step_limits[max_step_s] += 1
+            self.max_step_s = min(self.max_step_s or max_step_s, max_step_s)
 
     def remove_sequence(self, request: Sized, shared_tokens: int) -> None:
-        pace_s = request.pace_s
+        max_step_s = request.max_step_s
         self.sequences -= 1
         self.tokens -= len(request.tokens) - shared_tokens
         self.output_tokens -= len(request.tokens) - request.prompt_len
         self.expected_tokens -= request.expected_tokens
-        if pace_s:
-            paces = self.own_paces if request.own_pace else self.paces
-            paces[pace_s] -= 1
-            if not paces[pace_s]:
-                del paces[pace_s]
-                self.pace_s = min(self.paces, default=None)
-                self.own_pace_s = min(self.own_paces, default=None)
+        if max_step_s:
+            step_limits = self.own_step_limits if request.own_step_limit else self.step_limits
+            step_limits[max_step_s] -= 1
+            if not step_limits[max_step_s]:
+                del step_limits[max_step_s]
+                self.max_step_s = min(self.step_limits, default=None)
+                self.own_max_step_s = min(self.own_step_limits, default=None)
 
     def add_prefill(self, prefill: PrefillWork, due_at: float | None, now: float) -> None:
         self.backlog_tokens += prefill.tokens

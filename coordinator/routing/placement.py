@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 
-from splitserve.coordinator.membership.links import READERS_FOR, Link, Links
+from splitserve.coordinator.membership.links import PREFILLERS_FOR, Link, Links
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.coordinator.requests.state import RequestState
@@ -17,8 +17,8 @@ _SHORTLIST = 2
 _LARGE, _SAMPLE = 64, 16
 """Among more nodes than the first, so many of each role are looked at, and the rest only if none will do."""
 _PREFILL: tuple[Role, ...] = ("prefill",)
-_WRITERS: tuple[Role, ...] = ("mixed", "decode")
-_ANY = _PREFILL + _WRITERS
+_DECODERS: tuple[Role, ...] = ("mixed", "decode")
+_ANY = _PREFILL + _DECODERS
 
 
 class _NodeForecasts(dict[Member, NodeForecast]):
@@ -29,7 +29,7 @@ class _NodeForecasts(dict[Member, NodeForecast]):
 
     def __missing__(self, node: Member) -> NodeForecast:
         node_forecast = self[node] = NodeForecast(
-            node, self._now, urgent=self._request.urgent, pace_s=self._request.pace_s
+            node, self._now, urgent=self._request.urgent, max_step_s=self._request.max_step_s
         )
         return node_forecast
 
@@ -40,10 +40,10 @@ class _Candidates:
     def __init__(self, nodes: list[Member], holders: list[Member], hits: CacheHits, *, in_turn: bool) -> None:
         self._holders = [node for node in holders if node in nodes]
         self._hits = hits
-        decoding, reading = ([node.load.turn for node in nodes],) * 2 if in_turn else _loads(nodes)
-        self.to_decode, self.to_read = (
+        decoding, prefilling = ([node.load.turn for node in nodes],) * 2 if in_turn else _loads(nodes)
+        self.to_decode, self.to_prefill = (
             [nodes[index] for index in sorted(range(len(nodes)), key=loads.__getitem__)]
-            for loads in (decoding, reading)
+            for loads in (decoding, prefilling)
         )
 
     def shortlist(
@@ -126,13 +126,16 @@ class Router:
 
     def prepare_next(self, request: RequestState, placement: Placement, now: float) -> None:
         """If only a link was missing to fetch this request's history, open it for those that follow."""
-        reader = placement.reader
+        prefiller = placement.prefiller
         if self._in_turn or placement.history or request.scored:
             return
-        hits = self._index.hits(request, reader.info.block_size)
+        hits = self._index.hits(request, prefiller.info.block_size)
         holder = next((node for node in hits.holders() if node.ready), None)
-        if holder and (hits[holder] - placement.cached_tokens) * reader.cost.token_s > 2 * holder.cost.step_s:
-            self._links.open(holder, reader, now)
+        if (
+            holder
+            and (hits[holder] - placement.cached_tokens) * prefiller.cost.token_s > 2 * holder.cost.step_s
+        ):
+            self._links.open(holder, prefiller, now)
 
     def _tiers(
         self, request: RequestState, nodes: list[Member], holders: list[Member], hits: CacheHits
@@ -144,54 +147,54 @@ class Router:
             return
         active = [node for node in nodes if not node.spare]
         candidates, present = rank(active, holders), {node.role for node in active}
-        writers = tuple(role for role in _WRITERS if role in present)
+        decoders = tuple(role for role in _DECODERS if role in present)
         prefills = _PREFILL if "prefill" in present else ()
-        hosts = tuple(role for role in writers if self._adaptive or role == "mixed")
+        hosts = tuple(role for role in decoders if self._adaptive or role == "mixed")
         if not request.decodes:  # its first token is its last: nothing to hand over
-            yield _local(request, candidates, prefills + hosts or writers)
+            yield _local(request, candidates, prefills + hosts or decoders)
             yield []
         else:
-            served = tuple(role for role in writers if present.intersection(READERS_FOR[role]))
+            served = tuple(role for role in decoders if present.intersection(PREFILLERS_FOR[role]))
             usual = self._remote(request, candidates, served) + _local(request, candidates, hosts)
             if (
                 usual
                 or hosts
-                or any(self._has_reader(candidates, node) for node in active if node.role in served)
+                or any(self._has_prefiller(candidates, node) for node in active if node.role in served)
             ):
                 yield usual
             else:
-                yield _local(request, candidates, writers or prefills)
-            yield _local(request, candidates, prefills if self._adaptive and writers else ())
+                yield _local(request, candidates, decoders or prefills)
+            yield _local(request, candidates, prefills if self._adaptive and decoders else ())
         yield _local(request, rank([node for node in nodes if node.spare], []), _ANY)
 
     def _remote(
         self, request: RequestState, candidates: _Candidates, roles: tuple[Role, ...]
     ) -> list[Placement]:
-        def can_write(node: Member) -> bool:
-            return has_room(node, request) and self._has_reader(candidates, node)
+        def can_decode(node: Member) -> bool:
+            return has_room(node, request) and self._has_prefiller(candidates, node)
 
         usable = self._links.usable
         return [
-            Placement(writer, usable(reader, writer))
-            for writer in (candidates.shortlist(roles, can_write, candidates.to_decode) if roles else ())
-            for reader in candidates.shortlist(
-                READERS_FOR[writer.role], partial(usable, target=writer), candidates.to_read
+            Placement(decoder, usable(prefiller, decoder))
+            for decoder in (candidates.shortlist(roles, can_decode, candidates.to_decode) if roles else ())
+            for prefiller in candidates.shortlist(
+                PREFILLERS_FOR[decoder.role], partial(usable, target=decoder), candidates.to_prefill
             )
         ]
 
-    def _has_reader(self, candidates: _Candidates, writer: Member) -> bool:
-        roles = READERS_FOR[writer.role]
-        return any(node.role in roles and self._links.usable(node, writer) for node in candidates.to_read)
+    def _has_prefiller(self, candidates: _Candidates, decoder: Member) -> bool:
+        roles = PREFILLERS_FOR[decoder.role]
+        return any(node.role in roles and self._links.usable(node, decoder) for node in candidates.to_prefill)
 
     def _with_history(
         self, request: RequestState, placement: Placement, hits: CacheHits, holders: list[Member]
     ) -> Iterator[Placement]:
-        reader = placement.reader
-        yield Placement(placement.target, placement.link, hits[reader])
+        prefiller = placement.prefiller
+        yield Placement(placement.target, placement.link, hits[prefiller])
         if request.fetched or request.scored or self._in_turn:
             return
         for holder in holders:
-            if hits[holder] > hits[reader] and (link := self._links.usable(holder, reader)):
+            if hits[holder] > hits[prefiller] and (link := self._links.usable(holder, prefiller)):
                 yield placement._replace(cached_tokens=hits[holder], history=link)
                 return
 
@@ -200,11 +203,11 @@ def fits(request: RequestState, node: Member) -> bool:
     return request.max_len <= node.info.max_model_len
 
 
-def has_room(node: Member, request: RequestState, *, for_own_pace: bool = True) -> bool:
+def has_room(node: Member, request: RequestState, *, for_own_step_limit: bool = True) -> bool:
     """Room for the sequences as they are now. If they outgrow the pool, the node preempts the youngest.
 
-    That would break a pace, so sequences that have one are given room to grow. A client's own pace needs no
-    such room of those that come later, since they are the younger.
+    That would break a step limit, so sequences that have one are given room to grow. A client's own limit
+    needs no such room of those that come later, since they are the younger.
     """
     info, load, tokens = node.info, node.load, len(request.tokens)
     if load.sequences >= info.max_num_seqs or load.tokens + tokens > info.blocks * info.block_size:
@@ -213,7 +216,7 @@ def has_room(node: Member, request: RequestState, *, for_own_pace: bool = True) 
     if load.sequences == 0:
         return tokens < blocks * info.block_size
     wanted = load.tokens + tokens + (load.sequences + 1) * info.block_size
-    if load.pace_s or (request.pace_s and (for_own_pace or not request.own_pace)):
+    if load.max_step_s or (request.max_step_s and (for_own_step_limit or not request.own_step_limit)):
         wanted += load.expected_tokens // 4 + request.sequences * request.expected_tokens // 2
     return wanted <= blocks * info.block_size
 
@@ -233,24 +236,24 @@ def _local(request: RequestState, candidates: _Candidates, roles: tuple[Role, ..
     if not roles:
         return []
     nodes = candidates.shortlist(
-        roles, lambda node: has_room(node, request), candidates.to_decode, candidates.to_read
+        roles, lambda node: has_room(node, request), candidates.to_decode, candidates.to_prefill
     )
     return [Placement(node) for node in nodes]
 
 
 def _loads(nodes: list[Member]) -> tuple[list[float], list[float]]:
-    """Roughly how slowly each would decode, and would read. This is a decision's one costly pass over all."""
-    decoding, reading = [], []
+    """Roughly how slowly each would decode, and prefill. This is a decision's one costly pass over all."""
+    decoding, prefilling = [], []
     for node in nodes:
         cost, load = node.cost, node.load
         arithmetic_s = (load.sequences + 1) * cost.token_s
         decoding.append(arithmetic_s + load.tokens * (cost.pair_s + cost.read_s))
-        reading.append((load.foreground_tokens + 1) * arithmetic_s)
-    return decoding, reading
+        prefilling.append((load.foreground_tokens + 1) * arithmetic_s)
+    return decoding, prefilling
 
 
 def _turn(option: Forecast) -> tuple[float, ...]:
-    return option.placement.target.load.turn, option.placement.reader.load.turn
+    return option.placement.target.load.turn, option.placement.prefiller.load.turn
 
 
 def _cost(option: Forecast) -> tuple[float, ...]:

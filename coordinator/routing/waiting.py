@@ -28,7 +28,7 @@ class WaitingQueue:
         self.background: list[RequestState] = []
         """They wait for spare capacity. None has been placed before."""
         self.aside: OrderedDict[int, RequestState] = OrderedDict()
-        """By id, those of the queue that wait for their own pace. Others pass them."""
+        """By id, those of the queue that wait for their own step limit. Others pass them."""
         self._by_id: dict[int, RequestState] = {}
         self._serials = serials
 
@@ -49,27 +49,20 @@ class WaitingQueue:
 
     def rivals(self, request: RequestState) -> int:
         """How many of the queue count towards its limit, for such a request."""
-        return len(self.queue) - (0 if request.own_pace else len(self.aside))
+        return len(self.queue) - (0 if request.own_step_limit else len(self.aside))
 
-    def put_back(self, request: RequestState) -> None:
-        self._put(self.queue, request)
-
-    def defer(self, request: RequestState) -> None:
-        self._put(self.background, request)
+    def put(self, request: RequestState, *, deferred: bool = False) -> None:
+        bisect.insort(self.background if deferred else self.queue, request, key=_order)
+        self._by_id[request.id] = request
 
     def remove(self, request_id: int) -> RequestState | None:
-        request = self._by_id.pop(request_id, None)
         self.aside.pop(request_id, None)
-        for line in (self.queue, self.background) if request else ():
-            assert request is not None
-            index = bisect.bisect_left(line, request.admission, key=_order)
-            if index < len(line) and line[index] is request:
-                del line[index]
+        if request := self._by_id.pop(request_id, None):
+            for line in (self.queue, self.background):
+                index = bisect.bisect_left(line, request.admission, key=_order)
+                if index < len(line) and line[index] is request:
+                    del line[index]
         return request
-
-    def _put(self, line: list[RequestState], request: RequestState) -> None:
-        bisect.insort(line, request, key=_order)
-        self._by_id[request.id] = request
 
 
 class WaitingQueues:
@@ -98,7 +91,7 @@ class WaitingQueues:
         del self._of[revision]
 
     def put_back(self, request: RequestState) -> None:
-        self._of[request.revision].put_back(request)
+        self._of[request.revision].put(request)
 
     def remove(self, request_id: int) -> RequestState | None:
         return next(filter(None, (waiting.remove(request_id) for waiting in self._of.values())), None)

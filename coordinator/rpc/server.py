@@ -11,22 +11,7 @@ import msgpack
 
 from splitserve.coordinator.effects import Delivery
 from splitserve.coordinator.errors import ServingError, UnavailableError
-from splitserve.coordinator.rpc.messages import (
-    ERRORS,
-    Admitted,
-    Answer,
-    Cancel,
-    Failed,
-    FromApi,
-    Hello,
-    Operation,
-    Reassigned,
-    Resume,
-    State,
-    Submit,
-    ToApi,
-    Tokens,
-)
+from splitserve.coordinator.rpc import messages
 from splitserve.coordinator.rpc.wire import Wire, wire_codec
 from splitserve.core.request import Progress, Request
 from splitserve.protocol.messages import Share, Unshare
@@ -52,12 +37,12 @@ Accepted = tuple[list[int], int | None, str, int | None]
 class Coordinator(Protocol):
     """What stands behind the server: a `CoordinatorService`, which says what each of these does."""
 
-    def state(self) -> State: ...
+    def state(self) -> messages.State: ...
     def has_formed(self, nodes: int) -> bool: ...
     def admit(self, request: Request) -> Accepted: ...
     def resume(self, request: Request, sequences: list[Progress]) -> list[int]: ...
     def cancel(self, request: int, finished: bool) -> None: ...
-    def handle(self, operation: Operation[Any]) -> Any: ...
+    def handle(self, operation: messages.Operation[Any]) -> Any: ...
 
 
 class _Peer:
@@ -66,21 +51,21 @@ class _Peer:
     def __init__(self, wire: Wire, expected_nodes: int) -> None:
         self.wire = wire
         self.expected_nodes = expected_nodes
-        self.state: State | None = None
+        self.state: messages.State | None = None
         """The last that it was told."""
         self.requests: dict[int, int] = {}
         """By stream."""
         self.shared = ParamsReceiver()
         self.rows: list[Delivery] = []
 
-    def send(self, message: ToApi) -> None:
+    def send(self, message: messages.ToApi) -> None:
         self.flush()
         self.wire.send(message)
 
     def flush(self) -> None:
         rows, self.rows = self.rows, []
         for start in range(0, len(rows), MOST_ROWS):
-            self.wire.send(Tokens(rows[start : start + MOST_ROWS]))
+            self.wire.send(messages.Tokens(rows[start : start + MOST_ROWS]))
 
 
 class CoordinatorServer:
@@ -127,7 +112,7 @@ class CoordinatorServer:
     def reassign(self, request: int, revision: str) -> None:
         if found := self._streams.get(request):
             peer, stream = found
-            peer.send(Reassigned(stream, revision))
+            peer.send(messages.Reassigned(stream, revision))
 
     def fail(self, request: int, error: Exception) -> None:
         if found := self._streams.pop(request, None):
@@ -157,20 +142,20 @@ class CoordinatorServer:
             return now > self._began + FIRST_NODE_S
         return now > self._first_node_at + REJOIN_S
 
-    def _on_message(self, wire: Wire, message: FromApi) -> None:
+    def _on_message(self, wire: Wire, message: messages.FromApi) -> None:
         peer = self._peers.get(wire)
-        if peer is None and isinstance(message, Hello):
+        if peer is None and isinstance(message, messages.Hello):
             self._peers[wire] = _Peer(wire, message.nodes)
             self.flush()
         elif peer and isinstance(message, Share | Unshare):
             peer.shared.receive(message)
-        elif peer and isinstance(message, Submit):
+        elif peer and isinstance(message, messages.Submit):
             self._submit(peer, message)
-        elif peer and isinstance(message, Resume):
+        elif peer and isinstance(message, messages.Resume):
             self._resume(peer, message)
-        elif peer and isinstance(message, Cancel):
+        elif peer and isinstance(message, messages.Cancel):
             self._cancel(peer, message.stream, message.finished)
-        elif peer and isinstance(message, Operation):
+        elif peer and isinstance(message, messages.Operation):
             task = self._loop.create_task(self._operate(peer, message))
             self._operations.add(task)
             task.add_done_callback(self._operations.discard)
@@ -190,23 +175,23 @@ class CoordinatorServer:
             del self._streams[request]
             self._coordinator.cancel(request, finished)
 
-    def _submit(self, peer: _Peer, message: Submit) -> None:
+    def _submit(self, peer: _Peer, message: messages.Submit) -> None:
         try:
             requests, seed, revision, room = self._coordinator.admit(peer.shared.restore(message).request)
         except Exception as error:
             peer.send(_failure(message.call, error))
             return
         self._follow(peer, dict(enumerate(requests, message.call)))
-        peer.send(Admitted(message.call, seed, revision, room))
+        peer.send(messages.Admitted(message.call, seed, revision, room))
 
-    def _resume(self, peer: _Peer, message: Resume) -> None:
+    def _resume(self, peer: _Peer, message: messages.Resume) -> None:
         streams = [message.call + each.choice for each in message.sequences]
         try:
             requests = self._coordinator.resume(peer.shared.restore(message).request, message.sequences)
         except Exception as error:  # raised here, it would end the connection and every other stream on it
             reason = _failure(message.call, error).message
             for stream in streams:
-                peer.send(Failed.of(stream, UnavailableError(reason)))
+                peer.send(messages.Failed.of(stream, UnavailableError(reason)))
             return
         self._follow(peer, dict(zip(streams, requests, strict=True)))
 
@@ -215,7 +200,7 @@ class CoordinatorServer:
         for stream, request in requests.items():
             self._streams[request] = peer, stream
 
-    async def _operate(self, peer: _Peer, operation: Operation[Any]) -> None:
+    async def _operate(self, peer: _Peer, operation: messages.Operation[Any]) -> None:
         try:
             result: bytes = msgpack.packb(self._coordinator.handle(operation))
         except Exception as error:
@@ -224,11 +209,11 @@ class CoordinatorServer:
         for start in range(0, len(result), PIECE_BYTES):
             await peer.wire.drained()
             stop = start + PIECE_BYTES
-            peer.send(Answer(operation.call, result[start:stop], last=stop >= len(result)))
+            peer.send(messages.Answer(operation.call, result[start:stop], last=stop >= len(result)))
 
 
-def _failure(number: int, error: Exception) -> Failed:
-    if type(error) not in ERRORS:
+def _failure(number: int, error: Exception) -> messages.Failed:
+    if type(error) not in messages.ERRORS:
         log.error("A request failed", exc_info=error)
         error = ServingError("The coordinator failed on this request. Its log has the cause.")
-    return Failed.of(number, error)
+    return messages.Failed.of(number, error)

@@ -59,7 +59,7 @@ class Speculator:
         self.pass_share = drafter.pass_share
 
     def propose(self, chunks: list[Chunk], cost: CostModel) -> SpeculativeStep:
-        """A step that reads a prompt has no arithmetic to spare, and gets no guesses."""
+        """A step that prefills has no arithmetic to spare, and gets no guesses."""
         step, limits = SpeculativeStep(chunks), self._limits
         budget = DraftBudget(work := Work.of(chunks), cost, self.pass_share)
         if work.tokens > len(chunks) or (limits.adaptive and not budget.could_pay):
@@ -133,11 +133,11 @@ class Speculator:
                 counts[sequence] = min(count, rows)
                 rows -= counts[sequence]
             return counts
-        pace_s = self._scheduler.pace_s(budget.plain_s)
-        if pace_s and pace_s < budget.plain_s:  # which only speculation could still meet
-            pace_s = None
+        max_step_s = self._scheduler.max_step_s(budget.plain_s)
+        if max_step_s and max_step_s < budget.plain_s:  # which only speculation could still meet
+            max_step_s = None
         candidates = [DraftCandidate(s, self._acceptance(s).rate, count) for s, count in most.items()]
-        return budget.spend(candidates, rows, step_limit_s(budget.plain_s, LONGEST_STEP_S, pace_s))
+        return budget.spend(candidates, rows, step_limit_s(budget.plain_s, LONGEST_STEP_S, max_step_s))
 
     def _reserve(self, counts: dict[Sequence, int]) -> dict[Sequence, int]:
         """Guesses borrow available blocks for the length of the step. They evict no sequence."""

@@ -52,9 +52,9 @@ class RolePolicy:
         return self._overrun * self.cost.seconds(Work.of(chunks))
 
     def prompt_chunks(
-        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, max_step_s: float | None
     ) -> list[Chunk]:
-        return self._policy.prompt_chunks(decodes, behind, tokens, pace_s)
+        return self._policy.prompt_chunks(decodes, behind, tokens, max_step_s)
 
 
 class RoleScheduler(Scheduler):

@@ -12,15 +12,7 @@ from splitserve.api.access.layers import Access
 from splitserve.api.coordinator_client.client import CoordinatorClient
 from splitserve.api.http.connection_limits import ConnectionLimits
 from splitserve.api.server import serve_api
-from splitserve.coordinator.rpc.messages import (
-    Describe,
-    DrainNode,
-    ResetCache,
-    Scrape,
-    SetRole,
-    SetWeights,
-    State,
-)
+from splitserve.coordinator.rpc import messages
 from splitserve.coordinator.rpc.server import CoordinatorServer
 from splitserve.coordinator.rpc.wire import listen
 from splitserve.core.request import Request
@@ -142,7 +134,7 @@ class ScriptedCoordinator:
             await asyncio.Future()
 
     def state(self):
-        return State(self.ready, self.max_model_len, nodes=0)
+        return messages.State(self.ready, self.max_model_len, nodes=0)
 
     def admit(self, request):
         params, scoring = request.params, request.kind == "score"
@@ -168,22 +160,22 @@ class ScriptedCoordinator:
 
     def handle(self, operation):
         match operation:
-            case Describe():
+            case messages.Describe():
                 return self.cluster
-            case Scrape(model_name):
+            case messages.Scrape(model_name):
                 return f'vllm:num_requests_running{{model_name="{model_name}"}} 0\n'.encode()
-            case ResetCache():
+            case messages.ResetCache():
                 self.resets += 1
             case _ if self.refusal:
                 raise self.refusal
-            case DrainNode(node_id, force):
+            case messages.DrainNode(node_id, force):
                 self.drains.append((node_id, force))
                 return 4242
-            case SetRole(node_id, role) if role != "auto":
+            case messages.SetRole(node_id, role) if role != "auto":
                 for node in self.cluster["nodes"]:
                     if node["id"] == node_id:
                         node["role"] = role
-            case SetWeights(by_name):
+            case messages.SetWeights(by_name):
                 self.weights = by_name
         return None
 
@@ -221,7 +213,7 @@ class ApiServer:
     def _publish(self):
         """Wait until the API knows the coordinator's state."""
         self._loop.call_soon_threadsafe(lambda: self.coordinator.server.flush())
-        self.run(self.rpc.call(Describe())).result(WAIT_S)
+        self.run(self.rpc.call(messages.Describe())).result(WAIT_S)
 
     def __enter__(self):
         self._thread.start()

@@ -10,10 +10,10 @@ LONGEST_STEP_S = 0.4
 """A node hears of cancels and new work only between steps, so even an undisturbed step ends by then."""
 
 MIXED_STEP_S = 0.1
-"""How long a mixed node lets prompts stretch a decoding step, unless its sequences have a pace."""
+"""How long a mixed node lets prompts stretch a decoding step, unless its sequences have a step limit."""
 
 FEWEST_TOKENS = 8
-"""A step reads this much of a prompt whatever the time, so that no prompt starves."""
+"""A step computes this much of a prompt whatever the time, so that no prompt starves."""
 
 
 class Policy(Protocol):
@@ -21,24 +21,24 @@ class Policy(Protocol):
         """How long a step of these would take."""
 
     def prompt_chunks(
-        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, pace_s: float | None
+        self, decodes: list[Chunk], behind: list[Sequence], tokens: int, max_step_s: float | None
     ) -> list[Chunk]:
         """What a step that holds `decodes` also computes of `behind` (oldest first), in at most `tokens`.
 
-        `pace_s` is the longest step that the sequences which decode here, or are about to, can bear.
+        `max_step_s` is the longest step that the sequences which decode here, or are about to, can bear.
         """
 
 
-def fair_pace_s(own_pace_s: float, decode_s: float, others_s: float) -> float:
-    """A client's own pace leaves prompts half of a step, or as much as the pace of the others allows."""
-    return max(own_pace_s, min(2 * decode_s, others_s))
+def fair_max_step_s(own_max_step_s: float, decode_s: float, others_s: float) -> float:
+    """A client's own limit leaves prompts half of a step, or as much as that of the others allows."""
+    return max(own_max_step_s, min(2 * decode_s, others_s))
 
 
-def step_limit_s(decode_s: float, usual_s: float, pace_s: float | None) -> float:
-    """Prompt work may stretch a step to twice its decoding or to the role's usual time. A pace overrules."""
-    if pace_s is None:
+def step_limit_s(decode_s: float, usual_s: float, max_step_s: float | None) -> float:
+    """Prompt work may stretch a step to twice its decoding or the role's usual time, within any limit."""
+    if max_step_s is None:
         return max(2 * decode_s, usual_s)
-    return min(max(2 * decode_s, LONGEST_STEP_S), pace_s)
+    return min(max(2 * decode_s, LONGEST_STEP_S), max_step_s)
 
 
 def fill_step(

@@ -15,7 +15,7 @@ from typing import Protocol
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cache.hashing import block_hash, prefix_hashes
 from splitserve.core.fair_share import within_shares
-from splitserve.core.policy import MIXED_STEP_S, Policy, fair_pace_s
+from splitserve.core.policy import MIXED_STEP_S, Policy, fair_max_step_s
 from splitserve.core.scoring import record_score, within_logits
 from splitserve.core.sequence import NO_TOKEN, Emitted, Sequence, Token
 from splitserve.core.step import Chunk
@@ -166,24 +166,24 @@ class Scheduler:
                 self.pool.cache.insert(sequence.block_table[index], block_hash(sequence, index, size))
         sequence.computed = computed
 
-    def pace_s(self, decode_s: float) -> float | None:
+    def max_step_s(self, decode_s: float) -> float | None:
         """A sequence that a peer is filling may land during the step, and then waits for its end."""
-        longest_s = max((s.pace_s or math.inf for s in self.sequences), default=math.inf)
+        longest_s = max((s.max_step_s or math.inf for s in self.sequences), default=math.inf)
         waited_for = (
             s for s in self.sequences if s.status == "receiving" or (s.output_len and s.status != "leaving")
         )
-        paces = (
-            fair_pace_s(s.pace_s, decode_s, longest_s) if s.own_pace else s.pace_s
+        step_limits = (
+            fair_max_step_s(s.max_step_s, decode_s, longest_s) if s.own_step_limit else s.max_step_s
             for s in waited_for
-            if s.pace_s
+            if s.max_step_s
         )
-        return min(paces, default=None)
+        return min(step_limits, default=None)
 
     def _prompt_chunks(self, decodes: list[Chunk], behind: list[Sequence]) -> list[Chunk]:
-        pace_s = self.pace_s(self.policy.seconds(decodes))
+        max_step_s = self.max_step_s(self.policy.seconds(decodes))
         if not decodes and any(map(_awaits_its_mask, self.sequences)):
-            pace_s = min(pace_s or MIXED_STEP_S, MIXED_STEP_S)
-        return self.policy.prompt_chunks(decodes, behind, self.max_tokens - len(decodes), pace_s)
+            max_step_s = min(max_step_s or MIXED_STEP_S, MIXED_STEP_S)
+        return self.policy.prompt_chunks(decodes, behind, self.max_tokens - len(decodes), max_step_s)
 
     def _candidates(self) -> Iterator[Sequence]:
         readiness = self._readiness

@@ -74,9 +74,9 @@ class Sequence:
     status: Status = "running"
     scored: int | None = None
     """If set, it reports its prompt's own tokens from this index on, and samples nothing."""
-    pace_s: float | None = None
+    max_step_s: float | None = None
     """The longest step that it can bear while it decodes."""
-    own_pace: bool = False
+    own_step_limit: bool = False
     """Its client asked for that, and not the operator."""
     stepped: bool = False
     """It has been in a step on this node."""

@@ -26,7 +26,7 @@ class Slo:
         return Slo(other.ttft_s or self.ttft_s, other.tpot_s or self.tpot_s, other.itl_s or self.itl_s)
 
     @property
-    def pace_s(self) -> float | None:
+    def max_step_s(self) -> float | None:
         """The longest step that a node should plan while it decodes such a request."""
         limits = ((self.tpot_s, _TPOT_SHARE), (self.itl_s, _ITL_SHARE))
         return min((limit * share for limit, share in limits if limit), default=None)

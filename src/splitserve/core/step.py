@@ -63,7 +63,7 @@ class DraftCounts:
     accepted_tokens: int = 0
 
 
-class AsyncRunner(Copier, Protocol):
+class AsyncRunner(Protocol):
     """`run` in parts that do not wait for the device."""
 
     def forward(self, chunks: list[Chunk]) -> None:

@@ -58,6 +58,3 @@ class OverlappedStepper:
             last_chunks, read = self._last
             yield last_chunks, read()
         self._last = (chunks, self._runner.sample(chunks)) if chunks else None
-
-    def copy_blocks(self, copies: list[BlockCopy]) -> None:
-        self._runner.copy_blocks(copies)

@@ -7,48 +7,16 @@ the envelopes: a block that a closing gate frees may be in that very step, or in
 """
 
 import logging
-from dataclasses import replace
 
 from splitserve.core.forking import fork
 from splitserve.core.sequence import Token
 from splitserve.core.step import BlockCopy, Chunk, DraftCounts
 from splitserve.decode_node.receiver import Receiver
-from splitserve.kv_transfer.effects import (
-    Accepted,
-    Arrived,
-    Closed,
-    Drained,
-    TransportCommand,
-    TransportEvent,
-    Written,
-)
+from splitserve.kv_transfer import effects
 from splitserve.kv_transfer.outbox import Outbox
 from splitserve.node.membership import Membership
 from splitserve.prefill_node.sender import Sender
-from splitserve.protocol.messages import (
-    Assign,
-    BlockCounts,
-    Cancel,
-    CloseLink,
-    Continue,
-    Control,
-    Dismiss,
-    Drain,
-    Envelope,
-    ForgetCache,
-    Fork,
-    Heartbeat,
-    Leave,
-    NodeInfo,
-    NodeStats,
-    OpenLink,
-    Park,
-    Push,
-    Revoke,
-    Share,
-    Tokens,
-    Unshare,
-)
+from splitserve.protocol import messages
 from splitserve.protocol.session import HEARTBEAT_S, SessionBrokenError
 from splitserve.protocol.shared_params import ParamsReceiver
 from splitserve.role_policy import RoleScheduler
@@ -60,7 +28,9 @@ QUARANTINE_LIMIT_S = 60.0
 
 
 class NodeMachine:
-    def __init__(self, process: str, info: NodeInfo, scheduler: RoleScheduler, drafted: DraftCounts) -> None:
+    def __init__(
+        self, process: str, info: messages.NodeInfo, scheduler: RoleScheduler, drafted: DraftCounts
+    ) -> None:
         self.info = info
         """As it first joined."""
         self.scheduler = scheduler
@@ -70,9 +40,9 @@ class NodeMachine:
         self._sender = Sender(scheduler, self._outbox)
         self._receiver = Receiver(scheduler, self._outbox, info.vocab_size)
         self._shared = ParamsReceiver()
-        self._joins: list[Envelope] = []
+        self._joins: list[messages.Envelope] = []
         self._copies: list[BlockCopy] = []
-        self._reported: NodeStats | None = None
+        self._reported: messages.NodeStats | None = None
         self._heartbeat_due = False
         self._stepping = False
         self.next_tick_at = 0.0
@@ -80,7 +50,7 @@ class NodeMachine:
         self.left_because: str | None = None
         """Set once the node has left. The driver flushes and exits."""
 
-    def receive(self, envelope: Envelope, now: float) -> None:
+    def receive(self, envelope: messages.Envelope, now: float) -> None:
         try:
             message = self._membership.receive(envelope, now)
         except SessionBrokenError as error:
@@ -89,17 +59,17 @@ class NodeMachine:
         if message is not None:
             self._on_message(message, now)
 
-    def on_event(self, event: TransportEvent, now: float) -> None:
+    def on_event(self, event: effects.TransportEvent, now: float) -> None:
         match event:
-            case Arrived():
+            case effects.Arrived():
                 self._receiver.on_notice(event.link, event.notice, now)
-            case Written():
+            case effects.Written():
                 self._sender.on_written(event.link)
-            case Accepted():
+            case effects.Accepted():
                 self._receiver.on_accepted(event)
-            case Drained():
+            case effects.Drained():
                 self._receiver.on_drained(event.link, now)
-            case Closed():
+            case effects.Closed():
                 self._sender.on_closed(event.link, event.reason)
 
     def take_copies(self) -> list[BlockCopy]:
@@ -138,33 +108,33 @@ class NodeMachine:
             return
         self.draining = True
         if self._membership.joined:
-            self._outbox.messages.append(Drain())
+            self._outbox.messages.append(messages.Drain())
         else:
             self.leave("it was drained")
 
     def leave(self, reason: str) -> None:
         """Give every sequence back to the coordinator, which continues them elsewhere."""
-        self._outbox.messages.append(Leave(reason))
+        self._outbox.messages.append(messages.Leave(reason))
         self.left_because = reason
 
-    def flush(self) -> tuple[list[TransportCommand], list[Envelope]]:
+    def flush(self) -> tuple[list[effects.TransportCommand], list[messages.Envelope]]:
         outbox = self._outbox
         # Ahead of the tokens, so that a client who has its answer also finds it in the counters.
         if self._heartbeat_due or not self._stepping:
             self._heartbeat()
         if outbox.tokens:
-            outbox.messages.append(Tokens(outbox.tokens))
+            outbox.messages.append(messages.Tokens(outbox.tokens))
         commands, envelopes = outbox.commands, self._joins + self._membership.wrap(outbox.messages)
         outbox.commands, outbox.messages, outbox.tokens, self._joins = [], [], [], []
         return commands, envelopes
 
-    def stats(self) -> NodeStats:
+    def stats(self) -> messages.NodeStats:
         scheduler, pool, quarantined = self.scheduler, self.scheduler.pool, self._receiver.quarantined
         here = [sequence for sequence in scheduler.sequences if sequence.status != "receiving"]
         running = sum(1 for sequence in here if sequence.block_table)
         in_use = pool.total - pool.available - quarantined
-        return NodeStats(
-            blocks=BlockCounts(pool.total, pool.free, pool.cached, in_use, quarantined),
+        return messages.NodeStats(
+            blocks=messages.BlockCounts(pool.total, pool.free, pool.cached, in_use, quarantined),
             running=running,
             waiting=len(scheduler.sequences) - running,
             backlog_tokens=sum(sequence.pending for sequence in here if sequence.pending > 1),
@@ -178,51 +148,50 @@ class NodeMachine:
             accepted_tokens=self._drafted.accepted_tokens,
         )
 
-    def _on_message(self, message: Control, now: float) -> None:
-        if isinstance(message, Continue | Push | Fork) and message.spec.shared is not None:
-            message = replace(message, spec=self._shared.restore(message.spec))
+    def _on_message(self, message: messages.Control, now: float) -> None:
+        restore = self._shared.restore
         match message:
-            case Share() | Unshare():
+            case messages.Share() | messages.Unshare():
                 self._shared.receive(message)
-            case Continue(link=int(link)):
-                self._receiver.expect(message.spec.start(message.attempt), link)
-            case Continue():
-                self.scheduler.add(message.spec.start(message.attempt))
-            case Push():
-                self._sender.start(message)
-            case Park():
+            case messages.Continue(link=int(link)):
+                self._receiver.expect(restore(message.spec).start(message.attempt), link)
+            case messages.Continue():
+                self.scheduler.add(restore(message.spec).start(message.attempt))
+            case messages.Push():
+                self._sender.start(restore(message.spec), message.link, message.grant)
+            case messages.Park():
                 self._sender.park(message)
-            case Fork():
+            case messages.Fork():
                 self._fork(message)
-            case Cancel():
+            case messages.Cancel():
                 self._cancel(message.attempt, now)
             case _:
                 self._on_node_message(message, now)
 
-    def _on_node_message(self, message: Control, now: float) -> None:
+    def _on_node_message(self, message: messages.Control, now: float) -> None:
         match message:
-            case Assign():
+            case messages.Assign():
                 self.scheduler.policy.assign(message.role, message.threads)
-            case ForgetCache():
+            case messages.ForgetCache():
                 self.scheduler.pool.reset_cache()
                 self._heartbeat_due = True
-            case Revoke():
+            case messages.Revoke():
                 self._sender.on_revoke(message)
-            case OpenLink():
+            case messages.OpenLink():
                 self._sender.open_link(message)
-            case CloseLink():
+            case messages.CloseLink():
                 self._sender.close_link(message.link)
                 self._receiver.close_link(message.link, now)
-            case Drain():
+            case messages.Drain():
                 self.draining = True
-            case Dismiss():
+            case messages.Dismiss():
                 self.leave("it was drained")
 
-    def _fork(self, message: Fork) -> None:
-        choices = []
-        for attempt, admission, index in message.branches:
-            choices.append(message.spec.start(attempt))
-            choices[-1].admission, choices[-1].choice = admission, index
+    def _fork(self, message: messages.Fork) -> None:
+        spec = self._shared.restore(message.spec)
+        choices = [spec.start(branch.attempt) for branch in message.branches]
+        for choice, branch in zip(choices, message.branches, strict=True):
+            choice.admission, choice.choice = branch.admission, branch.choice
         self._copies += fork(self.scheduler, self.scheduler.find(message.parent), choices)
 
     def _cancel(self, attempt: int, now: float) -> None:
@@ -257,8 +226,8 @@ class NodeMachine:
         stats = self.stats()
         if self._heartbeat_due or stats != self._reported:
             attempts = [sequence.id for sequence in self.scheduler.sequences]
-            changes = self.scheduler.pool.cache.take_changes()
-            self._outbox.messages.append(Heartbeat(attempts, stats, self.scheduler.policy.costs(), *changes))
+            costs, changes = self.scheduler.policy.costs(), self.scheduler.pool.cache.take_changes()
+            self._outbox.messages.append(messages.Heartbeat(attempts, stats, costs, *changes))
         self._reported, self._heartbeat_due = stats, False
 
     def _start_again(self, error: SessionBrokenError, now: float) -> None:

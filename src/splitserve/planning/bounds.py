@@ -69,7 +69,7 @@ def needs(kind: NodeKind, scenario: Scenario, clusters: int) -> Needs:
             share, held = reading * batch / output, batch * context
             return cost.seconds(Work(batch + share * tokens, batch, held + share * pairs, held))
 
-        batch = max(bisect.bisect_right(batches, slo.pace_s or math.inf, key=step_s), 1)
+        batch = max(bisect.bisect_right(batches, slo.max_step_s or math.inf, key=step_s), 1)
         last_answer_s = output / len(requests) * step_s(batch)
         return output * step_s(batch) / batch / (seconds + last_answer_s)
 

@@ -40,13 +40,17 @@ class SequenceSpec(Carrier):
     choice: NonNegativeInt = 0
     output: list[NonNegativeInt] = field(default_factory=list)
     scored: PositiveInt | None = None
-    pace_s: PositiveFloat | None = None
-    own_pace: bool = False
+    max_step_s: PositiveFloat | None = None
+    own_step_limit: bool = False
 
     def start(self, attempt: int) -> Sequence:
         tokens = self.request.prompt + self.output
         sequence = Sequence(attempt, self.admission, self.request, self.choice, tokens)
-        sequence.scored, sequence.pace_s, sequence.own_pace = self.scored, self.pace_s, self.own_pace
+        sequence.scored, sequence.max_step_s, sequence.own_step_limit = (
+            self.scored,
+            self.max_step_s,
+            self.own_step_limit,
+        )
         return sequence
 
 

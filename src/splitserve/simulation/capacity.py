@@ -49,7 +49,7 @@ class Traffic(NamedTuple):
         """
         answered = [outcome for outcome in run.outcomes if outcome.output_tokens]
         wait_s = run.slo.ttft_s or max((outcome.ttft_s for outcome in answered), default=0)
-        seconds = _BUSIEST_S if run.slo.pace_s else max(_BUSIEST_S, wait_s)
+        seconds = _BUSIEST_S if run.slo.max_step_s else max(_BUSIEST_S, wait_s)
         return cls.arriving(trace, wait_s)._replace(output_tokens=_most_tokens(answered, seconds) / seconds)
 
     @classmethod

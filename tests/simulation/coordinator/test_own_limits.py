@@ -48,7 +48,7 @@ def test_others_spare_a_client_s_pace_where_that_costs_them_little():
     world.clock.run(0.5)
     for _ in range(2):
         world.submit(fresh(16, 100))
-    assert sorted(member.load.sequences for member in members(world) if member.load.own_pace_s) == [1]
+    assert sorted(member.load.sequences for member in members(world) if member.load.own_max_step_s) == [1]
     world.finish()
     assert paced.meets(TIGHT[1])
 

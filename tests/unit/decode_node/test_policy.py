@@ -12,9 +12,11 @@ COST = CostModel(step_s=0.02, token_s=0.001, pair_s=1e-12)
 DECODES = [Chunk(None, 10, 11)] * 4
 
 
-def tokens_read(policy, decodes, tokens=512, pace_s=None):
+def tokens_read(policy, decodes, tokens=512, max_step_s=None):
     prompt = Sequence(0, 0, Request([0] * 2000, SamplingParams()))
-    return sum(chunk.stop - chunk.start for chunk in policy.prompt_chunks(decodes, [prompt], tokens, pace_s))
+    return sum(
+        chunk.stop - chunk.start for chunk in policy.prompt_chunks(decodes, [prompt], tokens, max_step_s)
+    )
 
 
 def test_prompt_work_is_bounded_by_time_while_streams_decode():
@@ -25,8 +27,8 @@ def test_prompt_work_is_bounded_by_time_while_streams_decode():
 
 @pytest.mark.parametrize("policy", [DecodePolicy(COST), DecodePolicy.mixed(COST), PrefillPolicy(COST, 16)])
 def test_a_pace_overrules_the_role(policy):
-    assert tokens_read(policy, DECODES, pace_s=0.05) == 41
-    assert tokens_read(policy, [], pace_s=0.05) == 45
+    assert tokens_read(policy, DECODES, max_step_s=0.05) == 41
+    assert tokens_read(policy, [], max_step_s=0.05) == 45
 
 
 def test_the_token_budget_binds_too():

@@ -12,21 +12,7 @@ import msgpack
 from splitserve.api.coordinator_client.journal import JournalEntry, resumptions
 from splitserve.api.coordinator_client.token_stream import TokenStream
 from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
-from splitserve.coordinator.rpc.messages import (
-    Admitted,
-    Answer,
-    Cancel,
-    Failed,
-    Hello,
-    Operation,
-    Reassigned,
-    Result,
-    Resume,
-    State,
-    Submit,
-    ToApi,
-    Tokens,
-)
+from splitserve.coordinator.rpc import messages
 from splitserve.coordinator.rpc.wire import Wire, dial, wire_codec
 from splitserve.core.request import Request
 from splitserve.protocol.shared_params import ParamsSender, identity_of
@@ -50,7 +36,7 @@ _MOST_PRIORITY = 2**31
 
 @dataclass(slots=True, eq=False)
 class _Call:
-    message: Submit | Operation[Any]
+    message: messages.Submit | messages.Operation[Any]
     made_at: float
     answer: asyncio.Future[Any]
     losses: int = 0
@@ -65,7 +51,7 @@ class CoordinatorClient:
         self._socket_name = socket_name
         self._loop = asyncio.get_running_loop()
         self._codec = wire_codec()
-        self._state = State(ready=False, max_model_len=max_model_len, nodes=0)
+        self._state = messages.State(ready=False, max_model_len=max_model_len, nodes=0)
         self._wire: Wire | None = None
         """Set from a coordinator's first `State` until it is lost."""
         self._lost = asyncio.Event()
@@ -95,16 +81,16 @@ class CoordinatorClient:
             request = replace(request, priority=_MOST_PRIORITY if request.priority > 0 else -_MOST_PRIORITY)
         first = self._numbers(request.params.n)
         try:
-            return list(await self._call(Submit(request, first)))
+            return list(await self._call(messages.Submit(request, first)))
         except asyncio.CancelledError:
             for stream in range(first, first + request.params.n):
                 self._entries.pop(stream, None)
                 if self._wire:
-                    self._wire.send(Cancel(stream, finished=False))
+                    self._wire.send(messages.Cancel(stream, finished=False))
             raise
 
-    async def call(self, operation: Operation[Result]) -> Result:
-        return cast(Result, await self._call(replace(operation, call=self._numbers(1))))
+    async def call(self, operation: messages.Operation[messages.Result]) -> messages.Result:
+        return cast(messages.Result, await self._call(replace(operation, call=self._numbers(1))))
 
     async def run(self) -> None:
         """Stay connected to whichever coordinator there is, until cancelled."""
@@ -119,7 +105,7 @@ class CoordinatorClient:
                 self._shared = ParamsSender()
                 releasing = self._loop.create_task(self._release_params(wire))
                 try:
-                    wire.send(Hello(self._state.nodes))
+                    wire.send(messages.Hello(self._state.nodes))
                     await self._lost.wait()
                 finally:
                     releasing.cancel()
@@ -131,8 +117,10 @@ class CoordinatorClient:
         while True:
             await asyncio.sleep(_RELEASE_EVERY_S)
             if self._shared:
-                calls = [call.message for call in self._calls.values() if isinstance(call.message, Submit)]
-                held: list[Submit | JournalEntry] = [*calls, *self._entries.values()]
+                calls = [
+                    call.message for call in self._calls.values() if isinstance(call.message, messages.Submit)
+                ]
+                held: list[messages.Submit | JournalEntry] = [*calls, *self._entries.values()]
                 for message in self._shared.release({identity_of(each.request.params) for each in held}):
                     wire.send(message)
 
@@ -140,7 +128,7 @@ class CoordinatorClient:
         self._next_number += count
         return self._next_number - count
 
-    async def _call(self, message: Submit | Operation[Any]) -> Any:
+    async def _call(self, message: messages.Submit | messages.Operation[Any]) -> Any:
         if self._given_up:
             raise _absent()
         call = self._calls[message.call] = _Call(message, time.monotonic(), self._loop.create_future())
@@ -151,15 +139,19 @@ class CoordinatorClient:
         finally:
             del self._calls[message.call]
 
-    def _send(self, wire: Wire, call: _Call, message: Submit | Operation[Any]) -> None:
+    def _send(self, wire: Wire, call: _Call, message: messages.Submit | messages.Operation[Any]) -> None:
         call.received.clear()
         try:
             self._send_checked(wire, message)
         except ServingError as error:
             call.answer.set_exception(error)
 
-    def _send_checked(self, wire: Wire, message: Submit | Resume | Operation[Any]) -> None:
-        shares, small = ([], message) if isinstance(message, Operation) else self._shared.shrink(message)
+    def _send_checked(
+        self, wire: Wire, message: messages.Submit | messages.Resume | messages.Operation[Any]
+    ) -> None:
+        shares, small = (
+            ([], message) if isinstance(message, messages.Operation) else self._shared.shrink(message)
+        )
         for each in (*shares, small):
             try:
                 data = self._codec.encode(each)
@@ -171,39 +163,39 @@ class CoordinatorClient:
 
     def _close(self, stream: int, finished: bool) -> None:
         if self._entries.pop(stream, None) and self._wire:
-            self._wire.send(Cancel(stream, finished))
+            self._wire.send(messages.Cancel(stream, finished))
 
-    def _on_message(self, wire: Wire, message: ToApi) -> None:
+    def _on_message(self, wire: Wire, message: messages.ToApi) -> None:
         match message:
-            case Tokens():
+            case messages.Tokens():
                 self._on_tokens(message)
-            case State():
+            case messages.State():
                 self._on_state(wire, message)
-            case Reassigned() if entry := self._entries.get(message.stream):
+            case messages.Reassigned() if entry := self._entries.get(message.stream):
                 entry.stream.revision = message.revision
-            case Failed() if entry := self._entries.pop(message.number, None):
+            case messages.Failed() if entry := self._entries.pop(message.number, None):
                 entry.stream.fail(message.error())
-            case Admitted() if call := self._unanswered(message.call):
+            case messages.Admitted() if call := self._unanswered(message.call):
                 call.answer.set_result(self._open_streams(call, message))
-            case Answer() if call := self._unanswered(message.call):
+            case messages.Answer() if call := self._unanswered(message.call):
                 call.received += message.piece
                 if message.last:
                     call.answer.set_result(msgpack.unpackb(call.received, strict_map_key=False))
-            case Failed() if call := self._unanswered(message.number):
+            case messages.Failed() if call := self._unanswered(message.number):
                 call.answer.set_exception(message.error())
 
     def _unanswered(self, number: int) -> _Call | None:
         call = self._calls.get(number)
         return None if call is None or call.answer.done() else call
 
-    def _on_tokens(self, message: Tokens) -> None:
+    def _on_tokens(self, message: messages.Tokens) -> None:
         entries, now = self._entries, time.monotonic()
         for stream, token, cached_tokens in message.rows:
             if entry := entries.pop(stream, None) if token.finish_reason else entries.get(stream):
                 entry.put(token, cached_tokens, now)
 
-    def _open_streams(self, call: _Call, admitted: Admitted) -> list[TokenStream]:
-        assert isinstance(call.message, Submit)
+    def _open_streams(self, call: _Call, admitted: messages.Admitted) -> list[TokenStream]:
+        assert isinstance(call.message, messages.Submit)
         request, streams = call.message.request.within(admitted.room).with_params(seed=admitted.seed), []
         for choice in range(request.params.n):
             streams.append(TokenStream(partial(self._close, admitted.call + choice), admitted.revision))
@@ -211,7 +203,7 @@ class CoordinatorClient:
             self._entries[admitted.call + choice] = entry
         return streams
 
-    def _on_state(self, wire: Wire, state: State) -> None:
+    def _on_state(self, wire: Wire, state: messages.State) -> None:
         self._state = state
         if state.ready:
             self.started.set()
@@ -229,7 +221,7 @@ class CoordinatorClient:
                     self._entries.pop(resume.call + each.choice).stream.fail(error)
         for call in self._calls.values():
             message = call.message
-            if isinstance(message, Submit):
+            if isinstance(message, messages.Submit):
                 waited_s = message.request.waited_s + now - call.made_at
                 message = replace(message, request=replace(message.request, waited_s=waited_s))
             if not call.answer.done():

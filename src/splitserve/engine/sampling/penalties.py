@@ -159,4 +159,4 @@ def _penalises(params: SamplingParams) -> bool:
 
 
 def _holds_back(sequence: Sequence) -> bool:
-    return len(sequence.tokens) - sequence.prompt_len < sequence.params.min_tokens
+    return sequence.output_len < sequence.params.min_tokens

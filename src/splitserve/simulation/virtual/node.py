@@ -13,28 +13,12 @@ from splitserve.core.cost_model import CostModel, Work, cost_at
 from splitserve.core.sequence import Sequence, Token
 from splitserve.core.step import BlockCopy, Chunk
 from splitserve.decode_node.speculation.speculator import SpeculationLimits, SpeculativeStep, Speculator
-from splitserve.kv_transfer.effects import (
-    Accepted,
-    Arrived,
-    Notify,
-    TransportCommand,
-    TransportEvent,
-    Write,
-    Written,
-)
+from splitserve.kv_transfer import effects
 from splitserve.node.builder import build_machine
 from splitserve.protocol.messages import Envelope, OpenLink, Role
 from splitserve.role_policy import RoleScheduler
+from splitserve.simulation.virtual import fast_forward
 from splitserve.simulation.virtual.driver import Clock, NodeDriver
-from splitserve.simulation.virtual.fast_forward import (
-    END,
-    WORD,
-    Skipped,
-    divide,
-    longest_of,
-    skip,
-    steps_alike,
-)
 from splitserve.simulation.virtual.speculation import ChanceDrafter, Speculation
 
 MESSAGE_S = 0.0003
@@ -82,7 +66,9 @@ class _Model:
         return self.sample_guesses([chunk.sequence for chunk in chunks if chunk.samples], [])
 
     def sample_guesses(self, sequences: list[Sequence], guesses: list[int]) -> list[Token]:
-        return [END if s.output_len + 1 == s.params.seed else WORD for s in sequences]
+        return [
+            fast_forward.END if s.output_len + 1 == s.params.seed else fast_forward.WORD for s in sequences
+        ]
 
 
 class VirtualNode(NodeDriver):
@@ -94,7 +80,7 @@ class VirtualNode(NodeDriver):
         spec: NodeSpec,
         clock: Clock,
         peers: dict[str, "VirtualNode"],
-        to_coordinator: Callable[[list[Envelope] | Skipped], None],
+        to_coordinator: Callable[[list[Envelope] | fast_forward.Skipped], None],
     ) -> None:
         self._spec = spec
         self._fast_forward = spec.fast_forward and not spec.speculation
@@ -151,7 +137,7 @@ class VirtualNode(NodeDriver):
             self._speculated = self.speculator.propose(chunks, policy.cost)
             step_s *= self._speculated.passes * self.speculator.pass_share
             step_s += cost.seconds(Work.of(chunks + self._speculated.guesses))
-        steps = steps_alike(self.scheduler, chunks, step_s) if self._fast_forward else 1
+        steps = fast_forward.steps_alike(self.scheduler, chunks, step_s) if self._fast_forward else 1
         step_s += (steps - 1) / 2 * len(chunks) * (cost.pair_s + cost.read_s)  # the contexts grow
         step_s *= self._noise.lognormvariate(0, self._spec.step_noise / math.sqrt(steps))
         self._run(_MultiStep(chunks, self.clock.now, step_s, steps))
@@ -169,7 +155,7 @@ class VirtualNode(NodeDriver):
         self.busy_s += running.steps * running.step_s
         self.steps += running.steps
         if self._fast_forward:
-            quiet, chunks = divide(chunks, running.steps)
+            quiet, chunks = fast_forward.divide(chunks, running.steps)
             self._skip(quiet, running, running.steps)
             if before := running.steps - 1:
                 self._skip(chunks, running, before)
@@ -182,11 +168,17 @@ class VirtualNode(NodeDriver):
     def _skip(self, chunks: list[Chunk], running: _MultiStep, steps: int) -> None:
         if not chunks:
             return
-        skip(self.scheduler, chunks, steps, and_the_next=steps < running.steps)
+        fast_forward.skip(self.scheduler, chunks, steps, and_the_next=steps < running.steps)
         step_s, from_s = running.step_s, running.began_at + MESSAGE_S
-        longest_s = longest_of(steps, step_s, self._spec.step_noise, self._noise) if steps > 1 else step_s
+        longest_s = (
+            fast_forward.longest_of(steps, step_s, self._spec.step_noise, self._noise)
+            if steps > 1
+            else step_s
+        )
         attempts = [chunk.sequence.id for chunk in chunks]
-        self._to_coordinator(Skipped(attempts, steps, from_s + step_s, from_s + steps * step_s, longest_s))
+        self._to_coordinator(
+            fast_forward.Skipped(attempts, steps, from_s + step_s, from_s + steps * step_s, longest_s)
+        )
 
     def _copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Its blocks hold nothing."""
@@ -194,20 +186,22 @@ class VirtualNode(NodeDriver):
     def _send(self, envelopes: list[Envelope]) -> None:
         self._to_coordinator(envelopes)
 
-    def _execute(self, command: TransportCommand) -> None:
+    def _execute(self, command: effects.TransportCommand) -> None:
         spec = self._spec
         match command:
             case OpenLink():
                 self._links[command.link] = _Link(self._peers[command.address])
-                self._carry(command.link, 0, Accepted(command.link, spec.gigabytes_per_s, one_sided=True))
-            case Write():
+                self._carry(
+                    command.link, 0, effects.Accepted(command.link, spec.gigabytes_per_s, one_sided=True)
+                )
+            case effects.Write():
                 copy_s = len(command.sources) * spec.block_bytes / spec.gigabytes_per_s / 1e9
-                done_in_s = self._carry(command.link, copy_s, Arrived(command.link, command.landed))
-                self.clock.after(done_in_s, partial(self.post, Written(command.link)))
-            case Notify():
-                self._carry(command.link, 0, Arrived(command.link, command.notice))
+                done_in_s = self._carry(command.link, copy_s, effects.Arrived(command.link, command.landed))
+                self.clock.after(done_in_s, partial(self.post, effects.Written(command.link)))
+            case effects.Notify():
+                self._carry(command.link, 0, effects.Arrived(command.link, command.notice))
 
-    def _carry(self, link_id: int, seconds: float, event: TransportEvent) -> float:
+    def _carry(self, link_id: int, seconds: float, event: effects.TransportEvent) -> float:
         """Behind all that the link was given before. Returns how long until it has left."""
         link, now = self._links[link_id], self.clock.now
         link.free_at = max(link.free_at, now) + seconds + 1e-6
