@@ -29,10 +29,11 @@ def test_a_split_gives_the_bits_of_one_engine(tmp_path, family):
     """One answer ends short of LongRoPE's original length, one crosses it, and one starts past it."""
     model = str(write_tiny_model(tmp_path, family, **FAMILIES[family]))
     prompts = [random_prompt(length, length) for length in (9, 27, 50)]
-    with LLM(model, device="cpu", threads=1, num_gpu_blocks_override=64) as alone:
+    with LLM(model, device="cpu", threads=1, num_gpu_blocks_override=64, max_model_len=128) as alone:
         expected = [answer_alone(alone, prompt) for prompt in prompts]
 
-    nodes = [("prefill", {"max_num_batched_tokens": 17}), ("decode", {})]
+    long = {"max_model_len": 128}
+    nodes = [("prefill", long | {"max_num_batched_tokens": 17}), ("decode", long)]
     with threaded_cluster(model, nodes) as (client, _):
         assert [client.answer(prompt) for prompt in prompts] == expected
         decode = client.node("decode")

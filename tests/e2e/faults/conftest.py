@@ -3,7 +3,7 @@ import pkgutil
 
 import pytest
 
-_CONNECTIONS = {"shm": "ShmConnection", "ucx": "UcxConnection", "zmq": "ZmqConnection"}
+_CONNECTIONS = {"shm": "shm:ShmConnection", "ucx": "ucx.outgoing:UcxConnection", "zmq": "zmq:ZmqConnection"}
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def transport(request):
 @pytest.fixture
 def connection(transport):
     """The class of a link's sending end."""
-    return pkgutil.resolve_name(f"splitserve.kv_transfer.transports.{transport}:{_CONNECTIONS[transport]}")
+    return pkgutil.resolve_name(f"splitserve.kv_transfer.transports.{_CONNECTIONS[transport]}")
 
 
 @pytest.fixture

@@ -143,7 +143,7 @@ def test_a_node_that_listens_on_the_ipv6_wildcard_is_reached_over_ipv4(
 ):
     if not socket.has_dualstack_ipv6():
         pytest.skip("this host has no IPv6")
-    monkeypatch.setattr("splitserve.kv_transfer.transports.ucx_agent.has_rdma", lambda: False)
+    monkeypatch.setattr("splitserve.kv_transfer.transports.ucx.agent.has_rdma", lambda: False)
 
     def connect():
         with hosts.inside("decode"):
