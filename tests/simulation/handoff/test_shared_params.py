@@ -1,6 +1,7 @@
 """What a request's sequences share is sent to a node once, and held once."""
 
 from collections import Counter
+from dataclasses import replace
 
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
@@ -39,3 +40,17 @@ def test_choices_that_wait_share_their_prompt():
     world.submit_choices([1, 2, 3], n=4)
     (parent,) = world.cluster.waiting.queue
     assert len({id(choice.tokens) for choice in parent.choices}) == 1
+
+
+def test_every_field_of_a_request_reaches_its_node_again_after_the_coordinator_restarts():
+    world = World(resumes=True)
+    _, decode = world.start("prefill", "decode")
+    client = world.submit([1, 2, 3], 40, priority=-1, group=5, longest_prompt=9, logit_bias={1: 1.0})
+    world.wait(lambda: len(client.output) > 2)
+    (first,) = decode.scheduler.sequences
+    assert first.request == client.asked
+    world.restart_coordinator()
+    world.wait(lambda: decode.scheduler.sequences not in ([], [first]))
+    (second,) = decode.scheduler.sequences
+    assert second.request == replace(client.asked, revision=client.revision)
+    world.settle()
