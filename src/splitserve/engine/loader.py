@@ -44,6 +44,8 @@ def load_runner(
     """
     if not checkpoint.tensors:
         raise ValueError("the checkpoint was opened without its weights")
+    if (context := checkpoint.config.max_position_embeddings) < (longest := checkpoint.longest_context):
+        report(f"The context is {context:,} tokens. --max-model-len {longest} gives the model's long one")
     device = kernels.device if kernels else choose_device(options, shard)
     dtype = choose_dtype(options, checkpoint.stored_dtype, device)
     remedy = "lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"

@@ -130,6 +130,14 @@ class ModelConfig(pydantic.BaseModel):
     @abstractmethod
     def describe(self) -> ModelDescription: ...
 
+    @property
+    def default_context(self) -> int:
+        """Beyond its original length, LongRoPE takes factors that change the answers to short prompts too."""
+        longest, rope = self.max_position_embeddings, self.rope
+        if rope and rope.rope_type == "longrope":
+            return min(rope.original_max_position_embeddings or longest, longest)
+        return longest
+
     def lm_head(self, embedding: Embedding) -> Linear:
         return (embedding if self.tie_word_embeddings else replace(embedding, module=LM_HEAD)).table
 

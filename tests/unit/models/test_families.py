@@ -11,11 +11,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from splitserve import LLM, SamplingParams
 from splitserve.core.step import Chunk
+from splitserve.engine.loader import load_runner
 from splitserve.errors import SetupError
 from splitserve.hardware.roofline import ModelCosts
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.target import WIDE
+from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.families import FAMILIES, read_config
+from splitserve.options import EngineOptions
+from support.checkpoints import open_folder
 from support.runners import (
     EXACT,
     attached,
@@ -109,9 +113,10 @@ def test_bits_do_not_depend_on_batch_chunks_threads_or_tiles(folders, name, quan
     def requests():
         return make_sequences([1, 16, 33, 250, 530], max_tokens=16, logprobs=5)
 
-    with running(folders[name], threads=1, quantization=quantization) as (runner, _):
+    options = {"quantization": quantization, "max_model_len": 1024}
+    with running(folders[name], threads=1, **options) as (runner, _):
         alone = generate_in_chunks(runner, requests())
-    with running(folders[name], CpuKernels(3, tiling=WIDE), quantization=quantization) as (runner, _):
+    with running(folders[name], CpuKernels(3, tiling=WIDE), **options) as (runner, _):
         assert generate_in_chunks(runner, requests(), random.Random(0)) == alone
 
 
@@ -233,7 +238,7 @@ def test_phi3_is_read_as_it_is_published(folders, tmp_path, repository):
 def test_the_longest_context_chooses_longropes_factors_for_every_sequence(folders, tmp_path):
     folder = shutil.copytree(folders["phi3"], tmp_path / "long")
     config_of(folder, folder, original_max_position_embeddings=64)
-    assert difference(folder, 64, 8, device="cpu", max_model_len=64) < 2e-4
+    assert difference(folder, 64, 8, device="cpu", max_model_len=None) < 2e-4
     assert difference(folder, 65, 8, device="cpu", max_model_len=65) < 2e-4
     # Here transformers takes the short factors, and the runner keeps the long ones.
     assert difference(folder, 64, 8, device="cpu", max_model_len=65) > 0.1
@@ -242,7 +247,23 @@ def test_the_longest_context_chooses_longropes_factors_for_every_sequence(folder
         with attached(folder, device="cpu", max_model_len=max_model_len) as (runner, _):
             return runner.revision["rope"]
 
-    assert rope(32) == rope(64) != rope(65) == rope(None)
+    assert rope(32) == rope(64) == rope(None) != rope(65) == rope(1024)
+
+
+def test_longropes_long_context_must_be_asked_for_and_a_draft_follows(folders, tmp_path):
+    folder = shutil.copytree(folders["phi3"], tmp_path / "long")
+    config_of(folder, folder, original_max_position_embeddings=64)
+    options, lines = EngineOptions(model=str(folder), device="cpu", threads=1), []
+    load_runner(Checkpoint.open(options), options, lines.append).close()
+    assert lines[0].startswith("The context is 64 tokens. --max-model-len 1024 gives")
+
+    def chosen(**options):
+        target = open_folder(folder, speculative_config={"model": folder}, **options)
+        factors = [each.config.rope.factors_in_use for each in (target, target.draft)]
+        return target.config.max_position_embeddings, *factors
+
+    assert chosen() == (64, "short", "short")
+    assert chosen(max_model_len=65) == (1024, "long", "long")
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -32,6 +32,9 @@ TOKENIZER_FILES = ("tokenizer.json", *TOKENIZER_SETTINGS, *TEMPLATE_FILES)
 class Checkpoint:
     source: Source
     config: ModelConfig
+    """Without --max-model-len, its max_position_embeddings is the default context."""
+    longest_context: int
+    """The most that --max-model-len may be."""
     tokenizer_source: Source
     tokenizer_fingerprint: str
     tokenizer_size: int
@@ -45,10 +48,14 @@ class Checkpoint:
     draft: "Checkpoint | None" = None
 
     @staticmethod
-    def open(options: EngineOptions, *, weights: bool = True) -> "Checkpoint":
-        """Fetch and check the model, the cheapest checks first. Whatever is wrong raises `SetupError`."""
+    def open(options: EngineOptions, *, weights: bool = True, context: int | None = None) -> "Checkpoint":
+        """Fetch and check the model, the cheapest checks first. Whatever is wrong raises `SetupError`.
+
+        A draft model is opened for its target's `context`.
+        """
         model = Source.find(options.model, options.revision, "config.json")
-        config = _for_context(read_config(model.folder / "config.json", options.model), options)
+        config = read_config(model.folder / "config.json", options.model)
+        config, longest = _for_context(config, options, context), config.max_position_embeddings
         _check_sharding(config, options)
         dummy = options.load_format == "dummy"
         weight_files = [] if dummy else weight_file_names(model)
@@ -73,7 +80,7 @@ class Checkpoint:
                 tensors = _dummy_tensors(model.folder, config, options)
             else:
                 config, tensors = index_tensors(paths, config, weight_format(options.quantization))
-        checkpoint = Checkpoint(model, config, tokenizer, digest, size, tensors, paths, stamps)
+        checkpoint = Checkpoint(model, config, longest, tokenizer, digest, size, tensors, paths, stamps)
         checkpoint = replace(checkpoint, draft=_open_draft(checkpoint, options, weights))
         if weights:
             dtype = checkpoint.stored_dtype if options.dtype == "auto" else options.dtype
@@ -152,7 +159,8 @@ def _open_draft(target: Checkpoint, options: EngineOptions, weights: bool) -> Ch
             own = own.model_copy(update={"tokenizer": options.tokenizer})
         if own.load_format != "dummy":
             _check_vocabulary(target, Checkpoint.open(own, weights=False))
-        draft = Checkpoint.open(own, weights=weights)
+        context = config.max_model_len or options.max_model_len or target.config.max_position_embeddings
+        draft = Checkpoint.open(own, weights=weights, context=context)
         if (config.max_model_len or 0) > (positions := draft.config.max_position_embeddings):
             raise SetupError(f"It has {positions:,} positions, fewer than the max_model_len given for it.")
     except SetupError as error:
@@ -175,16 +183,18 @@ def _check_vocabulary(target: Checkpoint, draft: Checkpoint) -> None:
         )
 
 
-def _for_context(config: ModelConfig, options: EngineOptions) -> ModelConfig:
+def _for_context(config: ModelConfig, options: EngineOptions, context: int | None) -> ModelConfig:
     """With a RoPE that is the same for every sequence that these options allow."""
     limit = config.max_position_embeddings
-    longest = options.max_model_len or limit
-    if config.rope and config.rope.rope_type == "dynamic" and longest > limit:
+    if config.rope and config.rope.rope_type == "dynamic" and (options.max_model_len or 0) > limit:
         raise SetupError(
             f"Beyond {limit} tokens, the dynamic RoPE of {options.model} changes with a sequence's length, "
             f"so its KV cannot be cached. Set --max-model-len to {limit} or less."
         )
-    return config.model_copy(update={"rope": config.rope and config.rope.for_context(longest)})
+    if (context := context or options.max_model_len) is None:
+        context = limit = config.default_context
+    rope = config.rope and config.rope.for_context(min(context, limit))
+    return config.model_copy(update={"rope": rope, "max_position_embeddings": limit})
 
 
 def _check_sharding(config: ModelConfig, options: EngineOptions) -> None:
