@@ -1,5 +1,6 @@
 """Turns the Numba source into machine code, which is kept on disk so that a later start needs no Numba."""
 
+import gc
 import hashlib
 import importlib
 import importlib.metadata
@@ -35,7 +36,9 @@ class Library:
             def build() -> bytes:
                 self._report(f"Compiling the {name.rpartition('.')[2]} kernel for this processor")
                 machine = target_machine(self._target)
-                return bytes(machine.emit_object(compile_module(name, variant, machine)))
+                code = bytes(machine.emit_object(compile_module(name, variant, machine)))
+                gc.collect()  # Numba leaves cycles that hold the callers' frames, and so their KV pool
+                return code
 
             code = cached("kernels", f"{self._key} {name} {variant}", build)
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))

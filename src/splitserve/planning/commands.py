@@ -30,6 +30,7 @@ def _lines(deployment: Deployment, scenario: Scenario, needed: int, api_servers:
         ("placement", deployment.placement, "adaptive"),
         ("max-num-batched-tokens", deployment.max_num_batched_tokens, None),
         ("max-num-seqs", options.max_num_seqs, 256),
+        ("max-model-len", scenario.max_model_len, None),
         ("quantization", options.quantization, None),
         ("revision", options.revision, None),
         ("api-server-count", api_servers, 1 if deployment.on_one_host else 0),

@@ -30,6 +30,8 @@ class Scenario:
     devices: list[Device]
     trace: Trace
     slo: Slo
+    max_model_len: int | None = None
+    """If the trace needs more than the context that the model has by default."""
 
 
 def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
@@ -71,7 +73,8 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
             f"{count:,} of the requests are longer than the {limit:,} tokens that {model} has, up to "
             f"{longest:,}. Use --max-input-len and --max-output-len, or --input-scale."
         )
-    return Scenario(options, model, list(devices.values()), trace, trace.slo | options.slo)
+    context = limit if longest > config.default_context else None
+    return Scenario(options, model, list(devices.values()), trace, trace.slo | options.slo, context)
 
 
 def model_config(model: str, revision: str | None) -> ModelConfig:

@@ -364,3 +364,13 @@ def test_a_plan_says_when_it_saw_part_of_the_trace_or_a_short_one(model):
     part, brief = splitserve.plan(model, hardware="h100", max_checked_requests=100, **load)["notes"]
     assert "checked on 100 of the requests" in part
     assert "steady traffic at this rate may need more nodes" in brief
+
+
+@pytest.mark.parametrize(("original", "needed"), [(128, 16384), (8192, None)])
+def test_a_plan_asks_for_the_long_context_only_if_its_trace_needs_it(tmp_path, original, needed):
+    rope = {"type": "longrope", "short_factor": [1] * 64, "long_factor": [2] * 64}
+    phi = {"model_type": "phi3", "original_max_position_embeddings": original, "rope_scaling": rope}
+    options = ScenarioOptions(model=folder(tmp_path, LLAMA_8B | phi), hardware=("h100",), **LOAD, **LIMITS)
+    scenario = load_scenario(options)
+    command = command_of(Deployment((Group("mixed", 1, scenario.devices[0]),), "colocate"), scenario, 1)
+    assert engine_of(command).max_model_len == needed
