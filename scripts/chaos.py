@@ -22,7 +22,7 @@ from chaos_parts.run import run
 from chaos_parts.workload import LONGEST_PROMPT
 
 from splitserve import SetupError
-from tests.support.tiny_models import write_tiny_llama
+from tests.support.engine.tiny_models import write_tiny_llama
 
 BLOCK_SIZE = 16
 SIZES = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 6}

@@ -26,7 +26,7 @@ def device():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A tiny random model whose head is wider than its tokenizer."""
-    from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+    from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
     return str(write_tiny_llama(tmp_path_factory.mktemp("tiny"), vocab_size=TOKENIZER_SIZE + 13))
 
@@ -34,7 +34,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def speculation(tiny_model, tmp_path_factory):
     """Configs that always guess. The draft is the tiny model made a little wrong, with a narrower head."""
-    from support.tiny_models import write_blurred
+    from support.engine.tiny_models import write_blurred
 
     draft = write_blurred(tiny_model, tmp_path_factory.mktemp("draft"))
     return {

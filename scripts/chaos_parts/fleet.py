@@ -12,7 +12,7 @@ import psutil
 
 from splitserve import SetupError
 from splitserve.launch.local_server import LocalServer
-from tests.support.chaos_checker import View
+from tests.support.cluster.chaos_checker import View
 
 _START_S = 600.0
 _POLL_S = 0.02

@@ -14,7 +14,7 @@ from chaos_parts.faults import Fault, draw_faults, inflict
 from chaos_parts.fleet import Fleet
 from chaos_parts.workload import Body, ask, draw_requests
 from splitserve import SetupError
-from tests.support.chaos_checker import Answer, Lost, Report, View, is_clean
+from tests.support.cluster.chaos_checker import Answer, Lost, Report, View, is_clean
 
 _HUNG_AFTER_S = 300.0
 _CLEAN_WITHIN_S = 30.0

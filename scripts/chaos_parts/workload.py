@@ -5,7 +5,7 @@ from typing import Any
 
 import aiohttp
 
-from tests.support.chaos_checker import Answer, Lost, read_answer
+from tests.support.cluster.chaos_checker import Answer, Lost, read_answer
 
 _PREFIXES, _LONGEST_PREFIX, _LONGEST_SUFFIX = 8, 96, 160
 LONGEST_PROMPT = _LONGEST_PREFIX + _LONGEST_SUFFIX

@@ -16,7 +16,7 @@ import torch
 import triton
 
 from splitserve.kernels.interface import Batch, StepShape
-from support.paged_steps import describe, exact_shape, shuffled_tables
+from support.engine.paged_steps import describe, exact_shape, shuffled_tables
 
 T = TypeVar("T")
 

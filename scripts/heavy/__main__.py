@@ -28,8 +28,8 @@ from scripts.heavy.cases import CONTEXT, VOCABULARY, Case
 from scripts.heavy.watch import GUIDED, PLAIN, Memory, Neighbour
 from scripts.measure.running import Server, running
 from splitserve.options import DEFAULT_MODEL
-from tests.support.stalled import stalled_bodies
-from tests.support.tiny_models import TINY_LLAMA
+from tests.support.api.stalled import stalled_bodies
+from tests.support.engine.tiny_models import TINY_LLAMA
 
 LONGEST_PAUSE_S = 0.25
 MOST_GROWTH_BYTES = 500_000_000

@@ -12,7 +12,7 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from splitserve.process.offer import offered_options, served_revision
 from splitserve.protocol.messages import Role
-from tests.support.fake_node import fake_node
+from tests.support.simulated.fake_node import fake_node
 
 MOST_SEQUENCES = 512
 _BLOCKS, _STEP_TOKENS = 32768, 4096

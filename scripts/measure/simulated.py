@@ -7,8 +7,8 @@ from typing import Any
 
 from splitserve.protocol.messages import Role
 from splitserve.simulation.virtual.cluster import Arrival
-from tests.support.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
-from tests.support.virtual import virtual
+from tests.support.simulated.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
+from tests.support.simulated.virtual import virtual
 
 NODES = 16
 

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def scripted_server():
-    from support.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
+    from support.api.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
 
     with ApiServer(load_served_model(), ScriptedCoordinator()) as server:
         yield server

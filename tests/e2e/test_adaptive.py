@@ -5,7 +5,7 @@ import pytest
 
 from splitserve.coordinator.rpc.messages import SetRole
 from support.answers import answer_alone
-from support.threaded_cluster import ThreadedCoordinator, ThreadedNode
+from support.cluster.threaded_cluster import ThreadedCoordinator, ThreadedNode
 
 SAMPLED = {"temperature": 0.9, "seed": 5, "max_tokens": 24}
 PROMPT = list(range(3, 60))

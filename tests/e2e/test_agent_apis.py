@@ -6,7 +6,7 @@ import anthropic
 from pydantic import BaseModel
 
 from splitserve.options import DEFAULT_MODEL
-from support.processes import serve
+from support.cluster.processes import serve
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ASK_WEATHER = [{"role": "user", "content": "What is the weather in Oslo?"}]

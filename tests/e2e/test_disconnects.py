@@ -8,7 +8,7 @@ import pytest
 from splitserve.kv_transfer.transports.shm import ShmConnection
 from splitserve.kv_transfer.transports.zmq import ZmqConnection
 from support.answers import answer_alone, random_prompt
-from support.threaded_cluster import Hold, threaded_cluster
+from support.cluster.threaded_cluster import Hold, threaded_cluster
 from support.waiting import eventually
 
 NODES = [("prefill", {"max_num_batched_tokens": 16}), ("decode", {"max_num_seqs": 1})]

@@ -10,9 +10,9 @@ from splitserve.errors import SetupError
 from splitserve.kv_transfer.transports.shm import ShmConnection
 from splitserve.node.machine import NodeMachine
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.forked import after_a_first_piece, after_ten_tokens, forked_node
-from support.processes import fill_pools_with_nan
-from support.threaded_cluster import ThreadedCoordinator
+from support.cluster.forked import after_a_first_piece, after_ten_tokens, forked_node
+from support.cluster.processes import fill_pools_with_nan
+from support.cluster.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
 SAMPLED = {"max_tokens": 700, "frequency_penalty": 0.5, "top_p": 0.95}

@@ -16,7 +16,7 @@ from splitserve.engine.offline_engine import OfflineEngine
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from support.answers import USUAL, answer_alone, random_prompt
-from support.tiny_models import EOS_ID
+from support.engine.tiny_models import EOS_ID
 from support.waiting import eventually
 
 PROMPT = random_prompt(20, 0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import splitserve
-from support.processes import Command
+from support.cluster.processes import Command
 
 ROOT = Path(__file__).parents[2]
 LINKED = ("coordinator", "decode_node", "kernels", "kv_transfer", "prefill_node")

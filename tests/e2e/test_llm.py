@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 import splitserve
 from splitserve import LLM, SamplingParams, SetupError
 from splitserve.core.cache.block_pool import BlockPool
-from support.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
-from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.api.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
+from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
 OPTIONS = {
     "max_model_len": 128,

@@ -10,7 +10,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from splitserve.options import DEFAULT_MODEL
-from support.processes import serve
+from support.cluster.processes import serve
 
 ASK = {"model": "m", "temperature": 0, "max_tokens": 200}
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}

@@ -11,9 +11,9 @@ from splitserve.node.health import LIVE, READY, STARTUP, Health
 from splitserve.node.probes import MOST_CLIENTS, answering, bind_probes
 from splitserve.protocol.messages import Envelope, Welcome
 from support.answers import random_prompt, request
-from support.forked import forked_node
-from support.processes import START_S
-from support.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
+from support.cluster.forked import forked_node
+from support.cluster.processes import START_S
+from support.cluster.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
 from support.waiting import eventually
 
 

@@ -14,8 +14,8 @@ from splitserve import LLM, SamplingParams
 from splitserve.launch.local_server import free_port
 from splitserve.options import DEFAULT_MODEL
 from support.answers import join_chunks, random_prompt
-from support.processes import Command, is_running, serve
-from support.tiny_models import write_tiny_llama
+from support.cluster.processes import Command, is_running, serve
+from support.engine.tiny_models import write_tiny_llama
 from support.waiting import eventually
 
 SPLIT = ("--prefill-nodes=1", "--decode-nodes=1", "--num-gpu-blocks-override=64")

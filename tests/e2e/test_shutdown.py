@@ -14,9 +14,9 @@ from splitserve.node.machine import NodeMachine
 from splitserve.node.spec import NodeSpec
 from splitserve.options import EngineOptions
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.forked import Forked, after_ten_tokens, forked_node
-from support.processes import is_running, serve
-from support.threaded_cluster import ThreadedCoordinator
+from support.cluster.forked import Forked, after_ten_tokens, forked_node
+from support.cluster.processes import is_running, serve
+from support.cluster.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
 PROMPT = random_prompt(20, 0)

@@ -11,7 +11,7 @@ from splitserve.engine.offline_engine import OfflineEngine
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from support.answers import USUAL, answer_alone, random_prompt
-from support.threaded_cluster import threaded_cluster
+from support.cluster.threaded_cluster import threaded_cluster
 
 LAYOUTS = {
     "mixed": (["mixed"], "auto"),

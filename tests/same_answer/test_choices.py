@@ -9,7 +9,7 @@ from splitserve.engine.offline_engine import OfflineEngine
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from support.answers import USUAL, join_chunks, random_prompt
-from support.threaded_cluster import threaded_cluster
+from support.cluster.threaded_cluster import threaded_cluster
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import pytest
 
 from splitserve import LLM
 from support.answers import answer_alone, random_prompt
-from support.threaded_cluster import threaded_cluster
-from support.tiny_models import write_tiny_model
+from support.cluster.threaded_cluster import threaded_cluster
+from support.engine.tiny_models import write_tiny_model
 
 LONGROPE = {
     "rope_type": "longrope",

@@ -9,8 +9,8 @@ import pytest
 
 from splitserve.launch.local_server import free_port
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.processes import Command, fill_pools_with_nan
-from support.tiny_models import EOS_ID, TOKENIZER_SIZE
+from support.cluster.processes import Command, fill_pools_with_nan
+from support.engine.tiny_models import EOS_ID, TOKENIZER_SIZE
 
 B = 16
 BLOCK_BYTES = 2 * 2 * 2 * 16 * B * 2  # layers, KV heads, K and V, head size, tokens, bytes

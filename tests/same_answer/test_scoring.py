@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from splitserve import LLM, SamplingParams
 from support.answers import answer_alone, random_prompt
-from support.threaded_cluster import threaded_cluster
-from support.tiny_models import TOKENIZER_SIZE
+from support.cluster.threaded_cluster import threaded_cluster
+from support.engine.tiny_models import TOKENIZER_SIZE
 
 
 def scores(llm, prompt):

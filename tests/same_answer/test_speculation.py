@@ -8,10 +8,10 @@ import pytest
 from splitserve import LLM, SamplingParams
 from splitserve.node.machine import NodeMachine
 from support.answers import GUIDED, USUAL, answer_alone, join_chunks, random_prompt
-from support.forked import after_ten_tokens, forked_node
-from support.processes import serve
-from support.threaded_cluster import ThreadedCoordinator, threaded_cluster
-from support.tiny_models import TOKENIZER_SIZE
+from support.cluster.forked import after_ten_tokens, forked_node
+from support.cluster.processes import serve
+from support.cluster.threaded_cluster import ThreadedCoordinator, threaded_cluster
+from support.engine.tiny_models import TOKENIZER_SIZE
 
 SMALL = {"device": "cpu", "threads": 1, "num_gpu_blocks_override": 24}
 PROMPT = random_prompt(37, 0)

@@ -4,7 +4,7 @@ import pytest
 
 from splitserve import LLM
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.processes import serve
+from support.cluster.processes import serve
 
 FLOAT32 = {"dtype": "float32", "kv_cache_dtype": "float32"}
 SMALL = {"num_gpu_blocks_override": 16, "max_num_seqs": 4, "max_num_batched_tokens": 32}

@@ -15,7 +15,7 @@ from yarl import URL
 from splitserve import SamplingParams
 from splitserve.client.sse import json_events
 
-from .tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
+from .engine.tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
 from .waiting import eventually
 
 USUAL = {"max_tokens": 12, "temperature": 0.9, "seed": 7, "ignore_eos": True, "logprobs": 0}

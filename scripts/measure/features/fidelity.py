@@ -12,7 +12,7 @@ import splitserve
 from scripts.measure.features.placement import SLO_FLAGS
 from scripts.measure.running import Server, running
 from splitserve.launch.options.flags import flag_of
-from tests.support.loads import LIMITS
+from tests.support.simulated.loads import LIMITS
 
 _SETUPS: dict[str, dict[str, Any]] = {
     "one mixed": {"mixed_nodes": 1},

@@ -10,7 +10,7 @@ from splitserve.benchmark.records import Request
 from splitserve.launch.layout import usable_cores
 from splitserve.launch.options.flags import flag_of
 from splitserve.simulation.virtual.cluster import Arrival
-from tests.support.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
+from tests.support.simulated.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
 
 SLO_FLAGS = [f"{flag_of(name)}={value}" for name, value in LIMITS.items()]
 SETUPS = {

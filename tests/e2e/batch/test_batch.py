@@ -15,8 +15,8 @@ from splitserve.api.errors import ApiError
 from splitserve.cli.app import app
 from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
 from splitserve.errors import SetupError
-from support.guarded_server import GuardedServer
-from support.scripted_coordinator import ScriptedCoordinator
+from support.api.guarded_server import GuardedServer
+from support.api.scripted_coordinator import ScriptedCoordinator
 
 NODES = {
     "weights": "w1",

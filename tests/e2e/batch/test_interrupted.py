@@ -8,8 +8,8 @@ import signal
 import pytest
 
 from support.answers import USUAL, answer_alone, random_prompt
-from support.processes import START_S, Command, is_running
-from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.cluster.processes import START_S, Command, is_running
+from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 from support.waiting import eventually
 
 PROMPTS = [random_prompt(20, seed) for seed in range(40)]

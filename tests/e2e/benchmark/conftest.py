@@ -6,7 +6,7 @@ import threading
 import pytest
 from aiohttp import web
 
-from support.scripted_coordinator import WAIT_S
+from support.api.scripted_coordinator import WAIT_S
 
 
 class OtherServer:

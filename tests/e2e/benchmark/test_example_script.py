@@ -2,8 +2,8 @@
 
 import pytest
 
+from support.engine.tiny_models import write_tiny_llama
 from support.run_script import SCRIPTS, python
-from support.tiny_models import write_tiny_llama
 
 PLANNED = """
 import runpy, sys, splitserve

@@ -11,7 +11,7 @@ import pytest
 from splitserve.client.chat import run_chat
 from splitserve.coordinator.errors import ServingError
 from splitserve.errors import SetupError
-from support.scripted_coordinator import WAIT_S, Gate
+from support.api.scripted_coordinator import WAIT_S, Gate
 
 EOS = 2
 

@@ -6,7 +6,7 @@ import pytest
 
 from splitserve.client.status import show_status
 from splitserve.errors import SetupError
-from support.descriptions import FIRST, MET, described, link, node
+from support.api.descriptions import FIRST, MET, described, link, node
 
 NODE = node(0, "prefill")
 LINK = link(to="[red]b")

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from support.descriptions import scraped
-from support.prometheus import DEPLOY, dashboard_queries, program, rules
+from support.api.descriptions import scraped
+from support.deploy.prometheus import DEPLOY, dashboard_queries, program, rules
 
 
 def test_every_metric_and_label_that_they_select_exists():

@@ -18,9 +18,9 @@ from splitserve.coordinator.options import ClusterOptions
 from splitserve.launch import launcher
 from splitserve.launch.options.api_key import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 from splitserve.node.health import LIVE, READY, STARTUP
-from support.descriptions import scraped
-from support.manifests import COMPONENTS, KUBERNETES, command_line, of_kind, pod_of, read, rendered
-from support.prometheus import DEPLOY
+from support.api.descriptions import scraped
+from support.deploy.manifests import COMPONENTS, KUBERNETES, command_line, of_kind, pod_of, read, rendered
+from support.deploy.prometheus import DEPLOY
 
 ROLES = ("prefill", "decode")
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")

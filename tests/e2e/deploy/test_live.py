@@ -8,9 +8,9 @@ import urllib.request
 import pytest
 
 from support.answers import random_prompt
-from support.descriptions import Scrape
-from support.processes import Command, serve
-from support.prometheus import dashboard_queries, program, scraping
+from support.api.descriptions import Scrape
+from support.cluster.processes import Command, serve
+from support.deploy.prometheus import dashboard_queries, program, scraping
 from support.waiting import eventually
 
 LIMITS = ("--slo-ttft-ms=61000", "--slo-tpot-ms=21000", "--slo-itl-ms=31000")

@@ -9,9 +9,9 @@ import pytest
 
 from splitserve.launch.options.api_key import KEY_VARIABLE
 from support.answers import Client, answer_alone, join_chunks, random_prompt
-from support.manifests import KUBERNETES, command_line, pod_of, rendered
-from support.namespaces import Hosts
-from support.processes import START_S, Command
+from support.cluster.namespaces import Hosts
+from support.cluster.processes import START_S, Command
+from support.deploy.manifests import KUBERNETES, command_line, pod_of, rendered
 from support.waiting import eventually
 
 

@@ -10,9 +10,9 @@ import pytest
 
 from splitserve.launch.local_server import free_port
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.descriptions import Scrape
-from support.forked import Forked, forked_node
-from support.processes import is_running
+from support.api.descriptions import Scrape
+from support.cluster.forked import Forked, forked_node
+from support.cluster.processes import is_running
 from support.waiting import eventually
 
 PROMPT = random_prompt(37, 0)

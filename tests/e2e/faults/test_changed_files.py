@@ -23,9 +23,9 @@ from splitserve.node.weights import fingerprints, require_unchanged
 from splitserve.options import EngineOptions
 from splitserve.process.scratch_folder import hold_folder, scratch_folder
 from splitserve.process.snapshot import Snapshot
-from support.forked import Forked
-from support.processes import START_S, Command, serve
-from support.tiny_models import CHAT_TEMPLATE
+from support.cluster.forked import Forked
+from support.cluster.processes import START_S, Command, serve
+from support.engine.tiny_models import CHAT_TEMPLATE
 from support.waiting import eventually
 
 SMALL = ("--device=cpu", "--num-gpu-blocks-override=64")

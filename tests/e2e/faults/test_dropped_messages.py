@@ -12,9 +12,9 @@ import pytest
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.protocol import channel as channels
-from support.fake_model import VOCABULARY, FakeRunner, expected_output
-from support.fake_node import BLOCK_SIZE, fake_node
-from support.threaded_cluster import Hold, LoopThread, ThreadedCoordinator
+from support.cluster.threaded_cluster import Hold, LoopThread, ThreadedCoordinator
+from support.simulated.fake_model import VOCABULARY, FakeRunner, expected_output
+from support.simulated.fake_node import BLOCK_SIZE, fake_node
 from support.waiting import eventually
 
 STREAMS, BLOCKS, AT_ONCE = 2000, 256, 16

@@ -5,10 +5,10 @@ import signal
 import socket
 
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.forked import after_a_first_piece, forked_node
-from support.processes import fill_pools_with_nan
-from support.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
-from support.tiny_models import TOKENIZER_SIZE
+from support.cluster.forked import after_a_first_piece, forked_node
+from support.cluster.processes import fill_pools_with_nan
+from support.cluster.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
+from support.engine.tiny_models import TOKENIZER_SIZE
 from support.waiting import eventually
 
 MOST_BURSTS = 100

@@ -10,9 +10,9 @@ import pytest
 from splitserve.launch.local_server import free_port
 from splitserve.node.machine import NodeMachine
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.forked import Forked, after_a_first_piece, after_ten_tokens, forked_node
-from support.processes import fill_pools_with_nan
-from support.threaded_cluster import ThreadedCoordinator
+from support.cluster.forked import Forked, after_a_first_piece, after_ten_tokens, forked_node
+from support.cluster.processes import fill_pools_with_nan
+from support.cluster.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
 MID_STREAM = (NodeMachine, "plan", after_ten_tokens)

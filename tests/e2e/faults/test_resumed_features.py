@@ -11,8 +11,8 @@ from splitserve import LLM, SamplingParams, StructuredOutputsParams
 from splitserve.node.machine import NodeMachine
 from splitserve.protocol.messages import Tokens
 from support.answers import GUIDED, USUAL, answer_alone, join_chunks, random_prompt
-from support.forked import after_ten_tokens, forked_node
-from support.threaded_cluster import ThreadedCoordinator, ThreadedNode
+from support.cluster.forked import after_ten_tokens, forked_node
+from support.cluster.threaded_cluster import ThreadedCoordinator, ThreadedNode
 
 pytestmark = pytest.mark.usefixtures("_quick_pulse")
 

@@ -16,7 +16,7 @@ from splitserve.protocol.channel import CoordinatorChannel, NodeChannel
 from splitserve.protocol.messages import CloseLink, Continue, OpenLink, Tokens
 from splitserve.protocol.network import Network
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
+from support.cluster.threaded_cluster import Hold, ThreadedCoordinator, ThreadedNode
 from support.waiting import eventually
 
 RESTARTS = 20

@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from support.answers import random_prompt
-from support.processes import Command
-from support.stalled import stalled_bodies
+from support.api.stalled import stalled_bodies
+from support.cluster.processes import Command
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 
 from splitserve.kv_transfer.transports.interface import LINK_TIMEOUT_S
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.threaded_cluster import Hold, threaded_cluster
+from support.cluster.threaded_cluster import Hold, threaded_cluster
 from support.waiting import eventually
 
 TIMEOUT_S = 2

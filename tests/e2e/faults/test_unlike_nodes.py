@@ -8,8 +8,8 @@ import pytest
 
 from splitserve.protocol.messages import PROTOCOL_VERSION
 from support.answers import answer_alone, random_prompt
-from support.threaded_cluster import ThreadedCoordinator, ThreadedNode
-from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.cluster.threaded_cluster import ThreadedCoordinator, ThreadedNode
+from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 from support.waiting import eventually
 
 

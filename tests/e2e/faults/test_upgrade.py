@@ -9,9 +9,9 @@ import pytest
 from splitserve.launch.local_server import free_port
 from splitserve.node.machine import NodeMachine
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.forked import Forked, after_ten_tokens, forked_node
-from support.threaded_cluster import ThreadedCoordinator
-from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.cluster.forked import Forked, after_ten_tokens, forked_node
+from support.cluster.threaded_cluster import ThreadedCoordinator
+from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 from support.waiting import eventually
 
 PROMPT = random_prompt(40, 0)

@@ -12,8 +12,8 @@ from splitserve.node.spec import NodeOptions
 from splitserve.protocol.channel import CoordinatorChannel
 from splitserve.protocol.cluster_key import read_key
 from support.answers import answer_alone, random_prompt
-from support.forked import Forked, forked_node
-from support.threaded_cluster import ThreadedCoordinator
+from support.cluster.forked import Forked, forked_node
+from support.cluster.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
 

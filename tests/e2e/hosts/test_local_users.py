@@ -20,9 +20,9 @@ from splitserve.protocol.network import Network
 from splitserve.protocol.user_key import user_key, user_key_file
 from splitserve.protocol.zmq_sockets import HANDSHAKE_FAILED, Monitor
 from support.answers import random_prompt
-from support.forked import forked_node
-from support.link_ends import End
-from support.threaded_cluster import ThreadedCoordinator
+from support.cluster.forked import forked_node
+from support.cluster.link_ends import End
+from support.cluster.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
 

@@ -17,9 +17,9 @@ from splitserve.protocol.channel import CoordinatorChannel, NodeChannel
 from splitserve.protocol.cluster_key import read_key
 from splitserve.protocol.messages import Envelope, Hello, OpenLink
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.link_ends import End
-from support.namespaces import Hosts
-from support.processes import Command, fill_pools_with_nan
+from support.cluster.link_ends import End
+from support.cluster.namespaces import Hosts
+from support.cluster.processes import Command, fill_pools_with_nan
 from support.waiting import eventually
 
 SAMPLED = {"max_tokens": 300, "frequency_penalty": 0.5, "top_p": 0.95}

@@ -1,6 +1,6 @@
 import pytest
 
-from support.guarded_server import write_certificates
+from support.api.guarded_server import write_certificates
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from splitserve.errors import SetupError
 from splitserve.launch.options.server_access import load_access, warn_of_gaps
 from splitserve.launch.options.server_options import ServerOptions
 from splitserve.text.stream import TextStream
-from support.guarded_server import GuardedServer, ask
+from support.api.guarded_server import GuardedServer, ask
 
 SITE = "https://app.example"
 KEY = {"Authorization": "Bearer first-key"}

@@ -13,7 +13,7 @@ from splitserve.errors import SetupError
 from splitserve.launch.options.server_access import load_access
 from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.options.tls import client_context
-from support.guarded_server import GuardedServer, ask
+from support.api.guarded_server import GuardedServer, ask
 
 DRAIN = "/cluster/nodes/node-1/drain?force=true"
 CHANGES = (

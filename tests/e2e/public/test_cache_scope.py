@@ -8,8 +8,8 @@ import pytest
 from splitserve.launch.options.server_access import load_access
 from splitserve.launch.options.server_options import ServerOptions
 from splitserve.launch.options.tls import client_context
-from support.guarded_server import GuardedServer, ask
-from support.threaded_cluster import threaded_cluster
+from support.api.guarded_server import GuardedServer, ask
+from support.cluster.threaded_cluster import threaded_cluster
 
 FIRST, SECOND = {"Authorization": "Bearer first"}, {"Authorization": "Bearer second"}
 PROMPT = {"prompt": "Hi", "max_tokens": 1}

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from support.guarded_server import GuardedServer, ask
+from support.api.guarded_server import GuardedServer, ask
 
 
 def test_each_name_is_listed_and_answers():

@@ -9,7 +9,7 @@ import pytest
 from splitserve.api.app import ROUTES
 from splitserve.launch.options.server_access import load_access
 from splitserve.launch.options.server_options import ServerOptions
-from support.guarded_server import GuardedServer, ask
+from support.api.guarded_server import GuardedServer, ask
 
 PROMPT = {"prompt": "Hi", "max_tokens": 1}
 REBOUND = {"Host": "site.example:8000", "Origin": "http://site.example:8000"}

@@ -15,9 +15,9 @@ from splitserve.client.status import show_status
 from splitserve.errors import SetupError
 from splitserve.launch.options.server_access import load_access
 from splitserve.launch.options.server_options import ServerOptions
-from support.guarded_server import GuardedServer
-from support.processes import Command
-from support.scripted_coordinator import WAIT_S, Gate
+from support.api.guarded_server import GuardedServer
+from support.api.scripted_coordinator import WAIT_S, Gate
+from support.cluster.processes import Command
 from support.waiting import eventually
 
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}

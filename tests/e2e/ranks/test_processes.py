@@ -15,9 +15,9 @@ from splitserve.errors import SetupError
 from splitserve.node.machine import NodeMachine
 from splitserve.options import DEFAULT_MODEL
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.forked import after_ten_tokens, forked_node
-from support.processes import is_running, other_ranks, serve
-from support.threaded_cluster import ThreadedCoordinator
+from support.cluster.forked import after_ten_tokens, forked_node
+from support.cluster.processes import is_running, other_ranks, serve
+from support.cluster.threaded_cluster import ThreadedCoordinator
 from support.waiting import eventually
 
 TRANSPORTS = ["shm", "ucx", "zmq"]

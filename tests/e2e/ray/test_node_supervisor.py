@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from splitserve.launch.ray.node_supervisor import NodeSupervisor
-from support.scripted_node import ScriptedNode
+from support.cluster.scripted_node import ScriptedNode
 
 
 @pytest.mark.timeout(120)

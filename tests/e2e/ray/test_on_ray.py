@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from support.answers import answer_alone, join_chunks, random_prompt
-from support.processes import START_S
-from support.ray_hosts import RayHosts
+from support.cluster.processes import START_S
+from support.cluster.ray_hosts import RayHosts
 from support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

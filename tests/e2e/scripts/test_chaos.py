@@ -4,7 +4,7 @@ import re
 import psutil
 import pytest
 
-from support.chaos_checker import Report, read_answer
+from support.cluster.chaos_checker import Report, read_answer
 from support.run_script import SCRIPTS, python
 
 

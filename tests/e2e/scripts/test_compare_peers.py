@@ -6,8 +6,8 @@ import sys
 import psutil
 import pytest
 
+from support.engine.tiny_models import write_tiny_llama
 from support.run_script import SCRIPTS, python
-from support.tiny_models import write_tiny_llama
 
 # Stands in for llama-server. It notes its process, flags and requests in the file given as its model.
 PEER = """

@@ -7,9 +7,9 @@ from splitserve.coordinator.options import ClusterOptions
 from splitserve.core.cost_model import CostModel
 from splitserve.simulation.virtual.cluster import VirtualCluster
 from splitserve.simulation.virtual.node import NodeSpec
-from support.loads import CHAT, LIMITS, ONE_CORE, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from support.simulated.loads import CHAT, LIMITS, ONE_CORE, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from support.simulated.virtual import computed, fresh, members, poisson, virtual
 from support.simulator.world import World
-from support.virtual import computed, fresh, members, poisson, virtual
 
 HALVES = ("prefill",) * 3 + ("decode",) * 3
 

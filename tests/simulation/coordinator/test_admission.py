@@ -9,9 +9,9 @@ from splitserve.coordinator.routing.margins import SafetyMargin
 from splitserve.core.request import Request
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.slo import Slo
-from support.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from support.simulated.loads import CHAT, OUTPUT_HEAVY, PROMPT_HEAVY, SLO
+from support.simulated.virtual import fresh, poisson, virtual
 from support.simulator.world import World
-from support.virtual import fresh, poisson, virtual
 
 BACKGROUND, URGENT = {"priority": 1}, {"priority": -1}
 

@@ -9,8 +9,8 @@ from splitserve.coordinator.routing.waiting import PRIORITY_S
 from splitserve.core.cost_model import CostModel
 from splitserve.core.slo import Slo
 from splitserve.simulation.virtual.cluster import Arrival
-from support.loads import CHAT, SLO
-from support.virtual import fresh, members, poisson, virtual
+from support.simulated.loads import CHAT, SLO
+from support.simulated.virtual import fresh, members, poisson, virtual
 
 TIGHT = [Slo(itl_s=0.04), Slo(tpot_s=0.02)]
 tight_limits = pytest.mark.parametrize("own", TIGHT, ids=["itl", "tpot"])

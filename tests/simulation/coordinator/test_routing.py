@@ -7,10 +7,10 @@ from splitserve.core.cost_model import CostModel
 from splitserve.simulation.virtual.cluster import Arrival, VirtualCluster
 from splitserve.simulation.virtual.fast_forward import WORD
 from splitserve.simulation.virtual.node import NodeSpec
-from support.loads import ONE_CORE, SLO
+from support.simulated.loads import ONE_CORE, SLO
+from support.simulated.virtual import computed, fresh, members, virtual
 from support.simulator.setups import each_transport
 from support.simulator.world import World
-from support.virtual import computed, fresh, members, virtual
 
 SPLIT = ("prefill", "prefill", "decode", "decode")
 

@@ -11,7 +11,7 @@ from splitserve.coordinator.routing.forecast import Forecast, Placement
 from splitserve.core.sequence import Token
 from splitserve.kv_transfer.effects import Arrived
 from splitserve.protocol.messages import Done, Granted, Landed
-from support.fake_model import VOCABULARY
+from support.simulated.fake_model import VOCABULARY
 from support.simulator.mutations import MUTATIONS
 from support.simulator.setups import OTHER, PROMPT, each_transport, pair, submit_and_hold_its_write
 from support.simulator.world import NODE_TIMEOUT_S, World

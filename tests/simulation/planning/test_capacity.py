@@ -16,7 +16,7 @@ from splitserve.simulation.capacity import MOST_LOAD, CpuLoad, Traffic
 from splitserve.simulation.report.page import render_report
 from splitserve.simulation.text import format_simulation
 from splitserve.traces.trace import Trace, TraceRequest
-from support.plans import LLAMA_8B, folder, settings_of
+from support.simulated.plans import LLAMA_8B, folder, settings_of
 
 BUSY = {"workload": "code-qa", "request_rate": 10, "num_prompts": 100, "hardware": "h100"}
 BUSY |= {"max_input_len": 100, "max_output_len": 20, "slo_ttft_ms": 500}

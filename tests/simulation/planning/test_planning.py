@@ -23,10 +23,10 @@ from splitserve.simulation.options import ScenarioOptions
 from splitserve.simulation.scenario import load_scenario
 from splitserve.simulation.text import format_simulation
 from splitserve.simulation.virtual.cluster import VirtualCluster
-from support.loads import CHAT, ONE_CORE
-from support.plans import LLAMA_8B, folder, settings_of
-from support.processes import Command
-from support.virtual import poisson, virtual
+from support.cluster.processes import Command
+from support.simulated.loads import CHAT, ONE_CORE
+from support.simulated.plans import LLAMA_8B, folder, settings_of
+from support.simulated.virtual import poisson, virtual
 
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
@@ -372,5 +372,5 @@ def test_a_plan_asks_for_the_long_context_only_if_its_trace_needs_it(tmp_path, o
     phi = {"model_type": "phi3", "original_max_position_embeddings": original, "rope_scaling": rope}
     options = ScenarioOptions(model=folder(tmp_path, LLAMA_8B | phi), hardware=("h100",), **LOAD, **LIMITS)
     scenario = load_scenario(options)
-    command = command_of(Deployment((Group("mixed", 1, scenario.devices[0]),), "colocate"), scenario, 1)
+    command = command_of(Deployment((Group("mixed", 1, scenario.devices[0]),), "adaptive"), scenario, 1)
     assert engine_of(command).max_model_len == needed

@@ -18,7 +18,7 @@ from splitserve.protocol.messages import CloseLink, OpenLink
 from splitserve.role_policy import RoleScheduler
 from splitserve.simulation.virtual.driver import NodeDriver
 
-from ..fake_model import VOCABULARY, FakeRunner, LateMasks
+from ..simulated.fake_model import VOCABULARY, FakeRunner, LateMasks
 from .link import SimulatedLink
 from .pipe import Pipe
 

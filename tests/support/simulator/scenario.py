@@ -9,7 +9,7 @@ from splitserve.core.sampling_params import StructuredOutputsParams
 from splitserve.core.slo import Slo
 from splitserve.node.machine import QUARANTINE_LIMIT_S
 
-from ..fake_model import VOCABULARY
+from ..simulated.fake_model import VOCABULARY
 from .node import BLOCK_SIZE
 from .world import World
 

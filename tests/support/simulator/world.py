@@ -18,7 +18,7 @@ from splitserve.protocol.messages import Offer
 from splitserve.protocol.session import process_of
 from splitserve.simulation.virtual.driver import ClusterDriver
 
-from ..fake_model import expected_output, expected_scores
+from ..simulated.fake_model import expected_output, expected_scores
 from .node import SimulatedNode, weights_of
 
 NODE_TIMEOUT_S = 1.0

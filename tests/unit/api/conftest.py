@@ -6,10 +6,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from splitserve.text.served_model import ServedModel
-from support import chat_formats
-from support.scripted_api import serving
-from support.scripted_coordinator import WAIT_S, load_served_model
-from support.thinking_turns import TEMPLATE
+from support.api import chat_formats
+from support.api.scripted_api import serving
+from support.api.scripted_coordinator import WAIT_S, load_served_model
+from support.api.thinking_turns import TEMPLATE
 
 SENTENCEPIECE_WORDS = ["▁", "H", "i", "▁H", "▁Hi", "!"]
 SENTENCEPIECE_TEMPLATE = (

@@ -8,7 +8,7 @@ from splitserve.api.fields.refused_fields import ON_CHAT_AND_COMPLETIONS
 from splitserve.api.openai.chat_completions import ChatRequest
 from splitserve.api.openai.completions import CompletionRequest
 from splitserve.core.sampling_params import SamplingParams
-from support.scripted_coordinator import Gate
+from support.api.scripted_coordinator import Gate
 
 EOS = 2
 

@@ -8,9 +8,9 @@ from anthropic.types import ErrorResponse, MessageTokensCount
 from pydantic import BaseModel
 
 from splitserve.coordinator.errors import OverloadedError, UnavailableError
-from support.scripted_coordinator import WAIT_S
-from support.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
-from support.wire_types import checked, events_of, strictly
+from support.api.scripted_coordinator import WAIT_S
+from support.api.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
+from support.api.wire_types import checked, events_of, strictly
 
 PATH = "/v1/messages"
 HI = {"model": "m", "max_tokens": 200, "messages": [{"role": "user", "content": "Hi"}]}

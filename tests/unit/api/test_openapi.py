@@ -19,7 +19,7 @@ from schemathesis.specs.openapi.checks import (
 
 from splitserve.api.app import ROUTES, build_app
 from splitserve.api.pipeline.response import ApiState
-from support.wire_types import events_of
+from support.api.wire_types import events_of
 
 CHECKS = (not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance)
 

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from splitserve.api.http.body_reader import MAX_BODY_BYTES
 from splitserve.coordinator.errors import OverloadedError, ServingError, UnavailableError
 from splitserve.core.sequence import Token
-from support.scripted_coordinator import WAIT_S, Gate
+from support.api.scripted_coordinator import WAIT_S, Gate
 
 EOS = 2
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}

@@ -8,8 +8,8 @@ from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 from pydantic import BaseModel
 
 from splitserve.coordinator.errors import UnavailableError
-from support.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
-from support.wire_types import checked, events_of, strictly
+from support.api.thinking_turns import BUSY_TURN, WEATHER, call, last_prompt, say
+from support.api.wire_types import checked, events_of, strictly
 
 PATH = "/v1/responses"
 HI = {"model": "m", "input": "Hi"}

@@ -7,7 +7,7 @@ import pytest
 from splitserve.client.sse import json_events
 from splitserve.coordinator.errors import OverloadedError
 from splitserve.core.sequence import Token
-from support.scripted_coordinator import Gate
+from support.api.scripted_coordinator import Gate
 
 EOS = 2
 

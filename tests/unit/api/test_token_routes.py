@@ -8,7 +8,7 @@ import pytest
 
 from splitserve.api.pipeline.response import TEXT_THREADS
 from splitserve.text.tokenizer import load_pretrained
-from support.scripted_coordinator import WAIT_S
+from support.api.scripted_coordinator import WAIT_S
 
 TEXT = "Hi Hi! 日本語 </s> , spaced ."
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from splitserve.api.openai_responses.routes import create_response
-from support import chat_formats
-from support.turns import turn_for
+from support.api import chat_formats
+from support.api.turns import turn_for
 
 TURNS = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"

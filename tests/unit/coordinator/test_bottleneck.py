@@ -12,7 +12,7 @@ import typer
 from splitserve.cli.app import app
 from splitserve.coordinator.metrics.bottleneck import Kind
 from splitserve.coordinator.metrics.observations import Handoff, OutOfReach, Refusal, RefusalCause
-from support.descriptions import FIRST, MET, SLO, described, link, node
+from support.api.descriptions import FIRST, MET, SLO, described, link, node
 
 QUEUED = [FIRST._replace(ttft_s=5, queue_s=4.6), MET._replace(missed=("ttft",))]
 SLOW_TOKENS = [FIRST, MET._replace(missed=("tpot",))]

@@ -15,7 +15,7 @@ from splitserve.coordinator.metrics.window import MOST_SAMPLES, WINDOW_S, Window
 from splitserve.coordinator.options import ClusterOptions
 from splitserve.core.slo import Slo
 from splitserve.protocol.messages import BlockCounts, NodeStats
-from support.descriptions import FIRST, MET, SLO, described, link, node, scraped
+from support.api.descriptions import FIRST, MET, SLO, described, link, node, scraped
 
 LATE = MET._replace(ttft_s=4.0, longest_gap_s=0.3, missed=("ttft", "itl"))
 

@@ -11,7 +11,7 @@ from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.decode_node.policy import DecodePolicy
-from support.fake_model import FakeRunner, expected_output
+from support.simulated.fake_model import FakeRunner, expected_output
 
 
 class Bench:

@@ -11,7 +11,7 @@ from splitserve.core.scheduler import Scheduler
 from splitserve.core.sequence import Sequence
 from splitserve.core.stepping import OverlappedStepper
 from splitserve.decode_node.policy import DecodePolicy
-from support.fake_model import VOCABULARY, FakeRunner, expected_output
+from support.simulated.fake_model import VOCABULARY, FakeRunner, expected_output
 
 
 class Bench:

@@ -10,7 +10,7 @@ from splitserve.core.sampling_params import SamplingParams
 from splitserve.core.sequence import Sequence
 from splitserve.decode_node.speculation.lengths import Acceptance, DraftBudget, DraftCandidate
 from splitserve.decode_node.speculation.ngram import NgramDrafter
-from support.loads import ONE_CORE
+from support.simulated.loads import ONE_CORE
 
 
 def sequence_of(tokens):

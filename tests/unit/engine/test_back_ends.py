@@ -18,8 +18,8 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.checkpoint.dummy_weights import DummyWeights
 from splitserve.models.checkpoint.weight_files import StoredTensor
 from splitserve.options import EngineOptions
-from support.runners import attached, load, sequence
-from support.tiny_models import TINY_LLAMA
+from support.engine.runners import attached, load, sequence
+from support.engine.tiny_models import TINY_LLAMA
 
 GIB = 1 << 30
 

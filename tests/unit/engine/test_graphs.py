@@ -11,7 +11,7 @@ from splitserve.engine.graphs import DecodeGraphs, buckets
 from splitserve.kernels.gpu.backend import TritonKernels
 from splitserve.kernels.gpu.launch import Card
 from splitserve.kernels.interface import StepShape
-from support.runners import BLOCKS, attached, load, sequence
+from support.engine.runners import BLOCKS, attached, load, sequence
 
 H100 = Card("sm_90", 132, 227 << 10)
 

@@ -12,7 +12,7 @@ from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.interface import Sampling
 from splitserve.kernels.sampling import SAMPLE
 from splitserve.kernels.staging import Download
-from support.runners import PENALTIES, attached, generate, sequence
+from support.engine.runners import PENALTIES, attached, generate, sequence
 
 WORDS = SAMPLE.itemsize // 4
 

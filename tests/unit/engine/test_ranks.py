@@ -12,9 +12,9 @@ from splitserve.errors import SetupError
 from splitserve.kv_transfer.resharding import reshard
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
-from support.runners import sequence
-from support.threaded_ranks import answers, answers_of, ranks
-from support.tiny_models import write_tiny_model
+from support.engine.runners import sequence
+from support.engine.threaded_ranks import answers, answers_of, ranks
+from support.engine.tiny_models import write_tiny_model
 
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},

@@ -12,8 +12,8 @@ from splitserve.core.sequence import Sequence
 from splitserve.core.step import Chunk
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.target import NARROW, WIDE
-from support.runners import MANY_BLOCKS, generate_in_chunks, make_sequences, running
-from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.engine.runners import MANY_BLOCKS, generate_in_chunks, make_sequences, running
+from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
 
 @pytest.fixture(scope="module")

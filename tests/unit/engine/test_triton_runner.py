@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from splitserve.core.step import Chunk
-from support.runners import PENALTIES, attached, generate, load, sequence
-from support.tiny_models import write_tiny_llama
+from support.engine.runners import PENALTIES, attached, generate, load, sequence
+from support.engine.tiny_models import write_tiny_llama
 
 MODES = {"default": {}, "deterministic": {"deterministic": True}, "int8": {"quantization": "int8"}}
 

@@ -29,7 +29,7 @@ from splitserve.kv_transfer.host_pool import HostPool
 from splitserve.kv_transfer.resharding import Piece, Stripes
 from splitserve.protocol.messages import CloseLink, Landed, OpenLink, Stopped
 from splitserve.protocol.network import Network
-from support.link_ends import BLOCKS, End, choose_medium
+from support.cluster.link_ends import BLOCKS, End, choose_medium
 from support.waiting import eventually
 
 LINK, ATTEMPT = 5, 9

@@ -26,7 +26,7 @@ from splitserve.kv_transfer.transports.ucx.side_channel import (
 from splitserve.protocol.cluster_key import stretch
 from splitserve.protocol.messages import OpenLink, Stopped
 from splitserve.protocol.network import Network
-from support.link_ends import End, choose_medium
+from support.cluster.link_ends import End, choose_medium
 from support.waiting import eventually
 
 LINK = 5

@@ -8,7 +8,7 @@ import pytest
 
 from splitserve.kv_transfer.effects import Arrived, Closed, Disconnect, Drained, Notify, Write, Written
 from splitserve.protocol.messages import CloseLink, Landed, OpenLink, Stopped
-from support.link_ends import BLOCKS, End, RemoteEnd, choose_medium
+from support.cluster.link_ends import BLOCKS, End, RemoteEnd, choose_medium
 from support.waiting import eventually
 
 LINK, ATTEMPT = 5, 9

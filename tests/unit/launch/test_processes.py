@@ -10,7 +10,7 @@ from splitserve.launch.child import Child
 from splitserve.launch.local_server import LocalServer
 from splitserve.node.spec import NodeSpec
 from splitserve.options import EngineOptions
-from support.processes import is_running
+from support.cluster.processes import is_running
 from support.waiting import eventually
 
 

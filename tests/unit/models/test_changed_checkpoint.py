@@ -6,7 +6,7 @@ from splitserve.engine.loader import load_runner
 from splitserve.errors import SetupError
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
-from support.tiny_models import write_tiny_llama
+from support.engine.tiny_models import write_tiny_llama
 
 
 def test_weights_that_are_replaced_during_packing_are_not_cached(tmp_path, monkeypatch):

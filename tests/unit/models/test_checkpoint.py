@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.checkpoint.weight_files import fingerprint
 from splitserve.options import EngineOptions
-from support.checkpoints import edit_config, open_folder, refusal
-from support.tiny_models import TOKENIZER_SIZE, write_tiny_llama
+from support.engine.checkpoints import edit_config, open_folder, refusal
+from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
 
 @pytest.fixture(scope="module")

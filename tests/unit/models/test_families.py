@@ -19,8 +19,8 @@ from splitserve.kernels.cpu.target import WIDE
 from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.models.families import FAMILIES, read_config
 from splitserve.options import EngineOptions
-from support.checkpoints import open_folder
-from support.runners import (
+from support.engine.checkpoints import open_folder
+from support.engine.runners import (
     EXACT,
     attached,
     difference,
@@ -30,7 +30,7 @@ from support.runners import (
     running,
     sequence,
 )
-from support.tiny_models import write_tiny_model
+from support.engine.tiny_models import write_tiny_model
 
 SIZES = {"hidden_size": 40, "num_attention_heads": 2, "num_key_value_heads": 1}
 WINDOW = {"use_sliding_window": True, "sliding_window": 9}

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import edit_config, open_folder, refusal
-from support.runners import attached, difference, last_logprobs
-from support.threaded_ranks import answers_of
-from support.tiny_models import write_tiny_model
+from support.engine.checkpoints import edit_config, open_folder, refusal
+from support.engine.runners import attached, difference, last_logprobs
+from support.engine.threaded_ranks import answers_of
+from support.engine.tiny_models import write_tiny_model
 
 HEAD = "lm_head.weight"
 EMBEDDINGS = {"llama": "model.embed_tokens.weight", "gpt2": "transformer.wte.weight"}

@@ -3,7 +3,7 @@
 import pytest
 
 from splitserve.coordinator.errors import LastNodeError, UnknownNodeError
-from support.scripted_coordinator import WAIT_S, Gate
+from support.api.scripted_coordinator import WAIT_S, Gate
 from support.waiting import eventually
 
 

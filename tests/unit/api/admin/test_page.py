@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from splitserve.coordinator.metrics.observations import Refusal
-from support.descriptions import FIRST, MET, described, link, node
-from support.guarded_server import GuardedServer
-from support.scripted_coordinator import WAIT_S
+from support.api.descriptions import FIRST, MET, described, link, node
+from support.api.guarded_server import GuardedServer
+from support.api.scripted_coordinator import WAIT_S
 
 MARKUP = "<img src=x onerror=document.title=1><b>`"
 BUSY = described(

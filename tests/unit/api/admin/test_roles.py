@@ -5,7 +5,7 @@ import pytest
 from splitserve.client.admin import set_role
 from splitserve.coordinator.errors import UnknownNodeError
 from splitserve.errors import SetupError
-from support.descriptions import described, node
+from support.api.descriptions import described, node
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from splitserve.client.admin import split_traffic
 from splitserve.client.status import show_status
 from splitserve.coordinator.errors import LastNodeError
 from splitserve.errors import SetupError
-from support.descriptions import MET, described, node, revision, scraped
+from support.api.descriptions import MET, described, node, revision, scraped
 
 CANARY = {
     "nodes": [node(0, "mixed", revision="v1"), node(1, "decode", revision="v2", tensor_parallel_size=2)],

@@ -18,9 +18,9 @@ from splitserve.api.http.connection_table import ConnectionTable
 from splitserve.api.openai.completions import CompletionRequest
 from splitserve.core.sequence import Token
 from splitserve.launch.options.tls import server_context
-from support.guarded_server import write_certificates
-from support.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
-from support.stalled import stalled_bodies
+from support.api.guarded_server import write_certificates
+from support.api.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
+from support.api.stalled import stalled_bodies
 from support.waiting import eventually
 
 SOON_S, NEVER_S = 0.05, 600

@@ -14,7 +14,7 @@ import pytest
 import uvloop
 
 from splitserve.core.sequence import Token
-from support.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
+from support.api.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
 
 EOS = 2
 

@@ -17,7 +17,7 @@ from splitserve.core.sequence import Token
 from splitserve.text import stop_strings
 from splitserve.text.stop_strings import StopMatcher
 from splitserve.text.token_log import score_log
-from support.scripted_coordinator import WAIT_S
+from support.api.scripted_coordinator import WAIT_S
 
 RATED = Token(100, -0.5, tuple((200 + rank, -1.0 - rank) for rank in range(20)))
 CHAT = "/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True}

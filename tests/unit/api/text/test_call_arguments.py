@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.text.turns.call_arguments import JsonStringRepair, mended
-from support.chat_formats import tool
-from support.thinking_turns import call, say
-from support.wire_types import checked
+from support.api.chat_formats import tool
+from support.api.thinking_turns import call, say
+from support.api.wire_types import checked
 
 HI = [{"role": "user", "content": "Hi"}]
 SLOPPY, MEANT = '{"input": "a\n\t\\d+ C:\\users \\u00e9\\n"}', {"input": "a\n\t\\d+ C:\\users é\n"}

@@ -15,9 +15,9 @@ from splitserve.text.chat_template import MAX_TOOLS
 from splitserve.text.errors import RequestError
 from splitserve.text.grammars.compiler import MAX_GRAMMAR_LENGTH, MAX_SCHEMA_BYTES, MAX_SCHEMA_DEPTH
 from splitserve.text.grammars.trial import GrammarTrials
-from support.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool
-from support.scripted_coordinator import Gate
-from support.turns import (
+from support.api.chat_formats import CITY, FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell, tool
+from support.api.scripted_coordinator import Gate
+from support.api.turns import (
     InProcessMasks,
     Said,
     allowed_next,

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support.scripted_coordinator import WAIT_S, Gate
+from support.api.scripted_coordinator import WAIT_S, Gate
 
 EOS = 2
 

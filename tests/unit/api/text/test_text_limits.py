@@ -11,7 +11,7 @@ from splitserve.text.chat_template import MAX_MESSAGES
 from splitserve.text.control_tokens import MAX_VALUES
 from splitserve.text.encoding import WINDOW
 from splitserve.text.errors import RequestError
-from support.chat_formats import tool
+from support.api.chat_formats import tool
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 

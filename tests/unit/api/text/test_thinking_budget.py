@@ -9,8 +9,8 @@ from splitserve.api.anthropic.routes import create_message
 from splitserve.api.openai_responses.routes import create_response
 from splitserve.core.sequence import Token
 from splitserve.engine.grammars.matcher import Grammar, Matcher, load_tokenizer, token_bits
-from support.chat_formats import CITY, FORMATS, spell, tool
-from support.turns import (
+from support.api.chat_formats import CITY, FORMATS, spell, tool
+from support.api.turns import (
     InProcessMasks,
     Said,
     allowed_next,

@@ -11,9 +11,9 @@ from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
 from splitserve.text.chat_template import MAX_MESSAGES, Conversation
 from splitserve.text.errors import RequestError
-from support import chat_formats
-from support.chat_formats import FORMATS, TOOLS, spell, tool
-from support.turns import Said, ids_of, read_ids, turn_for
+from support.api import chat_formats
+from support.api.chat_formats import FORMATS, TOOLS, spell, tool
+from support.api.turns import Said, ids_of, read_ids, turn_for
 
 CALLS = [("get_time", "{}"), ("get_weather", '{"city": "}é"}')]
 HI = {"role": "user", "content": "Hi"}

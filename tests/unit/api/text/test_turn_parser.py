@@ -11,8 +11,8 @@ from splitserve.text.stream import Delta
 from splitserve.text.turns.parser import ParserConfig, TurnParser
 from splitserve.text.turns.pieces import CallArguments, Content
 from splitserve.text.turns.tool_formats import HERMES, LLAMA3, MISTRAL_ARRAY, MISTRAL_NAMED
-from support.chat_formats import FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell
-from support.turns import Said, ids_of, read_deltas, read_ids, turn_for
+from support.api.chat_formats import FORMATS, MARKER_KINDS, MARKERS, TOOLS, spell
+from support.api.turns import Said, ids_of, read_deltas, read_ids, turn_for
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 TOOL_FORMATS = dict(zip(FORMATS, (HERMES, LLAMA3, MISTRAL_ARRAY, MISTRAL_NAMED), strict=True))

@@ -10,7 +10,7 @@ from splitserve.kernels.gpu.card import find_card
 from splitserve.kernels.gpu.launch import Card
 from splitserve.kernels.interface import Batch, StepShape
 from splitserve.kernels.operands import Heads
-from support.paged_steps import (
+from support.engine.paged_steps import (
     SPARE,
     describe,
     exact_shape,

@@ -5,7 +5,7 @@ from splitserve.kernels.gpu.attention import LAYOUT, head_elements
 from splitserve.kernels.gpu.rope import rope_and_cache
 from splitserve.kernels.operands import Heads
 from splitserve.kernels.reference import ReferenceKernels
-from support.paged_steps import (
+from support.engine.paged_steps import (
     SPARE,
     describe,
     exact_shape,

@@ -12,7 +12,7 @@ from splitserve.kv_transfer.data_plane import DataPlane
 from splitserve.kv_transfer.host_pool import HostPool
 from splitserve.protocol.network import Network
 
-from .waiting import eventually
+from ..waiting import eventually
 
 BLOCKS, BLOCK_BYTES = 100, 1 << 17
 

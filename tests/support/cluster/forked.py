@@ -10,8 +10,8 @@ import psutil
 
 from splitserve.__main__ import main
 
+from ..waiting import eventually
 from .processes import START_S, Command
-from .waiting import eventually
 
 _PRELOADED = [
     "splitserve.node.process",

@@ -10,7 +10,7 @@ import pytest
 from splitserve.launch.options.server_access import load_access
 from splitserve.launch.options.server_options import ServerOptions
 
-from .answers import request
+from ..answers import request
 from .scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
 
 _model = functools.cache(load_served_model)

@@ -22,7 +22,7 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import EngineOptions
 from splitserve.text.served_model import ServedModel
 
-from . import answers
+from .. import answers
 from .descriptions import described
 
 WAIT_S = 20

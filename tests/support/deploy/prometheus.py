@@ -12,9 +12,9 @@ import yaml
 
 from splitserve.launch.local_server import free_port
 
-from .answers import request
+from ..answers import request
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = Path(__file__).parents[3] / "deploy"
 _VARIABLES = {"$model_name": "m", "$instance": ".*", "$quantile": "0.95", "$__rate_interval": "1m"}
 
 

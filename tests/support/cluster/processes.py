@@ -9,7 +9,7 @@ import psutil
 
 from splitserve.launch.local_server import SPLITSERVE, LocalServer
 
-from .answers import Client
+from ..answers import Client
 
 START_S = 180
 """Long enough to compile the kernels on a slow machine."""

@@ -15,9 +15,9 @@ from splitserve.process.offer import served_revision
 from splitserve.protocol.channel import CoordinatorChannel, NodeChannel
 from splitserve.protocol.messages import Offer
 
-from .answers import Client
-from .scripted_coordinator import ApiServer, load_served_model
-from .waiting import eventually
+from ..answers import Client
+from ..api.scripted_coordinator import ApiServer, load_served_model
+from ..waiting import eventually
 
 
 class Hold:
