@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from splitserve.client.connection import Connection
-from splitserve.client.credentials import Credentials
+from splitserve.client.options import ClientOptions
 from splitserve.errors import SetupError
 
 
@@ -35,7 +35,7 @@ def listen():
 
 
 def get(url):
-    return Connection(url, Credentials(api_key="k")).get("/a%2Fb")
+    return Connection(url, ClientOptions(api_key="k")).get("/a%2Fb")
 
 
 def test_a_redirect_to_another_server_is_followed_without_the_key(listen):
