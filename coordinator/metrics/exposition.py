@@ -13,8 +13,7 @@ from prometheus_client.registry import Collector
 
 from splitserve.coordinator.metrics.bottleneck import Kind
 from splitserve.coordinator.metrics.histogram import Histogram
-from splitserve.coordinator.metrics.observations import Ending, RefusalCause, Route
-from splitserve.coordinator.metrics.outcomes import Outcome
+from splitserve.coordinator.metrics.observations import Ending, Outcome, RefusalCause, Route
 from splitserve.coordinator.metrics.totals import NodeTotals, RequestTotals, RevisionTotals
 from splitserve.core.slo import Limit
 from splitserve.protocol.messages import Role

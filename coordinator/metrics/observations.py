@@ -12,6 +12,7 @@ RefusalCause = Literal["ttft", "tpot", "memory", "queue"]
 """Prompts are queued too deep; steps are too long; no node has room; or the queue is at its bound."""
 
 Ending = Literal["stop", "length", "abort", "error"]
+Outcome = Literal["met", "missed", "refused", "failed"]
 
 
 class FirstToken(NamedTuple):
@@ -51,6 +52,21 @@ class Ended(NamedTuple):
     """The limits that it broke. None if it was held to none, as background traffic is."""
     background: bool
     revision: str = DEFAULT_NAME
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Against the SLO. None if it was promised nothing, or its client left before its first token."""
+        if self.background:
+            return None
+        if self.reason == "error":
+            return "failed"
+        if self.missed:
+            return "missed"
+        return None if self.missed is None or self.ttft_s is None else "met"
+
+    @property
+    def tpot_s(self) -> float | None:
+        return self.decode_s / (self.output_tokens - 1) if self.output_tokens > 1 else None
 
 
 class Refusal(NamedTuple):

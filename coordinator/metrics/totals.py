@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from splitserve.coordinator.membership.registry import Member
 from splitserve.coordinator.metrics import observations
 from splitserve.coordinator.metrics.histogram import GAP_BOUNDS_S, TOKEN_BOUNDS, WAIT_BOUNDS_S, Histogram
-from splitserve.coordinator.metrics.outcomes import outcome_of, tpot_s
 from splitserve.core.slo import Slo
 from splitserve.protocol.messages import NodeStats
 
@@ -39,11 +38,11 @@ class RevisionTotals:
             return
         self.endings[seen.reason] += 1
         self.output_tokens += seen.output_tokens
-        if outcome := outcome_of(seen):
+        if outcome := seen.outcome:
             self.outcomes[outcome] += 1
         if not seen.background and seen.ttft_s is not None:
             self.ttft.add(seen.ttft_s)
-            if (tpot := tpot_s(seen)) is not None:
+            if (tpot := seen.tpot_s) is not None:
                 self.tpot.add(tpot)
 
 
@@ -114,14 +113,14 @@ class RequestTotals:
         self.endings[ended.reason] += 1
         self.prompt_length.add(ended.prompt_tokens)
         self.output_length.add(ended.output_tokens)
-        if outcome := outcome_of(ended):
+        if outcome := ended.outcome:
             self.outcomes[outcome] += 1
             self.missed_limits.update(ended.missed or ())
         if ended.background or ended.ttft_s is None:
             return
         self.e2e.add(ended.e2e_s)
         self.decode.add(ended.decode_s)
-        if (tpot := tpot_s(ended)) is not None:
+        if (tpot := ended.tpot_s) is not None:
             self.tpot.add(tpot)
             self.longest_gap.add(ended.longest_gap_s)
 

@@ -5,8 +5,7 @@ from collections import Counter, deque
 from typing import Any, get_args
 
 from splitserve.coordinator.metrics import observations
-from splitserve.coordinator.metrics.observations import RefusalCause
-from splitserve.coordinator.metrics.outcomes import Outcome, outcome_of, tpot_s
+from splitserve.coordinator.metrics.observations import Outcome, RefusalCause
 from splitserve.core.slo import Limit, Slo
 
 WINDOW_S = 60
@@ -36,9 +35,9 @@ class Window:
             case observations.SecondToken():
                 self._sample(now, second_token=seen.gap_s)
             case observations.Ended(background=False):
-                if (tpot := tpot_s(seen)) is not None:
+                if (tpot := seen.tpot_s) is not None:
                     self._sample(now, tpot=tpot, itl=seen.longest_gap_s)
-                if outcome := outcome_of(seen):
+                if outcome := seen.outcome:
                     self._count(now, outcome, *(f"missed {limit}" for limit in seen.missed or ()))
             case observations.Refusal(background=False):
                 self._count(now, "refused", f"refused {seen.cause}")
