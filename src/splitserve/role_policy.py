@@ -4,8 +4,7 @@ import copy
 from collections.abc import Callable
 
 from splitserve.core.cache.block_pool import BlockPool
-from splitserve.core.cost_learner import CostLearner
-from splitserve.core.cost_model import CostModel, Work, cost_at
+from splitserve.core.cost_model import CostLearner, CostModel, Work, cost_at
 from splitserve.core.fair_share import SHARE_S
 from splitserve.core.scheduler import Readiness, Scheduler
 from splitserve.core.sequence import Sequence

@@ -3,8 +3,7 @@ import random
 
 import pytest
 
-from splitserve.core.cost_learner import CostLearner
-from splitserve.core.cost_model import CostModel, Work, cost_at
+from splitserve.core.cost_model import CostLearner, CostModel, Work, cost_at
 
 TRUTH = CostModel(0.01, 0.002, 1e-6, 5e-4, 1e-6)
 STEPS = [
