@@ -12,7 +12,6 @@ from contextlib import closing, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any, Self
 
-from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -26,7 +25,7 @@ from splitserve.models.checkpoint.checkpoint import Checkpoint
 from splitserve.options import DEFAULT_MODEL, EngineOptions
 from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
 from splitserve.text.chat_template import Conversation
-from splitserve.text.errors import invalid_field
+from splitserve.text.errors import RequestError, validated
 from splitserve.text.served_model import COMPLETION_MAX_TOKENS, ServedModel
 from splitserve.text.stream import Delta
 
@@ -116,10 +115,7 @@ class LLM:
         }
         encoded: list[tuple[str, list[int]]] = []
         for one in items if items and isinstance(items[0], list | tuple) else [items]:
-            try:
-                conversation = Conversation.model_validate(settings | {"messages": one})
-            except ValidationError as error:
-                raise invalid_field(error) from None
+            conversation = validated(Conversation, settings | {"messages": one})
             encoded.append(self._model.encode_chat(conversation, self._max_model_len))
         requests = self._requests([ids for _, ids in encoded], sampling_params, None)
         return self._run(requests, [text for text, _ in encoded], use_tqdm)
@@ -220,12 +216,11 @@ def _engine_options(keywords: dict[str, Any]) -> EngineOptions:
         raise TypeError(f"LLM() has no option {min(unknown)!r}. Its engine options are: {known}.")
     if for_a_role := [name for name in keywords if name.startswith(("prefill_", "decode_"))]:
         raise TypeError(f"LLM() has no roles, so use {for_a_role[0].partition('_')[2]}, not {for_a_role[0]}.")
+    paths = {name: os.fspath(value) for name, value in keywords.items() if isinstance(value, os.PathLike)}
     try:
-        return EngineOptions(
-            **{k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in keywords.items()}
-        )
-    except ValidationError as error:
-        raise SetupError(str(invalid_field(error))) from None
+        return validated(EngineOptions, keywords | paths)
+    except RequestError as error:
+        raise SetupError(str(error)) from None
 
 
 def _several_prompts(prompts: Any) -> list[Any]:

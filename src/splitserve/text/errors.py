@@ -1,8 +1,11 @@
 """Why a request cannot become tokens, or its tokens text. The API gives each an HTTP status."""
 
 import re
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
 
 _UNION_MEMBER = re.compile(r"[\w-]+\[.*\]|str|bool|(?:[A-Z][a-z]+){2,}")
 """How pydantic names, in an error's path, the member of a union that it tried."""
@@ -21,7 +24,14 @@ class GrammarUnavailableError(Exception):
     """The request is sound, but its node could not follow any grammar just then."""
 
 
-def invalid_field(error: ValidationError) -> RequestError:
+def validated(kind: type[Model], fields: dict[str, Any]) -> Model:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise _invalid_field(error) from None
+
+
+def _invalid_field(error: ValidationError) -> RequestError:
     """Name the first field that failed validation. Its value is left out, since it may be huge."""
     errors = error.errors(include_url=False, include_input=False)
     first, place = errors[0], errors[0]["loc"]

@@ -7,13 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
-
 from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
 from splitserve.errors import SetupError
 from splitserve.text.chat_template import ChatTemplate, Conversation
 from splitserve.text.control_tokens import PromptText
-from splitserve.text.errors import RequestError, invalid_field
+from splitserve.text.errors import RequestError, validated
 from splitserve.text.grammars.compiler import GrammarCompiler, field_of, parts_of
 from splitserve.text.tokenizer import Tokenizer, load_pretrained
 
@@ -133,10 +131,8 @@ class ServedModel:
         self, chosen: Mapping[str, Any], *, room: int, default_max_tokens: int | None
     ) -> SamplingParams:
         """Fill in around the fields that the caller chose. `room` is the context that the prompt leaves."""
-        try:
-            params = SamplingParams(**{"max_tokens": default_max_tokens, **self.sampling_defaults, **chosen})
-        except ValidationError as error:
-            raise invalid_field(error) from None
+        usual = {"max_tokens": default_max_tokens, **self.sampling_defaults}
+        params = validated(SamplingParams, {**usual, **chosen})
         _check_stop_limits(params)
         self._check_ids(params.logit_bias, "logit_bias")
         self._check_ids(params.stop_token_ids, "stop_token_ids")
@@ -247,7 +243,7 @@ def _sampling_defaults(folder: Path, source: str) -> dict[str, Any]:
     names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_tokens")
     defaults = {name: config[name] for name in names if config.get(name) is not None}
     try:
-        SamplingParams(**defaults)
-    except ValidationError as error:
-        raise SetupError(f"{path}: {invalid_field(error)} Skip it with --generation-config vllm.") from None
+        validated(SamplingParams, defaults)
+    except RequestError as error:
+        raise SetupError(f"{path}: {error} Skip it with --generation-config vllm.") from None
     return defaults

@@ -168,8 +168,8 @@ def test_fields_of_the_translated_routes_reach_the_prompt_and_the_sampler(tool_m
     model = tool_model("hermes")
 
     def prepared(prepare, body):
-        (prompt,) = prepare(json.dumps(body).encode(), model, 1000).prompts
-        return b"".join(map(model.tokenizer.piece, prompt.prompt)).decode(), prompt.params
+        (request,) = prepare(json.dumps(body).encode(), model, 1000).requests
+        return b"".join(map(model.tokenizer.piece, request.prompt)).decode(), request.params
 
     failed = {"type": "tool_result", "tool_use_id": "a", "content": "No", "status": "failed"}
     fields = {"tools": [TOOL | {"input_examples": [{"a": 41}]}], "output_config": {"effort": "low"}}

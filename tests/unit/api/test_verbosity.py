@@ -26,5 +26,5 @@ def test_chat_and_responses_tell_the_model_alike(marked_folder, template, system
     messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": "Hi"}]
     body = json.dumps({"input": messages, "text": {"verbosity": verbosity}}).encode()
     chat = turn_for(model, messages=messages, verbosity=verbosity).prompt
-    for prompt in (chat, *create_response(body, model, 1000).prompts):
-        assert b"".join(map(model.tokenizer.piece, prompt.prompt)).decode() == expected
+    for request in (chat, *create_response(body, model, 1000).requests):
+        assert b"".join(map(model.tokenizer.piece, request.prompt)).decode() == expected

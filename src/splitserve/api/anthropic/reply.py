@@ -36,7 +36,7 @@ class MessagesReply(BlockReply):
 
     def _first_events(self) -> list[Event]:
         # What the cache held is told at the end, where the counts replace these.
-        usage = _usage_fields(Usage(len(self._prompt.prompt), 0, 0))
+        usage = _usage_fields(Usage(self._prompt_tokens, 0, 0))
         empty: Event = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._header | empty}]
 

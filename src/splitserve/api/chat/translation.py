@@ -9,10 +9,10 @@ from pydantic import Field
 
 from splitserve.api.chat.turn import ChatRequest
 from splitserve.api.errors import unsupported
-from splitserve.api.fields.body import json_object, validated
+from splitserve.api.fields.body import json_object
 from splitserve.api.fields.refused_fields import Refused, refuse
 from splitserve.api.openai.request import CommonSamplingFields, StructuredOutputFields
-from splitserve.text.errors import RequestError
+from splitserve.text.errors import RequestError, validated
 from splitserve.text.served_model import ServedModel, Side
 
 _TEXTS = ("content", "reasoning_content")

@@ -1,15 +1,11 @@
 """Reading the fields of a request's body."""
 
-from typing import Any, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any
 
 from splitserve.api.errors import ApiError
 from splitserve.api.http.json_body import parse_json
-from splitserve.text.errors import RequestError, invalid_field
+from splitserve.text.errors import RequestError
 from splitserve.text.served_model import ServedModel
-
-Fields = TypeVar("Fields", bound=BaseModel)
 
 
 def json_object(body: bytes, model: ServedModel) -> dict[str, Any]:
@@ -28,10 +24,3 @@ def check_model_name(name: str, model: ServedModel) -> None:
         served = ", ".join(f"`{each}`" for each in model.names)
         message = f"The model `{name:.200}` does not exist. This server has {served}."
         raise ApiError(message, status=404, param="model", code="model_not_found")
-
-
-def validated(kind: type[Fields], fields: dict[str, Any]) -> Fields:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise invalid_field(error) from None

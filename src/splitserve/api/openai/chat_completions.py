@@ -26,11 +26,11 @@ def create_chat_completion(body: bytes, model: ServedModel, max_model_len: int) 
     """Answer a chat, as OpenAI's Chat Completions API does."""
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
-    prompts = [turn.prompt]
-    ids, params = turn.prompt.prompt, turn.prompt.params
+    requests = [turn.prompt]
+    ids, params = requests[0].prompt, requests[0].params
     check_listing(len(ids) * (params.n if request.stream else 1), params.prompt_logprobs, "prompt_logprobs")
-    reply = ChatReply(request, model, prompts) if turn.is_plain else ParsedChatReply(request, model, turn)
-    return PreparedRequest(prompts, request.stream, reply, request.priority)
+    reply = ChatReply(request, model, requests) if turn.is_plain else ParsedChatReply(request, model, turn)
+    return PreparedRequest(requests, request.stream, reply, request.priority)
 
 
 class ChatReply(OpenAIReply):

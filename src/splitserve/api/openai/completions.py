@@ -76,7 +76,7 @@ def create_completion(body: bytes, model: ServedModel, max_model_len: int) -> Pr
         raise RequestError(
             f"The prompts times 'n' are more than the limit of {MAX_SEQUENCES}.", param="prompt"
         )
-    prompts, tokens = [], 0
+    requests, tokens = [], 0
     for given in request.prompt:
         ids = model.encode_prompt(
             given,
@@ -87,9 +87,9 @@ def create_completion(body: bytes, model: ServedModel, max_model_len: int) -> Pr
         )
         tokens += len(ids)
         check_listing(tokens * params.n, params.prompt_logprobs, "prompt")
-        prompts.append(Request(ids, params.within(max_model_len - len(ids))))
-    reply = CompletionReply(request, model, prompts)
-    return PreparedRequest(prompts, request.stream, reply, request.priority, generates)
+        requests.append(Request(ids, params.within(max_model_len - len(ids))))
+    reply = CompletionReply(request, model, requests)
+    return PreparedRequest(requests, request.stream, reply, request.priority, generates)
 
 
 class CompletionReply(OpenAIReply):
@@ -97,16 +97,18 @@ class CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
     prompt_in_choice = True
 
-    def __init__(self, request: CompletionRequest, model: ServedModel, prompts: list[Request]) -> None:
-        super().__init__(request, model, prompts)
+    def __init__(self, request: CompletionRequest, model: ServedModel, requests: list[Request]) -> None:
+        super().__init__(request, model, requests)
         self._repeats_prompts |= request.echo
         self._top = request.logprobs
-        self._echoes = [""] * len(prompts)
+        self._echoes = [""] * len(requests)
         self._offsets: list[Sequence[int]] = []
         """With `echo` and `logprobs`, where each token of each prompt begins in its text."""
-        for number, (given, prompt) in enumerate(zip(request.prompt, prompts, strict=True)):
+        for number, (given, encoded) in enumerate(zip(request.prompt, requests, strict=True)):
             if request.echo:
-                self._add_echo(number, given if request.truncate_prompt_tokens is None else [], prompt.prompt)
+                self._add_echo(
+                    number, given if request.truncate_prompt_tokens is None else [], encoded.prompt
+                )
 
     def _add_echo(self, number: int, given: str | list[int], ids: list[int]) -> None:
         if isinstance(given, str) and self._top is None:
@@ -133,7 +135,7 @@ class CompletionReply(OpenAIReply):
     def _logprobs(self, choice: int, deltas: Iterable[Delta], *, first: bool) -> dict[str, Any]:
         prompt = choice // self._n
         echoed = first and bool(self._offsets)
-        unscored = self._prompts[prompt].prompt[:1] if echoed else []
+        unscored = self._requests[prompt].prompt[:1] if echoed else []
         blanks, shift, chain = [None] * len(unscored), len(self._echoes[prompt]), itertools.chain
         offsets = self._offsets[prompt] if echoed else ()
 

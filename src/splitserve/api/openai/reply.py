@@ -54,13 +54,13 @@ class OpenAIReply(ABC):
     prompt_in_choice: ClassVar[bool]
     """Whether what is said of a prompt goes in each choice, and not beside the choices."""
 
-    def __init__(self, request: OpenAIRequest, model: ServedModel, prompts: list[Request]) -> None:
-        """The prompts differ in nothing but their ids and lengths."""
+    def __init__(self, request: OpenAIRequest, model: ServedModel, requests: list[Request]) -> None:
+        """The requests differ in nothing but their prompts and lengths."""
         self._tokenizer = model.tokenizer
-        self._prompts = prompts
-        self._n = prompts[0].params.n
+        self._requests = requests
+        self._n = requests[0].params.n
         self._scores: dict[int, Iterable[Token]] = {}
-        self._with_logprobs = prompts[0].params.logprobs is not None
+        self._with_logprobs = requests[0].params.logprobs is not None
         self._with_ids = request.return_token_ids
         self._repeats_prompts = request.return_token_ids
         self._with_prompt_logprobs = request.prompt_logprobs is not None
@@ -73,7 +73,7 @@ class OpenAIReply(ABC):
             "created": int(time.time()),
             "model": model.name,
         }
-        self._streamed = [0] * (len(prompts) * self._n)
+        self._streamed = [0] * (len(requests) * self._n)
         self._plain = not (self._with_logprobs or self._with_ids or self._running_usage)
         """Whether most events differ only in their text, so that the bytes round it can be made once."""
         self._frames: dict[int, tuple[bytes, bytes]] = {}
@@ -104,8 +104,8 @@ class OpenAIReply(ABC):
         self._streamed[choice] += 1
         if self._streamed[choice] == 1:
             pieces = self._first_chunk(choice, [delta])
-            prompt = self._prompts[choice // self._n]
-            repeated = self._repeats_prompts and len(prompt.prompt) > _LONG_PROMPT
+            prompt = self._requests[choice // self._n].prompt
+            repeated = self._repeats_prompts and len(prompt) > _LONG_PROMPT
             return pieces if repeated or self._scores else b"".join(pieces)
         if self._plain and delta.finish_reason is None:
             before, after = self._frames.get(choice) or self._frame(choice, delta)
@@ -147,7 +147,7 @@ class OpenAIReply(ABC):
         if first and not self.prompt_in_choice:
             envelope |= self._about_prompt(0)
         if self._running_usage:
-            envelope["usage"] = _counts(len(self._prompts[choice // self._n].prompt), self._streamed[choice])
+            envelope["usage"] = _counts(len(self._requests[choice // self._n].prompt), self._streamed[choice])
         elif self._with_usage:
             envelope["usage"] = None
         return envelope
@@ -169,7 +169,7 @@ class OpenAIReply(ABC):
         return fields | self._about_prompt(choice // self._n) if first and self.prompt_in_choice else fields
 
     def _about_prompt(self, prompt: int) -> dict[str, Any]:
-        fields: dict[str, Any] = {"prompt_token_ids": self._prompts[prompt].prompt} if self._with_ids else {}
+        fields: dict[str, Any] = {"prompt_token_ids": self._requests[prompt].prompt} if self._with_ids else {}
         if self._with_prompt_logprobs:
             fields["prompt_logprobs"] = array(itertools.chain([None], map(self._by_id, self._scores[prompt])))
         return fields

@@ -52,13 +52,8 @@ class _Choice:
 class OutputReader:
     """Call `admit`, then `read` until `finished`, and `close` whatever happens."""
 
-    def __init__(
-        self,
-        prepared: PreparedRequest,
-        model: ServedModel,
-        coordinator: CoordinatorClient,
-    ) -> None:
-        self._requests = prepared.prompts
+    def __init__(self, prepared: PreparedRequest, model: ServedModel, coordinator: CoordinatorClient) -> None:
+        self._requests = prepared.requests
         self._prepared = prepared
         self._model = model
         self._coordinator = coordinator

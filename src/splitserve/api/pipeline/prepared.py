@@ -39,7 +39,8 @@ class Reply(Protocol):
 
 
 class PreparedRequest(NamedTuple):
-    prompts: list[Request]
+    requests: list[Request]
+    """One for each prompt."""
     stream: bool
     reply: Reply
     priority: int

@@ -112,16 +112,16 @@ class GenerationResponse(Response):
         try:
             began, headers = time.monotonic(), Headers(scope=scope)
             slo, revision = slo_of(headers), revision_of(headers)
-            request = await self._prepare(scope)
-            _check_held(0 if request.stream else _fewest_values(request))
-            request = _completed(request, slo=slo, revision=revision, waited_s=time.monotonic() - began)
-            reader = OutputReader(request, model, coordinator)
+            prepared = await self._prepare(scope)
+            _check_held(0 if prepared.stream else _fewest_values(prepared))
+            prepared = _completed(prepared, slo=slo, revision=revision, waited_s=time.monotonic() - began)
+            reader = OutputReader(prepared, model, coordinator)
             try:
                 await reader.admit()
-                if request.stream:
-                    await self._stream(request, reader, send)
+                if prepared.stream:
+                    await self._stream(prepared, reader, send)
                 else:
-                    await self._collect(request, reader, send, chunks=scope["http_version"] != "1.0")
+                    await self._collect(prepared, reader, send, chunks=scope["http_version"] != "1.0")
             finally:
                 reader.close()
         except Exception as error:
@@ -142,10 +142,10 @@ class GenerationResponse(Response):
             self._request_body = b""
             incoming_request(scope).release()
 
-    async def _stream(self, request: PreparedRequest, reader: OutputReader, send: Send) -> None:
+    async def _stream(self, prepared: PreparedRequest, reader: OutputReader, send: Send) -> None:
         headers = [*_STREAM_HEADERS, *revision_headers(reader.revision)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        reply = self._open_stream = request.reply
+        reply = self._open_stream = prepared.reply
         keeping_alive = asyncio.create_task(self._keep_alive(send))
         try:
             while not reader.finished:
@@ -166,18 +166,18 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": last})
 
     async def _collect(
-        self, request: PreparedRequest, reader: OutputReader, send: Send, *, chunks: bool
+        self, prepared: PreparedRequest, reader: OutputReader, send: Send, *, chunks: bool
     ) -> None:
         choices, values, size = [delta_log() for _ in range(reader.choice_count)], 0, 0
         while not reader.finished:
             for choice, deltas in await reader.read():
                 size += choices[choice].extend(deltas)
-                values += len(deltas) * _values_a_token(request)
+                values += len(deltas) * _values_a_token(prepared)
             _check_held(values, size)
         usage = reader.usage()
-        pieces = _pieces_of(partial(request.reply.whole, choices, usage))
-        prompts = usage.prompt_tokens * request.prompts[0].params.n
-        scored = request.prompts[0].params.prompt_logprobs is not None
+        pieces = _pieces_of(partial(prepared.reply.whole, choices, usage))
+        prompts = usage.prompt_tokens * prepared.requests[0].params.n
+        scored = prepared.requests[0].params.prompt_logprobs is not None
         short = values < _SHORT_ANSWER and prompts < _SHORT_PROMPTS and not scored
         body, more = _next_block(pieces) if short else await asyncio.to_thread(_next_block, pieces)
         headers = [(b"content-type", b"application/json"), *revision_headers(reader.revision)]
@@ -217,13 +217,13 @@ class GenerationResponse(Response):
                 await self._send_more(b": keep-alive\n\n", send)
 
 
-def _completed(request: PreparedRequest, **fields: Any) -> PreparedRequest:
-    """Each prompt with `fields`, and with what it shares with the others."""
-    prompts = request.prompts
-    fields |= {"priority": request.priority, "bulk": len(prompts) > 1}
-    fields["longest_prompt"] = max(len(each.prompt) for each in prompts)
-    fields["group"] = secrets.randbits(62) if len(prompts) > 1 or prompts[0].params.n > 1 else None
-    return request._replace(prompts=[replace(each, **fields) for each in prompts])
+def _completed(prepared: PreparedRequest, **fields: Any) -> PreparedRequest:
+    """Each request with `fields`, and with what it shares with the others."""
+    requests = prepared.requests
+    fields |= {"priority": prepared.priority, "bulk": len(requests) > 1}
+    fields["longest_prompt"] = max(len(each.prompt) for each in requests)
+    fields["group"] = secrets.randbits(62) if len(requests) > 1 or requests[0].params.n > 1 else None
+    return prepared._replace(requests=[replace(each, **fields) for each in requests])
 
 
 def _pieces_of(write: Callable[[], Written]) -> Iterator[bytes]:
@@ -256,16 +256,16 @@ def _measured(pieces: Iterator[bytes]) -> tuple[int, Iterator[bytes]]:
     return length, read()
 
 
-def _fewest_values(request: PreparedRequest) -> int:
+def _fewest_values(prepared: PreparedRequest) -> int:
     """Tokens and log-probabilities that the answer is sure to have."""
-    params = request.prompts[0].params
+    params = prepared.requests[0].params
     may_stop = params.stop or params.stop_token_ids
-    tokens = sum(p.params.min_tokens if may_stop else p.params.max_tokens or 0 for p in request.prompts)
-    return tokens * params.n * _values_a_token(request)
+    tokens = sum(r.params.min_tokens if may_stop else r.params.max_tokens or 0 for r in prepared.requests)
+    return tokens * params.n * _values_a_token(prepared)
 
 
-def _values_a_token(request: PreparedRequest) -> int:
-    return 1 + (request.prompts[0].params.logprobs or 0)
+def _values_a_token(prepared: PreparedRequest) -> int:
+    return 1 + (prepared.requests[0].params.logprobs or 0)
 
 
 def _check_held(values: int, size: int = 0) -> None:

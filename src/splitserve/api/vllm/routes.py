@@ -7,12 +7,12 @@ from fastapi import Request, Response
 from pydantic import Field, StrictInt
 
 from splitserve.api.chat.turn import MAX_COUNTED_TOKENS, encode_turn
-from splitserve.api.fields.body import json_object, validated
+from splitserve.api.fields.body import json_object
 from splitserve.api.fields.refused_fields import ON_EVERY_ROUTE, refuse
 from splitserve.api.routing import Routes, json_response, state_of, text_only
 from splitserve.text.chat_template import Conversation, NullIsAbsent
 from splitserve.text.control_tokens import PromptText
-from splitserve.text.errors import RequestError
+from splitserve.text.errors import RequestError, validated
 from splitserve.text.served_model import ServedModel
 
 routes = Routes()

@@ -129,5 +129,5 @@ def test_the_translated_routes_take_a_budget(guided):
         (create_message, message | {"thinking_token_budget": 2}, 2),
         (create_response, {"input": "Hi", "thinking_token_budget": 3}, 3),
     ):
-        (prompt,) = prepare(json.dumps(body).encode(), model, 100).prompts
+        (prompt,) = prepare(json.dumps(body).encode(), model, 100).requests
         assert len(ramble(model, guides, prompt, "<think>")) == 1 + budget
