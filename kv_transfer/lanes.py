@@ -10,30 +10,14 @@ from dataclasses import dataclass, field, replace
 
 from splitserve.core.cache.kinds import KvShape
 from splitserve.core.sharding import MOST_RANKS, WHOLE, Sharding
-from splitserve.kv_transfer.effects import (
-    Accepted,
-    Arrived,
-    Closed,
-    CloseGate,
-    Disconnect,
-    Drained,
-    Notify,
-    OpenGate,
-    OpenLane,
-    Origin,
-    Route,
-    TransportCommand,
-    TransportEvent,
-    Write,
-    Written,
-)
+from splitserve.kv_transfer import effects
 from splitserve.kv_transfer.resharding import reshard
 from splitserve.protocol.messages import CloseLink, Done, Landed, Notice, OpenLink, Stopped, Working
 
 _HALF_OPEN_KEPT = 256
 """Nothing tells a receiver that a `zmq` link will never have all of its lanes."""
 
-RankCommand = tuple[int, TransportCommand]
+RankCommand = tuple[int, effects.TransportCommand]
 """A command, and the rank that is to carry it out."""
 
 
@@ -56,7 +40,7 @@ class _Incoming:
     link: int
     ranks: dict[int, int]
     bytes_of: dict[int, int]
-    accepted: dict[int, Accepted] = field(default_factory=dict)
+    accepted: dict[int, effects.Accepted] = field(default_factory=dict)
     drained: set[int] = field(default_factory=set)
     landed: dict[int, dict[int, int]] = field(default_factory=dict)
     """By attempt and lane."""
@@ -80,36 +64,38 @@ class Lanes:
         self._incoming_by_lane: dict[int, _Incoming] = {}
         self._gated: dict[int, set[int]] = {}
 
-    def split(self, command: TransportCommand) -> list[RankCommand]:
+    def split(self, command: effects.TransportCommand) -> list[RankCommand]:
         match command:
             case OpenLink() if (command.sharding, self._sharding) != (WHOLE, WHOLE):
                 return self._open(command)
-            case Write() | Notify() | CloseLink() if outgoing := self._outgoing.get(command.link):
+            case effects.Write() | effects.Notify() | CloseLink() if outgoing := self._outgoing.get(
+                command.link
+            ):
                 return _on_each(outgoing.ranks, command)
-            case OpenGate() if incoming := self._incoming.get(command.link):
+            case effects.OpenGate() if incoming := self._incoming.get(command.link):
                 self._gated[command.attempt] = set(incoming.ranks.values())
                 return _on_each(incoming.ranks, command)
-            case CloseGate():
+            case effects.CloseGate():
                 return [(rank, command) for rank in self._gated.pop(command.attempt, {0})]
-            case Disconnect() if incoming := self._incoming.get(command.link):
+            case effects.Disconnect() if incoming := self._incoming.get(command.link):
                 if not any(lane.one_sided for lane in incoming.accepted.values()):
                     self._forget(incoming)
                 return _on_each(incoming.ranks, command)
         return [(0, command)]
 
-    def merge(self, event: TransportEvent) -> tuple[TransportEvent | None, list[RankCommand]]:
+    def merge(self, event: effects.TransportEvent) -> tuple[effects.TransportEvent | None, list[RankCommand]]:
         """What a rank's event means for the node, if anything yet, and what it calls for."""
         match event:
-            case Written() if outgoing := self._outgoing_by_lane.get(event.link):
+            case effects.Written() if outgoing := self._outgoing_by_lane.get(event.link):
                 return self._on_written(outgoing, event.link), []
-            case Closed() if outgoing := self._outgoing_by_lane.pop(event.link, None):
+            case effects.Closed() if outgoing := self._outgoing_by_lane.pop(event.link, None):
                 return self._on_closed(outgoing, event)
-            case Accepted(origin=Origin() as origin):
+            case effects.Accepted(origin=effects.Origin() as origin):
                 return self._on_accepted(event, origin), []
-            case Arrived() if incoming := self._incoming_by_lane.get(event.link):
+            case effects.Arrived() if incoming := self._incoming_by_lane.get(event.link):
                 notice = self._on_notice(incoming, event.link, event.notice)
-                return Arrived(incoming.link, notice) if notice else None, []
-            case Drained() if incoming := self._incoming_by_lane.get(event.link):
+                return effects.Arrived(incoming.link, notice) if notice else None, []
+            case effects.Drained() if incoming := self._incoming_by_lane.get(event.link):
                 return self._on_drained(incoming, event.link)
         return event, []
 
@@ -122,28 +108,32 @@ class Lanes:
             outgoing.ranks[lane], outgoing.written[lane] = source, 0
             self._outgoing_by_lane[lane] = outgoing
             # Equal shards have equal blocks, whose neighbours can be copied together.
-            route = Route([] if command.sharding == self._sharding else pieces, Origin(link, self._sharding))
+            route = effects.Route(
+                [] if command.sharding == self._sharding else pieces, effects.Origin(link, self._sharding)
+            )
             address = addresses[target] if target < len(addresses) else ""
-            by_rank.append((source, OpenLane(lane, command.transport, address, route=route)))
+            by_rank.append((source, effects.OpenLane(lane, command.transport, address, route=route)))
         return by_rank
 
-    def _on_written(self, outgoing: _Outgoing, lane: int) -> Written | None:
+    def _on_written(self, outgoing: _Outgoing, lane: int) -> effects.Written | None:
         outgoing.written[lane] += 1
         if not all(outgoing.written.values()):
             return None
         outgoing.written = {each: count - 1 for each, count in outgoing.written.items()}
-        return Written(outgoing.link)
+        return effects.Written(outgoing.link)
 
-    def _on_closed(self, outgoing: _Outgoing, event: Closed) -> tuple[Closed | None, list[RankCommand]]:
+    def _on_closed(
+        self, outgoing: _Outgoing, event: effects.Closed
+    ) -> tuple[effects.Closed | None, list[RankCommand]]:
         del outgoing.ranks[event.link]
         by_rank = _on_each(outgoing.ranks, CloseLink(outgoing.link)) if outgoing.failure is None else []
         outgoing.failure = outgoing.failure or event.reason
         if outgoing.ranks:
             return None, by_rank
         del self._outgoing[outgoing.link]
-        return Closed(outgoing.link, outgoing.failure), by_rank
+        return effects.Closed(outgoing.link, outgoing.failure), by_rank
 
-    def _on_accepted(self, event: Accepted, origin: Origin) -> Accepted | None:
+    def _on_accepted(self, event: effects.Accepted, origin: effects.Origin) -> effects.Accepted | None:
         incoming = self._incoming.get(origin.link) or self._expect(origin)
         if event.link not in incoming.ranks:
             return None
@@ -153,9 +143,9 @@ class Lanes:
         lanes, sizes = incoming.accepted.values(), incoming.bytes_of
         slowest = max(lanes, key=lambda lane: sizes[lane.link] / max(lane.gigabytes_per_s, 1e-9))
         rate = slowest.gigabytes_per_s * self._shape.block_bytes() / sizes[slowest.link]
-        return Accepted(origin.link, rate, slowest.one_sided, slowest.medium)
+        return effects.Accepted(origin.link, rate, slowest.one_sided, slowest.medium)
 
-    def _expect(self, origin: Origin) -> _Incoming:
+    def _expect(self, origin: effects.Origin) -> _Incoming:
         for stale in [each for each in self._incoming.values() if not each.whole][:-_HALF_OPEN_KEPT]:
             self._forget(stale)
         incoming = self._incoming[origin.link] = _Incoming(origin.link, {}, {})
@@ -185,13 +175,13 @@ class Lanes:
         incoming.landed.pop(notice.attempt, None)
         return notice
 
-    def _on_drained(self, incoming: _Incoming, lane: int) -> tuple[Drained | None, list[RankCommand]]:
-        by_rank = [] if incoming.drained else _on_each(incoming.ranks, Disconnect(incoming.link))
+    def _on_drained(self, incoming: _Incoming, lane: int) -> tuple[effects.Drained | None, list[RankCommand]]:
+        by_rank = [] if incoming.drained else _on_each(incoming.ranks, effects.Disconnect(incoming.link))
         incoming.drained.add(lane)
         if len(incoming.drained) < len(incoming.ranks):
             return None, by_rank
         self._forget(incoming)
-        return Drained(incoming.link), by_rank
+        return effects.Drained(incoming.link), by_rank
 
     def _forget(self, incoming: _Incoming) -> None:
         del self._incoming[incoming.link]
@@ -200,6 +190,7 @@ class Lanes:
 
 
 def _on_each(
-    ranks: dict[int, int], command: Write | Notify | CloseLink | OpenGate | Disconnect
+    ranks: dict[int, int],
+    command: effects.Write | effects.Notify | CloseLink | effects.OpenGate | effects.Disconnect,
 ) -> list[RankCommand]:
     return [(rank, replace(command, link=lane)) for lane, rank in ranks.items()]

@@ -6,16 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from splitserve.coordinator.effects import Effects
+from splitserve.coordinator.membership import revisions
 from splitserve.coordinator.membership.differences import differences
-from splitserve.coordinator.membership.revisions import (
-    DEFAULT_NAME,
-    NAME_RULE,
-    LaunchedModel,
-    declared_name,
-    id_of,
-    is_name,
-    name_of,
-)
 from splitserve.coordinator.routing.load import Load
 from splitserve.core.cost_model import CostModel, cost_at
 from splitserve.protocol.messages import Assign, Envelope, NodeInfo, NodeStats, Refused, Role, ToNode, Welcome
@@ -74,14 +66,14 @@ class Registry:
         self._effects = effects
         self.members: dict[str, Member] = {}
         """By incarnation."""
-        self.held: LaunchedModel | None = None
+        self.held: revisions.LaunchedModel | None = None
 
     def admit(self, incarnation: str, info: NodeInfo, now: float, *, rejoined: bool) -> None:
         if reason := _flaw_in(info) or self._mismatch(info):
             log.warning("refused a %s node (pid %d): %r", info.role, info.pid, reason)
             self.answer(incarnation, Refused(reason))
             return
-        revision = id_of(info.revision)
+        revision = revisions.id_of(info.revision)
         self._fields_of[revision] = info.revision
         session = Session(self._incarnation, incarnation, now)
         member = Member(
@@ -101,7 +93,7 @@ class Registry:
 
     def make_ready(self, member: Member) -> None:
         member.state = "ready"
-        if self.held is None or declared_name(member.info.revision) != DEFAULT_NAME:
+        if self.held is None or revisions.declared_name(member.info.revision) != revisions.DEFAULT_NAME:
             return
         if member.info.launch == self.held.launch:
             self.held.learn(member.info.revision)
@@ -155,8 +147,8 @@ class Registry:
         self._effects.envelopes.append(Envelope(self._incarnation, incarnation, 0, message))
 
     def _mismatch(self, info: NodeInfo) -> str | None:
-        fields, name = info.revision, declared_name(info.revision)
-        named = name != DEFAULT_NAME
+        fields, name = info.revision, revisions.declared_name(info.revision)
+        named = name != revisions.DEFAULT_NAME
         required = [each for each in self._revision if not (named and each == "model")]
         if unlike := differences(fields, self._revision, required, "the coordinator"):
             return unlike
@@ -170,7 +162,7 @@ class Registry:
             )
             return f"{unlike}. {advice}. To run it beside that model, give it a --revision-name of its own"
         for revision, theirs in self._fields_of.items():
-            if name_of(revision) == name and theirs != fields:
+            if revisions.name_of(revision) == name and theirs != fields:
                 others = f"the other nodes of {name}" if named else "the other nodes"
                 unlike = differences(fields, theirs, theirs | fields, others)
                 return f"{unlike}. To run it beside them, give it a --revision-name of its own"
@@ -186,6 +178,6 @@ def _flaw_in(info: NodeInfo) -> str | None:
     """Names go into logs and terminals as they are."""
     if info.name and not (info.name.isprintable() and len(info.name) <= LONGEST_ID):
         return f"--node-id must be at most {LONGEST_ID} printable characters"
-    if not is_name(declared_name(info.revision)):
-        return f"--revision-name must be {NAME_RULE}"
+    if not revisions.is_name(revisions.declared_name(info.revision)):
+        return f"--revision-name must be {revisions.NAME_RULE}"
     return None

@@ -18,16 +18,7 @@ from splitserve.coordinator.routing.placement import has_room
 from splitserve.coordinator.routing.waiting import WaitingQueues
 from splitserve.core.cost_model import pairs_of
 from splitserve.core.sequence import Emitted, Token
-from splitserve.protocol.messages import (
-    Branch,
-    Cancel,
-    Continue,
-    Fork,
-    Granted,
-    Park,
-    Push,
-    SequenceSpec,
-)
+from splitserve.protocol.messages import Branch, Cancel, Continue, Fork, Granted, Park, Push, SequenceSpec
 from splitserve.protocol.shared_params import ParamsSender, identity_of
 
 MOST_CRASHES = 3

@@ -6,35 +6,6 @@ They load on first use, so that the command starts without torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from splitserve.benchmark.comparison import compare
-    from splitserve.benchmark.run import bench
-    from splitserve.core.sampling_params import SamplingParams, StructuredOutputsParams
-    from splitserve.errors import SetupError
-    from splitserve.hardware.profile import profile
-    from splitserve.llm import LLM
-    from splitserve.outputs import CompletionOutput, Logprob, RequestOutput
-    from splitserve.planning.plan import plan
-    from splitserve.simulation.simulate import simulate
-
-    __version__: str
-
-__all__ = [
-    "LLM",
-    "CompletionOutput",
-    "Logprob",
-    "RequestOutput",
-    "SamplingParams",
-    "SetupError",
-    "StructuredOutputsParams",
-    "__version__",
-    "bench",
-    "compare",
-    "plan",
-    "profile",
-    "simulate",
-]
-
 _HOMES = {
     "LLM": "splitserve.llm",
     "CompletionOutput": "splitserve.outputs",
@@ -50,6 +21,24 @@ _HOMES = {
     "compare": "splitserve.benchmark.comparison",
 }
 
+if TYPE_CHECKING:
+    from splitserve.benchmark.comparison import compare as compare
+    from splitserve.benchmark.run import bench as bench
+    from splitserve.core.sampling_params import SamplingParams as SamplingParams
+    from splitserve.core.sampling_params import StructuredOutputsParams as StructuredOutputsParams
+    from splitserve.errors import SetupError as SetupError
+    from splitserve.hardware.profile import profile as profile
+    from splitserve.llm import LLM as LLM
+    from splitserve.outputs import CompletionOutput as CompletionOutput
+    from splitserve.outputs import Logprob as Logprob
+    from splitserve.outputs import RequestOutput as RequestOutput
+    from splitserve.planning.plan import plan as plan
+    from splitserve.simulation.simulate import simulate as simulate
+
+    __version__: str
+else:
+    __all__ = [*_HOMES, "__version__"]
+
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
@@ -60,4 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted([*_HOMES, "__version__"])

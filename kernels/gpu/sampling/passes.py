@@ -12,6 +12,8 @@ from torch import Tensor
 
 from splitserve.kernels.gpu.launch import Launch, strided
 from splitserve.kernels.gpu.sampling.filters import apply_filters
+
+# By name: Triton leaves `records.NAME` out of its cache key, and would reuse a stale kernel.
 from splitserve.kernels.gpu.sampling.records import (
     BEST_LOGIT,
     BEST_SCORE,

@@ -69,15 +69,10 @@ class UcxConnection:
 
     def _introduce(self, key: bytes | None) -> bytes:
         """Answer the receiver's challenge, and return ours."""
-        answer, nonce = (
-            side_channel.proof(key, "sender", self._channel.expect(side_channel.Challenge).nonce),
-            secrets.token_bytes(16),
-        )
-        self._channel.send(
-            side_channel.Caller(
-                answer, nonce, side_channel.kernel_id(), side_channel.pid_namespace(), os.getpid()
-            )
-        )
+        answer = side_channel.proof(key, "sender", self._channel.expect(side_channel.Challenge).nonce)
+        nonce = secrets.token_bytes(16)
+        process = side_channel.kernel_id(), side_channel.pid_namespace(), os.getpid()
+        self._channel.send(side_channel.Caller(answer, nonce, *process))
         return nonce
 
     def _say_farewell(self) -> None:

@@ -159,9 +159,8 @@ class CoordinatorChannel(_Channel):
         self.socket.router_mandatory = True
         self.socket.router_handover = True
         self.socket.ipv6 = ":" in host
-        zmq_sockets.drop_dead_connections(
-            self.socket, after_s=120
-        )  # only frees descriptors: silence evicts a node
+        # This only frees descriptors: it is silence that evicts a node.
+        zmq_sockets.drop_dead_connections(self.socket, after_s=120)
         curve.guard(self.socket)
         listener.setblocking(False)
         self.socket.set(zmq.USE_FD, listener.detach())
