@@ -95,7 +95,8 @@ class Connection:
             client = self.session(aiohttp.ClientTimeout(sock_connect=silence_s, sock_read=silence_s))
             stack.callback(lambda: runner.run(client.close()))
             url = URL(self.url + path, encoded=True)
-            response = await client.request(method, url, json=body, headers=headers)
+            follow = method == "GET"  # or a chat could be sent on to another server
+            response = await client.request(method, url, json=body, headers=headers, allow_redirects=follow)
             if response.status >= 300:
                 raise self._refusal(path, response, await response.read())
             return response
@@ -103,7 +104,7 @@ class Connection:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner, contextlib.ExitStack() as stack:
             try:
                 response = runner.run(send())
-            except (aiohttp.ClientConnectionError, OSError) as error:
+            except (aiohttp.ClientConnectionError, aiohttp.ClientHttpProxyError, OSError) as error:
                 raise self._unreachable(error) from None
             except (aiohttp.ClientError, ValueError):
                 raise self._unexpected() from None
@@ -126,7 +127,7 @@ class Connection:
         if advice := session.tls_advice(error, secure=self._tls is not None):
             return SetupError(f"Cannot talk to {self.url}: {advice}")
         return SetupError(
-            f"Nothing answers at {self.url} ({session.describe(error)}). "
+            f"Nothing answers at {self.url} ({printable(session.describe(error))}). "
             "Start a server with `splitserve serve`, or name another with --url."
         )
 

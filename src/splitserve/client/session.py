@@ -1,6 +1,7 @@
 """What every client shares: a server's address, an aiohttp session to it, and words for what goes wrong."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ T = TypeVar("T")
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 QUERY_TIMEOUT_S = 10
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def parse_address(text: str) -> URL | None:
@@ -61,9 +63,12 @@ def outside_a_loop(call: Callable[[], T]) -> T:
 
 
 def describe(error: Exception) -> str:
+    """Fit to print and to save: aiohttp's own text may quote a proxy's URL, password and all."""
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the proxy answered {error.status} {error.message:.100}"
     if isinstance(error, aiohttp.ClientConnectorError) and isinstance(error.os_error, ConnectionRefusedError):
         return "connection refused"
-    return str(error) or type(error).__name__
+    return _URL_CREDENTIALS.sub("", str(error)) or type(error).__name__
 
 
 def tls_advice(error: Exception, *, secure: bool) -> str | None:

@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from splitserve import bench
+from splitserve.batch.sender import Sender
 from splitserve.client.connection import Connection
 from splitserve.client.options import ClientOptions
 from splitserve.errors import SetupError
@@ -17,6 +19,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         seen = json.dumps([self.path, self.headers["Authorization"]]).encode()
         self.wfile.write(self.server.reply or b"HTTP/1.0 200 OK\r\n\r\n" + seen)
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.do_GET()
+
+    do_CONNECT = do_GET
 
 
 @pytest.fixture
@@ -42,6 +50,37 @@ def test_a_redirect_to_another_server_is_followed_without_the_key(listen):
     other = listen()
     assert get(other) == ["/a%2Fb", "Bearer k"]
     assert get(listen(f"HTTP/1.0 302 Found\r\nLocation: http://{other}/c\r\n\r\n".encode())) == ["/c", None]
+
+
+@pytest.mark.parametrize("status", [307, 308])
+def test_a_post_follows_no_redirect(listen, status):
+    server = listen(f"HTTP/1.0 {status} Moved\r\nLocation: http://{listen()}/c\r\n\r\n".encode())
+    with pytest.raises(SetupError, match=f"answered {status}"):
+        Connection(server).post("/a", {"messages": "private"})
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [(b"HTTP/1.0 407 Who\r\n\r\n", "the proxy answered 407 Who"), (b"SSH-2.0\r\n\r\n", "Bad status line")],
+)
+def test_no_error_shows_a_proxys_password(listen, monkeypatch, reply, message):
+    monkeypatch.setenv("https_proxy", f"http://bob:s3cret%40pw@{listen(reply)}")
+    monkeypatch.setenv("no_proxy", "")
+    url = f"https://{listen(host='127.0.0.2')}"
+    for call in (
+        lambda: bench(base_url=url),
+        lambda: asyncio.run(Sender(Connection(url), 0).ready_revisions()),
+    ):
+        with pytest.raises(SetupError, match=message) as refusal:
+            call()
+        assert "s3cret" not in str(refusal.value)
+
+
+def test_a_proxys_refusal_is_not_blamed_on_the_server(listen, monkeypatch):
+    monkeypatch.setenv("https_proxy", "http://bob:s3cret@" + listen(b"HTTP/1.0 407 Who\r\n\r\n"))
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(SetupError, match=r"Nothing answers at \S+ \(the proxy answered 407 Who\)"):
+        get(f"https://{listen(host='127.0.0.2')}")
 
 
 @pytest.mark.parametrize("scheme", ["http://", ""])
