@@ -36,7 +36,7 @@ def _lines(deployment: Deployment, scenario: Scenario, needed: int, api_servers:
         ("api-server-count", api_servers, 1 if deployment.on_one_host else 0),
     ):
         flags += [f"--{name} {shlex.quote(str(value))}"] * (value != usual)
-    planned = ("--max-num-seqs=", *["--max-num-batched-tokens="] * bool(deployment.max_num_batched_tokens))
+    planned = ("--max-num-seqs=", *(f"{flag.partition(' ')[0]}=" for flag in flags))
     flags += [shlex.quote(flag) for flag in deployment.groups[0].device.flags if not flag.startswith(planned)]
     model = shlex.quote(scenario.model)
     if deployment.on_one_host:

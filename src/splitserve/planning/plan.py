@@ -144,6 +144,11 @@ def _notes(best: Trial, scenario: Scenario) -> list[str]:
     notes, requests = [], best.run.trace.requests
     if len(requests) < len(scenario.trace.requests):
         notes.append(f"It was checked on {len(requests):,} of the requests: see --max-checked-requests.")
+    if scenario.max_model_len:
+        notes.append(
+            "The longest request needs LongRoPE's long factors, which --max-model-len selects. They change "
+            "the answers to short requests too. Raise it for longer requests, as far as the KV cache allows."
+        )
     answer_s = statistics.fmean(o.last_at - o.sent_at for o in best.run.outcomes if o.finished)
     if 0 < requests[-1].at_s < _FEWEST_ANSWERS * answer_s:
         notes.append(

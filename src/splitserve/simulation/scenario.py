@@ -31,7 +31,7 @@ class Scenario:
     trace: Trace
     slo: Slo
     max_model_len: int | None = None
-    """If the trace needs more than the context that the model has by default."""
+    """The longest request, if that is more than the model's default context."""
 
 
 def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
@@ -67,13 +67,17 @@ def load_scenario(options: ScenarioOptions, *more_hardware: str) -> Scenario:
     requests = min(max(round(rate * _DEFAULT_SECONDS), 500), 20_000)
     trace = load_trace(options, lambda: load_tokenizer(model), requests)
     longest = max(request.prompt_tokens + request.output_tokens for request in trace.requests)
-    if longest > (limit := config.max_position_embeddings):
+    limit, owner = config.max_position_embeddings, model
+    for device in devices.values():
+        if (given := device.setting("max-model-len")) and given < limit:
+            limit, owner = given, f"the --max-model-len of the profile {device.name!r}"
+    if longest > limit:
         count = sum(r.prompt_tokens + r.output_tokens > limit for r in trace.requests)
         raise SetupError(
-            f"{count:,} of the requests are longer than the {limit:,} tokens that {model} has, up to "
+            f"{count:,} of the requests are longer than the {limit:,} tokens that {owner} has, up to "
             f"{longest:,}. Use --max-input-len and --max-output-len, or --input-scale."
         )
-    context = limit if longest > config.default_context else None
+    context = longest if longest > config.default_context else None
     return Scenario(options, model, list(devices.values()), trace, trace.slo | options.slo, context)
 
 

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import typer
@@ -366,11 +367,20 @@ def test_a_plan_says_when_it_saw_part_of_the_trace_or_a_short_one(model):
     assert "steady traffic at this rate may need more nodes" in brief
 
 
-@pytest.mark.parametrize(("original", "needed"), [(128, 16384), (8192, None)])
-def test_a_plan_asks_for_the_long_context_only_if_its_trace_needs_it(tmp_path, original, needed):
+@pytest.mark.parametrize(("original", "is_long"), [(128, True), (8192, False)])
+def test_a_plan_asks_for_only_as_much_of_a_long_context_as_its_trace_needs(tmp_path, original, is_long):
     rope = {"type": "longrope", "short_factor": [1] * 64, "long_factor": [2] * 64}
     phi = {"model_type": "phi3", "original_max_position_embeddings": original, "rope_scaling": rope}
-    options = ScenarioOptions(model=folder(tmp_path, LLAMA_8B | phi), hardware=("h100",), **LOAD, **LIMITS)
-    scenario = load_scenario(options)
-    command = command_of(Deployment((Group("mixed", 1, scenario.devices[0]),), "adaptive"), scenario, 1)
-    assert engine_of(command).max_model_len == needed
+    model, load = folder(tmp_path, LLAMA_8B | phi), LOAD | {"request_rate": 1, "num_prompts": 10}
+    result = splitserve.plan(model, hardware=["h100"], **load, slo_ttft_ms=2000)
+    requests = load_scenario(ScenarioOptions(model=model, hardware=("h100",), **load)).trace.requests
+    longest = max(request.prompt_tokens + request.output_tokens for request in requests)
+    assert engine_of(result["recommendation"]["command"]).max_model_len == (longest if is_long else None)
+    assert any("long factors" in note for note in result["notes"]) == is_long
+
+
+def test_a_trace_must_fit_the_context_that_its_profile_was_measured_with(cpu_profile):
+    profile = Path(cpu_profile)
+    profile.write_text(json.dumps(json.loads(profile.read_text()) | {"flags": ["--max-model-len=64"]}))
+    with pytest.raises(SetupError, match="the 64 tokens that the --max-model-len of the profile 'box' has"):
+        splitserve.plan(hardware=[cpu_profile], **LOAD, **LIMITS)
