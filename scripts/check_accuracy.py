@@ -8,6 +8,7 @@ The same comparison with 16-bit KV is only reported. Without a GPU, Triton needs
 
 import argparse
 import contextlib
+import statistics
 import sys
 from typing import Any, NamedTuple
 
@@ -67,16 +68,6 @@ class Expected(NamedTuple):
     logprobs: torch.Tensor  # [token, vocabulary]
 
 
-class Agreement(NamedTuple):
-    kv_cache_dtype: str
-    equal_outputs: int
-    equal_tokens: int
-    largest_difference: float
-    mean_difference: float
-    largest_shortfall: float
-    """How far below its own pick transformers rates ours."""
-
-
 def encode_prompts(checkpoint: Checkpoint, longest: int) -> list[list[int]]:
     tokenizer: Any = AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder)
     conversations = [[{"role": "user", "content": chat}] for chat in CHATS]
@@ -116,7 +107,8 @@ def follow(runner: ModelRunner, options: EngineOptions, expected: Expected, bloc
     return tokens
 
 
-def compare(checkpoint: Checkpoint, cases: list[Expected], kernels: Any, kv_cache_dtype: Dtype) -> Agreement:
+def compare(checkpoint: Checkpoint, cases: list[Expected], kernels: Any, kv_cache_dtype: Dtype) -> bool:
+    """Prints how far the engine is from transformers, and returns whether that is within the tolerance."""
     # Triton computes in the type of the weights, and the others always in float32.
     dtype: Dtype = "float32" if kernels == "triton" else "auto"
     options = EngineOptions(kernels=kernels, dtype=dtype, kv_cache_dtype=kv_cache_dtype)
@@ -130,14 +122,14 @@ def compare(checkpoint: Checkpoint, cases: list[Expected], kernels: Any, kv_cach
             for token, row in zip(tokens, case.logprobs, strict=True):
                 differences += [abs(logprob - float(row[index])) for index, logprob in token.top_logprobs]
                 shortfalls.append(float(row.max() - row[token.id]))
-    return Agreement(
-        runner.revision["kv_cache_dtype"],
-        equal_outputs=sum(map(all, matches)),
-        equal_tokens=sum(map(sum, matches)),
-        largest_difference=max(differences),
-        mean_difference=sum(differences) / len(differences),
-        largest_shortfall=max(shortfalls),
+    print(
+        f"{runner.revision['kv_cache_dtype']} KV: {sum(map(all, matches))} of {len(cases)} outputs and "
+        f"{sum(map(sum, matches))} of {len(shortfalls)} tokens equal; the top {TOP_LOGPROBS} logprobs "
+        f"differ by at most {max(differences):.1e}, and by {statistics.fmean(differences):.1e} on average"
     )
+    if not all(map(all, matches)):
+        print(f"  Where a token differs, transformers rates it at most {max(shortfalls):.1e} lower")
+    return max(shortfalls) <= TOLERANCE and max(differences) <= TOLERANCE
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -159,20 +151,10 @@ def main(arguments: list[str] | None = None) -> int:
     prompts = encode_prompts(checkpoint, min(settings.longest, room))[: settings.prompts]
     print(f"Prompt lengths: {sorted(map(len, prompts))}", flush=True)
     cases = ask_transformers(checkpoint, prompts, settings.tokens)
-    exact = compare(checkpoint, cases, settings.kernels, "float32")
-    narrow = [] if settings.exact_only else [compare(checkpoint, cases, settings.kernels, "float16")]
-    for result in (exact, *narrow):
-        print(
-            f"{result.kv_cache_dtype} KV: {result.equal_outputs} of {len(cases)} outputs and "
-            f"{result.equal_tokens} of {len(cases) * settings.tokens} tokens equal; the top {TOP_LOGPROBS} "
-            f"logprobs differ by at most {result.largest_difference:.1e}, "
-            f"and by {result.mean_difference:.1e} on average"
-        )
-        if result.equal_outputs < len(cases):
-            print(
-                f"  Where a token differs, transformers rates it at most {result.largest_shortfall:.1e} lower"
-            )
-    return 0 if exact.largest_shortfall <= TOLERANCE and exact.largest_difference <= TOLERANCE else 1
+    passed = compare(checkpoint, cases, settings.kernels, "float32")
+    if not settings.exact_only:
+        compare(checkpoint, cases, settings.kernels, "float16")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

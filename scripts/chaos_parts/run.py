@@ -38,9 +38,8 @@ async def run(settings: Namespace, logs: Path) -> Report:
             for index, role in enumerate(roles):
                 fleet.add_node(f"{role}-{index}", role)
             with tqdm(total=len(requests), desc="under faults", unit="request", disable=None) as bar:
-                return await _FaultInjector(fleet, settings.node_timeout_s, requests, references, bar).run(
-                    faults
-                )
+                injector = _FaultInjector(fleet, settings.node_timeout_s, requests, references, bar)
+                return await injector.run(faults)
 
 
 async def _answer_alone(fleet: Fleet, requests: list[Body]) -> list[Answer]:

@@ -1,25 +1,23 @@
 """What a heavy request does to the rest of the server: a neighbour's pauses, and each process's memory."""
 
-import asyncio
 import contextlib
 import multiprocessing
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from itertools import islice, pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import aiohttp
-
-from splitserve.client.sse import DONE, EventReader
+from splitserve.client import connection
 from splitserve.launch.local_server import LocalServer
 
 PLAIN: dict[str, Any] = {"ignore_eos": True}
 GUIDED: dict[str, Any] = {"guided_regex": "[a-z ]{1,}", "logit_bias": {"0": -100, "2": -100}}
 
-_TOKENS = 30_000
+_TOKENS, _TOKENS_BETWEEN_LOOKS = 30_000, 16
 
 
 class Pauses(NamedTuple):
@@ -50,32 +48,20 @@ class Neighbour:
 
 
 def _follow(url: str, fields: dict[str, Any], pipe: Connection) -> None:
-    pipe.send(asyncio.run(_pauses(url, fields, pipe)))
+    with contextlib.closing(_token_times(url, fields)) as arriving:
+        times = list(islice(arriving, 3))[-1:]  # the handoff is behind it
+        pipe.send(None)
+        while len(times) == 1 or not pipe.poll():
+            times += islice(arriving, _TOKENS_BETWEEN_LOOKS)
+    longest_s = max(later - earlier for earlier, later in pairwise(times))
+    pipe.send(Pauses(longest_s, (len(times) - 1) / (times[-1] - times[0])))
 
 
-async def _pauses(url: str, fields: dict[str, Any], pipe: Connection) -> Pauses:
+def _token_times(url: str, fields: dict[str, Any]) -> Generator[float, None, None]:
     body = {"prompt": "Once", "max_tokens": _TOKENS, "stream": True} | fields
-    began, last, tokens, longest_s, look_at = 0.0, 0.0, 0, 0.0, 0.0
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(sock_read=60)) as session:
-        while True:
-            reader = EventReader()
-            async with session.post(f"{url}/v1/completions", json=body) as response:
-                while chunk := await response.content.readany():
-                    if not (events := [event for event in reader.feed(chunk) if event != DONE]):
-                        continue
-                    if b'"error"' in events[-1][:14]:
-                        raise RuntimeError(events[-1].decode())
-                    now, tokens = time.monotonic(), tokens + len(events)
-                    if began:
-                        longest_s = max(longest_s, now - last)
-                    elif tokens >= 3:  # the handoff is behind it
-                        began = now
-                        pipe.send(None)
-                    last = now
-                    if began and now > look_at:
-                        look_at = now + 0.05
-                        if pipe.poll():
-                            return Pauses(longest_s, tokens / max(now - began, 1e-9))
+    while True:
+        for _ in connection.Connection(url).events("/v1/completions", body):
+            yield time.monotonic()
 
 
 class Memory:

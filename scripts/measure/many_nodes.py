@@ -8,7 +8,7 @@ import statistics
 import time
 import tracemalloc
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from splitserve.coordinator.cluster import Cluster
@@ -102,19 +102,14 @@ def _cluster(nodes: int, *, fast_forward: bool) -> VirtualCluster:
 
 def _client(world: VirtualCluster, rate: float) -> Callable[[float], int]:
     """Gives what offers Poisson arrivals for some seconds, and counts the refusals."""
-    pick = random.Random(0)
-
-    def prompts() -> Iterator[list[int]]:
-        for number in itertools.count(3):
-            yield [2] * 160 + [number] * pick.randint(200, 1800)  # every node has the system prompt cached
-
-    fresh = prompts()
+    pick, numbers = random.Random(0), itertools.count(3)
 
     def offer(seconds: float) -> int:
         end, refused = world.clock.now + seconds, 0
         while world.clock.now < end:
             world.clock.run(pick.expovariate(rate))
-            refused += world.submit(Arrival.of(0, next(fresh), pick.randint(50, 150))).refused
+            prompt = [2] * 160 + [next(numbers)] * pick.randint(200, 1800)  # its start is cached everywhere
+            refused += world.submit(Arrival.of(0, prompt, pick.randint(50, 150))).refused
         return refused
 
     return offer
@@ -170,19 +165,14 @@ def _tick(cluster: Cluster, codec: EnvelopeCodec, now: float) -> None:
         codec.encode(envelope)
 
 
-def _linked_again(cluster: Cluster) -> Links:
-    links = Links(cluster.registry, "auto", itertools.count(1 << 40))
-    for member in cluster.registry.ready():
-        links.add_member(member, 0)
-        cluster.effects.envelopes.clear()
-    return links
-
-
 def _memory(cluster: Cluster) -> dict[str, float]:
     """Of a second table of links, and of an index of 200 blocks from each node."""
     pick, index, members = random.Random(0), CacheIndex(), cluster.registry.ready()
     tracemalloc.start()
-    links = _linked_again(cluster)
+    links = Links(cluster.registry, "auto", itertools.count(1 << 40))
+    for member in members:
+        links.add_member(member, 0)
+        cluster.effects.envelopes.clear()
     link_bytes, _ = tracemalloc.get_traced_memory()
     for member in members:
         index.update(member, [pick.getrandbits(64) for _ in range(200)], [])

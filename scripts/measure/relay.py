@@ -1,19 +1,21 @@
 """The coordinator alone: scripted nodes supply the tokens."""
 
 import contextlib
+import json
 import os
 import selectors
 import socket
-import statistics
 import time
 from typing import Any
 
-from scripts.measure.running import Server, fresh_prompt, request_body, running
+from scripts.measure.running import Server, cpu_seconds, fresh_prompt, medians, running
 from scripts.measure.scripted_node import scripted_nodes
 
 STREAMS, TOKENS = 256, 400
 STEP_S = 0.008
 """256 streams then offer 32,000 tokens a second, each in a message of its own step."""
+_HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+_FIELDS = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "stream": True}
 
 
 def coordinator_rate(model: str) -> dict[str, Any]:
@@ -26,23 +28,18 @@ def coordinator_rate(model: str) -> dict[str, Any]:
         os.sched_setaffinity(0, {own})
         server = stack.enter_context(running("coordinator", model, *flags))
         os.sched_setaffinity(0, others)
-        runs = [_stream_all(server) for _ in range(3)]
-    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+        return medians([_stream_all(server) for _ in range(3)])
 
 
 def _stream_all(server: Server) -> dict[str, float]:
     """The client only counts events, so that it is not what is measured."""
     received: dict[socket.socket, bytearray] = {}
-    cpu_s, started, reads = -sum(server.process.cpu_times()[:2]), time.perf_counter(), 0
+    cpu_s, started, reads = -cpu_seconds([server.process]), time.perf_counter(), 0
     with selectors.DefaultSelector() as selector:
         for _ in range(STREAMS):
-            body = request_body(fresh_prompt(16), TOKENS)
+            body = json.dumps(_FIELDS | {"prompt": fresh_prompt(16)}).encode()
             link = socket.create_connection(("127.0.0.1", server.port))
-            head = (
-                b"POST /v1/completions HTTP/1.1\r\n"
-                b"Host: localhost\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
-            )
-            link.sendall(head % len(body) + body)
+            link.sendall(_HEAD % len(body) + body)
             received[link] = bytearray()
             selector.register(link, selectors.EVENT_READ, link)
         while selector.get_map():
@@ -54,7 +51,7 @@ def _stream_all(server: Server) -> dict[str, float]:
                     selector.unregister(key.data)
                     key.data.close()
     wall_s = time.perf_counter() - started
-    cpu_s += sum(server.process.cpu_times()[:2])
+    cpu_s += cpu_seconds([server.process])
     if {body.count(b"data: {") for body in received.values()} != {TOKENS}:
         raise RuntimeError("a stream lost tokens")
     tokens = STREAMS * TOKENS

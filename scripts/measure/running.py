@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import json
 import random
 import statistics
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -60,9 +59,6 @@ class Server(LocalServer):
             raise RuntimeError(f"asked for {tokens} tokens, and got {wrong.pop()}")
         return replies
 
-    def token_times(self, prompt: list[int], tokens: int) -> list[float]:
-        return self.bench([Request(prompt, len(prompt), tokens)], temperature=0)[0].arrivals
-
     def answer(self, body: Body) -> Body:
         return self.connection.post(f"/v1/{'chat/' * ('messages' in body)}completions", body)
 
@@ -79,6 +75,12 @@ def running(*arguments: str, env: dict[str, str] | None = None) -> Iterator[Serv
     with Server(*arguments, "--port=0", env=env) as server:
         server.cluster()
         yield server
+
+
+def seconds_for(work: Callable[..., object], *arguments: Any) -> float:
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
@@ -99,11 +101,6 @@ def medians(runs: list[dict[str, float]]) -> dict[str, float]:
 def pss_mib(processes: Iterable[psutil.Process]) -> float:
     """Proportional set size divides each page between the processes that map it."""
     return sum(process.memory_full_info().pss for process in processes) / 2**20
-
-
-def request_body(prompt: list[int], tokens: int) -> bytes:
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    return json.dumps(body).encode()
 
 
 def fresh_prompt(length: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from splitserve.protocol.messages import Role
 from splitserve.simulation.virtual.cluster import Arrival
-from tests.support.simulated.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
+from tests.support.simulated.loads import CHAT, LIMITS, SLO, WORKLOADS, Mix, arrivals
 from tests.support.simulated.virtual import virtual
 
 NODES = 16
@@ -22,10 +22,6 @@ def run(roles: list[Role], load: list[Arrival], step_tokens: int = 512, **option
     return {"goodput": met / load[-1].at_s, "of_all": met / len(load), "of_admitted": met / admitted}
 
 
-def offered(phases: list[Mix], share: float, seconds: float) -> list[Arrival]:
-    return arrivals(phases, [share * NODES * mix.capacity(ONE_CORE) for mix in phases], seconds)
-
-
 def split(prefill: int) -> list[Role]:
     return ["prefill" if number < prefill else "decode" for number in range(NODES)]
 
@@ -35,13 +31,11 @@ def placements(_model: str) -> dict[str, Any]:
 
     Each fixed split has the SLO's admission too. Mixed nodes are also tried without, at three step budgets.
     """
+    mixed: list[Role] = ["mixed"] * NODES
+    splits = {f"{n} prefill": partial(run, split(n), placement="split", **LIMITS) for n in range(2, NODES)}
+    tuned = {f"{tokens}-token steps": partial(run, mixed, step_tokens=tokens) for tokens in (32, 64, 512)}
     figures = {}
     for name, phases in WORKLOADS.items():
-        mixed: list[Role] = ["mixed"] * NODES
-        splits = {
-            f"{n} prefill": partial(run, split(n), placement="split", **LIMITS) for n in range(2, NODES)
-        }
-        tuned = {f"{tokens}-token steps": partial(run, mixed, step_tokens=tokens) for tokens in (32, 64, 512)}
         figures[name] = {
             "adaptive": _best({"from 8 prefill": partial(run, split(NODES // 2), **LIMITS)}, phases),
             "split": _best(splits, phases),
@@ -54,13 +48,11 @@ def _best(setups: dict[str, Setup], phases: list[Mix]) -> dict[str, Any]:
     """Each set-up is tried at the rate just above the best so far, and searched further only if it passes."""
     best, name, percents = 0, None, range(40, 130, 2)
     seconds = max(120, 60 * len(phases))
-    load = cache(lambda index: offered(phases, percents[index] / 100, seconds))
+    load = cache(lambda index: arrivals(phases, percents[index] / 100 * NODES, seconds))
     for candidate, setup in setups.items():
-        if not _fails(setup, load, best + 1):
-            first_failure = bisect.bisect(
-                range(len(percents)), False, best + 2, key=partial(_fails, setup, load)
-            )
-            best, name = first_failure - 1, candidate
+        fails = partial(_fails, setup, load)
+        if not fails(best + 1):
+            best, name = bisect.bisect(range(len(percents)), False, best + 2, key=fails) - 1, candidate
     return {"requests_per_s": len(load(best)) / seconds, "setup": name}
 
 
@@ -70,5 +62,5 @@ def _fails(setup: Setup, load: Callable[[int], list[Arrival]], index: int) -> bo
 
 def overload(_model: str) -> dict[str, Any]:
     """Simulated goodput of 16 adaptive nodes, from half of their capacity to ten times it."""
-    shares = (0.5, 0.8, 1, 1.5, 3, 10)
-    return {f"{share:g}x": run(split(NODES // 2), offered([CHAT], share, 120), **LIMITS) for share in shares}
+    loads = {f"{share:g}x": arrivals([CHAT], share * NODES, 120) for share in (0.5, 0.8, 1, 1.5, 3, 10)}
+    return {name: run(split(NODES // 2), load, **LIMITS) for name, load in loads.items()}

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import logging
 import multiprocessing
 import os
 import random
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from scripts.measure.running import fresh_prompt, running
+from scripts.measure.running import fresh_prompt, running, seconds_for
 from splitserve.core.cache.block_pool import BlockPool
 from splitserve.core.cost_model import CostModel
 from splitserve.core.request import Request
@@ -75,28 +74,24 @@ def _serve_16_streams(model: str) -> None:
     with contextlib.ExitStack() as stack:
         channel = stack.enter_context(contextlib.closing(NodeChannel(f"127.0.0.1:{port}")))
         node = stack.enter_context(assemble_node(channel, "mixed", options, served=served_revision(options)))
-        threads = stack.enter_context(ThreadPoolExecutor(17))
-        threads.submit(node.loop.run)
+        stack.enter_context(ThreadPoolExecutor(1)).submit(node.loop.run)
         stack.callback(node.loop.stop)
         server = stack.enter_context(running("coordinator", model, f"--control-port={port}"))
-        list(threads.map(lambda _: server.token_times(fresh_prompt(128), 160), range(16)))
+        server.stream(128, 160, count=16, at_once=16)
 
 
 def context_scaling(model: str) -> dict[str, Any]:
     """Milliseconds for one sequence's decode step, by the length of its context."""
-    with contextlib.closing(_engine(model)) as engine:
+    with open_engine(model) as engine:
         sequence = engine.add(fresh_prompt(8000), GREEDY)
         while not engine.step():
             pass
         times: dict[int, list[float]] = {length: [] for length in (800, 2000, 4000, 8000)}
         for _ in range(30):
             for length, seconds in times.items():
-                shorter = Sequence(
-                    0, 0, Request(sequence.tokens[:length], GREEDY), block_table=sequence.block_table
-                )
-                started = time.perf_counter()
-                engine.runner.run([Chunk(shorter, length - 1, length)])
-                seconds.append(time.perf_counter() - started)
+                shorter = Sequence(0, 0, Request(sequence.tokens[:length], GREEDY))
+                shorter.block_table = sequence.block_table
+                seconds.append(seconds_for(engine.runner.run, [Chunk(shorter, length - 1, length)]))
     return {str(length): 1e3 * statistics.median(seconds) for length, seconds in times.items()}
 
 
@@ -130,9 +125,7 @@ def penalties(model: str) -> dict[str, Any]:
     times: dict[str, list[float]] = {name: [] for name in batches}
     for _ in range(200):
         for name, rows in batches.items():
-            started = time.perf_counter()
-            sampling_batch([*rows], state)
-            times[name].append(time.perf_counter() - started)
+            times[name].append(seconds_for(sampling_batch, [*rows], state))
             for row in rows:
                 row.tokens.append(random.randrange(vocabulary))
     figures = {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
@@ -161,7 +154,7 @@ def targets(model: str) -> dict[str, Any]:
 def _run_on_target(model: str, target: str, quantization: str | None) -> tuple[str, float, float]:
     if target != "native":
         os.environ["NUMBA_CPU_NAME"] = target
-    with contextlib.closing(_engine(model, quantization=quantization)) as engine:
+    with open_engine(model, quantization=quantization) as engine:
         engine.add(list(range(1000, 1512)), SamplingParams(seed=0, max_tokens=65, logprobs=5))
         tokens, times = [], [time.perf_counter()]
         while engine.busy:
@@ -172,6 +165,6 @@ def _run_on_target(model: str, target: str, quantization: str | None) -> tuple[s
     return bits, 512 / (times[1] - times[0]), 64 / (times[-1] - times[1])
 
 
-def _engine(model: str, **settings: Any) -> OfflineEngine:
+def open_engine(model: str, **settings: Any) -> contextlib.closing[OfflineEngine]:
     options = EngineOptions(model=model, **settings)
-    return OfflineEngine(Checkpoint.open(options), options, logging.getLogger(__name__).info)
+    return contextlib.closing(OfflineEngine(Checkpoint.open(options), options, lambda _: None))

@@ -29,18 +29,14 @@ PROMPT_TOKENS, PROMPTS_IN_POOL, ROUNDS, IDLE_S, LINK = 2000, 2, 31, 5, 1
 class Contestant(NamedTuple):
     transport: TransportName
     target: float
-    ucx_media: str | None = None
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return {"UCX_TLS": self.ucx_media} if self.ucx_media else {}
+    environment: dict[str, str]
 
 
 CONTESTANTS = {
-    "shm": Contestant("shm", 0.8),
-    "ucx": Contestant("ucx", 0.5),
-    "ucx_tcp": Contestant("ucx", 0.5, ucx_media="tcp"),
-    "zmq": Contestant("zmq", 0.3),
+    "shm": Contestant("shm", 0.8, {}),
+    "ucx": Contestant("ucx", 0.5, {}),
+    "ucx_tcp": Contestant("ucx", 0.5, {"UCX_TLS": "tcp"}),
+    "zmq": Contestant("zmq", 0.3, {}),
 }
 
 

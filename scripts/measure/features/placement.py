@@ -9,8 +9,7 @@ from scripts.measure.running import Server, pss_mib, running
 from splitserve.benchmark.records import Request
 from splitserve.launch.layout import usable_cores
 from splitserve.launch.options.flags import flag_of
-from splitserve.simulation.virtual.cluster import Arrival
-from tests.support.simulated.loads import CHAT, LIMITS, ONE_CORE, SLO, WORKLOADS, Mix, arrivals
+from tests.support.simulated.loads import CHAT, LIMITS, SLO, WORKLOADS, Mix, arrivals
 
 SLO_FLAGS = [f"{flag_of(name)}={value}" for name, value in LIMITS.items()]
 SETUPS = {
@@ -36,7 +35,7 @@ def goodput(model: str) -> dict[str, Any]:
             runs: dict[str, list[float]] = {name: [] for name in servers}
             for seed, order in enumerate((list(servers), reversed(servers))):
                 for name in order:
-                    runs[name].append(_replay(servers[name], _offered(phases, 0.8, 40, seed))["goodput"])
+                    runs[name].append(_replay(servers[name], phases, 0.8, seed)["goodput"])
             figures[workload] = {name: statistics.mean(results) for name, results in runs.items()}
     return figures
 
@@ -54,22 +53,15 @@ def overload(model: str) -> dict[str, Any]:
     figures = {}
     with running("serve", model, "--num-gpu-blocks-override=1024", *SLO_FLAGS) as server:
         for name, share in (("0.8x", 0.8), ("1.2x", 1.2), ("3x", 3), ("10x", 10), ("10x_again", 10)):
-            result = _replay(server, _offered([CHAT], share, 40))
+            result = _replay(server, [CHAT], share)
             figures[name] = result | {"memory_mib": pss_mib(server.processes()[1:])}
     return figures
 
 
-def _offered(phases: list[Mix], share: float, seconds: float, seed: int = 0) -> list[Arrival]:
-    return arrivals(
-        phases, [share * usable_cores() * mix.capacity(ONE_CORE) for mix in phases], seconds, seed
-    )
-
-
-def _replay(server: Server, load: list[Arrival]) -> dict[str, float]:
+def _replay(server: Server, phases: list[Mix], share: float, seed: int = 0) -> dict[str, float]:
     """Goodput is over the time until the last answer, so a queue that outlasts the arrivals gains nothing."""
-    requests = [
-        Request(each.prompt, len(each.prompt), each.params.max_tokens or 0, at_s) for at_s, each in load
-    ]
+    load = arrivals(phases, share * usable_cores(), 40, seed)
+    requests = [Request(r.prompt, len(r.prompt), r.params.max_tokens or 0, at_s) for at_s, r in load]
     began = time.perf_counter()
     admitted = [reply for reply in server.bench(requests, 256, temperature=0) if not reply.rejected]
     seconds = time.perf_counter() - began

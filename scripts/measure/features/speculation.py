@@ -1,22 +1,18 @@
 """A server that speculates beside one that does not, asked the same things in turn."""
 
-import contextlib
 import inspect
 import json
 import random
 import statistics
-import time
 from pydoc_data.topics import topics
 from typing import Any
 
-from tokenizers import Tokenizer
-
-from scripts.measure.running import Server, running
+from scripts.measure.running import Server, running, seconds_for
+from scripts.measure.steps import open_engine
 from scripts.peers.workloads import BATCH, SHORT_PROMPT, SHORT_REPLY, load_corpus
+from splitserve.benchmark.prompts import load_tokenizer
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.engine.offline_engine import OfflineEngine
-from splitserve.models.checkpoint.checkpoint import Checkpoint
-from splitserve.options import EngineOptions
 
 _TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _ROUNDS = 3
@@ -53,18 +49,14 @@ def ngram_batch(model: str) -> dict[str, Any]:
 
     Two engines take turns step by step, so that a machine whose speed drifts slows both alike.
     """
-    ratios, engines, pick = [], [], random.Random(0)
-    with contextlib.ExitStack() as stack:
-        for config in (None, {"method": "ngram"}):
-            options = EngineOptions(model=model, speculative_config=config)
-            checkpoint = Checkpoint.open(options)
-            engines.append(stack.enter_context(contextlib.closing(OfflineEngine(checkpoint, options, str))))
-        corpus = load_corpus(Tokenizer.from_file(str(checkpoint.tokenizer_folder / "tokenizer.json")))
+    ratios, pick, corpus = [], random.Random(0), load_corpus(load_tokenizer(model))
+    with open_engine(model) as plain, open_engine(model, speculative_config={"method": "ngram"}) as guessing:
         for _ in range(5):
             starts = pick.sample(range(len(corpus) - SHORT_PROMPT), 2 * BATCH)
-            plain_s, guessing_s = _in_turns(engines, [corpus[at : at + SHORT_PROMPT] for at in starts])
+            prompts = [corpus[at : at + SHORT_PROMPT] for at in starts]
+            plain_s, guessing_s = _in_turns([plain, guessing], prompts)
             ratios.append(plain_s / guessing_s)
-    counts = engines[1].draft_counts
+    counts = guessing.draft_counts
     return {"ratios": sorted(ratios), "drafted": counts.draft_tokens, "accepted": counts.accepted_tokens}
 
 
@@ -75,9 +67,7 @@ def _in_turns(engines: list[OfflineEngine], prompts: list[list[int]]) -> list[fl
         engine = min(working, key=seconds.__getitem__)
         while left[engine] and len(engine.scheduler.sequences) < BATCH:
             engine.add(left[engine].pop(), params)
-        started = time.perf_counter()
-        engine.step()
-        seconds[engine] += time.perf_counter() - started
+        seconds[engine] += seconds_for(engine.step)
     return list(seconds.values())
 
 

@@ -33,10 +33,11 @@ WORKLOADS = {
 }
 
 
-def arrivals(phases: list[Mix], rates: list[float], seconds: float, seed: int = 0) -> list[Arrival]:
-    """Poisson. The phases share the time equally. Times and lengths follow the seed; prompts never repeat."""
+def arrivals(phases: list[Mix], cores: float, seconds: float, seed: int = 0) -> list[Arrival]:
+    """Poisson, at that many cores' capacity. The phases share the time equally. Prompts never repeat."""
     shape, found = random.Random(seed), []
-    for index, (mix, rate) in enumerate(zip(phases, rates, strict=True)):
+    for index, mix in enumerate(phases):
+        rate = cores * mix.capacity(ONE_CORE)
         at_s, end_s = (seconds * edge / len(phases) for edge in (index, index + 1))
         while (at_s := at_s + shape.expovariate(rate)) < end_s:
             prompt = random.choices(range(3, 256), k=shape.randint(*mix.prompt))

@@ -21,7 +21,7 @@ def fresh(prompt=200, output=20, at_s=0.0, **settings):
 
 def poisson(mix, nodes, seconds):
     """As many nodes' worth of requests."""
-    return arrivals([mix], [nodes * mix.capacity(ONE_CORE)], seconds)
+    return arrivals([mix], nodes, seconds)
 
 
 def computed(world):
