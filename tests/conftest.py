@@ -36,15 +36,10 @@ def speculation(tiny_model, tmp_path_factory):
     """Configs that always guess. The draft is the tiny model made a little wrong, with a narrower head."""
     from support.engine.tiny_models import write_blurred
 
-    draft = write_blurred(tiny_model, tmp_path_factory.mktemp("draft"))
+    draft = str(write_blurred(tiny_model, tmp_path_factory.mktemp("draft")))
     return {
         "ngram": {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 3, "adaptive": False},
-        "draft": {
-            "model": str(draft),
-            "quantization": "int8",
-            "num_speculative_tokens": 4,
-            "adaptive": False,
-        },
+        "draft": {"model": draft, "quantization": "int8", "num_speculative_tokens": 4, "adaptive": False},
     }
 
 

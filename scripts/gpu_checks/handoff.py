@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
 from scripts.gpu_checks.engine import engine_options, finish, open_engine
 from scripts.gpu_checks.setting import Setting
 from scripts.measure.running import fresh_prompt, running
 from splitserve.core.sampling_params import SamplingParams
 from splitserve.launch.options.flags import to_flags
 from splitserve.options import EngineOptions
+from support.engine.tiny_models import byte_tokenizer
 
 
 def run(setting: Setting) -> dict[str, Any]:
@@ -19,7 +18,7 @@ def run(setting: Setting) -> dict[str, Any]:
     prompt, params = fresh_prompt(length), {"seed": 1, "max_tokens": 4, "logprobs": 0}
     figures: dict[str, Any] = {}
     with setting.model_folder(num_hidden_layers=setting.pick(4, 1)) as folder:
-        _write_byte_tokenizer(folder)
+        byte_tokenizer().save(f"{folder}/tokenizer.json")
         small = {"num_gpu_blocks_override": blocks, "max_num_seqs": 4, "max_num_batched_tokens": length // 2}
         options = engine_options(setting, folder, deterministic=True, **small)
         expected = _answer_alone(options, prompt, SamplingParams(**params))
@@ -42,13 +41,6 @@ def run(setting: Setting) -> dict[str, Any]:
             if recomputed or not same:
                 figures["failed"] = f"over {transport}, the bits changed or the KV did not cross"
     return figures
-
-
-def _write_byte_tokenizer(folder: str) -> None:
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
-    tokenizer.save(f"{folder}/tokenizer.json")
 
 
 def _answer_alone(options: EngineOptions, prompt: list[int], params: SamplingParams) -> tuple[list, list]:

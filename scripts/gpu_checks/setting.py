@@ -17,21 +17,15 @@ import triton
 
 from splitserve.kernels.interface import Batch, StepShape
 from support.engine.paged_steps import describe, exact_shape, shuffled_tables
+from support.simulated.plans import LLAMA_8B
 
 T = TypeVar("T")
 
 _STEP_OVER_FLOOR = 1.3
 """The target for one sequence's decode step, over the time to read the weights."""
 
-LLAMA_3_1_8B = {
+LLAMA_3_1_8B = LLAMA_8B | {
     "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
     "max_position_embeddings": 8192,
     "rope_theta": 500000.0,
     "rms_norm_eps": 1e-5,

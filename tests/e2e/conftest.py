@@ -3,9 +3,9 @@ import pytest
 
 @pytest.fixture(scope="session")
 def scripted_server():
-    from support.api.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
+    from support.api.scripted_coordinator import ApiServer
 
-    with ApiServer(load_served_model(), ScriptedCoordinator()) as server:
+    with ApiServer() as server:
         yield server
 
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 import splitserve
 from splitserve import LLM, SamplingParams, SetupError
 from splitserve.core.cache.block_pool import BlockPool
-from support.api.scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
+from support.api.scripted_coordinator import ApiServer, load_served_model
 from support.engine.tiny_models import TOKENIZER_SIZE, write_tiny_llama
 
 OPTIONS = {
@@ -109,7 +109,7 @@ def test_a_stop_string_gives_what_the_server_gives(llm, folder):
     answer = cut.outputs[0]
     assert (answer.text, answer.finish_reason, answer.stop_reason) == (text.split(stop)[0], "stop", stop)
 
-    with ApiServer(load_served_model(folder), ScriptedCoordinator()) as server:
+    with ApiServer(load_served_model(folder)) as server:
         server.coordinator.play(full.outputs[0].token_ids)
         body = settings | {"messages": MESSAGES, "stop": stop, "return_token_ids": True}
         served = server.request("POST", "/v1/chat/completions", body).json()

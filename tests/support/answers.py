@@ -15,6 +15,7 @@ from yarl import URL
 from splitserve import SamplingParams
 from splitserve.client.sse import json_events
 
+from .cluster.chaos_checker import is_clean
 from .engine.tiny_models import SPECIAL_TOKENS, TOKENIZER_SIZE
 from .waiting import eventually
 
@@ -106,10 +107,8 @@ class Client:
         """The socket of a request whose answer nobody reads."""
         body = json.dumps(USUAL | settings | {"prompt": prompt}).encode()
         link = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])))
-        link.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
-            % (len(body), body)
-        )
+        head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(body)
+        link.sendall(head + body)
         return link
 
     def request(self, method, path, body=None, headers=None):
@@ -142,15 +141,7 @@ class Client:
         eventually(whole, seconds=180)
 
     def wait_until_clean(self):
-        def clean():
-            cluster = self.cluster()
-            held = [
-                (n["running"], n["waiting"], n["blocks"]["in_use"], n["blocks"]["quarantined"])
-                for n in cluster["nodes"]
-            ]
-            return cluster["requests"] == 0 and not any(map(any, held))
-
-        eventually(clean)
+        eventually(lambda: is_clean(self.cluster()))
 
 
 def join_chunks(chunks):

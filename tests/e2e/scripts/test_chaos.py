@@ -44,7 +44,7 @@ LAST = event(finish_reason="length")
 )
 def test_the_checker_counts_each_kind_of_harm(stream, free, counts):
     report = Report()
-    node = {"running": 0, "waiting": 0, "blocks": {"total": 8, "free": free, "cached": 2}}
+    node = {"running": 0, "waiting": 0, "blocks": {"total": 8, "free": free, "cached": 2, "quarantined": 0}}
 
     report.judge(0, read_answer(stream, streamed=True), read_answer(event() + LAST, streamed=True))
     report.audit({"requests": 0, "nodes": [node]})

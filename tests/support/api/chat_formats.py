@@ -2,9 +2,11 @@
 
 import json
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken
 
 from splitserve.text.served_model import ServedModel
+
+from ..engine.tiny_models import byte_tokenizer
 
 MARKERS = (
     *("<think>", "</think>", "<tool_call>", "</tool_call>"),
@@ -58,10 +60,7 @@ def template(calls):
 
 
 def save_tokenizer(folder, marker_kind):
-    symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["</s>", "<pad>"])
     if marker_kind != "text":
         special = marker_kind == "special"
@@ -71,11 +70,9 @@ def save_tokenizer(folder, marker_kind):
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
 
 
-def load(folder, chat_template, **settings):
-    folders = {"folder": folder, "tokenizer_folder": folder}
-    return ServedModel.load(
-        name="m", root="m", vocab_size=300, chat_template=chat_template, **folders, **settings
-    )
+def load(folder, chat_template=None, **settings):
+    usual = {"name": "m", "root": "m", "vocab_size": 300, "folder": folder, "tokenizer_folder": folder}
+    return ServedModel.load(chat_template=chat_template, **usual | settings)
 
 
 def spell(format_name, calls):

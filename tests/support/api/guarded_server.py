@@ -1,6 +1,5 @@
 """The scripted server behind the flags of `serve`, and certificates for it."""
 
-import functools
 import shutil
 import subprocess
 from typing import NamedTuple
@@ -11,14 +10,12 @@ from splitserve.launch.options.server_access import load_access
 from splitserve.launch.options.server_options import ServerOptions
 
 from ..answers import request
-from .scripted_coordinator import ApiServer, ScriptedCoordinator, load_served_model
-
-_model = functools.cache(load_served_model)
+from .scripted_coordinator import ApiServer
 
 
 class GuardedServer(ApiServer):
     def __init__(self, coordinator=None, **flags):
-        super().__init__(_model(), coordinator or ScriptedCoordinator(), load_access(ServerOptions(**flags)))
+        super().__init__(coordinator=coordinator, access=load_access(ServerOptions(**flags)))
 
 
 def ask(server, method, path, headers=None, body=None, tls=None):

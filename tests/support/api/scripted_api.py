@@ -1,6 +1,5 @@
-"""A user of the API in front of a scripted coordinator."""
+"""The API in front of a scripted coordinator, with a user's ways to ask it."""
 
-import contextlib
 import http.client
 import warnings
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 import openai
 import pytest
 
-from .scripted_coordinator import WAIT_S, ApiServer, ScriptedCoordinator
+from .scripted_coordinator import WAIT_S, ApiServer
 
 
 class Answer(NamedTuple):
@@ -17,16 +16,16 @@ class Answer(NamedTuple):
     completion_tokens: int
 
 
-class Api:
+class Api(ApiServer):
     """With the `openai` client and a raw one."""
 
-    def __init__(self, server):
-        self.server = server
-        self.model = server.model
-        self.coordinator = server.coordinator
-        self.client = openai.OpenAI(
-            base_url=server.url + "/v1", api_key="none", max_retries=0, timeout=WAIT_S
-        )
+    def __enter__(self):
+        self.client = openai.OpenAI(base_url=self.url + "/v1", api_key="none", max_retries=0, timeout=WAIT_S)
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        self.client.close()
+        self.stop()
 
     def ids(self, text):
         return self.model.tokenizer.encode(text, add_special_tokens=False)
@@ -70,20 +69,12 @@ class Api:
         return caught.value.body
 
     def connect(self):
-        return http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=WAIT_S)
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=WAIT_S)
 
     def raw(self, method, path, body=None):
-        answer = self.server.request(method, path, body)
+        answer = self.request(method, path, body)
         return answer.status, answer.body
 
     def post(self, path, body=None, **headers):
-        answer = self.server.request("POST", path, body, headers)
+        answer = self.request("POST", path, body, headers)
         return answer.status, answer.json()
-
-
-@contextlib.contextmanager
-def serving(model):
-    with ApiServer(model, ScriptedCoordinator()) as server:
-        api = Api(server)
-        with api.client:
-            yield api

@@ -1,6 +1,7 @@
 """A coordinator that emits chosen token ids, and the real API in front of a coordinator, in a thread."""
 
 import asyncio
+import functools
 import itertools
 import socket
 import threading
@@ -41,6 +42,9 @@ def load_served_model(model=None, **settings) -> ServedModel:
         vocab_size=checkpoint.config.vocab_size,
         **settings,
     )
+
+
+default_model = functools.cache(load_served_model)
 
 
 class Gate:
@@ -183,8 +187,8 @@ class ScriptedCoordinator:
 class ApiServer:
     """`serve_api` on a loopback port, and its coordinator, for the length of a `with` block."""
 
-    def __init__(self, model, coordinator, access=None, limits=None):
-        self.model, self.coordinator = model, coordinator
+    def __init__(self, model=None, coordinator=None, access=None, limits=None):
+        self.model, self.coordinator = model or default_model(), coordinator or ScriptedCoordinator()
         self._access, self._limits = access or Access(), limits or ConnectionLimits()
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.port = self.listener.getsockname()[1]

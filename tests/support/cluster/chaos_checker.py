@@ -48,8 +48,8 @@ def held_blocks(view: View) -> int:
 
 
 def is_clean(view: View) -> bool:
-    sequences = sum(node["running"] + node["waiting"] for node in view["nodes"])
-    return not (view["requests"] or sequences or held_blocks(view))
+    busy = any(node["running"] or node["waiting"] or node["blocks"]["quarantined"] for node in view["nodes"])
+    return not (view["requests"] or busy or held_blocks(view))
 
 
 @dataclass(slots=True)

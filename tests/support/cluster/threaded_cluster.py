@@ -55,7 +55,7 @@ class ThreadedCoordinator(ApiServer):
     """The API and the control channel, for the length of a `with` block."""
 
     def __init__(self, model, min_nodes=1, listener=None, access=None, **options):
-        super().__init__(load_served_model(model), None, access)
+        super().__init__(load_served_model(model), access=access)
         self.channel = CoordinatorChannel(listener or socket.create_server(("127.0.0.1", 0)))
         self.address = self.channel.address
         self.options = ClusterOptions(**{"node_timeout_s": 60} | options)

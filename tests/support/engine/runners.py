@@ -76,12 +76,8 @@ def running(folder, back_end=None, blocks=MANY_BLOCKS, **options):
 
 def make_sequences(lengths, **params):
     rng = random.Random(0)
-    return [
-        Sequence(
-            n, n, Request(rng.choices(range(TOKENIZER_SIZE), k=length), SamplingParams(seed=n, **params))
-        )
-        for n, length in enumerate(lengths)
-    ]
+    prompts = enumerate(rng.choices(range(TOKENIZER_SIZE), k=length) for length in lengths)
+    return [Sequence(n, n, Request(prompt, SamplingParams(seed=n, **params))) for n, prompt in prompts]
 
 
 def generate_in_chunks(runner, sequences, rng=None):
@@ -115,8 +111,7 @@ def last_logprobs(folder, length, rows, **options):
 
 def difference(folder, length, rows, **options):
     tokens, ours = last_logprobs(folder, length, rows, **EXACT | options)
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
-            torch.tensor([tokens])
-        ).logits
+        logits = oracle(torch.tensor([tokens])).logits
     return float((ours - logits[0, -rows:].log_softmax(-1)).abs().max())

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import torch
 
@@ -68,10 +69,8 @@ def ranks(model, tensor=1, pipeline=1, **options):
 
 def answers(runners, max_tokens=LONG_STEPS):
     prompts = [sequence(n, length, temperature=0, max_tokens=3) for n, length in enumerate((67, 1, 35))]
-    tokens = generate(runners[0], prompts, overlap=False, max_tokens=max_tokens)
-    return [token.id for each in tokens for token in each], [
-        token.logprob for each in tokens for token in each
-    ]
+    tokens = list(chain(*generate(runners[0], prompts, overlap=False, max_tokens=max_tokens)))
+    return [token.id for token in tokens], [token.logprob for token in tokens]
 
 
 def answers_of(model, *sizes, **options):

@@ -54,8 +54,7 @@ def write_tiny_model(
             else:
                 parameter.copy_(noise * 0.2 + name.endswith(".weight"))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    _byte_tokenizer().save_pretrained(folder)
-    return Path(folder)
+    return _with_tokenizer(folder)
 
 
 def write_blurred(source, folder) -> Path:
@@ -66,20 +65,22 @@ def write_blurred(source, folder) -> Path:
         for parameter in model.parameters():
             parameter.mul_(1 + 0.1 * torch.randn(parameter.shape, generator=generator))
     model.save_pretrained(folder)
-    _byte_tokenizer().save_pretrained(folder)
-    return Path(folder)
+    return _with_tokenizer(folder)
 
 
-def _byte_tokenizer():
-    symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+def byte_tokenizer(special_tokens=()):
+    """Those tokens, and then one for each byte."""
+    symbols = [*special_tokens, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token=SPECIAL_TOKENS[PAD_ID],
-        bos_token=SPECIAL_TOKENS[BOS_ID],
-        eos_token=SPECIAL_TOKENS[EOS_ID],
-        chat_template=CHAT_TEMPLATE,
-    )
+    tokenizer.add_special_tokens(list(special_tokens))
+    return tokenizer
+
+
+def _with_tokenizer(folder):
+    roles = dict(zip(("pad_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True))
+    tokenizer = byte_tokenizer(SPECIAL_TOKENS)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **roles)
+    wrapped.save_pretrained(folder)
+    return Path(folder)

@@ -171,12 +171,8 @@ class World(ClusterDriver):
             load = member.load
             assert (load.sequences, load.decoding, load.tokens, load.expected_tokens) == (0, 0, 0, 0)
             assert (load.backlog_tokens, load.foreground_tokens, load.foreground_pairs) == (0, 0, 0)
-            assert (load.output_tokens, load.urgent_tokens, load.step_limits, load.max_step_s) == (
-                0,
-                0,
-                {},
-                None,
-            )
+            assert (load.output_tokens, load.urgent_tokens) == (0, 0)
+            assert (load.step_limits, load.max_step_s) == ({}, None)
         ends = sum(isinstance(each, Ended) for each in self.cluster.effects.observations)
         assert ends == len(self.clients) - self._earlier_clients, "a request was not counted exactly once"
 

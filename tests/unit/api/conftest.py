@@ -5,10 +5,9 @@ import json
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from splitserve.text.served_model import ServedModel
 from support.api import chat_formats
-from support.api.scripted_api import serving
-from support.api.scripted_coordinator import WAIT_S, load_served_model
+from support.api.scripted_api import Api
+from support.api.scripted_coordinator import WAIT_S, default_model, load_served_model
 from support.api.thinking_turns import TEMPLATE
 
 SENTENCEPIECE_WORDS = ["▁", "H", "i", "▁H", "▁Hi", "!"]
@@ -20,12 +19,12 @@ SENTENCEPIECE_TEMPLATE = (
 
 @pytest.fixture(scope="session")
 def smollm():
-    return load_served_model()
+    return default_model()
 
 
 @pytest.fixture(scope="session")
 def smollm_api(smollm):
-    with serving(smollm) as api:
+    with Api(smollm) as api:
         yield api
 
 
@@ -39,7 +38,7 @@ def api(smollm_api):
 
 @pytest.fixture(scope="session")
 def thinking_api():
-    with serving(load_served_model(chat_template=TEMPLATE)) as api:
+    with Api(load_served_model(chat_template=TEMPLATE)) as api:
         yield api
 
 
@@ -47,7 +46,7 @@ def thinking_api():
 def serve():
     """Starts a server of the test's own."""
     with contextlib.ExitStack() as stack:
-        yield lambda model: stack.enter_context(serving(model))
+        yield lambda model: stack.enter_context(Api(model))
 
 
 @pytest.fixture
@@ -80,12 +79,7 @@ def sentencepiece_folder(tmp_path):
 @pytest.fixture
 def load_sentencepiece(sentencepiece_folder):
     """Its head, of 300, is wider than its tokenizer."""
-
-    def load(**settings):
-        folders = {"folder": sentencepiece_folder, "tokenizer_folder": sentencepiece_folder}
-        return ServedModel.load(**{"name": "m", "root": "sp", "vocab_size": 300} | folders | settings)
-
-    return load
+    return functools.partial(chat_formats.load, sentencepiece_folder)
 
 
 @pytest.fixture(scope="session")

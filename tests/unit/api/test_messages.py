@@ -30,9 +30,7 @@ def api(thinking_api):
 
 @pytest.fixture
 def client(api):
-    with anthropic.Anthropic(
-        base_url=api.server.url, api_key="none", max_retries=0, timeout=WAIT_S
-    ) as client:
+    with anthropic.Anthropic(base_url=api.url, api_key="none", max_retries=0, timeout=WAIT_S) as client:
         yield client
 
 

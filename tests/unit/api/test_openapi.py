@@ -26,14 +26,14 @@ CHECKS = (not_a_server_error, status_code_conformance, content_type_conformance,
 
 @pytest.fixture(scope="module")
 def schema(smollm_api):
-    return schemathesis.openapi.from_url(smollm_api.server.url + "/openapi.json")
+    return schemathesis.openapi.from_url(smollm_api.url + "/openapi.json")
 
 
 def test_the_document_is_valid_and_has_every_route(api, schema):
     schema.validate()
     for definition in schema.raw_schema["components"]["schemas"].values():
         jsonschema.Draft202012Validator.check_schema(definition)
-    app = build_app(ApiState(api.model, api.server.rpc, asyncio.Event(), asyncio.Event()))
+    app = build_app(ApiState(api.model, api.rpc, asyncio.Event(), asyncio.Event()))
     routes = {(method.lower(), route.path_format) for route in app.routes for method in route.methods}
     assert {(method, path) for path, at in schema.raw_schema["paths"].items() for method in at} == routes
     assert [api.raw("GET", page)[0] for page in ("/docs", "/redoc")] == [404, 404]

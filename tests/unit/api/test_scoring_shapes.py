@@ -110,14 +110,14 @@ def test_one_failed_choice_fails_the_request_and_stops_the_others(api):
 
 
 def test_a_list_is_admitted_whole_or_not_at_all(api, stream, monkeypatch):
-    submit = api.server.rpc.submit
+    submit = api.rpc.submit
 
     async def only_once(request):
         generations = await submit(request)
         api.coordinator.refusal = OverloadedError("full")
         return generations
 
-    monkeypatch.setattr(api.server.rpc, "submit", only_once)
+    monkeypatch.setattr(api.rpc, "submit", only_once)
     assert api.raw("POST", "/v1/completions", {"prompt": ["a", "b"], "stream": stream})[0] == 429
 
 

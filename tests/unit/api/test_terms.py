@@ -19,7 +19,7 @@ each_path = pytest.mark.parametrize("path", BODIES)
 
 
 def post(api, path, headers=None, **fields):
-    answer = api.server.request("POST", path, BODIES[path] | fields, headers)
+    answer = api.request("POST", path, BODIES[path] | fields, headers)
     return answer, answer.body.decode()
 
 

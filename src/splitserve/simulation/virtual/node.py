@@ -19,6 +19,7 @@ from splitserve.protocol.messages import Envelope, OpenLink, Role
 from splitserve.role_policy import RoleScheduler
 from splitserve.simulation.virtual import fast_forward
 from splitserve.simulation.virtual.driver import Clock, NodeDriver
+from splitserve.simulation.virtual.fast_forward import END, WORD, Skipped, longest_of
 from splitserve.simulation.virtual.speculation import ChanceDrafter, Speculation
 
 MESSAGE_S = 0.0003
@@ -66,9 +67,7 @@ class _Model:
         return self.sample_guesses([chunk.sequence for chunk in chunks if chunk.samples], [])
 
     def sample_guesses(self, sequences: list[Sequence], guesses: list[int]) -> list[Token]:
-        return [
-            fast_forward.END if s.output_len + 1 == s.params.seed else fast_forward.WORD for s in sequences
-        ]
+        return [END if s.output_len + 1 == s.params.seed else WORD for s in sequences]
 
 
 class VirtualNode(NodeDriver):
@@ -80,7 +79,7 @@ class VirtualNode(NodeDriver):
         spec: NodeSpec,
         clock: Clock,
         peers: dict[str, "VirtualNode"],
-        to_coordinator: Callable[[list[Envelope] | fast_forward.Skipped], None],
+        to_coordinator: Callable[[list[Envelope] | Skipped], None],
     ) -> None:
         self._spec = spec
         self._fast_forward = spec.fast_forward and not spec.speculation
@@ -170,15 +169,9 @@ class VirtualNode(NodeDriver):
             return
         fast_forward.skip(self.scheduler, chunks, steps, and_the_next=steps < running.steps)
         step_s, from_s = running.step_s, running.began_at + MESSAGE_S
-        longest_s = (
-            fast_forward.longest_of(steps, step_s, self._spec.step_noise, self._noise)
-            if steps > 1
-            else step_s
-        )
+        longest_s = longest_of(steps, step_s, self._spec.step_noise, self._noise) if steps > 1 else step_s
         attempts = [chunk.sequence.id for chunk in chunks]
-        self._to_coordinator(
-            fast_forward.Skipped(attempts, steps, from_s + step_s, from_s + steps * step_s, longest_s)
-        )
+        self._to_coordinator(Skipped(attempts, steps, from_s + step_s, from_s + steps * step_s, longest_s))
 
     def _copy_blocks(self, copies: list[BlockCopy]) -> None:
         """Its blocks hold nothing."""
@@ -191,9 +184,8 @@ class VirtualNode(NodeDriver):
         match command:
             case OpenLink():
                 self._links[command.link] = _Link(self._peers[command.address])
-                self._carry(
-                    command.link, 0, effects.Accepted(command.link, spec.gigabytes_per_s, one_sided=True)
-                )
+                accepted = effects.Accepted(command.link, spec.gigabytes_per_s, one_sided=True)
+                self._carry(command.link, 0, accepted)
             case effects.Write():
                 copy_s = len(command.sources) * spec.block_bytes / spec.gigabytes_per_s / 1e9
                 done_in_s = self._carry(command.link, copy_s, effects.Arrived(command.link, command.landed))

@@ -13,7 +13,7 @@ def drain(api, path="node-1/drain", **headers):
 
 def test_a_drain_is_accepted(api):
     assert drain(api) == (202, {"id": "node-1", "pid": 4242, "state": "draining"})
-    assert drain(api, "rack%2F1/drain?force=true", Origin=api.server.url)[0] == 202
+    assert drain(api, "rack%2F1/drain?force=true", Origin=api.url)[0] == 202
     assert api.coordinator.drains == [("node-1", False), ("rack/1", True)]
 
 
@@ -42,10 +42,10 @@ def test_a_closing_server_finishes_what_it_has_and_then_ends(serve, smollm):
     api.coordinator.play(100, gate, 101)
     live = api.create("chat", stream=True, max_tokens=2)
     assert gate.reached.wait(WAIT_S)
-    api.server.refuse_new_requests()
+    api.refuse_new_requests()
     eventually(lambda: api.raw("GET", "/health")[0] == 503)
     assert api.refusal("chat", 503)["message"] == "The server is shutting down."
     assert api.raw("GET", "/cluster")[0] == 200
     gate.open()
     assert [chunk.choices[0].finish_reason for chunk in live] == [None, "length"]
-    eventually(lambda: not api.server.running)
+    eventually(lambda: not api.running)

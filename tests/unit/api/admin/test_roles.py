@@ -19,9 +19,9 @@ def post(api, path, **headers):
 
 def test_a_role_is_pinned_and_freed(api, capsys):
     pinned = {"id": "node-1", "role": "prefill", "role_pinned": True}
-    assert post(api, "node-1/role?role=prefill", Origin=api.server.url) == (200, pinned)
+    assert post(api, "node-1/role?role=prefill", Origin=api.url) == (200, pinned)
     assert post(api, "node-1/role?role=auto") == (200, pinned | {"role_pinned": False})
-    set_role(api.server.url, "rack/2 ?", "mixed")
+    set_role(api.url, "rack/2 ?", "mixed")
     assert capsys.readouterr().out == "rack/2 ? is a mixed node, and is pinned there.\n"
 
 
@@ -35,4 +35,4 @@ def test_bad_roles_unknown_nodes_and_web_pages_are_refused(api):
     api.coordinator.refusal = UnknownNodeError("No such node.")
     assert post(api, "other/role?role=mixed")[1]["error"]["code"] == "node_not_found"
     with pytest.raises(SetupError, match="answered 404: No such node"):
-        set_role(api.server.url, "other", "mixed")
+        set_role(api.url, "other", "mixed")

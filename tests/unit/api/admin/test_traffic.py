@@ -23,15 +23,15 @@ def post(api, path, body=None, headers=None):
 
 def test_the_command_sets_shows_and_clears(api, capsys):
     api.coordinator.cluster = described(**CANARY)
-    split_traffic(api.server.url, ["v1=95", "v2=5e+0"])
+    split_traffic(api.url, ["v1=95", "v2=5e+0"])
     assert api.coordinator.weights == {"v1": 95, "v2": 5}
     assert "v2: 5% of new requests (weight 5, ready nodes 1)" in capsys.readouterr().out
-    split_traffic(api.server.url, [])
+    split_traffic(api.url, [])
     assert api.coordinator.weights
-    split_traffic(api.server.url, ["auto"])
+    split_traffic(api.url, ["auto"])
     assert api.coordinator.weights == {}
     with pytest.raises(SetupError, match="'v1' is not NAME=WEIGHT"):
-        split_traffic(api.server.url, ["v1", "5"])
+        split_traffic(api.url, ["v1", "5"])
 
 
 def test_bad_weights_and_web_pages_are_refused(api):
@@ -55,7 +55,7 @@ def test_a_request_may_name_a_revision_and_its_prompts_share_one(api):
 def test_status_and_metrics_carry_the_revision(api, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     api.coordinator.cluster = described(**CANARY)
-    show_status(api.server.url, as_json=False)
+    show_status(api.url, as_json=False)
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert {"v2 node-1 5 5% 0 0", "They differ in: weights."} <= set(rows)
     assert any(row.startswith("node-1 decode, TP 2 ready") for row in rows)

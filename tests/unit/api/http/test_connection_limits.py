@@ -19,7 +19,7 @@ from splitserve.api.openai.completions import CompletionRequest
 from splitserve.core.sequence import Token
 from splitserve.launch.options.tls import server_context
 from support.api.guarded_server import write_certificates
-from support.api.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
+from support.api.scripted_coordinator import WAIT_S, ApiServer, Gate
 from support.api.stalled import stalled_bodies
 from support.waiting import eventually
 
@@ -62,7 +62,7 @@ class LimitedServer(ApiServer):
     def __init__(self, model, access, client_tls, limits):
         deadlines = ("idle_s", "handshake_s", "head_s", "body_s", "linger_s", "unread_s")
         limits = ConnectionLimits(**dict.fromkeys(deadlines, NEVER_S) | limits)
-        super().__init__(model, ScriptedCoordinator(), access, limits)
+        super().__init__(model, access=access, limits=limits)
         self.listener.listen(2048)
         self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         self.tls, self.links = client_tls, contextlib.ExitStack()

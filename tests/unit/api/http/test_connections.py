@@ -14,7 +14,7 @@ import pytest
 import uvloop
 
 from splitserve.core.sequence import Token
-from support.api.scripted_coordinator import WAIT_S, ApiServer, Gate, ScriptedCoordinator
+from support.api.scripted_coordinator import WAIT_S, ApiServer, Gate
 
 EOS = 2
 
@@ -45,7 +45,7 @@ def test_a_disconnect_cancels_an_admission_that_waits(api, monkeypatch):
         finally:
             cancelled.set()
 
-    monkeypatch.setattr(api.server.rpc, "submit", submit)
+    monkeypatch.setattr(api.rpc, "submit", submit)
     link = post(api)
     assert gate.reached.wait(WAIT_S)
     link.close()
@@ -58,7 +58,7 @@ def test_half_a_body_is_no_request_and_no_traceback(serve, smollm, caplog):
     link.request("POST", "/v1/completions", b'{"prompt": "Hi"}', {"Content-Length": "99"})
     assert api.raw("GET", "/health")[0] == 200
     link.close()
-    api.server.stop()
+    api.stop()
     assert not api.coordinator.generations
     assert not caplog.records
 
@@ -137,7 +137,7 @@ def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serv
     waiting = post(api)
     assert whole_gate.reached.wait(WAIT_S)
 
-    api.server.stop()
+    api.stop()
     assert all(generation.closed.is_set() for generation in api.coordinator.generations)
     with pytest.raises(openai.APIError, match="shutting down"):
         next(live)
@@ -148,7 +148,7 @@ def test_shutdown_fails_live_requests_and_drops_a_client_that_does_not_read(serv
 
 
 def test_the_server_leaves_signals_alone_and_closes_its_socket(smollm):
-    api = ApiServer(smollm, ScriptedCoordinator())
+    api = ApiServer(smollm)
     listener = api.listener
 
     async def main():

@@ -52,7 +52,7 @@ def test_an_answer_in_small_pieces_is_the_same_answer(api, monkeypatch, path, fi
 def test_http_1_0_gets_a_length_and_no_chunks(api, monkeypatch):
     monkeypatch.setattr(response, "_BLOCK_BYTES", 16)
     body = b'{"prompt": "Hi", "n": 3}'
-    with socket.create_connection(("127.0.0.1", api.server.port)) as link, link.makefile("rb") as reader:
+    with socket.create_connection(("127.0.0.1", api.port)) as link, link.makefile("rb") as reader:
         link.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
         head, _, answer = reader.read().partition(b"\r\n\r\n")
     assert b"content-length: %d\r\n" % len(answer) in head + b"\r\n"
