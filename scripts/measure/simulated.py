@@ -51,7 +51,7 @@ def _best(setups: dict[str, Setup], phases: list[Mix]) -> dict[str, Any]:
     load = cache(lambda index: arrivals(phases, percents[index] / 100 * NODES, seconds))
     for candidate, setup in setups.items():
         fails = partial(_fails, setup, load)
-        if not fails(best + 1):
+        if best + 1 < len(percents) and not fails(best + 1):
             best, name = bisect.bisect(range(len(percents)), False, best + 2, key=fails) - 1, candidate
     return {"requests_per_s": len(load(best)) / seconds, "setup": name}
 

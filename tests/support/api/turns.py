@@ -51,7 +51,7 @@ def new_sequence(prompt):
 
 
 def read_ids(model, turn, ids):
-    sequence, text, deltas = new_sequence(turn.prompt), TextStream(model, turn.prompt.params), []
+    sequence, text, deltas = new_sequence(turn.request), TextStream(model, turn.request.params), []
     for token_id in ids:
         deltas.append(text.push(sequence.append(Token(token_id))))
         if deltas[-1].finish_reason:

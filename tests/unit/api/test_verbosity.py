@@ -25,6 +25,6 @@ def test_chat_and_responses_tell_the_model_alike(marked_folder, template, system
     model = chat_formats.load(marked_folder(), template)
     messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": "Hi"}]
     body = json.dumps({"input": messages, "text": {"verbosity": verbosity}}).encode()
-    chat = turn_for(model, messages=messages, verbosity=verbosity).prompt
+    chat = turn_for(model, messages=messages, verbosity=verbosity).request
     for request in (chat, *create_response(body, model, 1000).requests):
         assert b"".join(map(model.tokenizer.piece, request.prompt)).decode() == expected

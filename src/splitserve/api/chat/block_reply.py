@@ -40,7 +40,7 @@ class BlockReply(ABC):
     """A `Reply` of one choice, whose events are named after their `type`. Each route gives the shapes."""
 
     def __init__(self, turn: Turn, *, stream: bool) -> None:
-        self._prompt_tokens = len(turn.prompt.prompt)
+        self._prompt_tokens = len(turn.request.prompt)
         self._parser = turn.parser()
         self._stream = stream
         self._blocks: list[Block] = []

@@ -38,7 +38,7 @@ class ChatRequest(OpenAIRequest, Conversation):
 
 @dataclass(frozen=True)
 class Turn:
-    prompt: Request
+    request: Request
     parser_config: ParserConfig
 
     @property

@@ -26,7 +26,7 @@ def create_chat_completion(body: bytes, model: ServedModel, max_model_len: int) 
     """Answer a chat, as OpenAI's Chat Completions API does."""
     request = ChatRequest.parse(body, model)
     turn = prepare_turn(request, model, max_model_len)
-    requests = [turn.prompt]
+    requests = [turn.request]
     ids, params = requests[0].prompt, requests[0].params
     check_listing(len(ids) * (params.n if request.stream else 1), params.prompt_logprobs, "prompt_logprobs")
     reply = ChatReply(request, model, requests) if turn.is_plain else ParsedChatReply(request, model, turn)
@@ -64,7 +64,7 @@ class ParsedChatReply(ChatReply):
     """For an answer that may hold reasoning or tool calls. It too has one chunk for each token."""
 
     def __init__(self, request: ChatRequest, model: ServedModel, turn: Turn) -> None:
-        super().__init__(request, model, [turn.prompt])
+        super().__init__(request, model, [turn.request])
         self._plain = False
         self._parsers = [turn.parser() for _ in range(self._n)]
 

@@ -50,7 +50,7 @@ def as_format(schema, **more):
 
 
 @pytest.fixture(scope="module")
-def guides_for(marked_folder, tool_model):
+def masks_for(marked_folder, tool_model):
     @functools.cache
     def load(marker_kind="special"):
         size = tool_model("hermes", marker_kind).tokenizer.id_limit
@@ -60,10 +60,10 @@ def guides_for(marked_folder, tool_model):
 
 
 @pytest.fixture
-def allows(tool_model, guides_for):
+def allows(tool_model, masks_for):
     def check(text, format_name="hermes", marker_kind="special", **fields):
         model = tool_model(format_name, marker_kind)
-        return follows(guides_for(marker_kind), turn_for(model, **fields).prompt, ids_of(model, text))
+        return follows(masks_for(marker_kind), turn_for(model, **fields).request, ids_of(model, text))
 
     return check
 
@@ -96,11 +96,11 @@ def test_each_kind_of_constraint_holds_with_and_without_thoughts(allows, fields,
 
 
 @pytest.mark.parametrize("blank", ["\n", " ", "\n \t\r"])
-def test_a_model_that_prefers_whitespace_still_ends_its_json(tool_model, guides_for, blank):
+def test_a_model_that_prefers_whitespace_still_ends_its_json(tool_model, masks_for, blank):
     model = tool_model("hermes")
     schema = Person.model_json_schema() | {"x-guidance": {"whitespace_pattern": r"\s+"}}
     turn = turn_for(model, max_tokens=2000, reasoning_effort="none", **as_format(schema))
-    ids = wander(guides_for(), turn.prompt, 0, ids_of(model, blank)[:-1], zeal=1)
+    ids = wander(masks_for(), turn.request, 0, ids_of(model, blank)[:-1], zeal=1)
     said = read_ids(model, turn, ids)
     assert said.finish_reason == "stop"
     Person.model_validate_json(said.content)
@@ -117,12 +117,12 @@ def test_a_model_that_prefers_whitespace_still_ends_its_json(tool_model, guides_
     ],
     ids=["whole", "fraction", "exponent", "zeros", "item"],
 )
-def test_a_model_that_prefers_digits_still_ends_its_number(tool_model, guides_for, schema, liked, expected):
+def test_a_model_that_prefers_digits_still_ends_its_number(tool_model, masks_for, schema, liked, expected):
     model = tool_model("hermes")
     turn = turn_for(model, max_tokens=2000, reasoning_effort="none", **as_format(schema))
-    sequence, order = new_sequence(turn.prompt), ids_of(model, liked)
+    sequence, order = new_sequence(turn.request), ids_of(model, liked)
     while True:
-        allowed = allowed_next(guides_for(), sequence)
+        allowed = allowed_next(masks_for(), sequence)
         if sequence.append(Token(next(i for i in order if i in allowed))).finish_reason:
             break
     assert read_ids(model, turn, sequence.tokens[sequence.prompt_len :]) == Said(expected)
@@ -147,15 +147,15 @@ def test_every_double_can_be_written_and_only_numbers_are_cut(allows):
 
 
 @pytest.mark.parametrize("marker_kind", MARKER_KINDS)
-def test_thinking_comes_first_and_the_json_is_in_content(tool_model, guides_for, allows, marker_kind):
+def test_thinking_comes_first_and_the_json_is_in_content(tool_model, masks_for, allows, marker_kind):
     model, fields = tool_model("hermes", marker_kind), OPENED | as_format(Person.model_json_schema())
     turn, thought = turn_for(model, **fields), 'Is it {"role"?'
     answer = '{"role": "cook", "home": null, "former": []}'
     in_letters = [ids_of(model, letter)[0] for letter in f"{thought}</think>"]
     for ids in (ids_of(model, f"{thought}\n</think>\n\n{answer}"), in_letters + ids_of(model, answer)):
-        assert follows(guides_for(marker_kind), turn.prompt, ids)
+        assert follows(masks_for(marker_kind), turn.request, ids)
         assert read_ids(model, turn, ids) == Said(answer, reasoning=thought)
-    assert not follows(guides_for(marker_kind), turn.prompt, in_letters + ids_of(model, f"</think>{answer}"))
+    assert not follows(masks_for(marker_kind), turn.request, in_letters + ids_of(model, f"</think>{answer}"))
     for text in (answer, f"{thought}</think>", f"{thought}</think>Sure: {answer}"):
         assert not allows(text, "hermes", marker_kind, **fields)
 
@@ -163,7 +163,7 @@ def test_thinking_comes_first_and_the_json_is_in_content(tool_model, guides_for,
 @pytest.mark.parametrize("marker_kind", MARKER_KINDS)
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_whatever_a_model_writes_under_a_forced_choice_is_a_valid_call(
-    tool_model, guides_for, format_name, marker_kind
+    tool_model, masks_for, format_name, marker_kind
 ):
     model, schemas = (
         tool_model(format_name, marker_kind),
@@ -176,7 +176,7 @@ def test_whatever_a_model_writes_under_a_forced_choice_is_a_valid_call(
     for seed in range(8):
         choice = "required" if seed % 4 else {"type": "function", "function": {"name": "get"}}
         turn = turn_for(model, tools=tools, tool_choice=choice, **thinking)
-        said = read_ids(model, turn, wander(guides_for(marker_kind), turn.prompt, seed, favourites))
+        said = read_ids(model, turn, wander(masks_for(marker_kind), turn.request, seed, favourites))
         assert (said.content, said.finish_reason) == ("", "tool_calls")
         assert seed % 4 or [name for name, _ in said.calls] == ["get"]
         for name, arguments in said.calls:
@@ -224,8 +224,10 @@ def test_a_call_can_be_forced_among_the_most_tools(allows):
 
 def test_only_a_strict_function_is_refused_for_what_cannot_be_enforced(tool_model):
     model, schema = tool_model("hermes"), {"properties": {"a": {"uniqueItems": True}}}
-    assert turn_for(model, tools=[tool("f", schema)]).prompt.params.structured_outputs is None
-    assert turn_for(model, tools=[tool("f", schema)], tool_choice="required").prompt.params.structured_outputs
+    assert turn_for(model, tools=[tool("f", schema)]).request.params.structured_outputs is None
+    assert turn_for(
+        model, tools=[tool("f", schema)], tool_choice="required"
+    ).request.params.structured_outputs
     with pytest.raises(RequestError, match=r"'tools'.*uniqueItems"):
         turn_for(model, tools=[tool("f", schema, strict=True)])
 
@@ -346,7 +348,7 @@ def test_no_number_outside_a_large_bound_is_allowed(allows, bounds, good, bad):
 def test_a_small_grammar_that_is_slow_to_compile_is_refused(tool_model, fields):
     with pytest.raises(RequestError, match=r"it takes more than .* to compile"):
         turn_for(tool_model("hermes"), **fields)
-    assert turn_for(tool_model("hermes"), guided_regex="after").prompt.params.structured_outputs
+    assert turn_for(tool_model("hermes"), guided_regex="after").request.params.structured_outputs
 
 
 def test_one_tenants_grammar_is_not_cached_for_another(tool_model, monkeypatch):
