@@ -25,7 +25,7 @@ def ask(port, path, method="GET"):
 def passing(port):
     try:
         return {path for path in (STARTUP, READY, LIVE) if ask(port, path)[0] == 200}
-    except ConnectionRefusedError:
+    except ConnectionError:
         return None
 
 

@@ -12,15 +12,14 @@ SCRIPT = Path(__file__).parents[4] / "scripts" / "compile_kernels.py"
 # The script, with only attention's tall tile to compile, and that spoiled in every way that it looks for.
 SPOILED = """
 import sys
-from dataclasses import replace
 import torch
 import compile_kernels as script
 
 def launches(card, everything):
     tall = list(script.attention_launches(script.HEADS, card, torch.bfloat16))[-2]
     def changed(**arguments):
-        return replace(tall, arguments=tall.arguments | arguments)
-    yield "one warp", replace(changed(TILE_ROWS=64, TILE_KEYS=16), num_warps=1, num_stages=1)
+        return tall._replace(arguments=tall.arguments | arguments)
+    yield "one warp", changed(TILE_ROWS=64, TILE_KEYS=16)._replace(num_warps=1, num_stages=1)
     yield "odd tile", changed(TILE_ROWS=100, TILE_KEYS=16)
 
 script.launches_to_compile = launches
