@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from splitserve.batch.runner import Target
 from splitserve.client.connection import Connection, RefusedError, printable
-from splitserve.client.options import ClientOptions
+from splitserve.client.credentials import Credentials
 from splitserve.errors import SetupError
 from splitserve.launch.child import Child
 from splitserve.launch.ready_message import ANNOUNCED_URL
@@ -27,7 +27,7 @@ def private_server(spec: ServeSpec) -> Iterator[Connection]:
     server = spec.server.model_copy(update={"port": 0, "api_key": (key,)})
     child = Child(spec.model_copy(update={"server": server}), stdout=subprocess.DEVNULL)
     try:
-        yield Connection(re.findall(ANNOUNCED_URL, child.wait_until_ready())[0], ClientOptions(api_key=key))
+        yield Connection(re.findall(ANNOUNCED_URL, child.wait_until_ready())[0], Credentials(api_key=key))
     finally:
         child.interrupt()
         child.close(_STOP_S)
@@ -40,7 +40,7 @@ def started_target(spec: ServeSpec) -> Target:
     return Target(spec.engine.model, concurrency, private_server(spec))
 
 
-def running_target(url: str, credentials: ClientOptions, model: str | None) -> Target:
+def running_target(url: str, credentials: Credentials, model: str | None) -> Target:
     connection = Connection(url, credentials)
     listing = connection.get("/v1/models")
     with connection.parsing():

@@ -21,6 +21,7 @@ from splitserve.client import session
 from splitserve.client.connection import printable
 from splitserve.errors import SetupError
 from splitserve.launch.options.api_key import client_key
+from splitserve.launch.options.tls import client_context
 
 _RETRY_S = 0.25
 _SLACK = 0.01
@@ -189,7 +190,7 @@ async def _read(
 
 
 def _tls(options: BenchOptions) -> ssl.SSLContext:
-    context = options.tls()
+    context = client_context(options.ssl_certfile, options.ssl_keyfile, options.ssl_ca_certs)
     if options.insecure:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     return context

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from splitserve.client.options import ClientOptions
 from splitserve.coordinator.options import SloOptions
 from splitserve.errors import SetupError
 from splitserve.launch.options.flags import Options
@@ -19,7 +18,7 @@ LIMITS = ("ttft", "ttst", "tpot", "itl", "e2el")
 METRICS = (*LIMITS, "client_queue_time")
 
 
-class LoadOptions(ClientOptions, TraceOptions):
+class LoadOptions(TraceOptions):
     base_url: str | None = Field(default=None, description="The server's address, for --host and --port.")
     host: str = Field(default="127.0.0.1", description="The server's host.")
     port: int = Field(default=8000, ge=1, le=65535, description="The server's port.")
@@ -32,6 +31,11 @@ class LoadOptions(ClientOptions, TraceOptions):
     )
     header: dict[str, str] = Field(default={}, repr=False)
     insecure: bool = Field(default=False, description="Accept any TLS certificate.")
+    ssl_ca_certs: str | None = Field(
+        default=None, description="Trust these PEM certificates, in place of the system's."
+    )
+    ssl_certfile: str | None = Field(default=None, description="A certificate, for a server that asks.")
+    ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
     model: str | None = Field(default=None, description="Default: the first that the server lists.")
     served_model_name: str | None = Field(default=None, description="The name in requests, if not --model.")
     tokenizer: str | None = Field(default=None, description="A model id or folder. Default: the model's.")

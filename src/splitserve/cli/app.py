@@ -54,7 +54,7 @@ def status(
     """Show a running server's bottleneck, latency, nodes and links."""
     from splitserve.client.status import show_status
 
-    show_status(url, as_json, client)
+    show_status(url, as_json, client.credentials)
 
 
 def drain(
@@ -67,7 +67,7 @@ def drain(
     """Have a node pass its sequences to the others, with their KV, and exit."""
     from splitserve.client.admin import drain_node
 
-    drain_node(url, node, force=force, wait=wait, credentials=client)
+    drain_node(url, node, force=force, wait=wait, credentials=client.credentials)
 
 
 def role(
@@ -81,7 +81,7 @@ def role(
     """Pin a node to a role. It finishes the sequences that it has."""
     from splitserve.client.admin import set_role
 
-    set_role(url, node, role, client)
+    set_role(url, node, role, client.credentials)
 
 
 def traffic(
@@ -95,7 +95,7 @@ def traffic(
     """Show or set how new requests are split between revisions."""
     from splitserve.client.admin import split_traffic
 
-    split_traffic(url, weights or [], client)
+    split_traffic(url, weights or [], client.credentials)
 
 
 def chat(
@@ -110,7 +110,7 @@ def chat(
     """Chat with a running server in the terminal."""
     from splitserve.client.chat import run_chat
 
-    run_chat(url, model_name, system_prompt, quick, client)
+    run_chat(url, model_name, system_prompt, quick, client.credentials)
 
 
 def _add(*commands: Command, cls: type[TyperCommand] = TyperCommand) -> None:

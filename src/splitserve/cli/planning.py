@@ -24,7 +24,7 @@ def profile(
     """Measure how long this hardware takes for a step, as a file for simulate and plan."""
     from splitserve.hardware.profile import measure_profile
 
-    result = measure_profile(options, engine, client)
+    result = measure_profile(options, engine, client.credentials)
     print(f"Saved {options.output}" if options.output else json.dumps(result, indent=2))
 
 

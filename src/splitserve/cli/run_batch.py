@@ -49,6 +49,6 @@ def run_batch(
         raise SetupError(f"{flags[0].partition('=')[0]} cannot change the running server of --url.")
     else:
         model = engine.model if "model" in engine.model_fields_set else None
-        target = running_target(url, client, model)
+        target = running_target(url, client.credentials, model)
     if runner.run_batch(batch, target):
         raise typer.Exit(REQUESTS_FAILED)

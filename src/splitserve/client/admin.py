@@ -5,14 +5,14 @@ from typing import Any
 from urllib.parse import quote
 
 from splitserve.client.connection import Connection, printable
-from splitserve.client.options import OperatorOptions
+from splitserve.client.credentials import Credentials
 from splitserve.errors import SetupError
 
 _POLL_S = 0.1
 
 
 def drain_node(
-    url: str, node_id: str, *, force: bool, wait: bool, credentials: OperatorOptions | None = None
+    url: str, node_id: str, *, force: bool, wait: bool, credentials: Credentials | None = None
 ) -> None:
     """Have a node pass its sequences on and exit."""
     connection = Connection(url, credentials, admin=True)
@@ -27,7 +27,7 @@ def drain_node(
             print(f"It left the cluster after {time.monotonic() - started:.1f} s. {_outcome(before, after)}")
 
 
-def set_role(url: str, node_id: str, role: str, credentials: OperatorOptions | None = None) -> None:
+def set_role(url: str, node_id: str, role: str, credentials: Credentials | None = None) -> None:
     """Pin a node to a role, or with auto hand the choice back."""
     connection = Connection(url, credentials, admin=True)
     node = connection.post(f"/cluster/nodes/{_escaped(node_id)}/role?role={_escaped(role)}")
@@ -36,7 +36,7 @@ def set_role(url: str, node_id: str, role: str, credentials: OperatorOptions | N
         print(printable(f"{node['id']} is a {node['role']} node, and is {held}."))
 
 
-def split_traffic(url: str, words: list[str], credentials: OperatorOptions | None = None) -> None:
+def split_traffic(url: str, words: list[str], credentials: Credentials | None = None) -> None:
     """Show or set how new requests are split between revisions."""
     if words != ["auto"] and (odd := [word for word in words if "=" not in word]):
         raise SetupError(f"{odd[0]!r} is not NAME=WEIGHT. Give those, as in default=95 v2=5, or only auto.")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from splitserve.client.connection import Connection, RefusedError, printable
-from splitserve.client.options import ClientOptions
+from splitserve.client.credentials import Credentials
 from splitserve.errors import SetupError
 
 
@@ -16,7 +16,7 @@ def run_chat(
     model: str | None,
     system_prompt: str | None,
     quick: str | None,
-    credentials: ClientOptions | None = None,
+    credentials: Credentials | None = None,
 ) -> None:
     """Answer `quick`, or else each line of standard input. Piped, it writes the replies and nothing else."""
     connection = Connection(url, credentials)

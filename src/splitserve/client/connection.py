@@ -11,10 +11,10 @@ import aiohttp
 from yarl import URL
 
 from splitserve.client import session
-from splitserve.client.options import ClientOptions, OperatorOptions
+from splitserve.client.credentials import Credentials
 from splitserve.client.sse import DONE, read_events
 from splitserve.errors import SetupError
-from splitserve.launch.options.api_key import ADMIN_KEY
+from splitserve.launch.options.api_key import ADMIN_KEY, API_KEY
 
 TOKEN_TIMEOUT_S = 600
 """Long enough to wait in a queue and then for a long prompt to be read."""
@@ -32,14 +32,14 @@ def printable(text: str) -> str:
 class Connection:
     """Each request has a socket and an event loop of its own, so threads can share it."""
 
-    def __init__(self, url: str, credentials: ClientOptions | None = None, *, admin: bool = False) -> None:
+    def __init__(self, url: str, credentials: Credentials | None = None, *, admin: bool = False) -> None:
         """`url` may lack its scheme, and may end in /v1. `admin` is for changing the cluster."""
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         if (address := session.parse_address(url)) is None:
             raise SetupError(f"{url!r} is not a server's address, such as http://127.0.0.1:8000.")
-        credentials = credentials or (OperatorOptions() if admin else ClientOptions())
-        key, self._key_source = credentials.key(admin=admin)
-        self._address, self._headers = address, {} if key is None else {"Authorization": f"Bearer {key}"}
+        credentials = credentials or Credentials()
+        self._address, self._headers = address, credentials.headers(admin=admin)
+        self._key_source = ADMIN_KEY if admin or credentials.admin_key else API_KEY
         self._tls = credentials.tls() if address.scheme == "https" else None
         if self._tls is None and (credentials.ssl_ca_certs or credentials.ssl_certfile):
             raise SetupError(f"The --ssl flags need a --url that begins with https://, not {self.url}.")

@@ -1,19 +1,10 @@
-"""The flags that every client of a running server takes: what it presents, and whom it trusts."""
-
-import ssl
+"""The flags that every client of a running server takes."""
 
 from pydantic import Field
 
-from splitserve.launch.options.api_key import (
-    ADMIN_KEY,
-    ADMIN_KEY_VARIABLE,
-    API_KEY,
-    KEY_VARIABLE,
-    KeySource,
-    client_key,
-)
+from splitserve.client.credentials import Credentials
+from splitserve.launch.options.api_key import ADMIN_KEY, ADMIN_KEY_VARIABLE, KEY_VARIABLE, client_key
 from splitserve.launch.options.flags import Options
-from splitserve.launch.options.tls import client_context
 
 
 class ClientOptions(Options):
@@ -26,12 +17,9 @@ class ClientOptions(Options):
     ssl_certfile: str | None = Field(default=None, description="A certificate, for a server that asks.")
     ssl_keyfile: str | None = Field(default=None, description="Its private key, if not in the same file.")
 
-    def key(self, *, admin: bool) -> tuple[str | None, KeySource]:
-        """The key to send, and where to give another if it is refused."""
-        return client_key(self.api_key), API_KEY
-
-    def tls(self) -> ssl.SSLContext:
-        return client_context(self.ssl_certfile, self.ssl_keyfile, self.ssl_ca_certs)
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(**self.model_dump())
 
 
 class OperatorOptions(ClientOptions):
@@ -39,9 +27,8 @@ class OperatorOptions(ClientOptions):
         default=None, repr=False, description=f"The server's admin key. Default: ${ADMIN_KEY_VARIABLE}."
     )
 
-    def key(self, *, admin: bool) -> tuple[str | None, KeySource]:
-        """The environment's admin key is sent only for `admin`, or by an operator who has no other."""
-        usual = client_key(self.api_key) or client_key(None, ADMIN_KEY)
-        if admin or self.admin_key is not None:
-            return client_key(self.admin_key, ADMIN_KEY) or usual, ADMIN_KEY
-        return usual, API_KEY
+    @property
+    def credentials(self) -> Credentials:
+        """An operator who has only the admin key can look with it too."""
+        fallback = client_key(self.api_key) or client_key(None, ADMIN_KEY)
+        return Credentials(**self.model_dump() | {"api_key": fallback})

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from splitserve.client.connection import Connection, printable
-from splitserve.client.options import ClientOptions
+from splitserve.client.credentials import Credentials
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME
 
 _COUNTERS = {"moved": "moved by drains", "failovers": "failed over", "failed_transfers": "failed in transfer"}
@@ -28,7 +28,7 @@ _TIMES = {
 _BOTTLENECK_STYLES = {"healthy": "green", "idle": ""}
 
 
-def show_status(url: str, as_json: bool, credentials: ClientOptions | None = None) -> None:
+def show_status(url: str, as_json: bool, credentials: Credentials | None = None) -> None:
     connection = Connection(url, credentials)
     cluster = connection.get("/cluster")
     with connection.parsing():

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from splitserve.batch.targets import private_server
 from splitserve.benchmark.result_file import check_outputs, write_json
 from splitserve.client.connection import TOKEN_TIMEOUT_S, Connection
+from splitserve.client.credentials import Credentials
 from splitserve.client.options import ClientOptions
 from splitserve.client.session import NETWORK_ERRORS
 from splitserve.core.sharding import Sharding
@@ -43,11 +44,11 @@ def profile(model: str | None = None, **options: Any) -> dict[str, Any]:
     )
     engine |= {"model": model} if model else {}
     groups = from_keywords(ProfileOptions, options), from_keywords(EngineOptions, engine)
-    return measure_profile(*groups, from_keywords(ClientOptions, client))
+    return measure_profile(*groups, from_keywords(ClientOptions, client).credentials)
 
 
 def measure_profile(
-    options: ProfileOptions, engine: EngineOptions, credentials: ClientOptions
+    options: ProfileOptions, engine: EngineOptions, credentials: Credentials
 ) -> dict[str, Any]:
     check_outputs(options.output)
     flags, watched = to_flags(engine, exclude={"model"}), []
@@ -87,7 +88,7 @@ def measure_profile(
 
 
 def _servers(
-    options: ProfileOptions, engine: EngineOptions, credentials: ClientOptions
+    options: ProfileOptions, engine: EngineOptions, credentials: Credentials
 ) -> Iterator[Connection]:
     """One node on a whole device; then a split, which has a link and, on a CPU, fewer threads."""
     if options.url:

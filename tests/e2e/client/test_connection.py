@@ -11,7 +11,7 @@ import pytest
 from splitserve import bench
 from splitserve.batch.sender import Sender
 from splitserve.client.connection import Connection
-from splitserve.client.options import ClientOptions
+from splitserve.client.credentials import Credentials
 from splitserve.errors import SetupError
 
 
@@ -43,7 +43,7 @@ def listen():
 
 
 def get(url):
-    return Connection(url, ClientOptions(api_key="k")).get("/a%2Fb")
+    return Connection(url, Credentials(api_key="k")).get("/a%2Fb")
 
 
 def test_a_redirect_to_another_server_is_followed_without_the_key(listen):

@@ -10,7 +10,7 @@ import pytest
 
 from splitserve import bench
 from splitserve.client.chat import run_chat
-from splitserve.client.options import ClientOptions
+from splitserve.client.credentials import Credentials
 from splitserve.client.status import show_status
 from splitserve.errors import SetupError
 from splitserve.launch.options.server_access import load_access
@@ -63,19 +63,19 @@ def test_our_clients_name_what_they_lack(certificates, capsys, monkeypatch):
             ("--api-key", {"api_key": "k"}),
         ):
             with pytest.raises(SetupError, match=advice):
-                show_status(server.url, False, ClientOptions(**given))
+                show_status(server.url, False, Credentials(**given))
             with pytest.raises(SetupError, match=advice):
                 bench(base_url=server.url, **given, **SMALL_BENCH)
             given |= more
         with pytest.raises(SetupError, match="use https://"):
             show_status(f"127.0.0.1:{server.port}", False)
-        show_status(server.url, False, ClientOptions(**given))
+        show_status(server.url, False, Credentials(**given))
         assert "0 requests" in capsys.readouterr().out
 
         monkeypatch.setenv("SPLITSERVE_API_KEY", given.pop("api_key"))
         assert bench(base_url=server.url, **given, **SMALL_BENCH)["completed"] == 2
         server.coordinator.play(*server.model.tokenizer.encode("Yes.", add_special_tokens=False), 2)
-        run_chat(server.url, None, None, "Hi", ClientOptions(**given))
+        run_chat(server.url, None, None, "Hi", Credentials(**given))
         assert capsys.readouterr().out == "Yes.\n"
     with GuardedServer() as plain, pytest.raises(SetupError, match="Use http://"):
         show_status(f"https://127.0.0.1:{plain.port}", False)
