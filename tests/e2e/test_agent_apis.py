@@ -3,6 +3,7 @@
 from typing import Literal
 
 import anthropic
+import pytest
 from pydantic import BaseModel
 
 from splitserve.options import DEFAULT_MODEL
@@ -24,6 +25,7 @@ class Capital(BaseModel):
     large: bool
 
 
+@pytest.mark.slow
 def test_both_sdks_get_the_chats_answer_parse_a_schema_and_run_a_tool_loop():
     with serve(
         DEFAULT_MODEL, "--prefill-nodes=1", "--decode-nodes=1", "--num-gpu-blocks-override=64"

@@ -76,6 +76,7 @@ def test_drain_by_sleeping(tiny_model, expected, leaving, staying):
         assert client.node(staying)["prompt_tokens_computed"] == read[staying]
 
 
+@pytest.mark.slow
 def test_a_second_signal_leaves_at_once(tiny_model, expected, caplog):
     with frozen_at_work(tiny_model) as (client, streams, nodes):
         start_draining(client, nodes["decode"], "decode")
@@ -86,6 +87,7 @@ def test_a_second_signal_leaves_at_once(tiny_model, expected, caplog):
         assert [join_chunks(stream) for stream in streams] == expected
 
 
+@pytest.mark.slow
 def test_the_drain_command(tiny_model, expected, capsys):
     with frozen_at_work(tiny_model) as (client, streams, nodes):
         prefill, decode = (client.node(role)["id"] for role in ("prefill", "decode"))

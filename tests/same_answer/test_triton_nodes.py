@@ -14,6 +14,7 @@ REQUESTS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_split_on_triton_gives_the_tokens_of_the_reference(tiny_model, device):
     """The test of `scripts/gpu_check.py` covers `zmq`."""
     flags = ["--transport=shm", "--async-scheduling"]

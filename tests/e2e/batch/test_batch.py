@@ -38,9 +38,9 @@ class FlakyCoordinator(ScriptedCoordinator):
         self.refusals = iter(())
         self.cluster |= {"revisions": [revision()], "text": dict(TEXT)}
 
-    def admit(self, request, params):
+    def admit(self, request):
         self.refusal = next(self.refusals, None)
-        return super().admit(request, params)
+        return super().admit(request)
 
 
 def line(custom_id, url="/v1/completions", **body):

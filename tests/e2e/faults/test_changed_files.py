@@ -86,6 +86,7 @@ def launched(engine, **flags):
         yield taken
 
 
+@pytest.mark.slow
 def test_a_later_node_has_the_files_of_the_launch_or_stays_out(model, tiny_model):
     port = free_port()
     node = ("node", "--role=mixed", "--threads=1", f"--coordinator=127.0.0.1:{port}")

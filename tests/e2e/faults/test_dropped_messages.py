@@ -52,6 +52,7 @@ def _tiny_queues(monkeypatch):
 
 
 @pytest.mark.usefixtures("_tiny_queues", "_quick_pulse")
+@pytest.mark.slow
 def test_messages_silently_dropped(tiny_model, caplog):
     caplog.set_level(logging.DEBUG, channels.__name__)
     listener = socket.create_server(("127.0.0.1", 0))

@@ -4,6 +4,8 @@ import contextlib
 import signal
 import socket
 
+import pytest
+
 from support.answers import answer_alone, join_chunks, random_prompt
 from support.cluster.forked import after_a_first_piece, forked_node
 from support.cluster.processes import fill_pools_with_nan
@@ -22,6 +24,7 @@ def send_and_abandon_a_burst(client):
         assert {link.recv(12) for link in links} == {b"HTTP/1.1 200"}
 
 
+@pytest.mark.slow
 def test_one_frozen_peer_stalls_all(tiny_model, alone, transport, connection, monkeypatch):
     monkeypatch.setattr("splitserve.protocol.channel._QUEUED_MESSAGES", 128)
     listener = socket.create_server(("127.0.0.1", 0))

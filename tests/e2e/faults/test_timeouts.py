@@ -40,6 +40,7 @@ def test_late_write(tiny_model, alone, transport, connection, monkeypatch):
         assert set(given_out) & set(writes[0].targets), "the second request had no need of those blocks"
 
 
+@pytest.mark.slow
 def test_slow_taken_for_dead(tiny_model, alone):
     prompts = [random_prompt(100, seed) for seed in range(8)]
     expected = [answer_alone(alone, prompt) for prompt in prompts]

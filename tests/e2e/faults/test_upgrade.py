@@ -17,6 +17,7 @@ from support.waiting import eventually
 PROMPT = random_prompt(40, 0)
 
 
+@pytest.mark.slow
 def test_the_last_old_node_finishes_its_stream_and_the_new_one_takes_over(tiny_model, alone, tmp_path):
     other = shutil.copytree(tiny_model, tmp_path / "other")
     write_tiny_llama(other, seed=1, vocab_size=TOKENIZER_SIZE + 13)
@@ -43,6 +44,7 @@ def test_the_last_old_node_finishes_its_stream_and_the_new_one_takes_over(tiny_m
             eventually(lambda: [each["name"] for each in client.cluster()["revisions"]] == ["v2"])
 
 
+@pytest.mark.slow
 def test_a_canary_with_a_short_context_limits_only_its_own_requests(tiny_model):
     v2 = "--revision-name=v2", "--max-model-len=48"
     sizes = "-tp", "1", "--prefill-tensor-parallel-size=7"  # another role's, and one that the model refuses

@@ -54,6 +54,7 @@ def test_wrong_address_advertised(tiny_model):
         assert coordinator.client.cluster()["nodes"] == []
 
 
+@pytest.mark.slow
 def test_ipv6_a_host_name_and_a_fixed_port(tiny_model, alone, key_file):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()

@@ -184,6 +184,7 @@ def test_addresses_that_other_hosts_could_not_use_are_refused(hosts, key_file):
             NodeChannel(usual.coordinator)
 
 
+@pytest.mark.slow
 def test_serve_takes_in_a_node_of_another_host_and_drains_its_own(hosts, tiny_model, alone, key_file):
     key, prompt = f"--cluster-key-file={key_file}", random_prompt(40, 0)
     flags = ["--served-model-name=m", "--device=cpu", "--num-gpu-blocks-override=64", "--transport=zmq"]

@@ -122,7 +122,9 @@ def test_children_get_every_list_and_key_and_which_fields_were_set(serve):
     assert server.served_model_name == ("[a]", "b,c")
     assert server.allowed_hosts == ("a.example", "*.b.example", "[::1]")
     assert "secret" not in repr(spec)
-    received = ServeSpec.model_validate(json.loads(json.dumps(spec.model_dump(exclude_unset=True))))
+    received = ServeSpec.model_validate(
+        json.loads(json.dumps(spec.model_dump(exclude_unset=True, context="child")))
+    )
     assert received.server.admin_key == ("secret-1", "secret-2")
     assert (received, received.engine.model_fields_set) == (spec, {"model"})
 

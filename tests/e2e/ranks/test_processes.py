@@ -63,9 +63,8 @@ def pair(model, transport, prefill, decode, freeze_at=None):
         coordinator.client.wait_until_clean()
 
 
-@pytest.mark.parametrize(
-    "transport", ["zmq", *(pytest.param(t, marks=pytest.mark.slow) for t in ("shm", "ucx"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("transport", ["shm", "ucx", "zmq"])
 def test_a_node_of_two_stages_takes_over_and_fails_over_when_a_rank_dies(tiny_model, alone, transport):
     stages, mid_stream = ["--pipeline-parallel-size=2"], (NodeMachine, "plan", after_ten_tokens)
     prompt = random_prompt(100, 0)

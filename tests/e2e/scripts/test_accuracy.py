@@ -11,6 +11,7 @@ def check_accuracy(flags):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_short_and_a_long_prompt_match_transformers():
     check_accuracy("--prompts 2 --tokens 8")
 
