@@ -21,7 +21,7 @@ from typing import Any, BinaryIO, NamedTuple
 from splitserve.batch.index import BatchIndex, ByteRange
 from splitserve.batch.input_file import BatchError, BatchRequest
 from splitserve.batch.provenance import Provenance, changes
-from splitserve.client.connection import printable
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 
 _FORMAT = "batch_req_v1_"

@@ -19,7 +19,8 @@ from splitserve.batch.options import BatchOptions
 from splitserve.batch.output_file import ELSEWHERE, Outcome, OutputFile
 from splitserve.batch.provenance import Revision, changes
 from splitserve.batch.sender import Sender
-from splitserve.client.connection import Connection, printable
+from splitserve.client.connection import Connection
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 from splitserve.process.open_files import allow_connections
 

@@ -14,8 +14,9 @@ import aiohttp
 from splitserve.batch.input_file import BatchError, BatchRequest
 from splitserve.batch.output_file import Outcome
 from splitserve.batch.provenance import UNKNOWN, Revision, changes, ready_revisions
-from splitserve.client.connection import Connection, printable
+from splitserve.client.connection import Connection
 from splitserve.client.session import NETWORK_ERRORS, describe
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 
 _FIRST_WAIT_S = 0.1

@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Iterator
 
 from splitserve.batch.runner import Target
-from splitserve.client.connection import Connection, RefusedError, printable
+from splitserve.client.connection import Connection, RefusedError
 from splitserve.client.credentials import Credentials
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 from splitserve.launch.child import Child
 from splitserve.launch.ready_message import ANNOUNCED_URL

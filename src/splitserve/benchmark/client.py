@@ -18,7 +18,7 @@ from splitserve.benchmark.options import BenchOptions, SamplingOptions
 from splitserve.benchmark.records import Reply, Request
 from splitserve.benchmark.stream import StreamReader, error_text
 from splitserve.client import session
-from splitserve.client.connection import printable
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 from splitserve.launch.options.api_key import client_key
 from splitserve.launch.options.tls import client_context

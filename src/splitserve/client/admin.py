@@ -4,8 +4,9 @@ import time
 from typing import Any
 from urllib.parse import quote
 
-from splitserve.client.connection import Connection, printable
+from splitserve.client.connection import Connection
 from splitserve.client.credentials import Credentials
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 
 _POLL_S = 0.1

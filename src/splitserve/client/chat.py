@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from splitserve.client.connection import Connection, RefusedError, printable
+from splitserve.client.connection import Connection, RefusedError
 from splitserve.client.credentials import Credentials
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import unicodedata
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from yarl import URL
 from splitserve.client import session
 from splitserve.client.credentials import Credentials
 from splitserve.client.sse import DONE, read_events
+from splitserve.client.terminal import printable
 from splitserve.errors import SetupError
 from splitserve.launch.options.api_key import ADMIN_KEY, API_KEY
 
@@ -22,11 +22,6 @@ TOKEN_TIMEOUT_S = 600
 
 class RefusedError(SetupError):
     """The server is there, and answered with an error."""
-
-
-def printable(text: str) -> str:
-    """Drop control characters, with which text from a server could drive the terminal."""
-    return "".join(c for c in text if c in "\n\t" or unicodedata.category(c) not in ("Cc", "Cs"))
 
 
 class Connection:

@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from splitserve.client.connection import Connection, printable
+from splitserve.client.connection import Connection
 from splitserve.client.credentials import Credentials
+from splitserve.client.terminal import printable
 from splitserve.coordinator.membership.revisions import DEFAULT_NAME
 
 _COUNTERS = {"moved": "moved by drains", "failovers": "failed over", "failed_transfers": "failed in transfer"}

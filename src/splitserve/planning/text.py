@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from splitserve.client.connection import printable
+from splitserve.client.terminal import printable
 from splitserve.simulation.text import cpu_load, latency_table, provenance, runner_up, with_spares
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from splitserve.client.connection import printable
+from splitserve.client.terminal import printable
 from splitserve.simulation.capacity import MOST_LOAD
 
 LATENCIES = {"ttft": "First token", "tpot": "Mean gap", "longest_gap": "Longest gap", "e2el": "Whole answer"}
